@@ -1,0 +1,39 @@
+#include "base/host.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/memory.h"
+#include "base/text.h"
+
+uint64_t host_memory(void)
+{
+    return (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+}
+
+uint64_t host_peak_memory(void)
+{
+    /* Not getrusage(), whose peak starts at that of the process that launched us. */
+    static const char key[] = "VmHWM:";
+    FILE *status = fopen("/proc/self/status", "re");
+    uint64_t peak = 0;
+    char line[256];
+
+    if (!status)
+        return 0;
+    while (fgets(line, sizeof line, status))
+        if (starts_with(line, key))
+            peak = strtoull(line + sizeof key - 1, NULL, 10) * KIB;
+    fclose(status);
+    return peak;
+}
+
+double host_seconds(void)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}

@@ -1,0 +1,12 @@
+/* What the machine has, and what this process uses of it. */
+#pragma once
+
+#include <stdint.h>
+
+uint64_t host_memory(void);
+
+/* The most memory that this process has held so far, mapped pages included. */
+uint64_t host_peak_memory(void);
+
+/* Seconds on a clock that only goes forward. */
+double host_seconds(void);

@@ -1,0 +1,79 @@
+#include "base/text.h"
+
+#include <fnmatch.h>
+#include <stdlib.h>
+#include <string.h>
+
+bool starts_with(const char *text, const char *prefix)
+{
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+bool ends_with(const char *text, const char *suffix)
+{
+    size_t length = strlen(text), tail = strlen(suffix);
+    return length >= tail && strcmp(text + length - tail, suffix) == 0;
+}
+
+bool text_is(const char *text, const char *wanted)
+{
+    return text && strcmp(text, wanted) == 0;
+}
+
+const char *last_part(const char *text, char separator)
+{
+    const char *found = strrchr(text, separator);
+    return found ? found + 1 : text;
+}
+
+bool matches_any(const char *text, const char *const *globs)
+{
+    for (; *globs; globs++)
+        if (fnmatch(*globs, text, 0) == 0)
+            return true;
+    return false;
+}
+
+struct short_text size_text(uint64_t bytes)
+{
+    static const char *const units[] = { "B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB" };
+    struct short_text out;
+    double value = (double)bytes;
+    size_t unit = 0;
+
+    for (; value >= 1024; unit++)
+        value /= 1024;
+    int decimals = unit == 0 || value >= 100 ? 0 : value >= 10 ? 1 : 2;
+    snprintf(out.text, sizeof out.text, "%.*f %s", decimals, value, units[unit]);
+    return out;
+}
+
+struct short_text duration_text(double seconds)
+{
+    struct short_text out;
+    long whole = (long)(seconds + 0.5);
+
+    if (whole < 60)
+        snprintf(out.text, sizeof out.text, "%.*f s", seconds < 10, seconds);
+    else if (whole < 3600)
+        snprintf(out.text, sizeof out.text, "%ld min %02ld s", whole / 60, whole % 60);
+    else
+        snprintf(out.text, sizeof out.text, "%ld h %02ld min", whole / 3600, whole / 60 % 60);
+    return out;
+}
+
+FILE *text_stream_open(struct text_stream *stream)
+{
+    stream->file = must(open_memstream(&stream->bytes, &stream->size));
+    return stream->file;
+}
+
+char *text_stream_close(struct text_stream *stream, struct arena *arena)
+{
+    bool failed = ferror(stream->file);
+
+    failed |= fclose(stream->file) != 0;
+    char *text = arena_copy(arena, must(failed ? NULL : stream->bytes), stream->size);
+    free(stream->bytes);
+    return text;
+}

@@ -1,0 +1,42 @@
+/* Names, sizes and text built in memory. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+
+#include "base/memory.h"
+
+#define UTF8_BOM "\xef\xbb\xbf"
+
+bool starts_with(const char *text, const char *prefix);
+bool ends_with(const char *text, const char *suffix);
+
+/* False if `text` is NULL. */
+bool text_is(const char *text, const char *wanted);
+
+/* What follows the last `separator`, or all of `text`. */
+const char *last_part(const char *text, char separator);
+
+/* Whether any of the shell globs, a list that ends in NULL, matches all of `text`. */
+bool matches_any(const char *text, const char *const *globs);
+
+/* Returned by value, for use inside a printf call: size_text(n).text is "1.25 GiB". */
+struct short_text {
+    char text[128];
+};
+
+struct short_text size_text(uint64_t bytes);
+struct short_text duration_text(double seconds);
+
+/* A stream that collects text. The struct must not move between the two calls. */
+struct text_stream {
+    FILE *file;
+    char *bytes;
+    size_t size;
+};
+
+FILE *text_stream_open(struct text_stream *stream);
+
+/* Returns the text, which then lives in `arena`; its length stays in stream->size. */
+char *text_stream_close(struct text_stream *stream, struct arena *arena);

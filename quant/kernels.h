@@ -1,0 +1,37 @@
+/* The inner loops. Plain C defines each; the SIMD versions give the same bits.
+ * All take any length, stay inside their buffers, and need no alignment of untyped pointers. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum { CPU_AVX2 = 1 << 0 /* with F16C */, CPU_NEON = 1 << 1 };
+
+/* out[i] = value(in[i]) * scale, in one F32 product. */
+typedef void dequantize_kernel(float *out, const void *in, size_t n, float scale);
+
+/* out[i] = the code nearest to in[i] / scale, clamped. The inputs are finite. */
+typedef void quantize_kernel(uint8_t *out, const float *in, size_t n, float scale);
+
+typedef void widen_kernel(float *out, const void *in, size_t n);
+typedef void narrow_kernel(void *out, const float *in, size_t n);
+
+struct kernels {
+    dequantize_kernel *from_e4m3, *from_e5m2, *from_i8;
+    dequantize_kernel *from_u8; /* codes that are 128 above their value */
+    quantize_kernel *to_e4m3, *to_i8 /* -127 to 127 */, *to_u8;
+    widen_kernel *from_bf16, *from_f16;
+    narrow_kernel *to_bf16, *to_f16;
+
+    /* The largest magnitude; not finite if any value is not. */
+    float (*max_magnitude)(const float *in, size_t n);
+};
+
+/* What this processor can run. */
+unsigned cpu_features(void);
+
+struct kernels kernels_for(unsigned cpu);
+
+/* The definitions, which the SIMD versions also use for the values after their last vector. */
+extern const struct kernels kernels_c;
+extern const struct kernels kernels_avx2, kernels_neon;

@@ -1,0 +1,224 @@
+/* Base ARMv8.0 only, as on Kunpeng 920. floats.h explains the bit manipulations. */
+#include <arm_neon.h>
+
+#include "quant/floats.h"
+#include "quant/kernels.h"
+
+static uint16x8_t load_u16(const void *in, size_t i)
+{
+    return vreinterpretq_u16_u8(vld1q_u8((const uint8_t *)in + 2 * i));
+}
+
+static void store_u16(void *out, size_t i, uint16x8_t codes)
+{
+    vst1q_u8((uint8_t *)out + 2 * i, vreinterpretq_u8_u16(codes));
+}
+
+/* Stores eight FP16 values times `scale`. */
+static void store_scaled_halves(float *out, uint16x8_t codes, float scale)
+{
+    float16x8_t halves = vreinterpretq_f16_u16(codes);
+
+    vst1q_f32(out, vmulq_n_f32(vcvt_f32_f16(vget_low_f16(halves)), scale));
+    vst1q_f32(out + 4, vmulq_n_f32(vcvt_high_f32_f16(halves), scale));
+}
+
+static void from_e4m3_neon(float *out, const void *in, size_t n, float scale)
+{
+    float folded = scale * 256.0f; /* exact, unless it overflows */
+    size_t i = 0;
+
+    for (; isfinite(folded) && i + 8 <= n; i += 8) {
+        uint16x8_t wide = vreinterpretq_u16_s16(vshll_n_s8(vld1_s8((const int8_t *)in + i), 7));
+        uint16x8_t halves = vbicq_u16(wide, vdupq_n_u16(0x4000));
+        uint16x8_t carry = vaddq_u16(halves, vdupq_n_u16(0x80));
+        store_scaled_halves(out + i, vbslq_u16(vdupq_n_u16(0x4000), carry, halves), folded);
+    }
+    if (i < n)
+        kernels_c.from_e4m3(out + i, (const uint8_t *)in + i, n - i, scale);
+}
+
+static void from_e5m2_neon(float *out, const void *in, size_t n, float scale)
+{
+    size_t i = 0;
+
+    for (; i + 8 <= n; i += 8)
+        store_scaled_halves(out + i, vshll_n_u8(vld1_u8((const uint8_t *)in + i), 8), scale);
+    if (i < n)
+        kernels_c.from_e5m2(out + i, (const uint8_t *)in + i, n - i, scale);
+}
+
+/* Flipping the top bit of a code takes 128 from it. Returns how many values it did. */
+static size_t from_bytes(float *out, const uint8_t *in, size_t n, float scale, uint8_t flip)
+{
+    size_t i = 0;
+
+    for (; i + 8 <= n; i += 8) {
+        int16x8_t wide = vmovl_s8(vreinterpret_s8_u8(veor_u8(vld1_u8(in + i), vdup_n_u8(flip))));
+        vst1q_f32(out + i, vmulq_n_f32(vcvtq_f32_s32(vmovl_s16(vget_low_s16(wide))), scale));
+        vst1q_f32(out + i + 4, vmulq_n_f32(vcvtq_f32_s32(vmovl_high_s16(wide)), scale));
+    }
+    return i;
+}
+
+static void from_i8_neon(float *out, const void *in, size_t n, float scale)
+{
+    size_t i = from_bytes(out, in, n, scale, 0);
+    kernels_c.from_i8(out + i, (const uint8_t *)in + i, n - i, scale);
+}
+
+static void from_u8_neon(float *out, const void *in, size_t n, float scale)
+{
+    size_t i = from_bytes(out, in, n, scale, 0x80);
+    kernels_c.from_u8(out + i, (const uint8_t *)in + i, n - i, scale);
+}
+
+static float32x4_t clamped_quotient(const float *in, float scale, float limit)
+{
+    float32x4_t quotient = vdivq_f32(vld1q_f32(in), vdupq_n_f32(scale));
+    return vmaxq_f32(vminq_f32(quotient, vdupq_n_f32(limit)), vdupq_n_f32(-limit));
+}
+
+static uint16x8_t low_halves(uint32x4_t first, uint32x4_t second)
+{
+    return vmovn_high_u32(vmovn_u32(first), second);
+}
+
+static uint32x4_t round_off(uint32x4_t bits, int count)
+{
+    int32x4_t right = vdupq_n_s32(-count);
+    uint32x4_t odd = vandq_u32(vshlq_u32(bits, right), vdupq_n_u32(1));
+    uint32x4_t bias = vaddq_u32(odd, vdupq_n_u32((1u << (count - 1)) - 1));
+    return vshlq_u32(vaddq_u32(bits, bias), right);
+}
+
+static uint32x4_t e4m3_codes(const float *in, float scale)
+{
+    float32x4_t value = clamped_quotient(in, scale, E4M3_LARGEST);
+    float32x4_t magnitude = vabsq_f32(value);
+    uint32x4_t rebiased = vsubq_u32(vreinterpretq_u32_f32(magnitude), vdupq_n_u32((127 - 7) << 23));
+    uint32x4_t subnormal = vcvtnq_u32_f32(vmulq_n_f32(magnitude, 0x1p9f));
+    uint32x4_t is_small = vcltq_f32(magnitude, vdupq_n_f32(E4M3_LEAST_NORMAL));
+    uint32x4_t code = vbslq_u32(is_small, subnormal, round_off(rebiased, 20));
+    return vsliq_n_u32(code, vshrq_n_u32(vreinterpretq_u32_f32(value), 31), 7);
+}
+
+static void to_e4m3_neon(uint8_t *out, const float *in, size_t n, float scale)
+{
+    size_t i = 0;
+
+    for (; i + 8 <= n; i += 8)
+        vst1_u8(out + i,
+                vmovn_u16(low_halves(e4m3_codes(in + i, scale), e4m3_codes(in + i + 4, scale))));
+    kernels_c.to_e4m3(out + i, in + i, n - i, scale);
+}
+
+static uint32x4_t i8_codes(const float *in, float scale)
+{
+    return vreinterpretq_u32_s32(vcvtnq_s32_f32(clamped_quotient(in, scale, 127)));
+}
+
+static size_t to_bytes(uint8_t *out, const float *in, size_t n, float scale, uint8_t flip)
+{
+    size_t i = 0;
+
+    for (; i + 8 <= n; i += 8) {
+        uint16x8_t codes = low_halves(i8_codes(in + i, scale), i8_codes(in + i + 4, scale));
+        vst1_u8(out + i, veor_u8(vmovn_u16(codes), vdup_n_u8(flip)));
+    }
+    return i;
+}
+
+static void to_i8_neon(uint8_t *out, const float *in, size_t n, float scale)
+{
+    size_t i = to_bytes(out, in, n, scale, 0);
+    kernels_c.to_i8(out + i, in + i, n - i, scale);
+}
+
+static void to_u8_neon(uint8_t *out, const float *in, size_t n, float scale)
+{
+    size_t i = to_bytes(out, in, n, scale, 0x80);
+    kernels_c.to_u8(out + i, in + i, n - i, scale);
+}
+
+static void from_bf16_neon(float *out, const void *in, size_t n)
+{
+    size_t i = 0;
+
+    for (; i + 8 <= n; i += 8) {
+        uint16x8_t codes = load_u16(in, i);
+        vst1q_f32(out + i, vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(codes), 16)));
+        vst1q_f32(out + i + 4, vreinterpretq_f32_u32(vshll_high_n_u16(codes, 16)));
+    }
+    kernels_c.from_bf16(out + i, (const uint8_t *)in + 2 * i, n - i);
+}
+
+static void from_f16_neon(float *out, const void *in, size_t n)
+{
+    size_t i = 0;
+
+    for (; i + 8 <= n; i += 8)
+        store_scaled_halves(out + i, load_u16(in, i), 1.0f);
+    kernels_c.from_f16(out + i, (const uint8_t *)in + 2 * i, n - i);
+}
+
+/* Loads with every NaN replaced by the one that narrows to BF16_NAN and F16_NAN. */
+static float32x4_t load_with_plain_nan(const float *in)
+{
+    float32x4_t value = vld1q_f32(in);
+    float32x4_t nan = vreinterpretq_f32_u32(vdupq_n_u32(BF16_NAN << 16));
+    return vbslq_f32(vceqq_f32(value, value), value, nan);
+}
+
+static void to_bf16_neon(void *out, const float *in, size_t n)
+{
+    size_t i = 0;
+
+    for (; i + 8 <= n; i += 8) {
+        uint32x4_t low = round_off(vreinterpretq_u32_f32(load_with_plain_nan(in + i)), 16);
+        uint32x4_t high = round_off(vreinterpretq_u32_f32(load_with_plain_nan(in + i + 4)), 16);
+        store_u16(out, i, low_halves(low, high));
+    }
+    kernels_c.to_bf16((uint8_t *)out + 2 * i, in + i, n - i);
+}
+
+static void to_f16_neon(void *out, const float *in, size_t n)
+{
+    size_t i = 0;
+
+    for (; i + 8 <= n; i += 8) {
+        float16x4_t low = vcvt_f16_f32(load_with_plain_nan(in + i));
+        float16x8_t both = vcvt_high_f16_f32(low, load_with_plain_nan(in + i + 4));
+        store_u16(out, i, vreinterpretq_u16_f16(both));
+    }
+    kernels_c.to_f16((uint8_t *)out + 2 * i, in + i, n - i);
+}
+
+static float max_magnitude_neon(const float *in, size_t n)
+{
+    uint32x4_t most[2] = { vdupq_n_u32(0), vdupq_n_u32(0) };
+    size_t i = 0;
+
+    for (; i + 8 <= n; i += 8)
+        for (size_t j = 0; j < 2; j++)
+            most[j] =
+                vmaxq_u32(most[j], vreinterpretq_u32_f32(vabsq_f32(vld1q_f32(in + i + 4 * j))));
+    float candidates[] = { f32_from_bits(vmaxvq_u32(vmaxq_u32(most[0], most[1]))),
+                           kernels_c.max_magnitude(in + i, n - i) };
+    return kernels_c.max_magnitude(candidates, 2);
+}
+
+const struct kernels kernels_neon = {
+    .from_e4m3 = from_e4m3_neon,
+    .from_e5m2 = from_e5m2_neon,
+    .from_i8 = from_i8_neon,
+    .from_u8 = from_u8_neon,
+    .to_e4m3 = to_e4m3_neon,
+    .to_i8 = to_i8_neon,
+    .to_u8 = to_u8_neon,
+    .from_bf16 = from_bf16_neon,
+    .from_f16 = from_f16_neon,
+    .to_bf16 = to_bf16_neon,
+    .to_f16 = to_f16_neon,
+    .max_magnitude = max_magnitude_neon,
+};

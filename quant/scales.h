@@ -1,0 +1,12 @@
+/* Choosing quantization scales. */
+#pragma once
+
+/* Loaders cast scales to the model's dtype. A scale is therefore rounded to that dtype before
+ * any code is computed from it, so that they multiply by exactly what we divided by. */
+enum precision { PRECISION_BF16, PRECISION_F16 };
+
+#define INT8_LARGEST 127.0f
+
+/* A finite, positive scale that takes `max_magnitude` to the code `largest`. For FP16, the
+ * quotient of the two must be in range. */
+float symmetric_scale(float max_magnitude, float largest, enum precision precision);
