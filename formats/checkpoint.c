@@ -1,0 +1,131 @@
+#include "formats/checkpoint.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "formats/manifest.h"
+
+/* In a Hugging Face cache, models--ORG--NAME/refs/main names the snapshot that is the model. */
+static const char *find_folder(struct checkpoint *checkpoint, struct error *err)
+{
+    struct arena *arena = &checkpoint->arena;
+    const char *path = checkpoint->path, *reference = arena_printf(arena, "%s/refs/main", path);
+    size_t size;
+
+    if (!path_exists(reference) || !is_folder(arena_printf(arena, "%s/snapshots", path)))
+        return path;
+    char *commit = read_whole_file(reference, KIB, &size, err);
+    if (!commit)
+        return NULL;
+    path = arena_printf(arena, "%s/snapshots/%.*s", path, (int)strcspn(commit, " \r\n"), commit);
+    free(commit);
+    return path;
+}
+
+static int read_config(struct checkpoint *checkpoint, struct error *err)
+{
+    struct arena *arena = &checkpoint->arena;
+    const char *folder = checkpoint->folder;
+    const char *path = arena_printf(arena, "%s/" CONFIG_NAME, folder);
+
+    if (path_exists(path)) {
+        checkpoint->config = json_load(path, err);
+        return checkpoint->config ? 0 : -1;
+    }
+    if (path_exists(arena_printf(arena, "%s/" RUN_FOLDER, folder)) &&
+        !path_exists(arena_printf(arena, "%s/" MANIFEST_NAME, folder)))
+        return refuse(err, "%s: the run that writes it is unfinished; run that command again first",
+                      folder);
+    return 0;
+}
+
+static int open_files(struct checkpoint *checkpoint, struct error *err)
+{
+    if (!is_folder(checkpoint->path))
+        return shards_open_file(&checkpoint->shards, checkpoint->path, err);
+    checkpoint->folder = find_folder(checkpoint, err);
+    if (!checkpoint->folder || read_config(checkpoint, err) ||
+        dialect_read(&checkpoint->dialect, checkpoint->folder, checkpoint->config,
+                     &checkpoint->arena, err))
+        return -1;
+    return shards_open_folder(&checkpoint->shards, checkpoint->folder, err);
+}
+
+struct checkpoint *checkpoint_open(const char *path, struct error *err)
+{
+    struct checkpoint *checkpoint = allocate(1, sizeof *checkpoint);
+
+    checkpoint->path = without_closing_slashes(path, &checkpoint->arena);
+    if (open_files(checkpoint, err) ||
+        tensors_assemble(&checkpoint->tensors, &checkpoint->shards, &checkpoint->dialect,
+                         &checkpoint->arena, err)) {
+        checkpoint_close(checkpoint);
+        return NULL;
+    }
+    for (size_t i = 0; i < checkpoint->tensors.count; i++)
+        table_add(&checkpoint->by_name, checkpoint->tensors.items[i].name,
+                  &checkpoint->tensors.items[i]);
+    return checkpoint;
+}
+
+void checkpoint_close(struct checkpoint *checkpoint)
+{
+    if (!checkpoint)
+        return;
+    table_free(&checkpoint->by_name);
+    free(checkpoint->tensors.items);
+    shards_close(&checkpoint->shards);
+    dialect_close(&checkpoint->dialect);
+    json_object_put(checkpoint->config);
+    arena_free(&checkpoint->arena);
+    free(checkpoint);
+}
+
+static uint64_t bytes_in(const struct checkpoint *checkpoint, enum dtype dtype)
+{
+    uint64_t bytes = 0;
+
+    for (size_t i = 0; i < checkpoint->tensors.count; i++)
+        if (checkpoint->tensors.items[i].data->dtype == dtype)
+            bytes += checkpoint->tensors.items[i].data->size;
+    return bytes;
+}
+
+enum dtype checkpoint_half_dtype(const struct checkpoint *checkpoint)
+{
+    enum dtype stated = config_dtype(checkpoint->config);
+
+    if (is_half(stated))
+        return stated;
+    return bytes_in(checkpoint, DTYPE_F16) > bytes_in(checkpoint, DTYPE_BF16) ? DTYPE_F16
+                                                                              : DTYPE_BF16;
+}
+
+enum dtype checkpoint_dtype(const struct checkpoint *checkpoint)
+{
+    enum dtype stated = config_dtype(checkpoint->config);
+
+    if (stated)
+        return stated;
+    for (size_t i = 0; i < checkpoint->tensors.count; i++)
+        if (checkpoint->tensors.items[i].scale || is_half(checkpoint->tensors.items[i].data->dtype))
+            return checkpoint_half_dtype(checkpoint);
+    return DTYPE_F32;
+}
+
+uint64_t checkpoint_bytes(const struct checkpoint *checkpoint)
+{
+    uint64_t bytes = 0;
+
+    for (size_t i = 0; i < checkpoint->shards.tensors.count; i++)
+        bytes += checkpoint->shards.tensors.items[i].size;
+    return bytes;
+}
+
+int checkpoint_check_unchanged(const struct checkpoint *checkpoint, struct error *err)
+{
+    for (size_t i = 0; i < checkpoint->shards.count; i++)
+        if (input_check_unchanged(&checkpoint->shards.shards[i].file, err))
+            return -1;
+    return 0;
+}

@@ -1,0 +1,32 @@
+/* A model folder or a lone safetensors file, with all its headers read and checked. */
+#pragma once
+
+#include "formats/config.h"
+#include "formats/tensor.h"
+
+struct checkpoint {
+    struct arena arena;
+    const char *path;
+    const char *folder;  /* NULL for a lone file */
+    json_object *config; /* NULL if there is none */
+    struct dialect dialect;
+    struct shard_set shards;
+    tensor_list tensors; /* by shard, then in file order */
+    struct table by_name;
+};
+
+/* NULL on failure. */
+struct checkpoint *checkpoint_open(const char *path, struct error *err);
+void checkpoint_close(struct checkpoint *checkpoint);
+
+/* The dtype that the model runs in: the config's word, or else F32 only if nothing is narrower. */
+enum dtype checkpoint_dtype(const struct checkpoint *checkpoint);
+
+/* Its 16-bit dtype, or BF16 if it has none. */
+enum dtype checkpoint_half_dtype(const struct checkpoint *checkpoint);
+
+/* Of all stored tensors. */
+uint64_t checkpoint_bytes(const struct checkpoint *checkpoint);
+
+/* Fails if a shard has changed since it was opened. */
+int checkpoint_check_unchanged(const struct checkpoint *checkpoint, struct error *err);

@@ -1,0 +1,74 @@
+#include "formats/compressed_tensors.h"
+
+#include <inttypes.h>
+
+#include "base/text.h"
+
+static int read_group(struct dialect *dialect, json_object *group, struct error *err)
+{
+    json_object *weights = json_member(group, "weights");
+    const char *strategy = json_string(weights, "strategy");
+    int64_t bits = json_integer(weights, "num_bits", 8);
+    int64_t group_size = json_integer(weights, "group_size", 0);
+
+    if (bits != 8) {
+        const char *format = json_string(dialect->rules, "format");
+        char what[128];
+        snprintf(what, sizeof what, "%" PRId64 "-bit weights (%.64s)", bits,
+                 format ? format : "no format");
+        return dialect_refuse(dialect, what, err);
+    }
+    if (text_is(strategy, "block"))
+        return dialect_add_block_from(dialect, weights, "block_structure", err);
+    return group_size > 0 ? dialect_add_block(dialect, 1, group_size, err) : 0;
+}
+
+int compressed_tensors_read(struct dialect *dialect, struct error *err)
+{
+    json_object *rules = dialect->rules, *groups = json_member(rules, "config_groups");
+    const char *sparsity = json_string(json_member(rules, "sparsity_config"), "format");
+
+    /* Weights that expect a rotation at run time mean nothing without it. */
+    if (json_member(json_member(rules, "transform_config"), "config_groups"))
+        return dialect_refuse(dialect, "a transform_config", err);
+    if (sparsity && !text_is(sparsity, "dense"))
+        return dialect_refuse(dialect, sparsity, err);
+    dialect->has_int8 = true;
+    for (struct lh_entry *at = json_members(groups); at; at = at->next)
+        if (read_group(dialect, lh_entry_v(at), err))
+            return -1;
+    return 0;
+}
+
+static void describe_values(json_object *group, const char *key, enum scheme scheme,
+                            const char *strategy)
+{
+    json_object *values = json_set_object(group, key);
+
+    json_set_integer(values, "num_bits", 8);
+    json_set_string(values, "type", scheme == SCHEME_FP8 ? "float" : "int");
+    json_set_flag(values, "symmetric", true);
+    json_set_string(values, "strategy", strategy);
+    json_set_flag(values, "dynamic", text_is(strategy, "token"));
+}
+
+json_object *compressed_tensors_describe(json_object *config, enum scheme scheme)
+{
+    json_object *rules = json_set_object(config, "quantization_config");
+
+    json_set_string(rules, "quant_method", "compressed-tensors");
+    json_set_string(rules, "format",
+                    scheme == SCHEME_FP8     ? "float-quantized"
+                    : scheme == SCHEME_W8A16 ? "pack-quantized"
+                                             : "int-quantized");
+    json_set_string(rules, "quantization_status", "compressed");
+
+    json_object *group = json_set_object(json_set_object(rules, "config_groups"), "group_0");
+    json_object_array_add(json_set_array(group, "targets"), json_object_new_string("Linear"));
+    describe_values(group, "weights", scheme, "channel");
+    if (scheme == SCHEME_W8A16)
+        json_object_object_add(group, "input_activations", NULL);
+    else
+        describe_values(group, "input_activations", scheme, "token");
+    return json_set_array(rules, "ignore");
+}

@@ -1,0 +1,75 @@
+#include "formats/config.h"
+
+#include <json-c/json_visit.h>
+
+/* In order of precedence. */
+static const char *const dtype_keys[] = { "dtype", "torch_dtype" };
+
+const char *torch_dtype_name(enum dtype dtype)
+{
+    return dtype == DTYPE_BF16 ? "bfloat16" : dtype == DTYPE_F16 ? "float16" : "float32";
+}
+
+static enum dtype dtype_under(json_object *object, const char *key)
+{
+    for (enum dtype dtype = DTYPE_BF16; dtype <= DTYPE_F32; dtype++)
+        if (text_is(json_string(object, key), torch_dtype_name(dtype)))
+            return dtype;
+    return DTYPE_NONE;
+}
+
+enum dtype config_dtype(json_object *config)
+{
+    json_object *places[] = { config, json_member(config, "text_config") };
+
+    for (size_t i = 0; i < COUNT_OF(places); i++)
+        for (size_t k = 0; k < COUNT_OF(dtype_keys); k++)
+            if (dtype_under(places[i], dtype_keys[k]))
+                return dtype_under(places[i], dtype_keys[k]);
+    return DTYPE_NONE;
+}
+
+json_object *config_quantization(json_object *config)
+{
+    json_object *found = json_member(config, "quantization_config");
+
+    if (!found)
+        found = json_member(json_member(config, "text_config"), "quantization_config");
+    return found ? found : json_member(config, "compression_config");
+}
+
+/* Called for the config and everything in it; the types are json-c's. */
+// NOLINTNEXTLINE(readability-non-const-parameter)
+static int rewrite(json_object *object, int flags, json_object *parent, const char *key, size_t *at,
+                   void *context)
+{
+    const char *name = torch_dtype_name(*(const enum dtype *)context);
+
+    (void)key, (void)at;
+    if ((flags & JSON_C_VISIT_SECOND) || !json_object_is_type(object, json_type_object))
+        return JSON_C_VISIT_RETURN_CONTINUE;
+    json_object_object_del(object, "quantization_config");
+    json_object_object_del(object, "compression_config");
+    if (text_is(json_string(object, "expert_dtype"), "fp8"))
+        json_object_object_del(object, "expert_dtype");
+
+    bool has_dtype = false;
+    for (size_t k = 0; k < COUNT_OF(dtype_keys); k++)
+        if (dtype_under(object, dtype_keys[k]) || (!parent && json_member(object, dtype_keys[k]))) {
+            json_set_string(object, dtype_keys[k], name);
+            has_dtype = true;
+        }
+    if (!parent && !has_dtype)
+        json_set_string(object, "torch_dtype", name); /* the spelling that every version reads */
+    return JSON_C_VISIT_RETURN_CONTINUE;
+}
+
+json_object *config_for_floats(json_object *config, enum dtype dtype)
+{
+    json_object *copy = config ? NULL : json_object_new_object();
+
+    if (config)
+        json_object_deep_copy(config, &copy, NULL);
+    json_c_visit(must(copy), 0, rewrite, &dtype);
+    return copy;
+}

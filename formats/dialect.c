@@ -1,0 +1,149 @@
+#include "formats/dialect.h"
+
+#include <strings.h>
+
+#include "base/file.h"
+#include "base/text.h"
+#include "formats/compressed_tensors.h"
+#include "formats/config.h"
+
+int dialect_refuse(const struct dialect *dialect, const char *what, struct error *err)
+{
+    return refuse(err,
+                  "%s: %s quantization%s%s is not supported; start from the model's BF16, FP16 or "
+                  "FP8 release",
+                  dialect->path, dialect->name, what ? " with " : "", what ? what : "");
+}
+
+int dialect_add_block(struct dialect *dialect, uint64_t rows, uint64_t cols, struct error *err)
+{
+    for (size_t i = 0; i < dialect->block_count; i++)
+        if (dialect->blocks[i].rows == rows && dialect->blocks[i].cols == cols)
+            return 0;
+    if (dialect->block_count == MAX_BLOCK_SHAPES)
+        return dialect_refuse(dialect, "so many block sizes", err);
+    dialect->blocks[dialect->block_count++] = (struct block){ rows, cols };
+    return 0;
+}
+
+int dialect_add_block_from(struct dialect *dialect, json_object *rules, const char *key,
+                           struct error *err)
+{
+    json_object *value = json_member(rules, key);
+    uint64_t size[2];
+
+    if (json_counts(value, size, 2) != 2 || !size[0] || !size[1])
+        return refuse(err, "%s: %s is %.100s, not two positive numbers; correct the config",
+                      dialect->path, key, json_compact(value));
+    return dialect_add_block(dialect, size[0], size[1], err);
+}
+
+static int read_fp8(struct dialect *dialect, struct error *err)
+{
+    if (!json_member(dialect->rules, "weight_block_size"))
+        return 0;
+    return dialect_add_block_from(dialect, dialect->rules, "weight_block_size", err);
+}
+
+static int read_mxfp8(struct dialect *dialect, struct error *err)
+{
+    return dialect_add_block(dialect, 1, 32, err);
+}
+
+static int read_modelopt(struct dialect *dialect, struct error *err)
+{
+    static const char *const plain[] = { "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8",
+                                         NULL };
+    json_object *nested = json_member(dialect->rules, "quantization");
+    const char *algorithm = json_string(nested ? nested : dialect->rules, "quant_algo");
+
+    if (!algorithm || !matches_any(algorithm, plain))
+        return dialect_refuse(dialect, algorithm ? algorithm : "no quant_algo", err);
+    return text_is(algorithm, "FP8_PB_WO") ? dialect_add_block(dialect, 128, 128, err) : 0;
+}
+
+static const struct {
+    const char *quant_method;
+    int (*read)(struct dialect *dialect, struct error *err);
+} dialects[] = {
+    { "fp8", read_fp8 },
+    { "fbgemm_fp8", read_fp8 },
+    { "mxfp8", read_mxfp8 },
+    { "modelopt", read_modelopt },
+    { "compressed-tensors", compressed_tensors_read },
+};
+
+/* Tools that describe their output beside config.json instead of in it. */
+static const struct {
+    const char *glob, *quant_method;
+} description_files[] = {
+    { "hf_quant_config.json", "modelopt" },
+    { "quantize_config.json", "gptq" },
+    { "quant_model_description*.json", "ascend" },
+};
+
+static int find_description(struct dialect *dialect, const char *folder, struct arena *arena,
+                            struct error *err)
+{
+    const char **names = list_folder(folder, arena, err);
+
+    for (const char **name = names; name && *name; name++)
+        for (size_t i = 0; i < COUNT_OF(description_files); i++)
+            if (matches_any(*name, (const char *[]){ description_files[i].glob, NULL })) {
+                dialect->name = description_files[i].quant_method;
+                dialect->path = arena_printf(arena, "%s/%s", folder, *name);
+                return 0;
+            }
+    return names ? 0 : -1;
+}
+
+static int find_dialect(struct dialect *dialect, const char *folder, json_object *config,
+                        struct arena *arena, struct error *err)
+{
+    json_object *rules = config_quantization(config);
+
+    dialect->name = json_string(rules, "quant_method");
+    if (!dialect->name && json_member(rules, "quant_algo"))
+        dialect->name = "modelopt";
+    if (dialect->name) {
+        dialect->rules = json_object_get(rules);
+        return 0;
+    }
+    if (find_description(dialect, folder, arena, err))
+        return -1;
+    if (!dialect->name && rules && !text_is(json_compact(rules), "{}"))
+        return refuse(err,
+                      "%s: quantization_config names no quant_method (%.100s); start from the "
+                      "model's BF16, FP16 or FP8 release",
+                      dialect->path, json_compact(rules));
+    return 0;
+}
+
+int dialect_read(struct dialect *dialect, const char *folder, json_object *config,
+                 struct arena *arena, struct error *err)
+{
+    if (!folder)
+        return 0;
+    dialect->path = arena_printf(arena, "%s/" CONFIG_NAME, folder);
+    if (find_dialect(dialect, folder, config, arena, err))
+        return -1;
+    if (!dialect->name)
+        return 0;
+    if (text_is(json_string(config, "expert_dtype"), "fp4") ||
+        text_is(json_string(dialect->rules, "expert_dtype"), "fp4"))
+        return dialect_refuse(dialect, "4-bit experts (expert_dtype fp4)", err);
+
+    for (size_t i = 0; i < COUNT_OF(dialects); i++) {
+        if (strcasecmp(dialect->name, dialects[i].quant_method) != 0)
+            continue;
+        if (!dialect->rules)
+            dialect->rules = json_load(dialect->path, err);
+        return dialect->rules ? dialects[i].read(dialect, err) : -1;
+    }
+    return dialect_refuse(dialect, NULL, err);
+}
+
+void dialect_close(struct dialect *dialect)
+{
+    json_object_put(dialect->rules);
+}

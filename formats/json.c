@@ -1,0 +1,274 @@
+#include "formats/json.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "base/text.h"
+#include "formats/download.h"
+
+enum { MAX_KEY_BYTES = 4096 };
+
+static int malformed(const struct json_cursor *cursor, const char *cause)
+{
+    size_t line = 1;
+
+    for (size_t i = 0; i < cursor->at; i++)
+        line += cursor->text[i] == '\n';
+    return refuse(cursor->err,
+                  "%s: bad JSON at line %zu (byte %zu): %s; correct it or download it again",
+                  cursor->path, line, cursor->at, cause);
+}
+
+char json_peek(struct json_cursor *cursor)
+{
+    cursor->at += strspn(cursor->text + cursor->at, " \t\r\n");
+    return cursor->text[cursor->at];
+}
+
+static bool accept(struct json_cursor *cursor, char wanted)
+{
+    bool found = json_peek(cursor) == wanted;
+    cursor->at += found;
+    return found;
+}
+
+int json_take(struct json_cursor *cursor, size_t limit, json_object **value)
+{
+    json_peek(cursor);
+    size_t left = cursor->size - cursor->at + 1; /* the NUL tells json-c that no more will come */
+
+    json_tokener_reset(cursor->tokener);
+    *value =
+        json_tokener_parse_ex(cursor->tokener, cursor->text + cursor->at, (int)MIN(left, limit));
+    enum json_tokener_error problem = json_tokener_get_error(cursor->tokener);
+    if (problem == json_tokener_continue && limit < left)
+        return refuse(cursor->err, "%s: the JSON value at byte %zu is over the limit of %s",
+                      cursor->path, cursor->at, size_text(limit).text);
+    cursor->at = MIN(cursor->at + json_tokener_get_parse_end(cursor->tokener), cursor->size);
+    if (problem != json_tokener_success)
+        return malformed(cursor, json_tokener_error_desc(problem));
+    return 0;
+}
+
+int json_skip(struct json_cursor *cursor)
+{
+    json_object *value;
+    int status = json_take(cursor, JSON_MAX_TREE_BYTES, &value);
+
+    json_object_put(value);
+    return status;
+}
+
+int json_walk_object(struct json_cursor *cursor,
+                     int (*member)(struct json_cursor *cursor, const char *key, void *context),
+                     void *context)
+{
+    if (!accept(cursor, '{'))
+        return malformed(cursor, "expected an object");
+    if (accept(cursor, '}'))
+        return 0;
+    do {
+        json_object *key;
+        if (json_peek(cursor) != '"')
+            return malformed(cursor, "expected a quoted name");
+        if (json_take(cursor, MAX_KEY_BYTES, &key))
+            return -1;
+        int status = !json_text(key)        ? malformed(cursor, "a name holds a NUL")
+                     : !accept(cursor, ':') ? malformed(cursor, "expected ':'")
+                                            : member(cursor, json_text(key), context);
+        json_object_put(key);
+        if (status)
+            return -1;
+    } while (accept(cursor, ','));
+    return accept(cursor, '}') ? 0 : malformed(cursor, "expected ',' or '}'");
+}
+
+int json_walk_array(struct json_cursor *cursor, json_visitor *element, void *context)
+{
+    if (!accept(cursor, '['))
+        return malformed(cursor, "expected an array");
+    if (accept(cursor, ']'))
+        return 0;
+    do {
+        if (element(cursor, context))
+            return -1;
+    } while (accept(cursor, ','));
+    return accept(cursor, ']') ? 0 : malformed(cursor, "expected ',' or ']'");
+}
+
+int json_visit_text(const char *path, const char *text, size_t size, json_visitor *visit,
+                    void *context, struct error *err)
+{
+    struct json_cursor cursor = {
+        .path = path,
+        .text = text,
+        .size = size,
+        .tokener = must(json_tokener_new_ex(JSON_MAX_DEPTH)),
+        .err = err,
+    };
+
+    json_tokener_set_flags(cursor.tokener, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8 |
+                                               JSON_TOKENER_ALLOW_TRAILING_CHARS);
+    int status = visit(&cursor, context);
+    json_peek(&cursor);
+    if (!status && cursor.at != size)
+        status = malformed(&cursor, "more text after the end");
+    json_tokener_free(cursor.tokener);
+    return status;
+}
+
+int json_visit_file(const char *path, json_visitor *visit, void *context, struct error *err)
+{
+    size_t size;
+    char *text = read_whole_file(path, JSON_MAX_FILE_BYTES, &size, err);
+
+    if (!text)
+        return -1;
+    size_t mark = starts_with(text, UTF8_BOM) ? strlen(UTF8_BOM) : 0;
+    int status = check_download(path, text, size, err) ||
+                 json_visit_text(path, text + mark, size - mark, visit, context, err);
+    free(text);
+    return -status;
+}
+
+static int take_object(struct json_cursor *cursor, void *out)
+{
+    if (json_peek(cursor) != '{')
+        return malformed(cursor, "expected an object in UTF-8");
+    return json_take(cursor, JSON_MAX_TREE_BYTES, out);
+}
+
+json_object *json_load(const char *path, struct error *err)
+{
+    json_object *object = NULL;
+
+    if (json_visit_file(path, take_object, &object, err) == 0)
+        return object;
+    json_object_put(object);
+    return NULL;
+}
+
+json_object *json_member(json_object *object, const char *key)
+{
+    return json_object_object_get(object, key);
+}
+
+const char *json_text(json_object *value)
+{
+    if (!json_object_is_type(value, json_type_string))
+        return NULL;
+    const char *text = json_object_get_string(value);
+    return strlen(text) == (size_t)json_object_get_string_len(value) ? text : NULL;
+}
+
+const char *json_string(json_object *object, const char *key)
+{
+    return json_text(json_member(object, key));
+}
+
+int64_t json_integer(json_object *object, const char *key, int64_t otherwise)
+{
+    json_object *value = json_member(object, key);
+    return json_object_is_type(value, json_type_int) ? json_object_get_int64(value) : otherwise;
+}
+
+bool json_flag(json_object *object, const char *key, bool otherwise)
+{
+    json_object *value = json_member(object, key);
+    return json_object_is_type(value, json_type_boolean) ? json_object_get_boolean(value)
+                                                         : otherwise;
+}
+
+struct lh_entry *json_members(json_object *object)
+{
+    struct lh_table *members = json_object_get_object(object);
+    return members ? members->head : NULL;
+}
+
+size_t json_length(json_object *array)
+{
+    return json_object_is_type(array, json_type_array) ? json_object_array_length(array) : 0;
+}
+
+int json_counts(json_object *array, uint64_t *out, int room)
+{
+    size_t count = json_length(array);
+
+    if (!json_object_is_type(array, json_type_array) || count > (size_t)room)
+        return -1;
+    for (size_t i = 0; i < count; i++) {
+        json_object *item = json_object_array_get_idx(array, i);
+        int64_t value = json_object_get_int64(item);
+        /* json-c clamps what does not fit. */
+        if (!json_object_is_type(item, json_type_int) || value < 0 || value == INT64_MAX)
+            return -1;
+        out[i] = value;
+    }
+    return (int)count;
+}
+
+static json_object *set(json_object *object, const char *key, json_object *value)
+{
+    json_object_object_add(object, key, must(value));
+    return value;
+}
+
+void json_set_string(json_object *object, const char *key, const char *value)
+{
+    set(object, key, json_object_new_string(value));
+}
+
+void json_set_integer(json_object *object, const char *key, int64_t value)
+{
+    set(object, key, json_object_new_int64(value));
+}
+
+void json_set_number(json_object *object, const char *key, double value)
+{
+    char text[32];
+
+    snprintf(text, sizeof text, "%.9g", value);
+    json_object_object_add(object, key,
+                           isfinite(value) ? json_object_new_double_s(value, text) : NULL);
+}
+
+void json_set_flag(json_object *object, const char *key, bool value)
+{
+    set(object, key, json_object_new_boolean(value));
+}
+
+json_object *json_set_object(json_object *object, const char *key)
+{
+    return set(object, key, json_object_new_object());
+}
+
+json_object *json_set_array(json_object *object, const char *key)
+{
+    return set(object, key, json_object_new_array());
+}
+
+static const char *serialize(json_object *value, int flags)
+{
+    flags |= JSON_C_TO_STRING_NOSLASHESCAPE;
+    return must((char *)json_object_to_json_string_ext(value, flags));
+}
+
+const char *json_pretty(json_object *value)
+{
+    return serialize(value, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED);
+}
+
+const char *json_compact(json_object *value)
+{
+    return serialize(value, JSON_C_TO_STRING_PLAIN);
+}
+
+void json_write_string(FILE *out, const char *text)
+{
+    json_object *value = must(json_object_new_string(text));
+
+    fputs(json_compact(value), out);
+    json_object_put(value);
+}

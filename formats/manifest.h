@@ -1,0 +1,35 @@
+/* The manifest of an output folder: a checksum for each window of each file. A shard's receipt
+ * is its entry, stored alone. docs/formats.md has the layout. */
+#pragma once
+
+#include "formats/json.h"
+
+#define MANIFEST_NAME "requant-manifest.json"
+#define MANIFEST_VERSION 1
+
+/* In an output folder: the run's identity, its receipts and its unfinished files. */
+#define RUN_FOLDER ".requant"
+
+/* The unit of writing and of checking. */
+#define WINDOW_BYTES (4 * MIB)
+
+struct file_record {
+    const char *name;
+    uint64_t size;
+    uint64_t *checksums; /* XXH3-64 of each window; the last may be short */
+};
+
+/* An empty file has one empty window. */
+static inline uint64_t window_count(uint64_t size)
+{
+    return MAX(divide_up(size, WINDOW_BYTES), 1);
+}
+
+void manifest_write_record(FILE *out, const struct file_record *record);
+
+/* False if `entry` is malformed. */
+bool manifest_parse_record(json_object *entry, struct arena *arena, struct file_record *record);
+
+/* `options` says how the folder was made. The text lives in `arena`. */
+const char *manifest_text(const struct file_record *records, size_t count, json_object *options,
+                          struct arena *arena);

@@ -1,0 +1,40 @@
+/* A safetensors file: a little-endian u64 n, n bytes of JSON, then the tensors without gaps. */
+#pragma once
+
+#include "base/file.h"
+#include "formats/dtype.h"
+
+#define SAFETENSORS_MAX_HEADER 100000000 /* the format's own limit */
+
+/* One entry of a header. */
+struct stored_tensor {
+    const char *name;
+    enum dtype dtype;
+    struct shape shape;
+    uint64_t offset, size; /* bytes, from the start of the file */
+    const struct input_file *file;
+};
+
+typedef ARRAY(struct stored_tensor) stored_tensor_list;
+
+/* Checks the header against the file and appends its entries, in file order, to `tensors`.
+ * Names and shapes go in `arena`; `hash` gets a checksum of the header. */
+int safetensors_read(const struct input_file *file, struct arena *arena,
+                     stored_tensor_list *tensors, uint64_t *hash, struct error *err);
+
+/* Builds a header for tensors that are added in the order of their data. */
+struct header_writer {
+    struct text_stream stream;
+    uint64_t data_size;
+};
+
+void header_begin(struct header_writer *writer);
+void header_add(struct header_writer *writer, const char *name, enum dtype dtype,
+                struct shape shape);
+
+/* Returns all that comes before the data, in `arena`. */
+const void *header_finish(struct header_writer *writer, struct arena *arena, uint64_t *size);
+
+/* The most bytes that an empty header takes, and that an entry adds. */
+enum { HEADER_BASE_BOUND = 128 };
+uint64_t header_entry_bound(const char *name, struct shape shape);

@@ -1,0 +1,44 @@
+/* Which safetensors files make up a checkpoint, and every tensor that they store. */
+#pragma once
+
+#include "base/table.h"
+#include "formats/safetensors.h"
+
+#define INDEX_SUFFIX ".safetensors.index.json"
+
+enum { MAX_SHARDS = 10000, MAX_TENSORS = 2000000 };
+
+struct shard {
+    const char *name; /* relative to the folder */
+    struct input_file file;
+    uint64_t header_hash;
+};
+
+/* Starts zeroed. */
+struct shard_set {
+    struct arena arena;
+    struct shard *shards;
+    size_t count;
+    stored_tensor_list tensors; /* by shard, then in file order */
+    struct table by_name;
+};
+
+/* Both read every header and list all the files that are missing or damaged. In a folder the
+ * index, where there is one, decides which files count. Close the set even after a failure. */
+int shards_open_folder(struct shard_set *set, const char *folder, struct error *err);
+int shards_open_file(struct shard_set *set, const char *path, struct error *err);
+void shards_close(struct shard_set *set);
+
+/* The tensor named `stem` followed by `suffix`, or NULL. */
+const struct stored_tensor *shards_find(const struct shard_set *set, const char *stem,
+                                        const char *suffix);
+
+/* Writes an index: begin, an entry for each tensor, finish. */
+struct index_writer {
+    struct text_stream stream;
+    size_t count;
+};
+
+void index_begin(struct index_writer *writer, uint64_t tensor_bytes);
+void index_add(struct index_writer *writer, const char *tensor, const char *shard);
+const char *index_finish(struct index_writer *writer, struct arena *arena);

@@ -1,0 +1,146 @@
+#include "formats/side_files.h"
+
+#include <stdlib.h>
+
+#include "formats/config.h"
+#include "formats/download.h"
+#include "formats/manifest.h"
+
+enum { MAX_DEPTH = 16, MAX_ENTRIES = 10000 };
+
+/* Left out silently, at any depth: what download tools and desktops keep for themselves. */
+static const char *const bookkeeping[] = {
+    ".git", ".cache", ".huggingface", ".hfd",        ".requant",           ".msc",       ".mdl",
+    ".mv",  "._*",    ".DS_Store",    "__pycache__", ".ipynb_checkpoints", "lost+found", NULL
+};
+
+/* At the top of the folder. The output has its own, or would be misdescribed by them. */
+static const char *const descriptions[] = { CONFIG_NAME,
+                                            "*" INDEX_SUFFIX,
+                                            MANIFEST_NAME,
+                                            "hf_quant_config.json",
+                                            "quantize_config.json",
+                                            "quantization_config.json",
+                                            "quant_model_description*.json",
+                                            "recipe.yaml",
+                                            NULL };
+
+/* Other copies of the weights, at any depth. vLLM would even prefer a "consolidated" one. */
+static const char *const other_weights[] = { "consolidated*",
+                                             "pytorch_model*.bin*",
+                                             "tf_model*.h5*",
+                                             "flax_model*.msgpack*",
+                                             "*.gguf",
+                                             "*.onnx",
+                                             "*.onnx_data",
+                                             "checkpoint-[0-9]*",
+                                             NULL };
+
+/* Safetensors in other subfolders belong to parts such as an audio codec, and are copied. */
+static const char *const other_weight_paths[] = { "original/*.safetensors*", "metal/*.bin", NULL };
+
+struct search {
+    struct side_files *side;
+    const char *folder;
+    struct table shards;
+    ARRAY(const char *) pending, found; /* relative paths of folders and of files */
+    size_t entries;
+    struct name_list left_out;
+};
+
+bool is_checkpoint_file(const char *name)
+{
+    return ends_with(name, ".safetensors") || matches_any(name, descriptions);
+}
+
+static void consider(struct search *search, const char *parent, const char *name)
+{
+    struct arena *arena = &search->side->arena;
+    const char *path = arena_printf(arena, "%s%s", parent, name);
+    bool at_top = !*parent;
+
+    if (matches_any(name, bookkeeping) || table_get(&search->shards, path) ||
+        (at_top && matches_any(name, descriptions)))
+        return;
+    if ((at_top && is_checkpoint_file(name)) || matches_any(name, other_weights) ||
+        matches_any(path, other_weight_paths))
+        name_list_add(&search->left_out, path);
+    else if (is_folder(arena_printf(arena, "%s/%s", search->folder, path)))
+        array_push(&search->pending, arena_printf(arena, "%s/", path));
+    else
+        array_push(&search->found, path);
+}
+
+static int search_folder(struct search *search, const char *parent, struct error *err)
+{
+    const char *path = arena_printf(&search->side->arena, "%s/%s", search->folder, parent);
+    int depth = 0;
+
+    for (const char *c = parent; *c; c++)
+        depth += *c == '/';
+    if (depth > MAX_DEPTH)
+        return refuse(err, "%s: over %d folders deep; remove the link that leads in a circle", path,
+                      MAX_DEPTH);
+    const char **names = list_folder(path, &search->side->arena, err);
+    if (!names)
+        return -1;
+    for (; *names; names++, search->entries++)
+        consider(search, parent, *names);
+    if (search->entries > MAX_ENTRIES + search->shards.count)
+        return refuse(err, "%s: over the limit of %d side files; move out what is not the model's",
+                      search->folder, MAX_ENTRIES);
+    return 0;
+}
+
+static int open_side_file(struct search *search, const char *name, struct reporter *reporter,
+                          struct error *err)
+{
+    struct side_files *side = search->side;
+    struct side_file *added = &side->files[side->count++];
+    char start[DOWNLOAD_PROBE_BYTES];
+
+    added->name = name;
+    if (input_open(&added->file, arena_printf(&side->arena, "%s/%s", search->folder, name), err))
+        return -1;
+    size_t size = MIN(sizeof start, added->file.size);
+    if (input_read(&added->file, 0, start, size, err))
+        return -1;
+    if (starts_with(name, "tokenizer"))
+        return check_download(added->file.path, start, size, err);
+    if (is_lfs_pointer(start, size))
+        report_warning(reporter, "%s is a Git LFS pointer, and is copied as it is",
+                       added->file.path);
+    return 0;
+}
+
+int side_files_open(struct side_files *side, const char *folder, const struct shard_set *shards,
+                    struct reporter *reporter, struct error *err)
+{
+    struct search search = { .side = side, .folder = folder };
+    int status = 0;
+
+    for (size_t i = 0; i < shards->count; i++)
+        table_add(&search.shards, shards->shards[i].name, &shards->shards[i]);
+    array_push(&search.pending, "");
+    while (search.pending.count && !status)
+        status = search_folder(&search, search.pending.items[--search.pending.count], err);
+
+    size_t count = status ? 0 : search.found.count;
+    side->files = arena_allocate(&side->arena, count, sizeof *side->files);
+    for (size_t i = 0; i < count; i++)
+        status |= open_side_file(&search, search.found.items[i], reporter, err);
+    if (!status && search.left_out.count)
+        report_note(reporter, "left out, as not among the model's shards: %s",
+                    search.left_out.text);
+    free(search.pending.items);
+    free(search.found.items);
+    table_free(&search.shards);
+    return status;
+}
+
+void side_files_close(struct side_files *side)
+{
+    for (size_t i = 0; i < side->count; i++)
+        input_close(&side->files[i].file);
+    arena_free(&side->arena);
+}

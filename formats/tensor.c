@@ -1,0 +1,240 @@
+#include "formats/tensor.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "formats/scale_grid.h"
+
+/* All of these lists hold last components of names: a model's own parameters may end in "scale". */
+
+/* What may follow a module's name, to give the scale of its weight. */
+static const char *const scale_suffixes[] = { ".weight_scale_inv", ".weight_scale", ".scale",
+                                              ".qscale_weight",    ".scale_weight", NULL };
+
+/* What may follow the name of a parameter that is not a ".weight", such as fused experts. */
+static const char *const parameter_scale_suffixes[] = { "_scale_inv", "_scale", NULL };
+
+static const char *const activation_scales[] = {
+    "input_scale",        "input_zero_point",  "input_global_scale",
+    "input_scale_ub",     "activation_scale",  "*_activation_scale",
+    "*_proj_input_scale", "qscale_act",        "scale_input",
+    "output_scale",       "output_zero_point", "[kvq]_scale",
+    "[kvq]_zero_point",   "kv_scale",          NULL
+};
+
+/* Parts of encodings that are not read here, for checkpoints whose config does not name theirs. */
+static const char *const foreign_parts[] = { "qweight",
+                                             "qzeros",
+                                             "weight_g_idx",
+                                             "weight_scale_2",
+                                             "weight_global_scale",
+                                             "pre_quant_scale",
+                                             "*_proj_blocks",
+                                             "absmax",
+                                             "SCB",
+                                             "deq_scale",
+                                             NULL };
+
+/* Parts that mean nothing unless a quantized weight claims them. */
+static const char *const weight_parts[] = { "weight_scale_inv",  "weight_scale",
+                                            "qscale_weight",     "*_proj_scale_inv",
+                                            "weight_zero_point", NULL };
+
+struct assembly {
+    const struct shard_set *shards;
+    const struct dialect *dialect;
+    struct arena *arena;
+    bool *claimed; /* for each stored tensor: whether it is part of another */
+    struct error *err;
+};
+
+static const struct stored_tensor *claim(struct assembly *assembly, const char *stem,
+                                         const char *suffix)
+{
+    const struct stored_tensor *part = shards_find(assembly->shards, stem, suffix);
+
+    if (part)
+        assembly->claimed[part - assembly->shards->tensors.items] = true;
+    return part;
+}
+
+static int unsupported(const struct assembly *assembly, const struct stored_tensor *stored,
+                       const char *what)
+{
+    return refuse(assembly->err,
+                  "%s: tensor %s (%s) %s, which is not supported; start from the model's BF16, "
+                  "FP16 or FP8 release",
+                  stored->file->path, stored->name, dtype_name(stored->dtype), what);
+}
+
+static int find_scale(struct assembly *assembly, struct tensor *tensor, const char *stem,
+                      const char *const *suffixes)
+{
+    for (; *suffixes; suffixes++) {
+        const struct stored_tensor *scale = claim(assembly, stem, *suffixes);
+        if (scale && tensor->scale)
+            return refuse(assembly->err,
+                          "%s: %s has two scales, %s and %s; download the model again",
+                          scale->file->path, tensor->name, tensor->scale->name, scale->name);
+        if (scale)
+            tensor->scale = scale;
+    }
+    return 0;
+}
+
+/* A packed row is padded to whole words; weight_shape has the true width. */
+static int unpack_shape(struct assembly *assembly, struct tensor *tensor, const char *module)
+{
+    const struct stored_tensor *data = tensor->data;
+    const struct stored_tensor *stated = claim(assembly, module, ".weight_shape");
+    uint64_t dims[2] = { 0, 0 };
+
+    if (stated && (stated->dtype == DTYPE_I64 || stated->dtype == DTYPE_I32) &&
+        shape_elements(stated->shape) == 2)
+        for (size_t i = 0, width = dtype_bytes(stated->dtype); i < 2; i++)
+            if (input_read(stated->file, stated->offset + i * width, &dims[i], width,
+                           assembly->err))
+                return -1;
+    if (!assembly->dialect->has_int8 || data->dtype != DTYPE_I32 || data->shape.rank != 2 ||
+        dims[0] != tensor->rows || divide_up(dims[1], 4) != tensor->cols)
+        return unsupported(assembly, data, "is packed, as 4-bit weights are, but not as INT8");
+    tensor->name = arena_printf(assembly->arena, "%s.weight", module);
+    tensor->shape = shape_make(assembly->arena, 2, dims);
+    tensor->cols = dims[1];
+    tensor->is_packed = true;
+    if (shards_find(assembly->shards, module, ".weight"))
+        return unsupported(assembly, data, "is also stored unpacked");
+    return 0;
+}
+
+static int check_parts(const struct assembly *assembly, const struct tensor *tensor)
+{
+    const struct stored_tensor *data = tensor->data, *scale = tensor->scale;
+    const struct stored_tensor *zero = tensor->zero_point;
+    bool is_fp8 = data->dtype == DTYPE_E4M3 || data->dtype == DTYPE_E5M2;
+    bool is_exponent = scale->dtype == DTYPE_E8M0 || scale->dtype == DTYPE_U8;
+
+    if (!is_fp8 && !tensor->is_packed && (is_exponent || data->dtype == DTYPE_U8))
+        return unsupported(assembly, data, "holds 4-bit (FP4) values");
+    if (!is_fp8 && !assembly->dialect->has_int8)
+        return unsupported(assembly, data, "is INT8 outside the compressed-tensors format");
+    if (!is_plain_float(scale->dtype) && !is_exponent)
+        return unsupported(assembly, scale, "is a scale of an unknown dtype");
+    if (zero && (zero->dtype != data->dtype || tensor->is_packed ||
+                 shape_elements(zero->shape) != shape_elements(scale->shape)))
+        return unsupported(assembly, zero, "is a zero point in an unknown layout");
+    return 0;
+}
+
+static int attach_scale(struct assembly *assembly, struct tensor *tensor)
+{
+    const struct stored_tensor *data = tensor->data;
+    const char *leaf = last_part(data->name, '.');
+    bool is_packed = text_is(leaf, "weight_packed");
+    bool is_weight = leaf != data->name && (is_packed || text_is(leaf, "weight"));
+    const char *stem =
+        is_weight ? arena_copy(assembly->arena, data->name, leaf - 1 - data->name) : data->name;
+
+    if ((is_packed && unpack_shape(assembly, tensor, stem)) ||
+        find_scale(assembly, tensor, stem, is_weight ? scale_suffixes : parameter_scale_suffixes))
+        return -1;
+    bool is_integer = data->dtype == DTYPE_I8 || data->dtype == DTYPE_U8;
+    if (!tensor->scale && is_integer && !is_weight)
+        return 0;
+    if (!tensor->scale && is_integer && !assembly->dialect->name)
+        return 0;
+    if (!tensor->scale)
+        return refuse(assembly->err,
+                      "%s: tensor %s is %s but has no scale (%s_scale_inv or %s_scale); give the "
+                      "whole model folder, or download it again",
+                      data->file->path, data->name, dtype_name(data->dtype), tensor->name,
+                      tensor->name);
+    tensor->zero_point = claim(assembly, tensor->name, "_zero_point");
+    if (check_parts(assembly, tensor))
+        return -1;
+    return scale_grid_fit(tensor, assembly->dialect, assembly->err);
+}
+
+static struct tensor plain_tensor(const struct stored_tensor *stored)
+{
+    struct shape shape = stored->shape;
+    uint64_t cols = shape.rank ? shape.dims[shape.rank - 1] : 1;
+
+    return (struct tensor){
+        .name = stored->name,
+        .shape = shape,
+        .rows = shape_elements((struct shape){ MAX(shape.rank - 1, 0), shape.dims }),
+        .cols = cols,
+        .data = stored,
+        .row_bytes = cols * dtype_bytes(stored->dtype),
+    };
+}
+
+static int decode_storage(struct assembly *assembly, struct tensor *tensor)
+{
+    const struct stored_tensor *stored = tensor->data;
+    const char *leaf = last_part(stored->name, '.');
+
+    if (matches_any(leaf, foreign_parts))
+        return unsupported(assembly, stored, "belongs to a 4-bit or unknown quantization");
+    if (matches_any(leaf, weight_parts) || matches_any(leaf, activation_scales))
+        return 0;
+    switch (stored->dtype) {
+    case DTYPE_E4M3FNUZ:
+    case DTYPE_E5M2FNUZ:
+        return unsupported(assembly, stored, "is in AMD's FNUZ variant of FP8");
+    case DTYPE_F4:
+    case DTYPE_F6_E2M3:
+    case DTYPE_F6_E3M2:
+        return unsupported(assembly, stored, "holds 4-bit or 6-bit values");
+    case DTYPE_E4M3:
+    case DTYPE_E5M2:
+    case DTYPE_I8:
+    case DTYPE_U8:
+        return attach_scale(assembly, tensor);
+    default:
+        return text_is(leaf, "weight_packed") ? attach_scale(assembly, tensor) : 0;
+    }
+}
+
+/* Removes the tensors that are not parameters. */
+static int keep_parameters(const struct assembly *assembly, tensor_list *tensors, bool is_quantized)
+{
+    size_t kept = 0;
+    int status = 0;
+
+    for (size_t i = 0; i < tensors->count; i++) {
+        const struct stored_tensor *stored = tensors->items[i].data;
+        const char *leaf = last_part(stored->name, '.');
+        if (assembly->claimed[i] || (is_quantized && matches_any(leaf, activation_scales)))
+            continue;
+        if (matches_any(leaf, weight_parts) || stored->dtype == DTYPE_E8M0)
+            status =
+                refuse(assembly->err,
+                       "%s: %s has no FP8 or INT8 weight to belong to: the weight is missing, "
+                       "or was cast to float with or without it; start from the original release",
+                       stored->file->path, stored->name);
+        tensors->items[kept++] = tensors->items[i];
+    }
+    tensors->count = kept;
+    return status;
+}
+
+int tensors_assemble(tensor_list *tensors, const struct shard_set *shards,
+                     const struct dialect *dialect, struct arena *arena, struct error *err)
+{
+    size_t count = shards->tensors.count;
+    struct assembly assembly = { shards, dialect, arena, allocate(count, sizeof(bool)), err };
+    bool is_quantized = dialect->name != NULL;
+    int status = 0;
+
+    for (size_t i = 0; i < count; i++) {
+        struct tensor *tensor = array_push(tensors, plain_tensor(&shards->tensors.items[i]));
+        status |= decode_storage(&assembly, tensor);
+        is_quantized |= tensor->scale != NULL;
+    }
+    if (!status)
+        status = keep_parameters(&assembly, tensors, is_quantized);
+    free(assembly.claimed);
+    return status;
+}
