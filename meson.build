@@ -1,0 +1,29 @@
+project(
+  'requant',
+  'c',
+  version: '0.1.0',
+  license: 'Apache-2.0',
+  meson_version: '>=0.56',
+  default_options: ['c_std=c11', 'buildtype=debugoptimized', 'optimization=3', 'warning_level=2'],
+)
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  '-D_FILE_OFFSET_BITS=64',
+  '-DREQUANT_VERSION="@0@"'.format(meson.project_version()),
+  # A fused multiply-add rounds once instead of twice, so results would differ between CPUs.
+  '-ffp-contract=off',
+  cc.get_supported_arguments('-Wshadow', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wvla'),
+  language: 'c',
+)
+top = include_directories('.')
+
+subdir('quant')
+if not get_option('kernels_only')
+  subdir('base')
+  subdir('formats')
+  subdir('src')
+  requant = executable('requant', cli_sources, dependencies: job, install: true)
+endif
+subdir('tests')

@@ -1,0 +1,203 @@
+/* Flags are matched whole. getopt_long() would accept abbreviations, which a later flag could
+ * make ambiguous. */
+#include "src/cli/arguments.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "src/cli/values.h"
+#include "src/plan/format.h"
+
+enum { MAX_THREADS = 4096 };
+
+enum {
+    CONVERT = 1 << COMMAND_CONVERT,
+    QUANTIZE = 1 << COMMAND_QUANTIZE,
+    WRITERS = CONVERT | QUANTIZE,
+    EVERY = (1 << COMMAND_COUNT) - 1,
+};
+
+/* A flag as it was given. */
+struct given {
+    const char *flag, *value;
+    struct error *err;
+};
+
+static int set_dtype(struct arguments *out, struct given in)
+{
+    const char *names[] = { [DTYPE_BF16] = "bf16",
+                            [DTYPE_F16] = "fp16",
+                            [DTYPE_F32] = out->command == COMMAND_CONVERT ? "fp32" : NULL };
+    const char *value = in.value;
+
+    for (enum dtype dtype = DTYPE_BF16; dtype <= DTYPE_F32; dtype++)
+        if (names[dtype] && text_is(value, torch_dtype_name(dtype)))
+            value = names[dtype];
+    int found = parse_name(in.flag, value, names, COUNT_OF(names), in.err);
+    out->write.options.dtype = MAX(found, 0);
+    return found < 0 ? -1 : 0;
+}
+
+static int set_scheme(struct arguments *out, struct given in)
+{
+    int found = parse_name(in.flag, in.value, scheme_names + 1, SCHEME_COUNT - 1, in.err);
+
+    out->write.options.scheme = found + 1;
+    return found < 0 ? -1 : 0;
+}
+
+static int set_method(struct arguments *out, struct given in)
+{
+    (void)out;
+    return parse_name(in.flag, in.value, (const char *[]){ "rtn" }, 1, in.err);
+}
+
+static int set_format(struct arguments *out, struct given in)
+{
+    const char *names[8];
+    size_t count = 0;
+
+    for (; output_formats[count]; count++)
+        names[count] = output_formats[count]->name;
+    int found = parse_name(in.flag, in.value, names, count, in.err);
+    out->write.options.format = output_formats[MAX(found, 0)];
+    return found < 0 ? -1 : 0;
+}
+
+static int add_skip(struct arguments *out, struct given in)
+{
+    array_push(&out->write.options.choices, (struct choice){ in.flag, in.value, SCHEME_FLOAT });
+    return 0;
+}
+
+static int set_max_shard_size(struct arguments *out, struct given in)
+{
+    return parse_size(in.flag, in.value, &out->write.options.max_shard_size, in.err);
+}
+
+static int set_threads(struct arguments *out, struct given in)
+{
+    return parse_count(in.flag, in.value, MAX_THREADS, &out->threads, in.err);
+}
+
+static int set_max_memory(struct arguments *out, struct given in)
+{
+    return parse_size(in.flag, in.value, &out->max_memory, in.err);
+}
+
+#define SWITCH(member) .switch_at = offsetof(struct arguments, member)
+
+static const struct flag {
+    const char *name;
+    unsigned commands;
+    const char *value_name; /* NULL for a switch */
+    const char *help;
+    int (*set)(struct arguments *out, struct given in);
+    size_t switch_at;
+} flags[] = {
+    { "--scheme", QUANTIZE, "NAME",
+      "w8a8 (default): INT8 weights, INT8 activations scaled per token\n"
+      "w8a16: INT8 weights, 16-bit activations\n"
+      "fp8: FP8 weights and activations",
+      .set = set_scheme },
+    { "--method", QUANTIZE, "NAME", "rtn: round to nearest", .set = set_method },
+    { "--format", QUANTIZE, "NAME", "compressed-tensors", .set = set_format },
+    { "--skip", QUANTIZE, "PATTERN",
+      "keep these modules float: a glob for whole names, or a regex\nafter 're:'; may be repeated",
+      .set = add_skip },
+    { "--dtype", CONVERT, "NAME",
+      "bf16, fp16 or fp32 (default: the source's 16-bit dtype, or bf16)", .set = set_dtype },
+    { "--dtype", QUANTIZE, "NAME",
+      "bf16 or fp16, for scales and float tensors (default: the\nsource's 16-bit dtype, or bf16)",
+      .set = set_dtype },
+    { "--max-shard-size", WRITERS, "SIZE",
+      "cut shards anew (default: one for each of the source's)", .set = set_max_shard_size },
+    { "--dry-run", WRITERS, NULL, "check and plan, but write nothing", SWITCH(write.is_dry_run) },
+    { "--force", WRITERS, NULL, "replace the model that DST holds", SWITCH(write.force) },
+    { "--threads", EVERY, "N", "default: all the cores that we may use", .set = set_threads },
+    { "--max-memory", EVERY, "SIZE", "a hard cap, such as 512M or 4G (default: half of the memory)",
+      .set = set_max_memory },
+    { "--json", EVERY, NULL, "print the result as one JSON object", SWITCH(wants_json) },
+    { "--quiet", EVERY, NULL, "no progress, notes or closing summary", SWITCH(is_quiet) },
+    { "--help", EVERY, NULL, "print this text", SWITCH(wants_help) },
+};
+
+static const struct flag *find_flag(const char *word, unsigned commands)
+{
+    size_t length = strcspn(word, "=");
+
+    for (const struct flag *flag = flags; flag < flags + COUNT_OF(flags); flag++)
+        if ((flag->commands & commands) && strlen(flag->name) == length &&
+            starts_with(word, flag->name))
+            return flag;
+    return NULL;
+}
+
+/* Returns how many words the flag took, or -1. */
+static int parse_flag(struct arguments *arguments, char **words, struct error *err)
+{
+    const char *word = text_is(*words, "-h") ? "--help" : *words, *equals = strchr(word, '=');
+    const struct flag *flag = find_flag(word, 1u << arguments->command);
+
+    if (!flag)
+        return refuse(err, "%s: %s; see --help", word,
+                      find_flag(word, EVERY) ? "not a flag of this command" : "unknown flag");
+    if (!flag->value_name && equals)
+        return refuse(err, "%s takes no value", flag->name);
+    if (!flag->value_name) {
+        *(bool *)((char *)arguments + flag->switch_at) = true;
+        return 1;
+    }
+    const char *value = equals ? equals + 1 : words[1];
+    if (!value || !*value || (!equals && starts_with(value, "--")))
+        return refuse(err, "%s needs a value: %s %s", flag->name, flag->name, flag->value_name);
+    if (flag->set(arguments, (struct given){ flag->name, value, err }))
+        return -1;
+    return equals ? 1 : 2;
+}
+
+int arguments_parse(struct arguments *arguments, enum command_id command, char **words,
+                    struct error *err)
+{
+    bool flags_ended = false;
+
+    *arguments = (struct arguments){ .command = command };
+    arguments->write.options.format = output_formats[0];
+    arguments->write.options.scheme = command == COMMAND_QUANTIZE ? SCHEME_W8A8 : SCHEME_FLOAT;
+    for (int taken; *words; words += taken) {
+        taken = 1;
+        if (!**words)
+            return refuse(err, "an argument is empty; is a shell variable unset?");
+        if (flags_ended || **words != '-')
+            array_push(&arguments->operands, *words);
+        else if (text_is(*words, "--"))
+            flags_ended = true;
+        else
+            taken = parse_flag(arguments, words, err);
+        if (taken < 0)
+            return -1;
+    }
+    return 0;
+}
+
+void arguments_free(struct arguments *arguments)
+{
+    free(arguments->operands.items);
+    free(arguments->write.options.choices.items);
+}
+
+void arguments_print_help(enum command_id command)
+{
+    enum { COLUMN = 25 };
+
+    for (const struct flag *flag = flags; flag < flags + COUNT_OF(flags); flag++) {
+        if (!(flag->commands & 1u << command))
+            continue;
+        int used = printf("  %s %s", flag->name, flag->value_name ? flag->value_name : "");
+        for (const char *line = flag->help; *line; line += *line == '\n', used = 0) {
+            int length = (int)strcspn(line, "\n");
+            printf("%*s%.*s\n", MAX(COLUMN - used, 1), "", length, line);
+            line += length;
+        }
+    }
+}

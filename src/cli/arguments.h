@@ -1,0 +1,23 @@
+/* The command line, parsed. */
+#pragma once
+
+#include "src/job/write_model.h"
+
+enum command_id { COMMAND_CONVERT, COMMAND_QUANTIZE, COMMAND_COUNT };
+
+struct arguments {
+    enum command_id command;
+    ARRAY(const char *) operands;
+    bool wants_help, wants_json, is_quiet;
+    unsigned threads;    /* 0: the default */
+    uint64_t max_memory; /* likewise */
+    struct write_request write;
+};
+
+/* Parses what follows the command's name. Free the arguments even after a failure. */
+int arguments_parse(struct arguments *arguments, enum command_id command, char **words,
+                    struct error *err);
+void arguments_free(struct arguments *arguments);
+
+/* Prints a line or two for each flag that the command takes. */
+void arguments_print_help(enum command_id command);

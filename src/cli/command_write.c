@@ -1,0 +1,89 @@
+#include <inttypes.h>
+
+#include "formats/config.h"
+#include "src/cli/commands.h"
+
+static void print_json(const struct write_request *request, const struct write_result *result)
+{
+    json_object *out = must(json_object_new_object());
+
+    json_set_flag(out, "dry_run", request->is_dry_run);
+    json_set_string(out, "dtype", torch_dtype_name(result->dtype));
+    json_set_integer(out, "input_bytes", (int64_t)result->input_bytes);
+    json_set_integer(out, "output_bytes", (int64_t)result->output_bytes);
+    json_set_integer(out, "disk_bytes", (int64_t)result->disk_bytes);
+    json_set_integer(out, "pending_bytes", (int64_t)result->pending_bytes);
+    json_set_integer(out, "tensors", (int64_t)result->tensors);
+    json_set_integer(out, "shards", (int64_t)result->shards);
+    json_set_integer(out, "parameters", (int64_t)result->parameters);
+    json_set_integer(out, "threads", result->workers);
+    json_set_integer(out, "memory_bytes", (int64_t)result->memory_bytes);
+    json_set_number(out, "seconds", result->seconds);
+
+    json_object *layers = json_set_object(out, "layers");
+    for (enum scheme scheme = 0; scheme < SCHEME_COUNT; scheme++)
+        if (result->by_scheme[scheme].layers)
+            json_set_integer(layers, scheme_names[scheme],
+                             (int64_t)result->by_scheme[scheme].layers);
+    puts(json_compact(out));
+    json_object_put(out);
+}
+
+static void print_layers(const struct write_result *result)
+{
+    const char *label = "float";
+
+    for (enum scheme scheme = SCHEME_FLOAT + 1; scheme < SCHEME_COUNT; scheme++) {
+        const struct layer_tally *tally = &result->by_scheme[scheme];
+        if (tally->layers)
+            printf("  %-12s %" PRIu64 " layers, %.1f%% of the parameters\n", scheme_names[scheme],
+                   tally->layers, 100.0 * (double)tally->parameters / (double)result->parameters);
+    }
+    for (enum role role = 0; role < ROLE_COUNT; role++) {
+        const struct layer_tally *tally = &result->float_by_role[role];
+        if (!tally->layers)
+            continue;
+        printf("  %-12s %s: %" PRIu64 ", %.1f%%\n", label, role_names[role], tally->layers,
+               100.0 * (double)tally->parameters / (double)result->parameters);
+        label = "";
+    }
+}
+
+static void print_summary(const struct write_request *request, const struct write_result *result)
+{
+    print_lines(stdout,
+                !result->pending_bytes ? "Already finished: "
+                : request->is_dry_run  ? "Dry run; would write "
+                                       : "Wrote ",
+                request->destination);
+    printf("  %-12s %s, from %s\n", "size", size_text(result->output_bytes).text,
+           size_text(result->input_bytes).text);
+    printf("  %-12s tensors: %" PRIu64 ", shards: %" PRIu64 ", copied files: %" PRIu64 "\n",
+           "contents", result->tensors, result->shards, result->side_files);
+    printf("  %-12s %s\n", "dtype", torch_dtype_name(result->dtype));
+    print_layers(result);
+    if (request->is_dry_run)
+        printf("  %-12s at most %s, with --threads %u\n", "memory",
+               size_text(result->memory_bytes).text, result->workers);
+    else if (result->pending_bytes)
+        printf("  %-12s %s, %s/s\n", "time", duration_text(result->seconds).text,
+               size_text((uint64_t)((double)result->pending_bytes / result->seconds)).text);
+}
+
+int command_write(const struct invocation *invocation, struct error *err)
+{
+    const struct arguments *arguments = invocation->arguments;
+    struct write_request request = arguments->write;
+    struct write_result result;
+
+    request.source = arguments->operands.items[0];
+    request.destination = arguments->operands.items[1];
+    if (write_model(&request, &invocation->resources, &result, err))
+        return -1;
+    console_clear(invocation->console);
+    if (arguments->wants_json)
+        print_json(&request, &result);
+    else if (!arguments->is_quiet || request.is_dry_run)
+        print_summary(&request, &result);
+    return 0;
+}

@@ -1,0 +1,120 @@
+#include "src/cli/console.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include "base/host.h"
+#include "base/text.h"
+
+#define CLEAR_LINE "\r\033[K"
+
+void print_lines(FILE *out, const char *prefix, const char *text)
+{
+    fputs(prefix, out);
+    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
+        bool is_c1_control = at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0;
+        if (*at == '\n')
+            fprintf(out, "\n%s", prefix);
+        else if (*at < ' ' || *at == 0x7f || is_c1_control)
+            fprintf(out, "\\x%02x", *(at += is_c1_control));
+        else
+            fputc(*at, out);
+    }
+    fputc('\n', out);
+}
+
+void console_clear(struct console *console)
+{
+    if (console->shows_bar)
+        fputs(CLEAR_LINE, stderr);
+    fflush(stderr);
+    console->shows_bar = false;
+}
+
+void console_error(struct console *console, const struct error *err)
+{
+    console_clear(console);
+    print_lines(stderr, "requant: error: ", err->message);
+}
+
+static void show_message(struct reporter *reporter, enum report_level level, const char *text)
+{
+    struct console *console = (struct console *)reporter;
+
+    if (console->is_quiet && level == REPORT_NOTE)
+        return;
+    console_clear(console);
+    print_lines(stderr, level == REPORT_NOTE ? "requant: note: " : "requant: warning: ", text);
+}
+
+/* "1.20 GiB of 4.00 GiB, 850 MiB/s, 3.4 s left" */
+static void describe(char *text, size_t size, const struct progress *progress, double rate)
+{
+    int used = progress->unit ? snprintf(text, size, "%" PRIu64 " of %" PRIu64 " %s",
+                                         progress->done, progress->total, progress->unit)
+                              : snprintf(text, size, "%s of %s", size_text(progress->done).text,
+                                         size_text(progress->total).text);
+    if (rate > 0 && !progress->unit)
+        used += snprintf(text + used, size - used, ", %s/s", size_text((uint64_t)rate).text);
+    if (rate > 0)
+        snprintf(text + used, size - used, ", %s left",
+                 duration_text((double)(progress->total - progress->done) / rate).text);
+}
+
+/* The line must not wrap, or the next one could not replace it. */
+static void draw_bar(const char *activity, double share, const char *details)
+{
+    static const char full[] = "##############################",
+                      empty[] = "..............................";
+    struct winsize screen = { 0 };
+    char line[768];
+
+    ioctl(STDERR_FILENO, TIOCGWINSZ, &screen);
+    int columns = screen.ws_col ? screen.ws_col : 80;
+    int width = MAX(MIN(columns - (int)strlen(activity) - 64, (int)strlen(full)), 8);
+    int filled = (int)(share * width);
+    snprintf(line, sizeof line, "%s [%.*s%.*s] %3d%%  %s", activity, filled, full, width - filled,
+             empty, (int)(100 * share), details);
+    fprintf(stderr, CLEAR_LINE "%.*s", columns - 1, line);
+    fflush(stderr);
+}
+
+static void show_progress(struct reporter *reporter, const struct progress *progress)
+{
+    struct console *console = (struct console *)reporter;
+    bool is_new = progress->activity != console->activity;
+    double now = host_seconds();
+    char details[512];
+
+    if (is_new) {
+        console->activity = progress->activity;
+        console->started = now;
+        console->done_at_start = progress->done;
+    }
+    /* A log gets lines often at first, and one a minute in the long run. */
+    double elapsed = now - console->started;
+    double interval = console->is_terminal ? 0.1 : MIN(MAX(elapsed / 5, 2), 60);
+    if (console->is_quiet || (!is_new && now - console->last_shown < interval))
+        return;
+    console->last_shown = now;
+
+    double share = (double)progress->done / (double)MAX(progress->total, 1);
+    describe(details, sizeof details, progress,
+             is_new ? 0 : (double)(progress->done - console->done_at_start) / elapsed);
+    if (console->is_terminal)
+        draw_bar(progress->activity, share, details);
+    else
+        fprintf(stderr, "requant: %s: %d%%, %s\n", progress->activity, (int)(100 * share), details);
+    console->shows_bar = console->is_terminal;
+}
+
+struct console console_make(bool is_quiet)
+{
+    return (struct console){ .reporter = { show_message, show_progress },
+                             .is_quiet = is_quiet,
+                             .is_terminal =
+                                 isatty(STDERR_FILENO) && !text_is(getenv("TERM"), "dumb") };
+}

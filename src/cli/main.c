@@ -1,0 +1,153 @@
+#include <omp.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "base/host.h"
+#include "src/cli/commands.h"
+#include "src/cli/values.h"
+
+enum { EXIT_BAD_INPUT = 2 };
+
+static const struct command {
+    const char *name, *operands, *summary, *details;
+    size_t least_operands, most_operands;
+    int (*run)(const struct invocation *invocation, struct error *err);
+} commands[COMMAND_COUNT] = {
+    [COMMAND_CONVERT] = { "convert", "SRC DST",
+                          "Write an FP8, INT8 or float model as BF16, FP16 or F32",
+                          "SRC is a model folder or one .safetensors file, and is never changed. "
+                          "DST is a folder.\n"
+                          "If a run stops, the same command finishes it.\n\n"
+                          "Examples:\n"
+                          "  requant convert DeepSeek-R1 DeepSeek-R1-bf16\n"
+                          "  requant convert QwQ-32B QwQ-32B-fp16 --dtype fp16\n"
+                          "  requant convert DeepSeek-R1 out --max-shard-size 5GB --dry-run\n",
+                          2, 2, command_write },
+    [COMMAND_QUANTIZE] = { "quantize", "SRC DST", "Write a model with 8-bit weights",
+                           "SRC is a model folder or one .safetensors file, and is never changed. "
+                           "DST is a folder.\n"
+                           "If a run stops, the same command finishes it.\n\n"
+                           "Examples:\n"
+                           "  requant quantize DeepSeek-R1 DeepSeek-R1-w8a8 --method rtn\n"
+                           "  requant quantize QwQ-32B QwQ-32B-w8a16 --scheme w8a16 --dtype fp16\n"
+                           "  requant quantize QwQ-32B out --skip '*.down_proj' --skip "
+                           "'re:.*layers\\.[0-2]\\..*'\n",
+                           2, 2, command_write },
+};
+
+static void print_overview(FILE *out)
+{
+    fputs("requant converts and quantizes LLM checkpoints on a CPU, in bounded memory.\n\n"
+          "Usage: requant COMMAND ARGUMENTS [FLAGS]\n\nCommands:\n",
+          out);
+    for (size_t i = 0; i < COMMAND_COUNT; i++)
+        fprintf(out, "  %-10s %-16s %s\n", commands[i].name, commands[i].operands,
+                commands[i].summary);
+    fputs("\nExamples:\n"
+          "  requant convert DeepSeek-R1 DeepSeek-R1-bf16\n"
+          "  requant quantize QwQ-32B QwQ-32B-w8a8\n\n"
+          "`requant COMMAND --help` lists the flags, and `requant --version` gives the version.\n"
+          "Exit status: 0 done, 1 failed at run time, 2 bad usage or bad input.\n",
+          out);
+}
+
+static void print_help(enum command_id id)
+{
+    const struct command *command = &commands[id];
+
+    printf("Usage: requant %s %s [FLAGS]\n\n%s.\n%s\nFlags:\n", command->name, command->operands,
+           command->summary, command->details);
+    arguments_print_help(id);
+}
+
+static void exit_for_memory(void)
+{
+    fputs("\nrequant: error: out of memory; lower --threads or --max-memory\n", stderr);
+    _exit(EXIT_FAILURE);
+}
+
+static void prepare_process(void)
+{
+    struct rlimit files;
+
+    on_out_of_memory(exit_for_memory);
+    setvbuf(stderr, NULL, _IOLBF, 0);
+    signal(SIGXFSZ, SIG_IGN); /* a write then fails with EFBIG, which we report */
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0) { /* every shard stays open */
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+}
+
+static struct resources resources_for(const struct arguments *arguments, struct console *console)
+{
+    return (struct resources){
+        .threads = arguments->threads ? arguments->threads : (unsigned)omp_get_num_procs(),
+        .max_memory = arguments->max_memory ? arguments->max_memory : host_memory() / 2,
+        .kernels = kernels_for(text_is(getenv("REQUANT_KERNELS"), "c") ? 0 : cpu_features()),
+        .reporter = &console->reporter,
+    };
+}
+
+static int run_command(struct arguments *arguments, struct console *console, struct error *err)
+{
+    const struct command *command = &commands[arguments->command];
+    size_t count = arguments->operands.count;
+
+    if (arguments->wants_help) {
+        print_help(arguments->command);
+        return 0;
+    }
+    if (count < command->least_operands || count > command->most_operands)
+        return refuse(err, "%s takes %s, and got %zu; see `requant %s --help`%s", command->name,
+                      command->operands, count, command->name,
+                      count > command->most_operands ? " (quote any pattern with a * in it)" : "");
+    console->is_quiet = arguments->is_quiet;
+    return command->run(
+        &(struct invocation){ arguments, resources_for(arguments, console), console }, err);
+}
+
+static int run(char **words, struct console *console, struct error *err)
+{
+    const char *names[COMMAND_COUNT];
+    struct arguments arguments;
+
+    if (matches_any(*words, (const char *[]){ "--help", "-h", "help", NULL })) {
+        print_overview(stdout);
+        return 0;
+    }
+    if (text_is(*words, "--version")) {
+        puts("requant " REQUANT_VERSION);
+        return 0;
+    }
+    for (size_t i = 0; i < COMMAND_COUNT; i++)
+        names[i] = commands[i].name;
+    int id = parse_name("unknown command", *words, names, COMMAND_COUNT, err);
+    if (id < 0)
+        return -1;
+    bool failed =
+        arguments_parse(&arguments, id, words + 1, err) || run_command(&arguments, console, err);
+    arguments_free(&arguments);
+    return failed ? -1 : 0;
+}
+
+int main(int argc, char **argv)
+{
+    struct console console = console_make(false);
+    struct error err = { 0 };
+
+    prepare_process();
+    if (argc < 2) {
+        print_overview(stderr);
+        return EXIT_BAD_INPUT;
+    }
+    int status = run(argv + 1, &console, &err);
+    if (!status && fflush(stdout))
+        status = fail_errno(&err, "cannot print the result");
+    if (!status)
+        return EXIT_SUCCESS;
+    console_error(&console, &err);
+    return err.blame == BLAME_INPUT ? EXIT_BAD_INPUT : EXIT_FAILURE;
+}

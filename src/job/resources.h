@@ -1,0 +1,22 @@
+/* What a job may use of the machine. */
+#pragma once
+
+#include "base/report.h"
+#include "quant/kernels.h"
+
+struct resources {
+    unsigned threads;
+    uint64_t max_memory;
+    struct kernels kernels;
+    struct reporter *reporter;
+};
+
+/* What a phase of a job takes beyond the memory that the process already holds. */
+struct memory_need {
+    uint64_t fixed, per_worker;
+};
+
+/* How many workers fit under the cap, or 0 with a refusal that names the least cap that would do.
+ * `peak` gets the most memory that the process would then hold. */
+unsigned workers_within(const struct resources *resources, struct memory_need need, uint64_t *peak,
+                        struct error *err);

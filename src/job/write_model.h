@@ -1,0 +1,32 @@
+/* The job behind `convert` and `quantize`: open, plan, stream, publish. */
+#pragma once
+
+#include "src/job/resources.h"
+#include "src/plan/options.h"
+#include "src/source/roles.h"
+
+struct write_request {
+    const char *source, *destination;
+    struct plan_options options;
+    bool is_dry_run, force;
+};
+
+struct layer_tally {
+    uint64_t layers, parameters;
+};
+
+struct write_result {
+    enum dtype dtype;
+    uint64_t input_bytes, output_bytes; /* of tensors */
+    uint64_t disk_bytes;                /* of all output files but the manifest */
+    uint64_t pending_bytes;             /* of those, what earlier runs had not written */
+    uint64_t tensors, shards, side_files, parameters;
+    struct layer_tally by_scheme[SCHEME_COUNT];
+    struct layer_tally float_by_role[ROLE_COUNT];
+    unsigned workers;
+    uint64_t memory_bytes; /* an upper bound */
+    double seconds;
+};
+
+int write_model(const struct write_request *request, const struct resources *resources,
+                struct write_result *result, struct error *err);

@@ -1,0 +1,25 @@
+#include "src/plan/format.h"
+
+const struct output_format *const output_formats[] = { &compressed_tensors_format, NULL };
+
+struct piece *format_add_companion(struct plan *plan, const struct layer *layer, const char *leaf,
+                                   enum recipe recipe, enum dtype dtype, struct shape shape)
+{
+    return array_push(&plan->tensors, (struct piece){ .name = arena_printf(&plan->arena, "%s.%s",
+                                                                           layer->name, leaf),
+                                                      .dtype = dtype,
+                                                      .shape = shape,
+                                                      .recipe = recipe,
+                                                      .is_companion = true,
+                                                      .tensor = layer->tensor,
+                                                      .first_row = layer->first_row });
+}
+
+void format_add_codes(struct plan *plan, const struct layer *layer, const char *leaf,
+                      enum dtype dtype)
+{
+    struct shape shape =
+        SHAPE(&plan->arena, layer->rows, divide_up(layer->cols, dtype_bytes(dtype)));
+
+    format_add_companion(plan, layer, leaf, RECIPE_QUANTIZE, dtype, shape)->is_companion = false;
+}

@@ -1,0 +1,25 @@
+/* Output formats: how a quantized layer is stored, and how the folder says so. */
+#pragma once
+
+#include "src/plan/plan.h"
+
+struct output_format {
+    const char *name;
+
+    /* Pushes the layer's weight onto plan->tensors, then its companions. */
+    void (*add_layer)(struct plan *plan, const struct layer *layer, enum scheme scheme);
+
+    /* Adds to `config`, and adds any file of its own. The shards are laid out by then. */
+    void (*describe)(struct plan *plan, json_object *config);
+};
+
+extern const struct output_format compressed_tensors_format;
+
+/* Ends in NULL; the first is the default. */
+extern const struct output_format *const output_formats[];
+
+/* For add_layer: the codes of a layer, and a further tensor of that layer. */
+void format_add_codes(struct plan *plan, const struct layer *layer, const char *leaf,
+                      enum dtype dtype);
+struct piece *format_add_companion(struct plan *plan, const struct layer *layer, const char *leaf,
+                                   enum recipe recipe, enum dtype dtype, struct shape shape);

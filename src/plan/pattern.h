@@ -1,0 +1,9 @@
+/* Patterns for whole module names: a shell glob, or a regular expression after "re:". */
+#pragma once
+
+#include "base/error.h"
+
+/* NULL on failure. `text` must outlive the pattern. */
+struct pattern *pattern_compile(const char *text, struct error *err);
+bool pattern_matches(const struct pattern *pattern, const char *name);
+void pattern_free(struct pattern *pattern);

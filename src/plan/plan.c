@@ -1,0 +1,151 @@
+#include "src/plan/plan.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "src/plan/format.h"
+#include "src/plan/layout.h"
+#include "src/plan/schemes.h"
+
+/* F32 tensors in a 16-bit model are F32 on purpose. Routers are in any model: narrowing one
+ * changes which experts it picks. */
+static enum dtype output_dtype(const struct plan *plan, const struct tensor *tensor,
+                               bool is_f32_model)
+{
+    enum dtype stored = tensor->data->dtype;
+
+    if (tensor->scale || is_half(stored) ||
+        (stored == DTYPE_F32 && is_f32_model && !is_router_tensor(tensor->name)))
+        return plan->dtype;
+    return stored;
+}
+
+static struct piece *add_unquantized(struct plan *plan, const struct tensor *tensor,
+                                     enum dtype dtype)
+{
+    return array_push(
+        &plan->tensors,
+        (struct piece){ .name = tensor->name,
+                        .dtype = dtype,
+                        .shape = tensor->shape,
+                        .recipe = dtype == tensor->data->dtype ? RECIPE_COPY : RECIPE_CAST,
+                        .tensor = tensor });
+}
+
+static void add_layer(struct plan *plan, const struct layer *layer, enum dtype float_dtype)
+{
+    enum scheme scheme = plan->schemes[layer - plan->layers.all.items];
+
+    if (scheme != SCHEME_FLOAT) {
+        plan->options->format->add_layer(plan, layer, scheme);
+        plan->widest_row = MAX(plan->widest_row, layer->cols);
+        return;
+    }
+    struct piece *piece = add_unquantized(plan, layer->tensor, float_dtype);
+    piece->name = arena_printf(&plan->arena, "%s.weight", layer->name);
+    piece->shape = SHAPE(&plan->arena, layer->rows, layer->cols);
+    piece->first_row = layer->first_row;
+}
+
+static void add_tensors(struct plan *plan)
+{
+    bool is_f32_model = checkpoint_dtype(plan->source) == DTYPE_F32;
+    const struct layer *layers = plan->layers.all.items;
+    size_t next = 0;
+
+    for (size_t i = 0; i < plan->source->tensors.count; i++) {
+        const struct tensor *tensor = &plan->source->tensors.items[i];
+        enum dtype dtype = output_dtype(plan, tensor, is_f32_model);
+        size_t first = next;
+        while (next < plan->layers.all.count && layers[next].tensor == tensor)
+            add_layer(plan, &layers[next++], dtype);
+        if (next == first)
+            add_unquantized(plan, tensor, dtype);
+    }
+}
+
+static int check_names(const struct plan *plan, struct error *err)
+{
+    struct table names = { 0 };
+    int status = 0;
+
+    for (size_t i = 0; i < plan->tensors.count && !status; i++)
+        if (table_add(&names, plan->tensors.items[i].name, plan))
+            status = refuse(err,
+                            "%s: already has a tensor %s, which the output needs for its own; "
+                            "--skip that layer",
+                            plan->source->path, plan->tensors.items[i].name);
+    table_free(&names);
+    return status;
+}
+
+static void add_config(struct plan *plan)
+{
+    json_object *config = config_for_floats(plan->source->config, plan->dtype);
+    bool is_quantized = plan->options->scheme != SCHEME_FLOAT;
+
+    if (is_quantized)
+        plan->options->format->describe(plan, config);
+    if (is_quantized || plan->source->config)
+        layout_add_text(plan, CONFIG_NAME, arena_printf(&plan->arena, "%s\n", json_pretty(config)));
+    json_object_put(config);
+}
+
+static int build(struct plan *plan, const struct side_files *side, struct reporter *reporter,
+                 struct error *err)
+{
+    if (plan->options->scheme != SCHEME_FLOAT) {
+        if (layers_find(&plan->layers, plan->source, err))
+            return -1;
+        plan->schemes = arena_allocate(&plan->arena, plan->layers.all.count, sizeof *plan->schemes);
+        if (schemes_choose(plan->schemes, &plan->layers, plan->source, plan->options, reporter,
+                           err))
+            return -1;
+    }
+    add_tensors(plan);
+    if (!plan->tensors.count)
+        return refuse(err, "%s: holds no weights; check the path", plan->source->path);
+    if (check_names(plan, err) || layout_add_shards(plan, reporter, err))
+        return -1;
+    for (size_t i = 0; i < side->count; i++)
+        layout_add_copy(plan, &side->files[i]);
+    layout_add_index(plan);
+    add_config(plan);
+    return 0;
+}
+
+struct plan *plan_make(const struct checkpoint *source, const struct side_files *side,
+                       const struct plan_options *options, struct reporter *reporter,
+                       struct error *err)
+{
+    struct plan *plan = allocate(1, sizeof *plan);
+
+    plan->source = source;
+    plan->options = options;
+    plan->dtype = options->dtype ? options->dtype : checkpoint_half_dtype(source);
+    if (build(plan, side, reporter, err)) {
+        plan_free(plan);
+        return NULL;
+    }
+    return plan;
+}
+
+void plan_free(struct plan *plan)
+{
+    if (!plan)
+        return;
+    free(plan->files.items);
+    free(plan->tensors.items);
+    layers_free(&plan->layers);
+    arena_free(&plan->arena);
+    free(plan);
+}
+
+uint64_t plan_bytes(const struct plan *plan)
+{
+    uint64_t bytes = 0;
+
+    for (size_t i = 0; i < plan->files.count; i++)
+        bytes += plan->files.items[i].size;
+    return bytes;
+}

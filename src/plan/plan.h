@@ -1,0 +1,70 @@
+/* The plan: every output file as a sequence of pieces, each with the recipe for its bytes.
+ * It is a function of the source's headers and the options, and reads no tensor data. */
+#pragma once
+
+#include "formats/side_files.h"
+#include "src/plan/options.h"
+#include "src/source/layers.h"
+
+enum recipe {
+    RECIPE_BYTES,     /* `bytes` */
+    RECIPE_COPY_FILE, /* all of `file` */
+    RECIPE_COPY,      /* the stored bytes of `tensor` from `first_row` on */
+    RECIPE_CAST,      /* its values in `dtype` */
+    RECIPE_QUANTIZE,  /* its codes in `dtype`; I32 packs four. Leaves each row's scale in a slot */
+    /* By-products come from those slots, so they lie last in their file. */
+    RECIPE_ROW_SCALES,
+};
+
+static inline bool is_by_product(enum recipe recipe)
+{
+    return recipe >= RECIPE_ROW_SCALES;
+}
+
+struct piece {
+    const char *name; /* NULL unless it is a tensor */
+    enum dtype dtype;
+    struct shape shape;
+    enum recipe recipe;
+    bool is_companion; /* of the weight before it, whose file and slots it shares */
+    const void *bytes;
+    const struct input_file *file;
+    const struct tensor *tensor;
+    uint64_t first_row;
+
+    /* Set by the layout. */
+    uint64_t offset, size;
+    uint64_t first_slot;
+};
+
+struct planned_file {
+    const char *name;
+    uint64_t size;
+    struct piece *pieces; /* in file order, with no gaps */
+    size_t piece_count;
+    uint64_t by_product_offset; /* `size` if it has none */
+    uint64_t slot_count;
+};
+
+struct plan {
+    struct arena arena;
+    const struct checkpoint *source;
+    const struct plan_options *options;
+    enum dtype dtype;
+    struct layer_set layers;          /* empty for a conversion */
+    enum scheme *schemes;             /* one for each layer */
+    ARRAY(struct piece) tensors;      /* in the source's order, until the layout deals them out */
+    ARRAY(struct planned_file) files; /* in the order of publishing: shards first, config last */
+    size_t shard_count, tensor_count;
+    uint64_t tensor_bytes;
+    uint64_t widest_row; /* of those quantized, in values */
+};
+
+/* The arguments must outlive the plan. NULL on failure. */
+struct plan *plan_make(const struct checkpoint *source, const struct side_files *side,
+                       const struct plan_options *options, struct reporter *reporter,
+                       struct error *err);
+void plan_free(struct plan *plan);
+
+/* Of all files. */
+uint64_t plan_bytes(const struct plan *plan);

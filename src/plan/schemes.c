@@ -1,0 +1,166 @@
+#include "src/plan/schemes.h"
+
+#include <string.h>
+
+#include "src/plan/pattern.h"
+
+struct chooser {
+    struct arena arena;
+    enum scheme *schemes;
+    const struct layer_set *layers;
+    const struct checkpoint *source;
+    const char **groups; /* for each layer: the fused group that it is in, or NULL */
+    struct reporter *reporter;
+    struct error *err;
+};
+
+/* Servers load a fused group as one matrix with one scheme, and a layer's routed experts too. */
+static const char *group_of(const struct layer *layer, struct arena *arena)
+{
+    const char *fused = fused_name_of(layer->name);
+    size_t experts = experts_prefix(layer->name);
+
+    if (layer->role != ROLE_PROJECTION || (!experts && !fused))
+        return NULL;
+    if (experts)
+        return arena_copy(arena, layer->name, experts);
+    int parent = (int)(last_part(layer->name, '.') - layer->name);
+    return arena_printf(arena, "%.*s%s", parent, layer->name, fused);
+}
+
+/* Norms and the like are modules too, though no choice changes them. */
+static bool matches_some_module(struct chooser *chooser, const struct pattern *pattern)
+{
+    for (size_t i = 0; i < chooser->source->tensors.count; i++) {
+        const char *name = chooser->source->tensors.items[i].name, *dot = strrchr(name, '.');
+        if (dot && chooser->source->tensors.items[i].shape.rank < 2 &&
+            pattern_matches(pattern, arena_copy(&chooser->arena, name, dot - name)))
+            return true;
+    }
+    return false;
+}
+
+static void widen_to_groups(struct chooser *chooser, const struct choice *choice,
+                            const struct pattern *pattern, const struct table *touched)
+{
+    struct name_list widened = { 0 };
+
+    for (size_t i = 0; i < chooser->layers->all.count; i++) {
+        const char *name = chooser->layers->all.items[i].name;
+        if (!chooser->groups[i] || !table_get(touched, chooser->groups[i]) ||
+            pattern_matches(pattern, name))
+            continue;
+        chooser->schemes[i] = choice->scheme;
+        name_list_add(&widened, name);
+    }
+    if (widened.count)
+        report_note(chooser->reporter,
+                    "%s '%s' also applies to %s: servers fuse these with the layers it matches",
+                    choice->flag, choice->pattern, widened.text);
+}
+
+static int apply_choice(struct chooser *chooser, const struct choice *choice, const char *example)
+{
+    struct pattern *pattern = pattern_compile(choice->pattern, chooser->err);
+    struct table touched = { 0 };
+    bool matched = false;
+
+    if (!pattern)
+        return -1;
+    for (size_t i = 0; i < chooser->layers->all.count; i++) {
+        const struct layer *layer = &chooser->layers->all.items[i];
+        if (!pattern_matches(pattern, layer->name))
+            continue;
+        matched = true;
+        if (layer->role == ROLE_PROJECTION)
+            chooser->schemes[i] = choice->scheme;
+        if (chooser->groups[i])
+            table_add(&touched, chooser->groups[i], layer);
+    }
+    widen_to_groups(chooser, choice, pattern, &touched);
+    matched = matched || matches_some_module(chooser, pattern);
+    table_free(&touched);
+    pattern_free(pattern);
+    if (!matched)
+        return refuse(chooser->err,
+                      "%s '%s' matches no module; a pattern must match a whole name, as '*.%s' "
+                      "matches %s",
+                      choice->flag, choice->pattern, last_part(example, '.'), example);
+    return 0;
+}
+
+static int check_choices(const struct chooser *chooser)
+{
+    bool any = false;
+
+    for (size_t i = 0; i < chooser->layers->all.count; i++) {
+        const struct layer *layer = &chooser->layers->all.items[i];
+        if (chooser->schemes[i] == SCHEME_FLOAT)
+            continue;
+        any = true;
+        if (layer->cols > MAX_ROW_VALUES)
+            return refuse(chooser->err, "%s: %s has rows over the limit of %u values; --skip it",
+                          layer->tensor->data->file->path, layer->name, MAX_ROW_VALUES);
+    }
+    return any ? 0
+               : refuse(chooser->err,
+                        "%s: every layer is skipped; for float output use `requant convert`",
+                        chooser->source->path);
+}
+
+/* Whatever looks like a weight matrix and stays float for want of a rule. */
+static struct name_list list_unknown(const struct chooser *chooser)
+{
+    struct name_list unknown = { 0 };
+
+    for (size_t i = 0; i < chooser->layers->all.count; i++)
+        if (chooser->layers->all.items[i].role == ROLE_UNKNOWN)
+            name_list_add(&unknown, chooser->layers->all.items[i].name);
+    for (size_t i = 0; i < chooser->source->tensors.count; i++) {
+        const struct tensor *tensor = &chooser->source->tensors.items[i];
+        if (tensor->shape.rank == 3 && !is_fused_experts(tensor) && !tower_of(tensor->name) &&
+            (strstr(tensor->name, "expert") || strstr(tensor->name, "moe")))
+            name_list_add(&unknown, tensor->name);
+    }
+    return unknown;
+}
+
+static int choose(struct chooser *chooser, const struct plan_options *options)
+{
+    struct name_list unknown = list_unknown(chooser);
+    const char *example = NULL;
+
+    for (size_t i = 0; i < chooser->layers->all.count; i++) {
+        const struct layer *layer = &chooser->layers->all.items[i];
+        chooser->groups[i] = group_of(layer, &chooser->arena);
+        chooser->schemes[i] = layer->role == ROLE_PROJECTION ? options->scheme : SCHEME_FLOAT;
+        if (!example && layer->role == ROLE_PROJECTION)
+            example = layer->name;
+    }
+    if (!example)
+        return refuse(chooser->err,
+                      "%s: no layer is recognised as a projection to quantize%s%s; only `requant "
+                      "convert` can take this model",
+                      chooser->source->path, unknown.count ? " among " : "", unknown.text);
+    for (size_t i = 0; i < options->choices.count; i++)
+        if (apply_choice(chooser, &options->choices.items[i], example))
+            return -1;
+    if (unknown.count)
+        report_warning(chooser->reporter, "no rule recognises these, so they stay float: %s",
+                       unknown.text);
+    return check_choices(chooser);
+}
+
+int schemes_choose(enum scheme *schemes, const struct layer_set *layers,
+                   const struct checkpoint *source, const struct plan_options *options,
+                   struct reporter *reporter, struct error *err)
+{
+    struct chooser chooser = {
+        .schemes = schemes, .layers = layers, .source = source, .reporter = reporter, .err = err
+    };
+
+    chooser.groups = arena_allocate(&chooser.arena, layers->all.count, sizeof *chooser.groups);
+    int status = choose(&chooser, options);
+    arena_free(&chooser.arena);
+    return status;
+}

@@ -1,0 +1,34 @@
+/* What a module does in a model, told by its name. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+enum role {
+    ROLE_PROJECTION, /* the only role that is quantized */
+    ROLE_EMBEDDING,
+    ROLE_HEAD,
+    ROLE_ROUTER,
+    ROLE_TOWER,         /* any part of a vision or audio encoder */
+    ROLE_READ_AS_FLOAT, /* a projection that servers use outside a quantized matrix product */
+    ROLE_UNKNOWN,
+    ROLE_COUNT,
+};
+
+/* Plural, for summaries. */
+extern const char *const role_names[ROLE_COUNT];
+
+enum role role_of(const char *module);
+
+/* Whether a tensor is a router's weight or one of its biases. */
+bool is_router_tensor(const char *tensor);
+
+/* The component of the name that makes it part of a tower, or NULL. */
+const char *tower_of(const char *module);
+
+/* For a routed expert's projection, the length of the name up to and including ".experts";
+ * otherwise 0. */
+size_t experts_prefix(const char *module);
+
+/* Servers join some siblings into one matrix. Returns the joined name's last component, or NULL. */
+const char *fused_name_of(const char *module);

@@ -1,0 +1,230 @@
+#include "src/stream/destination.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include "formats/manifest.h"
+#include "src/stream/identity.h"
+
+#define IDENTITY_NAME "run.json"
+#define LOCK_NAME "lock"
+#define ABANDONED_NAME "abandoned"
+
+const char *destination_path(struct destination *destination, const char *name)
+{
+    return arena_printf(&destination->arena, "%s/%s", destination->path, name);
+}
+
+const char *destination_run_path(struct destination *destination, const char *name)
+{
+    return arena_printf(&destination->arena, "%s/%s", destination->run_folder, name);
+}
+
+static bool is_link(const char *path)
+{
+    struct stat status;
+    return lstat(path, &status) == 0 && S_ISLNK(status.st_mode);
+}
+
+/* Whether any folder on the way to a file in the destination is a link, which may lead out. */
+static bool passes_link(struct destination *destination, const char *name)
+{
+    for (const char *slash = strchr(name, '/'); slash; slash = strchr(slash + 1, '/'))
+        if (is_link(
+                destination_path(destination, arena_copy(&destination->arena, name, slash - name))))
+            return true;
+    return false;
+}
+
+static int check_links(struct destination *destination, struct error *err)
+{
+    const char *blocked = is_link(destination->run_folder) ? RUN_FOLDER : NULL;
+
+    for (struct lh_entry *at = json_members(json_member(destination->identity, "copies")); at;
+         at = at->next)
+        if (passes_link(destination, lh_entry_k(at)))
+            blocked = lh_entry_k(at);
+    if (blocked)
+        return refuse(err, "%s/%s: would be written through a link; remove the link",
+                      destination->path, blocked);
+    return 0;
+}
+
+/* Weights that a loader would mix with ours, and what an earlier run copied. Other files stay. */
+static void mark_replaced(struct destination *destination, const char **names, json_object *before)
+{
+    destination->state = DESTINATION_REPLACED;
+    for (; *names; names++)
+        if (is_checkpoint_file(*names))
+            array_push(&destination->stale, destination_path(destination, *names));
+    for (struct lh_entry *at = json_members(json_member(before, "copies")); at; at = at->next)
+        if (is_contained_path(lh_entry_k(at)) && !passes_link(destination, lh_entry_k(at)))
+            array_push(&destination->stale, destination_path(destination, lh_entry_k(at)));
+}
+
+static int mark_run_files(struct destination *destination, struct error *err)
+{
+    if (!is_folder(destination->run_folder))
+        return 0;
+    const char **names = list_folder(destination->run_folder, &destination->arena, err);
+
+    for (const char **name = names; name && *name; name++)
+        if (destination->state == DESTINATION_OURS
+                ? ends_with(*name, PARTIAL_SUFFIX) || text_is(*name, ABANDONED_NAME)
+                : !text_is(*name, LOCK_NAME) && !text_is(*name, IDENTITY_NAME))
+            array_push(&destination->stale, destination_run_path(destination, *name));
+    return names ? 0 : -1;
+}
+
+static int judge_foreign(struct destination *destination, const char **names, struct error *err)
+{
+    struct name_list foreign = { 0 };
+
+    for (const char **name = names; *name; name++)
+        if (!text_is(*name, RUN_FOLDER) && !text_is(*name, "lost+found"))
+            name_list_add(&foreign, *name);
+    if (foreign.count && !destination->force)
+        return refuse(err,
+                      "%s: is not empty (it holds %s); choose another folder, or add --force to "
+                      "replace the model in it",
+                      destination->path, foreign.text);
+    if (foreign.count)
+        mark_replaced(destination, names, NULL);
+    return 0;
+}
+
+static int judge_run(struct destination *destination, const char **names, json_object *before,
+                     struct error *err)
+{
+    struct name_list changes = identity_changes(before, destination->identity);
+    bool is_finished = path_exists(destination_path(destination, MANIFEST_NAME));
+
+    if (!changes.count && !(is_finished && destination->force))
+        destination->state = DESTINATION_OURS;
+    else if (destination->force || path_exists(destination_run_path(destination, ABANDONED_NAME)))
+        mark_replaced(destination, names, before);
+    else
+        return refuse(err,
+                      "%s: holds %s run that differs from this one: %s; choose another folder, or "
+                      "add --force to start again",
+                      destination->path, is_finished ? "a finished" : "an unfinished",
+                      changes.text);
+    return 0;
+}
+
+static int survey(struct destination *destination, struct error *err)
+{
+    const char *existing = nearest_existing(destination->path, &destination->arena);
+    const char *identity_path = destination_run_path(destination, IDENTITY_NAME);
+    struct error ignored = { 0 }; /* with a damaged identity, the folder is no longer ours */
+
+    destination->state = DESTINATION_NEW;
+    destination->stale.count = 0;
+    if (!is_folder(existing))
+        return refuse(err, "%s: is not a folder; the output needs one", existing);
+    if (!path_exists(destination->path))
+        return 0;
+    const char **names = list_folder(destination->path, &destination->arena, err);
+    if (!names || check_links(destination, err))
+        return -1;
+
+    json_object *before = json_load(identity_path, &ignored);
+    int status = before ? judge_run(destination, names, before, err)
+                        : judge_foreign(destination, names, err);
+    json_object_put(before);
+    return status ? -1 : mark_run_files(destination, err);
+}
+
+int destination_open(struct destination *destination, const char *path, json_object *identity,
+                     bool force, struct error *err)
+{
+    *destination = (struct destination){ .identity = identity, .force = force, .lock = -1 };
+    destination->path = without_closing_slashes(path, &destination->arena);
+    destination->run_folder = destination_path(destination, RUN_FOLDER);
+    return survey(destination, err);
+}
+
+void destination_close(struct destination *destination)
+{
+    if (destination->path && destination->lock >= 0)
+        close(destination->lock);
+    free(destination->stale.items);
+    arena_free(&destination->arena);
+}
+
+uint64_t destination_free_bytes(struct destination *destination)
+{
+    struct statvfs system;
+    struct stat status;
+
+    /* Object stores mounted through FUSE report no size at all. */
+    if (statvfs(nearest_existing(destination->path, &destination->arena), &system) ||
+        !system.f_blocks)
+        return UINT64_MAX;
+    uint64_t bytes = (uint64_t)system.f_bavail * system.f_frsize;
+    for (size_t i = 0; i < destination->stale.count; i++)
+        if (lstat(destination->stale.items[i], &status) == 0 && status.st_nlink == 1)
+            bytes += (uint64_t)status.st_blocks * 512;
+    return bytes;
+}
+
+static int take_lock(struct destination *destination, struct error *err)
+{
+    const char *path = destination_run_path(destination, LOCK_NAME);
+    struct flock whole = { .l_type = F_WRLCK, .l_whence = SEEK_SET };
+
+    destination->lock = open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
+    if (destination->lock < 0)
+        return fail_errno(err, "%s: cannot create", path);
+    /* Other errors come from file systems without locks, such as Lustre mounted "noflock". */
+    if (fcntl(destination->lock, F_SETLK, &whole) && (errno == EAGAIN || errno == EACCES))
+        return fail(err, "%s: another requant is writing here; wait for it, or stop it",
+                    destination->path);
+    return 0;
+}
+
+int destination_unpublish(struct destination *destination, struct error *err)
+{
+    static const char *const marks[] = { CONFIG_NAME, MANIFEST_NAME, "model" INDEX_SUFFIX };
+
+    for (size_t i = 0; i < COUNT_OF(marks); i++)
+        if (remove_file(destination_path(destination, marks[i]), err))
+            return -1;
+    return sync_folder(destination->path, err);
+}
+
+int destination_claim(struct destination *destination, struct error *err)
+{
+    /* The folder may have changed between the first look and the lock. */
+    if (make_folders(destination->run_folder, err) || take_lock(destination, err) ||
+        survey(destination, err))
+        return -1;
+    if (destination->state == DESTINATION_REPLACED && destination_unpublish(destination, err))
+        return -1;
+    for (size_t i = 0; i < destination->stale.count; i++)
+        if (remove_file(destination->stale.items[i], err))
+            return -1;
+    if (destination->state == DESTINATION_OURS)
+        return 0;
+
+    /* The old receipts must be gone for good before the new identity could vouch for them. */
+    const char *text = json_pretty(destination->identity);
+    if (destination->stale.count && sync_folder(destination->run_folder, err))
+        return -1;
+    return replace_file(destination_run_path(destination, IDENTITY_NAME),
+                        destination_run_path(destination, IDENTITY_NAME PARTIAL_SUFFIX), text,
+                        strlen(text), err);
+}
+
+void destination_abandon(struct destination *destination)
+{
+    int fd = open(destination_run_path(destination, ABANDONED_NAME),
+                  O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (fd >= 0)
+        close(fd);
+}

@@ -1,0 +1,265 @@
+#include "src/stream/executor.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include "base/host.h"
+#include "src/stream/output.h"
+#include "src/stream/window.h"
+
+/* How many items beyond those being worked on are read ahead. */
+enum { READ_AHEAD = 8, NON_FINITE_WARNINGS = 20 };
+
+/* A file to be written. Its last windows, those with by-products, are not items: whoever
+ * finishes its last item goes on to write them, and then delivers the file. */
+struct task {
+    const struct planned_file *file;
+    struct delivery *delivery;
+    uint64_t first_item, item_count;
+    atomic_uint_fast64_t items_left;
+
+    pthread_mutex_t opening;
+    bool is_open;
+    struct output output;
+    struct row_slot *slots;
+};
+
+struct executor {
+    const struct execution *execution;
+    struct task *tasks;
+    size_t task_count;
+    uint64_t item_count;
+    bool drops_source_pages;
+    atomic_uint_fast64_t next_item;
+    atomic_bool has_failed;
+
+    pthread_mutex_t lock; /* for the reporter and all below */
+    struct progress progress;
+    struct table non_finite;
+    struct error *err;
+};
+
+uint64_t executor_fixed_bytes(const struct plan *plan)
+{
+    /* The manifest's text is held up to four times over while it is built. */
+    enum { PER_WINDOW = 4 * 20, PER_FILE = 2048 };
+    return window_count(plan_bytes(plan)) * PER_WINDOW + plan->files.count * PER_FILE;
+}
+
+uint64_t executor_worker_bytes(const struct plan *plan)
+{
+    const uint64_t thread_bytes = 512 * KIB; /* stack and allocator */
+    uint64_t slots = 0;
+
+    /* There are never more files open than workers, and one. */
+    for (size_t i = 0; i < plan->shard_count; i++)
+        slots = MAX(slots, plan->files.items[i].slot_count);
+    return window_maker_bytes(plan) + 2 * slots * sizeof(struct row_slot) + thread_bytes;
+}
+
+static struct task *task_of(const struct executor *executor, uint64_t item)
+{
+    size_t low = 0, high = executor->task_count;
+
+    while (high - low > 1) {
+        size_t middle = (low + high) / 2;
+        *(executor->tasks[middle].first_item <= item ? &low : &high) = middle;
+    }
+    return &executor->tasks[low];
+}
+
+static void read_ahead(const struct executor *executor, uint64_t item)
+{
+    if (item >= executor->item_count)
+        return;
+    const struct task *task = task_of(executor, item);
+    window_advise(window_of(task->file, item - task->first_item), POSIX_FADV_WILLNEED);
+}
+
+static void warn_non_finite(void *context, const struct tensor *tensor)
+{
+    struct executor *executor = context;
+
+    pthread_mutex_lock(&executor->lock);
+    if (!table_add(&executor->non_finite, tensor->name, tensor) &&
+        executor->non_finite.count <= NON_FINITE_WARNINGS)
+        report_warning(
+            executor->execution->reporter,
+            "%s: %s holds NaN or infinity, which is carried over; the file may be damaged",
+            tensor->data->file->path, tensor->name);
+    pthread_mutex_unlock(&executor->lock);
+}
+
+static void count_progress(struct executor *executor, uint64_t bytes)
+{
+    struct reporter *reporter = executor->execution->reporter;
+
+    pthread_mutex_lock(&executor->lock);
+    executor->progress.done += bytes;
+    reporter->progress(reporter, &executor->progress);
+    pthread_mutex_unlock(&executor->lock);
+}
+
+static int open_task(struct task *task, struct error *err)
+{
+    int status = 0;
+
+    pthread_mutex_lock(&task->opening);
+    if (!task->is_open) {
+        status = output_create(&task->output, task->delivery->partial_path, task->delivery->path,
+                               task->file->size, err);
+        task->is_open = !status;
+        task->slots = status ? NULL : allocate(task->file->slot_count, sizeof *task->slots);
+    }
+    pthread_mutex_unlock(&task->opening);
+    return status;
+}
+
+static int write_window(struct executor *executor, struct window_maker *maker, struct task *task,
+                        uint64_t index, struct error *err)
+{
+    struct window window = window_of(task->file, index);
+    size_t size = window.end - window.begin;
+
+    if (window_fill(maker, window, task->slots, err))
+        return -1;
+    if (executor->drops_source_pages) {
+        reader_release(&maker->reader);
+        window_advise(window, POSIX_FADV_DONTNEED);
+    }
+    task->delivery->record.checksums[index] = XXH3_64bits(maker->bytes, size);
+    if (output_write(&task->output, window.begin, maker->bytes, size, err))
+        return -1;
+    count_progress(executor, size);
+    return 0;
+}
+
+/* A source that is rewritten, or cut short within a page, reads wrong without any fault. */
+static int check_sources(const struct planned_file *file, struct error *err)
+{
+    const struct input_file *checked = NULL;
+
+    for (const struct piece *piece = file->pieces; piece < file->pieces + file->piece_count;
+         piece++) {
+        const struct tensor *tensor = piece->tensor;
+        const struct input_file *sources[] = { tensor ? tensor->data->file : piece->file,
+                                               tensor && tensor->scale ? tensor->scale->file
+                                                                       : NULL };
+        for (size_t i = 0; i < COUNT_OF(sources); i++) {
+            if (sources[i] && sources[i] != checked && input_check_unchanged(sources[i], err))
+                return -1;
+            checked = sources[i] ? sources[i] : checked;
+        }
+    }
+    return 0;
+}
+
+static int finish_task(struct executor *executor, struct window_maker *maker, struct task *task,
+                       struct error *err)
+{
+    for (uint64_t i = task->item_count; i < window_count(task->file->size); i++)
+        if (write_window(executor, maker, task, i, err))
+            return -1;
+    if (check_sources(task->file, err))
+        return -1;
+    free(task->slots);
+    task->slots = NULL;
+    task->is_open = false;
+    return output_finish(&task->output, err) ? -1 : deliver(task->delivery, err);
+}
+
+static int run_item(struct executor *executor, struct window_maker *maker, uint64_t item,
+                    struct error *err)
+{
+    struct task *task = task_of(executor, item);
+
+    read_ahead(executor, item + executor->execution->workers + READ_AHEAD);
+    if (open_task(task, err) || write_window(executor, maker, task, item - task->first_item, err))
+        return -1;
+    return atomic_fetch_sub(&task->items_left, 1) == 1 ? finish_task(executor, maker, task, err)
+                                                       : 0;
+}
+
+static void work(struct executor *executor)
+{
+    const struct execution *execution = executor->execution;
+    struct window_maker maker = window_maker_make(execution->plan, execution->kernels);
+    struct error err = { 0 };
+
+    maker.on_non_finite = warn_non_finite;
+    maker.context = executor;
+    while (!atomic_load(&executor->has_failed)) {
+        uint64_t item = atomic_fetch_add(&executor->next_item, 1);
+        if (item >= executor->item_count)
+            break;
+        if (run_item(executor, &maker, item, &err) && !atomic_exchange(&executor->has_failed, true))
+            *executor->err = err;
+    }
+    window_maker_release(&maker);
+}
+
+static void add_task(struct executor *executor, const struct planned_file *file,
+                     struct delivery *delivery)
+{
+    struct task *task = &executor->tasks[executor->task_count++];
+    bool has_by_products = file->by_product_offset < file->size;
+
+    task->file = file;
+    task->delivery = delivery;
+    task->first_item = executor->item_count;
+    /* The first window is always an item; if it holds by-products, it is the only one. */
+    task->item_count =
+        has_by_products ? MAX(file->by_product_offset / WINDOW_BYTES, 1) : window_count(file->size);
+    atomic_init(&task->items_left, task->item_count);
+    pthread_mutex_init(&task->opening, NULL);
+    executor->item_count += task->item_count;
+    executor->progress.total += file->size;
+}
+
+static void release_tasks(struct executor *executor)
+{
+    for (struct task *task = executor->tasks; task < executor->tasks + executor->task_count;
+         task++) {
+        if (task->is_open)
+            output_discard(&task->output);
+        else if (executor->has_failed)
+            unlink(task->delivery->partial_path);
+        free(task->slots);
+        pthread_mutex_destroy(&task->opening);
+    }
+    free(executor->tasks);
+}
+
+int executor_run(const struct execution *execution, struct error *err)
+{
+    const struct plan *plan = execution->plan;
+    struct executor executor = {
+        .execution = execution,
+        .tasks = allocate(plan->files.count, sizeof *executor.tasks),
+        /* A source that fits in memory stays cached, for the user's next command. */
+        .drops_source_pages = checkpoint_bytes(plan->source) > host_memory(),
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .progress = { .activity = "writing" },
+        .err = err,
+    };
+
+    for (size_t i = 0; i < plan->files.count; i++)
+        if (!execution->deliveries[i].is_done)
+            add_task(&executor, &plan->files.items[i], &execution->deliveries[i]);
+    count_progress(&executor, 0);
+    for (uint64_t item = 0; item < execution->workers + READ_AHEAD; item++)
+        read_ahead(&executor, item);
+
+#pragma omp parallel num_threads(execution->workers)
+    work(&executor);
+
+    if (executor.non_finite.count > NON_FINITE_WARNINGS)
+        report_warning(execution->reporter, "%zu tensors in all hold NaN or infinity",
+                       executor.non_finite.count);
+    table_free(&executor.non_finite);
+    release_tasks(&executor);
+    return executor.has_failed ? -1 : 0;
+}

@@ -1,0 +1,108 @@
+#include "src/stream/identity.h"
+
+#include <inttypes.h>
+#include <string.h>
+#include <xxhash.h>
+
+#include "src/plan/format.h"
+
+static void add_options(json_object *out, const struct plan *plan)
+{
+    const struct plan_options *options = plan->options;
+
+    json_set_string(out, "command", options->scheme == SCHEME_FLOAT ? "convert" : "quantize");
+    json_set_string(out, "dtype", torch_dtype_name(plan->dtype));
+    if (options->max_shard_size)
+        json_set_integer(out, "max-shard-size", (int64_t)options->max_shard_size);
+    if (options->scheme == SCHEME_FLOAT)
+        return;
+    json_set_string(out, "scheme", scheme_names[options->scheme]);
+    json_set_string(out, "method", "rtn");
+    json_set_string(out, "format", options->format->name);
+
+    json_object *choices = options->choices.count ? json_set_array(out, "layer") : NULL;
+    for (size_t i = 0; i < options->choices.count; i++) {
+        json_object *choice = must(json_object_new_object());
+        json_set_string(choice, "pattern", options->choices.items[i].pattern);
+        json_set_string(choice, "scheme", scheme_names[options->choices.items[i].scheme]);
+        json_object_array_add(choices, choice);
+    }
+}
+
+/* Whole seconds would miss a quick rewrite. */
+static void add_file(json_object *out, const char *name, const struct input_file *file,
+                     uint64_t header_hash)
+{
+    char text[128];
+
+    snprintf(text, sizeof text, "%" PRIu64 " %lld.%09ld %016" PRIx64, file->size,
+             (long long)file->modified.tv_sec, file->modified.tv_nsec, header_hash);
+    json_set_string(out, name, text);
+}
+
+static void add_document(json_object *out, const char *name, json_object *document)
+{
+    const char *content = json_compact(document);
+    char text[32];
+
+    snprintf(text, sizeof text, "%016" PRIx64, (uint64_t)XXH3_64bits(content, strlen(content)));
+    json_set_string(out, name, text);
+}
+
+json_object *identity_make(const struct plan *plan, const struct side_files *side)
+{
+    const struct checkpoint *checkpoint = plan->source;
+    json_object *identity = must(json_object_new_object());
+
+    json_set_integer(identity, "format_version", RUN_VERSION);
+    add_options(json_set_object(identity, "options"), plan);
+
+    json_object *source = json_set_object(identity, "source");
+    add_document(source, CONFIG_NAME, checkpoint->config);
+    add_document(source, "the quantization config", checkpoint->dialect.rules);
+    for (size_t i = 0; i < checkpoint->shards.count; i++) {
+        const struct shard *shard = &checkpoint->shards.shards[i];
+        add_file(source, shard->name, &shard->file, shard->header_hash);
+    }
+    json_object *copies = json_set_object(identity, "copies");
+    for (size_t i = 0; i < side->count; i++)
+        add_file(copies, side->files[i].name, &side->files[i].file, 0);
+    return identity;
+}
+
+static void add_changes(struct name_list *changes, json_object *before, json_object *now,
+                        bool are_options)
+{
+    char text[256];
+
+    for (int gone = 0; gone < 2; gone++)
+        for (struct lh_entry *at = json_members(gone ? before : now); at; at = at->next) {
+            const char *key = lh_entry_k(at);
+            json_object *old = json_member(before, key), *new = json_member(now, key);
+            if (gone ? new != NULL : json_object_equal(old, new))
+                continue;
+            if (are_options)
+                snprintf(text, sizeof text, "%s was %s and is now %s", key,
+                         old ? json_compact(old) : "unset", new ? json_compact(new) : "unset");
+            else
+                snprintf(text, sizeof text, "%s %s in the source", key,
+                         gone  ? "is no longer"
+                         : old ? "has changed"
+                               : "is new");
+            name_list_add(changes, text);
+        }
+}
+
+struct name_list identity_changes(json_object *before, json_object *now)
+{
+    static const char *const parts[] = { "options", "source", "copies" };
+    struct name_list changes = { 0 };
+
+    if (json_integer(before, "format_version", 0) != RUN_VERSION) {
+        name_list_add(&changes, "another version of requant began it");
+        return changes;
+    }
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        add_changes(&changes, json_member(before, parts[i]), json_member(now, parts[i]), i == 0);
+    return changes;
+}

@@ -1,0 +1,15 @@
+/* A run's identity: all that decides its output bytes, and nothing else (no paths, no thread
+ * counts). Only runs of one identity may add to one folder. */
+#pragma once
+
+#include "base/report.h"
+#include "src/plan/plan.h"
+
+/* Raise this whenever the same identity would give other bytes, or the run folder changes. */
+#define RUN_VERSION 1
+
+/* An object of "format_version", "options", "source" and "copies". The caller releases it. */
+json_object *identity_make(const struct plan *plan, const struct side_files *side);
+
+/* What differs between two identities; empty if nothing does. */
+struct name_list identity_changes(json_object *before, json_object *now);

@@ -1,0 +1,9 @@
+/* Keeps the output away from the source, whatever links lead to either. */
+#pragma once
+
+#include "formats/checkpoint.h"
+#include "formats/side_files.h"
+
+/* Refuses a folder, existing or not, that holds any file of the source or lies in its folder. */
+int check_no_overlap(const char *folder, const struct checkpoint *source,
+                     const struct side_files *side, struct error *err);

@@ -1,0 +1,283 @@
+#include "src/stream/window.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "quant/floats.h"
+#include "quant/scales.h"
+
+/* Values converted at a time: as F32 they stay in the first-level cache. */
+enum { CHUNK = 4096 };
+
+/* The part of a piece that lies in a window, in bytes from the start of the piece. */
+struct overlap {
+    const struct piece *piece;
+    uint64_t from, to;
+    uint8_t *out; /* where byte `from` goes */
+};
+
+struct window window_of(const struct planned_file *file, uint64_t index)
+{
+    return (struct window){ file, index * WINDOW_BYTES,
+                            MIN((index + 1) * WINDOW_BYTES, file->size) };
+}
+
+static size_t buffer_values(const struct plan *plan)
+{
+    return round_up(MAX(plan->widest_row, CHUNK), CHUNK);
+}
+
+uint64_t window_maker_bytes(const struct plan *plan)
+{
+    return WINDOW_BYTES + READER_BYTES + buffer_values(plan) * (sizeof(float) + 1);
+}
+
+struct window_maker window_maker_make(const struct plan *plan, const struct kernels *kernels)
+{
+    struct window_maker maker = {
+        .plan = plan,
+        .reader = reader_make(kernels),
+        .bytes = must(aligned_alloc(2 * MIB, WINDOW_BYTES)),
+        .values = must(aligned_alloc(64, buffer_values(plan) * sizeof(float))),
+        .codes = allocate(buffer_values(plan), 1),
+    };
+
+    /* With huge pages a direct write is a few large segments, not a thousand small ones. */
+    madvise(maker.bytes, WINDOW_BYTES, MADV_HUGEPAGE);
+    return maker;
+}
+
+void window_maker_release(struct window_maker *maker)
+{
+    reader_release(&maker->reader);
+    free(maker->bytes);
+    free(maker->values);
+    free(maker->codes);
+}
+
+static const struct piece *first_piece(struct window window)
+{
+    size_t low = 0, high = window.file->piece_count;
+
+    while (high - low > 1) {
+        size_t middle = (low + high) / 2;
+        *(window.file->pieces[middle].offset <= window.begin ? &low : &high) = middle;
+    }
+    return &window.file->pieces[low];
+}
+
+/* Steps `overlap`, which starts zeroed, through the window's pieces that have bytes in it. */
+static bool next_overlap(struct window window, struct overlap *overlap)
+{
+    const struct piece *piece = overlap->piece ? overlap->piece + 1 : first_piece(window);
+    const struct piece *end = window.file->pieces + window.file->piece_count;
+
+    while (piece < end && !piece->size)
+        piece++;
+    if (piece == end || piece->offset >= window.end)
+        return false;
+    overlap->piece = piece;
+    overlap->from = MAX(window.begin, piece->offset) - piece->offset;
+    overlap->to = MIN(window.end - piece->offset, piece->size);
+    return true;
+}
+
+static uint64_t code_row_bytes(const struct piece *piece)
+{
+    return piece->size / piece->shape.dims[0];
+}
+
+/* The source elements that an overlap of a copied, cast or quantized tensor needs. */
+static struct span source_span(struct overlap overlap)
+{
+    const struct piece *piece = overlap.piece;
+    uint64_t base = piece->first_row * piece->tensor->cols, width = dtype_bytes(piece->dtype);
+
+    if (piece->recipe != RECIPE_QUANTIZE)
+        return (struct span){ piece->tensor, base + overlap.from / width,
+                              base + overlap.to / width };
+    uint64_t first = overlap.from / code_row_bytes(piece);
+    return span_of_rows(piece->tensor, piece->first_row + first,
+                        divide_up(overlap.to, code_row_bytes(piece)) - first);
+}
+
+static int overflows_f16(const struct tensor *tensor, float magnitude, struct error *err)
+{
+    return refuse(err, "%s: %s holds %.6g, which overflows FP16 (at most 65504); use --dtype bf16",
+                  tensor->data->file->path, tensor->name, magnitude);
+}
+
+/* Looks for values that are not finite, or would not stay so in `dtype`. */
+static int check_values(struct window_maker *maker, const struct tensor *tensor, size_t count,
+                        enum dtype dtype, struct error *err)
+{
+    float most = maker->reader.kernels->max_magnitude(maker->values, count);
+
+    if (!isfinite(most)) {
+        maker->on_non_finite(maker->context, tensor);
+        most = 0;
+        for (size_t i = 0; i < count; i++)
+            if (isfinite(maker->values[i]))
+                most = fmaxf(most, fabsf(maker->values[i]));
+    }
+    return dtype == DTYPE_F16 && most >= F16_OVERFLOW ? overflows_f16(tensor, most, err) : 0;
+}
+
+static int fill_copy(struct window_maker *maker, struct overlap overlap, struct error *err)
+{
+    const struct tensor *tensor = overlap.piece->tensor;
+    enum dtype dtype = overlap.piece->dtype;
+    struct span span = source_span(overlap);
+    uint64_t count = span.end - span.next;
+
+    if (reader_copy(&maker->reader, tensor->data->file, element_offset(tensor, span.next),
+                    overlap.out, overlap.to - overlap.from, err))
+        return -1;
+    for (uint64_t at = 0; at < count && is_plain_float(dtype); at += CHUNK) {
+        size_t n = MIN(count - at, (uint64_t)CHUNK);
+        widen(maker->reader.kernels, dtype, maker->values, overlap.out + at * dtype_bytes(dtype),
+              n);
+        if (check_values(maker, tensor, n, dtype, err))
+            return -1;
+    }
+    return 0;
+}
+
+static int fill_cast(struct window_maker *maker, struct overlap overlap, struct error *err)
+{
+    enum dtype dtype = overlap.piece->dtype;
+
+    for (struct span span = source_span(overlap); span.next < span.end;) {
+        size_t n = MIN(span.end - span.next, (uint64_t)CHUNK);
+        if (reader_read(&maker->reader, &span, maker->values, n, err) ||
+            check_values(maker, span.tensor, n, dtype, err))
+            return -1;
+        narrow(maker->reader.kernels, dtype, overlap.out, maker->values, n);
+        overlap.out += n * dtype_bytes(dtype);
+    }
+    return 0;
+}
+
+/* Copies to the window whatever it holds of the `size` bytes at `offset` in the piece. */
+static void put_bytes(struct overlap overlap, uint64_t offset, const void *bytes, size_t size)
+{
+    uint64_t from = MAX(offset, overlap.from), to = MIN(offset + size, overlap.to);
+    memcpy(overlap.out + (from - overlap.from), (const uint8_t *)bytes + (from - offset),
+           to - from);
+}
+
+static int quantize_row(struct window_maker *maker, const struct piece *piece, uint64_t row,
+                        uint8_t *out, struct row_slot *slot, struct error *err)
+{
+    const struct kernels *kernels = maker->reader.kernels;
+    const struct tensor *tensor = piece->tensor;
+    float most = kernels->max_magnitude(maker->values, tensor->cols);
+    bool is_f16 = maker->plan->dtype == DTYPE_F16, is_fp8 = piece->dtype == DTYPE_E4M3;
+
+    if (!isfinite(most))
+        return refuse(err,
+                      "%s: %s holds NaN or infinity in row %" PRIu64
+                      ", so it cannot be quantized; download the file again",
+                      tensor->data->file->path, tensor->name, piece->first_row + row);
+    if (is_f16 && most >= F16_OVERFLOW)
+        return overflows_f16(tensor, most, err);
+    slot->scale = symmetric_scale(most, is_fp8 ? E4M3_LARGEST : INT8_LARGEST,
+                                  is_f16 ? PRECISION_F16 : PRECISION_BF16);
+
+    quantize_kernel *kernel = is_fp8                     ? kernels->to_e4m3
+                              : piece->dtype == DTYPE_I8 ? kernels->to_i8
+                                                         : kernels->to_u8;
+    kernel(out, maker->values, tensor->cols, slot->scale);
+    memset(out + tensor->cols, 0, code_row_bytes(piece) - tensor->cols);
+    return 0;
+}
+
+/* A row that two windows share is computed by both; the one with its start keeps the slot. */
+static int fill_codes(struct window_maker *maker, struct overlap overlap, struct row_slot *slots,
+                      struct error *err)
+{
+    const struct piece *piece = overlap.piece;
+    uint64_t size = code_row_bytes(piece);
+    struct span span = source_span(overlap);
+
+    for (uint64_t row = overlap.from / size; span.next < span.end; row++) {
+        uint64_t offset = row * size;
+        bool is_inside = offset >= overlap.from && offset + size <= overlap.to;
+        uint8_t *out = is_inside ? overlap.out + (offset - overlap.from) : maker->codes;
+        struct row_slot slot;
+
+        if (reader_read(&maker->reader, &span, maker->values, piece->tensor->cols, err) ||
+            quantize_row(maker, piece, row, out, &slot, err))
+            return -1;
+        if (!is_inside)
+            put_bytes(overlap, offset, out, size);
+        if (offset >= overlap.from)
+            slots[piece->first_slot + row] = slot;
+    }
+    return 0;
+}
+
+static void fill_by_product(const struct window_maker *maker, struct overlap overlap,
+                            const struct row_slot *slots)
+{
+    const struct piece *piece = overlap.piece;
+    size_t width = dtype_bytes(piece->dtype);
+
+    for (uint64_t row = overlap.from / width; row * width < overlap.to; row++) {
+        uint8_t element[sizeof(uint64_t)];
+        narrow(maker->reader.kernels, piece->dtype, element, &slots[piece->first_slot + row].scale,
+               1);
+        put_bytes(overlap, row * width, element, width);
+    }
+}
+
+static int fill_overlap(struct window_maker *maker, struct overlap overlap, struct row_slot *slots,
+                        struct error *err)
+{
+    const struct piece *piece = overlap.piece;
+
+    switch (piece->recipe) {
+    case RECIPE_BYTES:
+        put_bytes(overlap, 0, piece->bytes, piece->size);
+        return 0;
+    case RECIPE_COPY_FILE:
+        return input_read(piece->file, overlap.from, overlap.out, overlap.to - overlap.from, err);
+    case RECIPE_COPY:
+        return fill_copy(maker, overlap, err);
+    case RECIPE_CAST:
+        return fill_cast(maker, overlap, err);
+    case RECIPE_QUANTIZE:
+        return fill_codes(maker, overlap, slots, err);
+    default:
+        fill_by_product(maker, overlap, slots);
+        return 0;
+    }
+}
+
+int window_fill(struct window_maker *maker, struct window window, struct row_slot *slots,
+                struct error *err)
+{
+    for (struct overlap overlap = { 0 }; next_overlap(window, &overlap);) {
+        overlap.out = maker->bytes + (overlap.piece->offset + overlap.from - window.begin);
+        if (fill_overlap(maker, overlap, slots, err))
+            return -1;
+    }
+    return 0;
+}
+
+void window_advise(struct window window, int advice)
+{
+    for (struct overlap overlap = { 0 }; next_overlap(window, &overlap);) {
+        enum recipe recipe = overlap.piece->recipe;
+        if (recipe != RECIPE_COPY && recipe != RECIPE_CAST && recipe != RECIPE_QUANTIZE)
+            continue;
+        struct span span = source_span(overlap);
+        const struct stored_tensor *scale = span.tensor->scale;
+        input_advise(span.tensor->data->file, element_offset(span.tensor, span.next),
+                     element_offset(span.tensor, span.end), advice);
+        if (scale && overlap.from == 0 && overlap.piece->first_row == 0)
+            input_advise(scale->file, scale->offset, scale->offset + scale->size, advice);
+    }
+}
