@@ -27,6 +27,13 @@ struct kernels {
     float (*max_magnitude)(const float *in, size_t n);
 };
 
+/* For SIMD versions that read a file's pages: the hardware's own prefetching stops at the end of
+ * each page. A prefetch cannot fault, so it may pass the end of the buffer. */
+static inline void fetch_ahead(const void *in, size_t byte)
+{
+    __builtin_prefetch((const char *)in + byte + 2048);
+}
+
 /* What this processor can run. */
 unsigned cpu_features(void);
 

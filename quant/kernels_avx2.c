@@ -6,6 +6,7 @@
 
 static __m128i load_128(const void *in, size_t byte)
 {
+    fetch_ahead(in, byte);
     return _mm_loadu_si128((const __m128i *)((const uint8_t *)in + byte));
 }
 

@@ -3,7 +3,9 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <linux/magic.h>
 #include <string.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "base/file.h"
@@ -22,6 +24,19 @@ uint64_t output_padded_size(uint64_t size)
     return is_small(size) ? size : round_up(size, DIRECT_ALIGNMENT);
 }
 
+/* Writes into reserved space run in parallel, while writes that extend a file take turns. In
+ * memory, though, reserving is itself half of the work, and the other workers would wait for it. */
+static int reserve(int fd, uint64_t size)
+{
+    struct statfs system;
+
+    if ((fstatfs(fd, &system) == 0 && system.f_type == TMPFS_MAGIC) ||
+        fallocate(fd, 0, 0, (off_t)size) == 0)
+        return 0;
+    /* Other errors only say that this file system cannot reserve. */
+    return errno == ENOSPC || errno == EDQUOT || errno == EFBIG || errno == EIO ? -1 : 0;
+}
+
 int output_create(struct output *output, const char *path, const char *label, uint64_t size,
                   struct error *err)
 {
@@ -33,9 +48,7 @@ int output_create(struct output *output, const char *path, const char *label, ui
         return fail_errno(err, "%s: cannot create", label);
     atomic_init(&output->is_direct, !is_small(size) && fcntl(output->fd, F_SETFL, O_DIRECT) == 0);
 
-    /* Writes into reserved space run in parallel; writes that extend a file take turns. */
-    if (!is_small(size) && fallocate(output->fd, 0, 0, (off_t)output_padded_size(size)) &&
-        (errno == ENOSPC || errno == EDQUOT || errno == EFBIG || errno == EIO)) {
+    if (!is_small(size) && reserve(output->fd, output_padded_size(size))) {
         error_add_errno(err, "%s: cannot reserve %" PRIu64 " bytes", label, size);
         output_discard(output);
         return -1;
