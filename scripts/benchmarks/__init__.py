@@ -1,0 +1,1 @@
+"""The benchmarks behind `scripts/bench`, and helpers that the interoperability tests share."""

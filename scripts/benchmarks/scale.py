@@ -1,0 +1,69 @@
+"""Plans all of DeepSeek-R1, and compares time and memory at 1x and 10x size, on sparse files."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.jobs import JOBS, Job, add_jobs_option
+from benchmarks.markdown import gigabytes, print_table
+from benchmarks.measure import measure
+from benchmarks.shapes import R1
+from benchmarks.sources import slice_of, write_sparse
+
+# The totals of the published checkpoint's headers.
+R1_SHARDS = 163
+R1_TENSORS = 91_991
+R1_BYTES = 688_574_839_360
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_jobs_option(parser)
+    parser.add_argument(
+        "--plan-only", action="store_true", help="leave out the 10x runs, which write up to 46 GB"
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    jobs = [JOBS[name] for name in options.jobs]
+    print(f"Dry runs on DeepSeek-R1: {R1_TENSORS:,} tensors in {R1_SHARDS} shards.\n")
+    print_table(planning_rows([job for job in jobs if job.model == "r1"], options.work))
+    if not options.plan_only:
+        print("\nFrom a sparse source to disk, output synced.\n")
+        print_table(growth_row(job, times, options) for job in jobs for times in (1, 10))
+
+
+def planning_rows(jobs: list[Job], work: Path) -> Iterator[dict[str, str]]:
+    with TemporaryDirectory(dir=work) as folder:
+        source, output = Path(folder, "source"), Path(folder, "output")
+        entries = write_sparse(source, R1, R1_SHARDS)
+        assert (len(entries), sum(entry.size for entry in entries)) == (R1_TENSORS, R1_BYTES)
+        for job in jobs:
+            dry_run = measure(job.dry_run(source, output))
+            plan = json.loads(dry_run.stdout)
+            assert plan["input_bytes"] == R1_BYTES, plan
+            yield {
+                "Job": job.title,
+                "Output": f"{plan['tensors']:,} tensors, {gigabytes(plan['output_bytes'])}",
+                "Time": f"{dry_run.seconds:.2f} s",
+                "Peak RSS": f"{dry_run.peak_mib:.0f} MiB",
+            }
+
+
+def growth_row(job: Job, times: int, options: argparse.Namespace) -> dict[str, str]:
+    config = slice_of(job.model, options.tiny, times)
+    with TemporaryDirectory(dir=options.work) as folder:
+        source, output = Path(folder, "source"), Path(folder, "output")
+        write_sparse(source, config, shard_count=config["num_hidden_layers"])
+        done = measure(job.command(source, output))
+    size = json.loads(done.stdout)["input_bytes"]
+    return {
+        "Job": job.title,
+        "Source": f"{times}x, {gigabytes(size)}",
+        "Time": f"{done.seconds:.2f} s",
+        "Time per GB": f"{done.seconds / size * 1e9:.2f} s",
+        # Unlike the time, this does not depend on how fast the disk is at the moment.
+        "CPU time per GB": f"{done.cpu_seconds / size * 1e9:.2f} s",
+        "Peak RSS": f"{done.peak_mib:.0f} MiB",
+    }

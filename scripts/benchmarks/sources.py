@@ -1,0 +1,81 @@
+"""The checkpoints that benchmarks read: a few layers of large models, random or sparse."""
+
+from pathlib import Path
+
+import torch
+
+from benchmarks.block_fp8 import to_block_fp8
+from benchmarks.folders import Tensors, write_folder, write_sparse_folder
+from benchmarks.shapes import QWQ, R1, Config, Entry, entries_of, with_scales
+
+# A little over 2 GB each. The vocabulary is cut because whole embeddings, which are only
+# copied, would outweigh two layers.
+SLICES: dict[str, Config] = {
+    "r1": R1
+    | {
+        "vocab_size": 4096,
+        "num_hidden_layers": 2,
+        "first_k_dense_replace": 1,
+        "num_nextn_predict_layers": 0,
+        "n_routed_experts": 32,
+    },
+    "qwq": QWQ | {"vocab_size": 4096, "num_hidden_layers": 2},
+}
+TINY: Config = {
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "moe_intermediate_size": 128,
+    "num_attention_heads": 8,
+}
+
+
+def slice_of(model: str, tiny: bool, times: int = 1) -> Config:
+    """The config of a model's slice, or of one that is `times` as large."""
+    config = dict(SLICES[model])
+    if tiny:
+        config |= {key: value for key, value in TINY.items() if key in config}
+    for key in config.keys() & {"vocab_size", "num_hidden_layers", "first_k_dense_replace"}:
+        config[key] *= times
+    return config
+
+
+def write_random(folder: Path, config: Config) -> None:
+    torch.manual_seed(0)
+    shards = cut(entries_of(config), config["num_hidden_layers"])
+    write_folder(folder, config, map(random_shard, shards), len(shards))
+
+
+def write_sparse(folder: Path, config: Config, shard_count: int) -> list[Entry]:
+    """Returns the tensors written, scales included."""
+    shards = [list(with_scales(shard)) for shard in cut(entries_of(config), shard_count)]
+    write_sparse_folder(folder, config, shards)
+    return [entry for shard in shards for entry in shard]
+
+
+def cut(entries: list[Entry], count: int) -> list[list[Entry]]:
+    """Shards of about equal size."""
+    total = sum(entry.size for entry in entries)
+    shards: list[list[Entry]] = [[] for _ in range(count)]
+    offset = 0
+    for entry in entries:
+        shards[offset * count // total].append(entry)
+        offset += entry.size
+    return shards
+
+
+def random_shard(entries: list[Entry]) -> Tensors:
+    tensors: Tensors = {}
+    for entry in entries:
+        values = random_weight(*entry.shape)
+        if entry.dtype == "F8_E4M3":
+            tensors |= to_block_fp8(entry.name, values)
+        else:
+            tensors[entry.name] = values.bfloat16() if entry.dtype == "BF16" else values
+    return tensors
+
+
+def random_weight(*shape: int) -> torch.Tensor:
+    """Gaussian, with rows and columns of uneven size as in trained weights."""
+    rows = torch.empty(*shape[:-1], 1).log_normal_(0, 0.3)
+    columns = torch.empty(shape[-1]).log_normal_(0, 0.3)
+    return torch.randn(shape).mul_(rows * 0.02).mul_(columns)
