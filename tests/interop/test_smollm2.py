@@ -1,0 +1,106 @@
+"""A trained model, SmolLM2-135M-Instruct, converted and quantized end to end."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+
+from benchmarks.block_fp8 import to_block_fp8
+from benchmarks.program import requant
+from benchmarks.shapes import BLOCK, BLOCK_FP8
+from checkpoints import DTYPES, assert_same_bytes, cast, read_config, read_tensors, write_source
+from formulas import SCHEMES, dequantize
+from loading import load_model, logits_of
+from peer_rounding import write_rounded
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SIDE_FILES = ["generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+# Model-written English and Chinese prose, about 3,000 tokens, that nothing is calibrated on.
+HELD_OUT = Path(__file__).with_name("held_out.txt")
+WINDOW = 512
+# Two equally good roundings differ by chance: on this text the standard error of the difference
+# between their KLs is 2%, and its sign changes from window to window.
+KL_NOISE = 0.05
+
+
+@pytest.fixture(scope="module")
+def original():
+    """The BF16 release, as links into the Hugging Face cache."""
+    files = ["config.json", "model.safetensors", *SIDE_FILES]
+    return Path(snapshot_download(MODEL, allow_patterns=files))
+
+
+@pytest.fixture(scope="module")
+def fp8_source(original, tmp_path_factory):
+    """Its hidden size is 576, so every projection has ragged blocks."""
+    tensors = {}
+    for name, tensor in read_tensors(original).items():
+        tensors |= to_block_fp8(name, tensor) if name.endswith("_proj.weight") else {name: tensor}
+    config = read_config(original) | {"quantization_config": BLOCK_FP8}
+    folder = write_source(tmp_path_factory.mktemp("fp8"), config, tensors)
+    for name in SIDE_FILES:
+        shutil.copyfile(original / name, folder / name)
+    return folder
+
+
+def decoded(folder):
+    tensors = read_tensors(folder)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors[name] = dequantize(tensors[name], tensors.pop(f"{name}_scale_inv"), (BLOCK, BLOCK))
+    return tensors
+
+
+def assert_answers_sensibly(folder):
+    model, tokenizer = load_model(folder, dtype="auto"), AutoTokenizer.from_pretrained(folder)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    tokens = model.generate(**prompt, max_new_tokens=8, do_sample=False)
+    answer = tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :])
+    assert answer.startswith("The capital of France is Paris")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_convert(tmp_path, fp8_source, dtype):
+    output = tmp_path / "output"
+
+    requant("convert", fp8_source, output, "--dtype", dtype)
+
+    assert_same_bytes(read_tensors(output), cast(decoded(fp8_source), DTYPES[dtype]))
+    assert load_model(output, dtype="auto").dtype == DTYPES[dtype]
+    assert_answers_sensibly(output)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_quantize(tmp_path, fp8_source, scheme):
+    requant("quantize", fp8_source, tmp_path / "output", "--method", "rtn", "--scheme", scheme)
+
+    assert_answers_sensibly(tmp_path / "output")
+
+
+def mean_kl(source, others):
+    """Nats per token from the source, for each of the other folders, all run in F32."""
+    text = HELD_OUT.read_text(encoding="utf-8")
+    tokens = AutoTokenizer.from_pretrained(source)(text, return_tensors="pt").input_ids
+    reference, models = load_model(source), [load_model(folder) for folder in others]
+    sums = torch.zeros(len(others))
+    for window in tokens.split(WINDOW, dim=1):
+        expected = logits_of(reference, window).log_softmax(-1)
+        for number, model in enumerate(models):
+            actual = logits_of(model, window).log_softmax(-1)
+            sums[number] += (expected.exp() * (expected - actual)).sum()
+    return (sums / tokens.numel()).tolist()
+
+
+def test_w8a8_is_no_worse_than_llmcompressor(tmp_path, original, capsys):
+    requant("quantize", original, tmp_path / "ours", "--method", "rtn", "--scheme", "w8a8")
+    # Loaded as F32, which the peer rounds more finely than BF16.
+    write_rounded(load_model(original), tmp_path / "peer", scheme="W8A8")
+
+    ours, peer = mean_kl(original, [tmp_path / "ours", tmp_path / "peer"])
+
+    with capsys.disabled():
+        print(f"\nW8A8 KL from the source: requant {ours:.4f}, llm-compressor {peer:.4f}")
+    assert 0 < ours <= peer * (1 + KL_NOISE)
