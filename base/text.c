@@ -34,6 +34,29 @@ bool matches_any(const char *text, const char *const *globs)
     return false;
 }
 
+bool is_utf8(const char *text)
+{
+    static const uint32_t least[] = { 0, 0x80, 0x800, 0x10000 };
+
+    for (const unsigned char *at = (const unsigned char *)text; *at;) {
+        uint32_t point = *at++;
+        if (point < 0x80)
+            continue;
+        if (point < 0xc0 || point >= 0xf8)
+            return false;
+        int following = 1 + (point >= 0xe0) + (point >= 0xf0);
+        point &= 0x3f >> following;
+        for (int i = 0; i < following; i++, at++) {
+            if ((*at & 0xc0) != 0x80)
+                return false;
+            point = point << 6 | (*at & 0x3f);
+        }
+        if (point < least[following] || point > 0x10ffff || (point >= 0xd800 && point < 0xe000))
+            return false;
+    }
+    return true;
+}
+
 struct short_text size_text(uint64_t bytes)
 {
     static const char *const units[] = { "B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB" };

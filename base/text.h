@@ -21,6 +21,9 @@ const char *last_part(const char *text, char separator);
 /* Whether any of the shell globs, a list that ends in NULL, matches all of `text`. */
 bool matches_any(const char *text, const char *const *globs);
 
+/* A file name may be any bytes, but JSON can hold only this. */
+bool is_utf8(const char *text);
+
 /* Returned by value, for use inside a printf call: size_text(n).text is "1.25 GiB". */
 struct short_text {
     char text[128];

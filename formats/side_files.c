@@ -45,7 +45,7 @@ struct search {
     struct table shards;
     ARRAY(const char *) pending, found; /* relative paths of folders and of files */
     size_t entries;
-    struct name_list left_out;
+    struct name_list left_out, misnamed;
 };
 
 bool is_checkpoint_file(const char *name)
@@ -65,6 +65,8 @@ static void consider(struct search *search, const char *parent, const char *name
     if ((at_top && is_checkpoint_file(name)) || matches_any(name, other_weights) ||
         matches_any(path, other_weight_paths))
         name_list_add(&search->left_out, path);
+    else if (!is_utf8(name)) /* The manifest could not list it, nor can a config refer to it. */
+        name_list_add(&search->misnamed, path);
     else if (is_folder(arena_printf(arena, "%s/%s", search->folder, path)))
         array_push(&search->pending, arena_printf(arena, "%s/", path));
     else
@@ -132,6 +134,9 @@ int side_files_open(struct side_files *side, const char *folder, const struct sh
     if (!status && search.left_out.count)
         report_note(reporter, "left out, as not among the model's shards: %s",
                     search.left_out.text);
+    if (!status && search.misnamed.count)
+        report_warning(reporter, "left out, as the name is not UTF-8: %s; rename or copy by hand",
+                       search.misnamed.text);
     free(search.pending.items);
     free(search.found.items);
     table_free(&search.shards);

@@ -62,7 +62,10 @@ json_object *identity_make(const struct plan *plan, const struct side_files *sid
     add_document(source, "the quantization config", checkpoint->dialect.rules);
     for (size_t i = 0; i < checkpoint->shards.count; i++) {
         const struct shard *shard = &checkpoint->shards.shards[i];
-        add_file(source, shard->name, &shard->file, shard->header_hash);
+        char number[32];
+        snprintf(number, sizeof number, "shard %zu", i + 1);
+        add_file(source, is_utf8(shard->name) ? shard->name : number, &shard->file,
+                 shard->header_hash);
     }
     json_object *copies = json_set_object(identity, "copies");
     for (size_t i = 0; i < side->count; i++)
