@@ -22,6 +22,20 @@ static const char *find_folder(struct checkpoint *checkpoint, struct error *err)
     return path;
 }
 
+/* Of a folder without a config. That is published after the manifest, and is partial till then. */
+static bool is_unfinished_output(const char *folder, struct arena *arena)
+{
+    struct error ignored = { 0 };
+    const char **names =
+        list_folder(arena_printf(arena, "%s/" RUN_FOLDER, folder), arena, &ignored);
+
+    if (!names)
+        return false;
+    while (*names && !ends_with(*names, PARTIAL_SUFFIX))
+        names++;
+    return *names || !path_exists(arena_printf(arena, "%s/" MANIFEST_NAME, folder));
+}
+
 static int read_config(struct checkpoint *checkpoint, struct error *err)
 {
     struct arena *arena = &checkpoint->arena;
@@ -32,8 +46,7 @@ static int read_config(struct checkpoint *checkpoint, struct error *err)
         checkpoint->config = json_load(path, err);
         return checkpoint->config ? 0 : -1;
     }
-    if (path_exists(arena_printf(arena, "%s/" RUN_FOLDER, folder)) &&
-        !path_exists(arena_printf(arena, "%s/" MANIFEST_NAME, folder)))
+    if (is_unfinished_output(folder, arena))
         return refuse(err, "%s: the run that writes it is unfinished; run that command again first",
                       folder);
     return 0;

@@ -1,7 +1,7 @@
 /* The output folder: whose it is, what must go before we write, and the lock on it. */
 #pragma once
 
-#include "formats/json.h"
+#include "formats/manifest.h"
 
 enum destination_state {
     DESTINATION_NEW,      /* absent or empty */
@@ -39,6 +39,3 @@ void destination_abandon(struct destination *destination);
 /* Paths in the folder and in its run folder, which live as long as the destination. */
 const char *destination_path(struct destination *destination, const char *name);
 const char *destination_run_path(struct destination *destination, const char *name);
-
-/* Ends the name of any file in the run folder that is still being written. */
-#define PARTIAL_SUFFIX ".partial"
