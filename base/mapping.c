@@ -57,6 +57,7 @@ const uint8_t *mapping_view(struct mapping *mapping, const struct input_file *fi
         if (move_to(mapping, file, first, last - first, err))
             return NULL;
     }
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it misses that move_to() replaces the bytes.
     return mapping->bytes + (offset - mapping->offset);
 }
 

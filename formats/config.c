@@ -39,7 +39,6 @@ json_object *config_quantization(json_object *config)
 }
 
 /* Called for the config and everything in it; the types are json-c's. */
-// NOLINTNEXTLINE(readability-non-const-parameter)
 static int rewrite(json_object *object, int flags, json_object *parent, const char *key, size_t *at,
                    void *context)
 {

@@ -73,27 +73,31 @@ json_object *identity_make(const struct plan *plan, const struct side_files *sid
     return identity;
 }
 
+static void add_change(struct name_list *changes, const char *key, json_object *old,
+                       json_object *new, bool is_option)
+{
+    const char *verb = !new ? "is no longer" : old ? "has changed" : "is new";
+    char text[256];
+
+    if (is_option)
+        snprintf(text, sizeof text, "%s was %s and is now %s", key,
+                 old ? json_compact(old) : "unset", new ? json_compact(new) : "unset");
+    else
+        snprintf(text, sizeof text, "%s %s in the source", key, verb);
+    name_list_add(changes, text);
+}
+
 static void add_changes(struct name_list *changes, json_object *before, json_object *now,
                         bool are_options)
 {
-    char text[256];
-
-    for (int gone = 0; gone < 2; gone++)
-        for (struct lh_entry *at = json_members(gone ? before : now); at; at = at->next) {
-            const char *key = lh_entry_k(at);
-            json_object *old = json_member(before, key), *new = json_member(now, key);
-            if (gone ? new != NULL : json_object_equal(old, new))
-                continue;
-            if (are_options)
-                snprintf(text, sizeof text, "%s was %s and is now %s", key,
-                         old ? json_compact(old) : "unset", new ? json_compact(new) : "unset");
-            else
-                snprintf(text, sizeof text, "%s %s in the source", key,
-                         gone  ? "is no longer"
-                         : old ? "has changed"
-                               : "is new");
-            name_list_add(changes, text);
-        }
+    for (struct lh_entry *at = json_members(now); at; at = at->next) {
+        json_object *old = json_member(before, lh_entry_k(at));
+        if (!json_object_equal(old, lh_entry_v(at)))
+            add_change(changes, lh_entry_k(at), old, lh_entry_v(at), are_options);
+    }
+    for (struct lh_entry *at = json_members(before); at; at = at->next)
+        if (!json_member(now, lh_entry_k(at)))
+            add_change(changes, lh_entry_k(at), lh_entry_v(at), NULL, are_options);
 }
 
 struct name_list identity_changes(json_object *before, json_object *now)
