@@ -1,0 +1,81 @@
+check_kernels = executable(
+  'check-kernels',
+  'kernels/check.c',
+  'kernels/inputs.c',
+  'kernels/scales.c',
+  'kernels/table.c',
+  'support/numbers.c',
+  dependencies: quant,
+)
+test('kernels', check_kernels)
+if get_option('kernels_only')
+  subdir_done()
+endif
+
+print_tokens = executable('print-tokens', 'tools/print_tokens.c', dependencies: job)
+
+# Sanitizers are for the product. The tests never free, and cannot preload a sanitized library.
+unsanitized = ['b_sanitize=none']
+
+fixtures_needs = [dependency('json-c', include_type: 'system'), cc.find_library('m')]
+fixtures = declare_dependency(
+  link_with: static_library(
+    'fixtures',
+    'support/files.c',
+    'support/llama.c',
+    'support/model.c',
+    'support/numbers.c',
+    include_directories: top,
+    dependencies: fixtures_needs,
+    override_options: unsanitized,
+  ),
+  include_directories: top,
+  dependencies: fixtures_needs,
+)
+executable('make-demo', 'demo/make_demo.c', dependencies: fixtures, override_options: unsanitized)
+
+criterion = dependency('criterion', required: get_option('tests'), include_type: 'system')
+if not criterion.found()
+  subdir_done()
+endif
+
+faults = shared_module(
+  'faults',
+  'support/faults.c',
+  dependencies: cc.find_library('dl', required: false),
+  override_options: unsanitized,
+)
+
+suite = executable(
+  'suite',
+  'support/expect.c',
+  'support/output.c',
+  'support/run.c',
+  'suite/arguments.c',
+  'suite/config.c',
+  'suite/destination.c',
+  'suite/dialects.c',
+  'suite/dtypes.c',
+  'suite/experts.c',
+  'suite/folders.c',
+  'suite/headers.c',
+  'suite/layers.c',
+  'suite/memory.c',
+  'suite/random_models.c',
+  'suite/refused_encodings.c',
+  'suite/reporting.c',
+  'suite/rerun.c',
+  'suite/rounding.c',
+  'suite/shards.c',
+  'suite/side_files.c',
+  'suite/storage.c',
+  'suite/windows.c',
+  c_args: [
+    '-DREQUANT_PATH="@0@"'.format(requant.full_path()),
+    '-DFAULTS_PATH="@0@"'.format(faults.full_path()),
+    '-DIS_SANITIZED=@0@'.format(get_option('b_sanitize') != 'none'),
+  ],
+  dependencies: [fixtures, criterion, dependency('libxxhash'), dependency('libpcre2-8')],
+  override_options: unsanitized + ['optimization=1'],
+)
+test('suite', suite, depends: [requant, faults], timeout: 600)

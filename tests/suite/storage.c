@@ -1,0 +1,209 @@
+/* Disks that are full, failing or limited. */
+#include <signal.h>
+#include <string.h>
+
+#include "tests/support/expect.h"
+
+SUITE(storage);
+
+/* Two windows and a little, so that the direct path is taken. */
+static struct model *write_large_model(void)
+{
+    struct model *source = new_model(BLOCK_FP8_RULES);
+
+    add_encoded(source, "first.weight", BLOCK_FP8, SHAPE(130, 129));
+    add_hole(source, "filler", BF16, SHAPE(WINDOW_BYTES));
+    add_encoded(source, "last.weight", BLOCK_FP8, SHAPE(130, 129));
+    write_model(source, "src");
+    return source;
+}
+
+static const char *fingerprint_of_a_clean_run(const char *const *words)
+{
+    expect_success(REQUANT(words));
+    const char *wanted = fingerprint("out");
+    remove_tree("out");
+    return wanted;
+}
+
+/* Whatever has its final name is complete, and config.json is there only if all else is. */
+static void expect_only_whole_files(const char *wanted)
+{
+    if (exists("out/config.json"))
+        expect_fingerprint("out", wanted);
+    for (char *rest = text("%s", fingerprint("out")), *line; (line = strsep(&rest, "\n"));)
+        expect_text(wanted, line);
+}
+
+/* The fault strikes at each such call in turn; the same command must then finish the job. */
+static void sweep(const char *call, const char *action, const char *phrase)
+{
+    const char *const *words = QUANTIZE("--threads", "1");
+    int n = 1;
+
+    write_model(LLAMA(.layers = 1, .is_sharded = true, .is_fp8 = true), "src");
+    write_text("src/docs/a.md", "text");
+    const char *source = fingerprint("src"), *wanted = fingerprint_of_a_clean_run(words);
+    for (;; n++) {
+        struct run *run = REQUANT(words, .fault = text("%s:%d:%s", call, n, action));
+        if (!run->was_struck)
+            break;
+        expect_exit(run, phrase ? 1 : 128 + SIGKILL, phrase ? LIST("error: ", phrase) : NULL);
+        expect_only_whole_files(wanted);
+        expect_success(REQUANT(words));
+        expect_fingerprint("out", wanted);
+        remove_tree("out");
+    }
+    cr_assert_gt(n, 5, "%s was hardly called", call);
+    expect_fingerprint("src", source);
+}
+
+Test(storage, a_full_disk_at_each_write)
+{
+    sweep("pwrite", "ENOSPC", "No space left on device");
+}
+
+Test(storage, an_error_at_each_sync)
+{
+    sweep("fsync", "EIO", "Input/output error");
+}
+
+Test(storage, an_error_at_each_close)
+{
+    sweep("close", "ENOSPC", "No space left on device");
+}
+
+Test(storage, an_error_at_each_rename)
+{
+    sweep("rename", "EIO", "Input/output error");
+}
+
+Test(storage, an_error_at_each_read)
+{
+    sweep("pread", "EIO", "cannot read at offset");
+}
+
+Test(storage, a_kill_at_each_write)
+{
+    sweep("pwrite", "kill", NULL);
+}
+
+Test(storage, a_kill_at_each_sync)
+{
+    sweep("fsync", "kill", NULL);
+}
+
+Test(storage, faults_in_the_middle_of_a_large_shard)
+{
+    static const char *const faults[] = { "pwrite:2:ENOSPC", "pwrite:3:EIO" };
+    struct model *source = write_large_model();
+
+    EACH (fault, faults) {
+        EXPECT_FAILURE(REQUANT(CONVERT("--threads", "2"), .fault = *fault),
+                       "out/model.safetensors");
+        expect_fingerprint("out", "");
+        for (const char **name = list_files("out"); *name; name++)
+            cr_assert_lt(file_size(text("out/%s", *name)), MIB, "%s still takes space", *name);
+    }
+    expect_success(REQUANT(CONVERT()));
+    expect_converted(source, "out", BF16);
+}
+
+Test(storage, what_a_file_system_lacks_is_done_without)
+{
+    static const char *const faults[] = { "mmap:0:ENODEV",  "direct:0:EINVAL", "lock:0:ENOSYS",
+                                          "pwrite:0:short", "pwrite:2:EINTR",  "pread:0:short",
+                                          "pread:1:EINTR" };
+
+    write_large_model();
+    const char *wanted = fingerprint_of_a_clean_run(CONVERT());
+    EACH (fault, faults) {
+        cr_assert(expect_success(REQUANT(CONVERT("--force"), .fault = *fault))->was_struck, "%s",
+                  *fault);
+        expect_fingerprint("out", wanted);
+    }
+}
+
+Test(storage, direct_writes_refused_after_the_flag_was_taken)
+{
+    struct model *source = write_large_model();
+
+    if (!expect_success(REQUANT(CONVERT(), .fault = "direct-write:0:EINVAL"))->was_struck)
+        cr_skip_test("this file system has no direct writes");
+    expect_converted(source, "out", BF16);
+}
+
+Test(storage, reserving_space_fails_or_is_unknown)
+{
+    struct model *source = write_large_model();
+
+    if (!expect_success(REQUANT(CONVERT(), .fault = "fallocate:0:ENOSYS"))->was_struck)
+        cr_skip_test("no space is reserved on this file system");
+    expect_converted(source, "out", BF16);
+    EXPECT_FAILURE(REQUANT(CONVERT("--force"), .fault = "fallocate:1:ENOSPC"),
+                   "out/model.safetensors", "No space left on device");
+    expect_fingerprint("out", "");
+}
+
+Test(storage, too_little_room_is_refused_up_front_and_a_dry_run_warns)
+{
+    static const char room[] = "FAKE_FREE_BYTES=1048576";
+
+    write_large_model();
+    EXPECT_FAILURE(REQUANT(CONVERT(), .variable = room), "not enough space", "needs 8.",
+                   "1048576 bytes");
+    EXPECT_REMARK(REQUANT(CONVERT("--dry-run"), .variable = room), "warning", "not enough space");
+    cr_assert(!exists("out"));
+}
+
+Test(storage, the_room_of_a_replaced_model_counts)
+{
+    write_large_model();
+    expect_success(REQUANT(CONVERT()));
+    expect_success(REQUANT(CONVERT("--force"), .variable = "FAKE_FREE_BYTES=1048576"));
+}
+
+Test(storage, fp8_to_int8_needs_room_for_the_result_alone)
+{
+    write_model(LLAMA(.hidden = 256, .intermediate = 512, .is_fp8 = true), "src");
+    EXPECT_FAILURE(REQUANT(CONVERT(), .variable = "FAKE_FREE_BYTES=1500000"), "not enough space");
+    expect_success(REQUANT(QUANTIZE(), .variable = "FAKE_FREE_BYTES=1500000"));
+}
+
+Test(storage, a_file_size_limit)
+{
+    write_model(LLAMA(0), "src");
+    EXPECT_FAILURE(REQUANT(CONVERT(), .file_size_limit = 64 * KIB), "out/model.safetensors",
+                   "File too large", "--max-shard-size");
+    expect_unfinished("out");
+    expect_success(REQUANT(CONVERT("--max-shard-size", "64K"), .file_size_limit = 64 * KIB));
+}
+
+/* Far from the end a mapping faults; within the last page it reads as zeros. */
+Test(storage, a_source_cut_short_during_the_run)
+{
+    static const size_t losses[] = { 6 * MIB, 1 };
+
+    EACH (loss, losses) {
+        start_case(text("%zu bytes lost", *loss));
+        struct model *source = write_large_model();
+        struct run *run = REQUANT_STOPPED(CONVERT("--threads", "2"), .fault = "pwrite:1:stop");
+        resize_file("src/model.safetensors", file_size("src/model.safetensors") - *loss);
+        EXPECT_FAILURE(finish_run(run), "src/model.safetensors", "at offset", "cut short");
+        expect_fingerprint("out", "");
+
+        write_model(source, "src");
+        expect_success(REQUANT(CONVERT()));
+        expect_converted(source, "out", BF16);
+    }
+}
+
+Test(storage, a_source_rewritten_during_the_run)
+{
+    write_model(LLAMA(0), "src");
+    set_modified("src/model.safetensors", 1000);
+    struct run *run = REQUANT_STOPPED(CONVERT(), .fault = "pwrite:1:stop");
+    write_model(LLAMA(.seed = 1), "src");
+    EXPECT_FAILURE(finish_run(run), "src/model.safetensors", "changed while in use");
+    expect_fingerprint("out", "");
+}

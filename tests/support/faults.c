@@ -1,0 +1,170 @@
+/* Preloaded into requant to make the system misbehave.
+ *
+ *   FAULT=CALL:N:ACTION   acts at the Nth such call, or with N = 0 at every one
+ *       CALL     pread, pwrite, fsync, rename, fallocate, close (of a written file), mmap (of a
+ *                file), lock, direct (asking for O_DIRECT) or direct-write
+ *       ACTION   an errno name, short (half of the bytes), kill, or stop (until SIGCONT)
+ *   FAULT_LOG=PATH        is created once the fault has struck
+ *   FAKE_FREE_BYTES=N     the free space of every file system
+ *   FAKE_CLOCK=1          time passes by a second whenever it is read
+ *   PEAK_MEMORY_LOG=PATH  gets the peak RSS in KiB. The figure from wait4() would be no use: it
+ *                         starts at that of the test. */
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <time.h>
+#include <unistd.h>
+
+#define REAL(function) ((__typeof__(&(function)))dlsym(RTLD_NEXT, #function))
+
+enum outcome { PROCEED, FAIL, SHORTEN };
+
+static enum outcome act(const char *action)
+{
+    static const struct {
+        const char *name;
+        int code;
+    } errors[] = { { "EIO", EIO },       { "ENOSPC", ENOSPC }, { "EINVAL", EINVAL },
+                   { "ENODEV", ENODEV }, { "EINTR", EINTR },   { "ENOSYS", ENOSYS } };
+    const char *log = getenv("FAULT_LOG");
+
+    if (log)
+        mknod(log, S_IFREG | 0666, 0);
+    for (size_t i = 0; i < sizeof errors / sizeof *errors; i++)
+        if (strcmp(action, errors[i].name) == 0) {
+            errno = errors[i].code;
+            return FAIL;
+        }
+    if (strcmp(action, "short") == 0)
+        return SHORTEN;
+    raise(strcmp(action, "stop") == 0 ? SIGSTOP : strcmp(action, "kill") == 0 ? SIGKILL : SIGABRT);
+    return PROCEED;
+}
+
+static enum outcome meet(const char *call)
+{
+    static atomic_long calls;
+    const char *fault = getenv("FAULT");
+    size_t length = strlen(call);
+    char *rest;
+
+    if (!fault || strncmp(fault, call, length) != 0 || fault[length] != ':')
+        return PROCEED;
+    long wanted = strtol(fault + length + 1, &rest, 10);
+    return ++calls == wanted || wanted == 0 ? act(rest + 1) : PROCEED;
+}
+
+static int flags_of(int fd)
+{
+    return REAL(fcntl64)(fd, F_GETFL);
+}
+
+ssize_t pread64(int fd, void *bytes, size_t size, off64_t offset)
+{
+    enum outcome outcome = meet("pread");
+
+    if (outcome == FAIL)
+        return -1;
+    return REAL(pread64)(fd, bytes, outcome == SHORTEN ? (size + 1) / 2 : size, offset);
+}
+
+ssize_t pwrite64(int fd, const void *bytes, size_t size, off64_t offset)
+{
+    enum outcome outcome = meet("pwrite");
+
+    if (outcome == FAIL || ((flags_of(fd) & O_DIRECT) && meet("direct-write") == FAIL))
+        return -1;
+    return REAL(pwrite64)(fd, bytes, outcome == SHORTEN ? (size + 1) / 2 : size, offset);
+}
+
+int fsync(int fd)
+{
+    return meet("fsync") == FAIL ? -1 : REAL(fsync)(fd);
+}
+
+int rename(const char *from, const char *to)
+{
+    return meet("rename") == FAIL ? -1 : REAL(rename)(from, to);
+}
+
+int fallocate64(int fd, int mode, off64_t offset, off64_t size)
+{
+    return meet("fallocate") == FAIL ? -1 : REAL(fallocate64)(fd, mode, offset, size);
+}
+
+/* As on NFS, the descriptor is gone even when the call fails. */
+int close(int fd)
+{
+    bool is_written = (flags_of(fd) & O_ACCMODE) == O_WRONLY;
+    int status = REAL(close)(fd);
+
+    return is_written && meet("close") == FAIL ? -1 : status;
+}
+
+void *mmap64(void *address, size_t size, int protection, int flags, int fd, off64_t offset)
+{
+    if (fd >= 0 && meet("mmap") == FAIL)
+        return MAP_FAILED;
+    return REAL(mmap64)(address, size, protection, flags, fd, offset);
+}
+
+int fcntl64(int fd, int command, ...)
+{
+    va_list args;
+
+    va_start(args, command);
+    unsigned long argument = va_arg(args, unsigned long);
+    va_end(args);
+    if (command == F_SETFL && (argument & O_DIRECT) && meet("direct") == FAIL)
+        return -1;
+    if (command == F_SETLK && meet("lock") == FAIL)
+        return -1;
+    return REAL(fcntl64)(fd, command, argument);
+}
+
+int statvfs64(const char *path, struct statvfs64 *system)
+{
+    const char *free_bytes = getenv("FAKE_FREE_BYTES");
+    int status = REAL(statvfs64)(path, system);
+
+    if (status == 0 && free_bytes)
+        system->f_bavail = strtoull(free_bytes, NULL, 10) / system->f_frsize;
+    return status;
+}
+
+int clock_gettime(clockid_t clock, struct timespec *now)
+{
+    static atomic_long seconds;
+
+    if (!getenv("FAKE_CLOCK"))
+        return REAL(clock_gettime)(clock, now);
+    *now = (struct timespec){ .tv_sec = ++seconds };
+    return 0;
+}
+
+__attribute__((destructor)) static void log_peak_memory(void)
+{
+    const char *path = getenv("PEAK_MEMORY_LOG");
+    char line[256];
+
+    if (!path)
+        return;
+    FILE *status = fopen("/proc/self/status", "r"), *log = fopen(path, "w");
+    if (!status || !log)
+        abort();
+    while (fgets(line, sizeof line, status))
+        if (strncmp(line, "VmHWM:", strlen("VmHWM:")) == 0)
+            fputs(line + strlen("VmHWM:"), log);
+    fclose(status);
+    fclose(log);
+}
