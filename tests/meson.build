@@ -12,8 +12,6 @@ if get_option('kernels_only')
   subdir_done()
 endif
 
-print_tokens = executable('print-tokens', 'tools/print_tokens.c', dependencies: job)
-
 # Sanitizers are for the product. The tests never free, and cannot preload a sanitized library.
 unsanitized = ['b_sanitize=none']
 
