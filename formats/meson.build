@@ -1,4 +1,10 @@
-formats_needs = [base, dependency('json-c', version: '>=0.15', include_type: 'system')]
+formats_needs = [
+  base,
+  dependency('json-c', version: '>=0.15', include_type: 'system'),
+  dependency('libpcre2-8'),
+  dependency('libutf8proc'),
+  dependency('libzstd'),
+]
 formats = declare_dependency(
   link_with: static_library(
     'formats',
@@ -10,12 +16,26 @@ formats = declare_dependency(
     'dtype.c',
     'json.c',
     'manifest.c',
+    'record_file.c',
     'safetensors.c',
     'scale_grid.c',
     'scheme.c',
     'shards.c',
     'side_files.c',
     'tensor.c',
+    'text_file.c',
+    'tokenizer/added_tokens.c',
+    'tokenizer/bpe.c',
+    'tokenizer/bpe_read.c',
+    'tokenizer/component.c',
+    'tokenizer/merges.c',
+    'tokenizer/normalizer.c',
+    'tokenizer/post_processor.c',
+    'tokenizer/pre_tokenizer.c',
+    'tokenizer/regex.c',
+    'tokenizer/tokenizer.c',
+    'tokenizer/vocabulary.c',
+    'utf8.c',
     dependencies: formats_needs,
   ),
   dependencies: formats_needs,

@@ -15,6 +15,8 @@ build_needs=(
     "pkg-config json-c|libjson-c-dev|json-c-devel"
     "pkg-config libxxhash|libxxhash-dev|xxhash-devel"
     "pkg-config libpcre2-8|libpcre2-dev|pcre2-devel"
+    "pkg-config libutf8proc|libutf8proc-dev|utf8proc-devel"
+    "pkg-config libzstd|libzstd-dev|libzstd-devel"
 )
 
 # install_missing NEED...

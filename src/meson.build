@@ -1,3 +1,5 @@
+subdir('text')
+
 job_needs = [formats, quant, dependency('openmp'), dependency('libpcre2-8')]
 job = declare_dependency(
   link_with: static_library(
@@ -20,6 +22,7 @@ job = declare_dependency(
     'stream/publish.c',
     'stream/separation.c',
     'stream/window.c',
+    text_sources,
     dependencies: job_needs,
   ),
   dependencies: job_needs,

@@ -1,0 +1,133 @@
+#include "formats/record_file.h"
+
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/text.h"
+
+/* Enough of JSON's grammar to tell where an element ends; json-c judges the rest. */
+struct nesting {
+    size_t depth;
+    bool is_quoted, is_escaped;
+};
+
+int record_refuse(const struct record_file *records, const char *format, ...)
+{
+    char cause[1024];
+    va_list args;
+
+    va_start(args, format);
+    vsnprintf(cause, sizeof cause, format, args);
+    va_end(args);
+    if (records->is_array)
+        return refuse(records->file->err, "%s: record %zu (line %zu): %s", records->file->path,
+                      records->number, records->line, cause);
+    return refuse(records->file->err, "%s: line %zu: %s", records->file->path, records->line,
+                  cause);
+}
+
+/* Yields the byte that follows them. */
+static int skip_blanks(struct text_file *file)
+{
+    int byte;
+
+    while ((byte = text_file_peek(file)) > 0 && strchr(" \t\r\n", byte))
+        text_file_take(file);
+    return byte;
+}
+
+void record_file_open(struct record_file *records, struct text_file *file)
+{
+    /* The datasets library writes JSON Lines under the name .json too. */
+    *records = (struct record_file){
+        .file = file,
+        .is_array = text_file_is(file, ".json") && skip_blanks(file) == '[',
+    };
+    if (records->is_array) {
+        text_file_take(file);
+        records->has_ended = skip_blanks(file) == ']' && text_file_take(file);
+    }
+}
+
+void record_file_close(struct record_file *records)
+{
+    json_object_put(records->value);
+    free(records->text.bytes);
+}
+
+static bool ends_element(struct nesting *nesting, int byte)
+{
+    if (nesting->is_escaped)
+        nesting->is_escaped = false;
+    else if (byte == '"')
+        nesting->is_quoted = !nesting->is_quoted;
+    else if (nesting->is_quoted)
+        nesting->is_escaped = byte == '\\';
+    else if (byte == '[' || byte == '{')
+        nesting->depth++;
+    else if (!nesting->depth)
+        return byte == ',' || byte == ']';
+    else if (byte == ']' || byte == '}')
+        nesting->depth--;
+    return false;
+}
+
+static int take_text(struct record_file *records)
+{
+    struct nesting nesting = { 0 };
+    int byte;
+
+    records->text.size = 0;
+    while ((byte = text_file_take(records->file)) != EOF &&
+           !(records->is_array ? ends_element(&nesting, byte) : byte == '\n')) {
+        if (records->text.size == MAX_RECORD_BYTES)
+            return record_refuse(records, "over the limit of %s for a record; split it",
+                                 size_text(MAX_RECORD_BYTES).text);
+        buffer_append_byte(&records->text, (char)byte);
+    }
+    records->has_ended = byte == ']';
+    if (text_file_check(records->file, buffer_span(&records->text), records->line))
+        return -1;
+    if (records->is_array && byte == EOF)
+        return record_refuse(records, "bad JSON: the file ends inside the array; look for a "
+                                      "missing quote or bracket, or copy the file again");
+    return 0;
+}
+
+static int parse(struct record_file *records)
+{
+    json_tokener *tokener = must(json_tokener_new_ex(JSON_MAX_DEPTH));
+    struct span text = buffer_span(&records->text);
+
+    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
+    json_object_put(records->value);
+    records->value = json_tokener_parse_ex(tokener, text.bytes, (int)text.size + 1);
+    enum json_tokener_error problem = json_tokener_get_error(tokener);
+    json_tokener_free(tokener);
+    if (problem == json_tokener_success)
+        return 0;
+    return record_refuse(records, "bad JSON: %s; %s", json_tokener_error_desc(problem),
+                         records->is_array ? "correct it"
+                                           : "put one whole record on each line, or all of them "
+                                             "in one array in a .json file");
+}
+
+int record_file_next(struct record_file *records)
+{
+    struct text_file *file = records->file;
+    bool is_at_end = skip_blanks(file) == EOF;
+
+    if (file->has_failed)
+        return -1;
+    if (is_at_end && (records->has_ended || !records->is_array))
+        return 0;
+    if (records->has_ended)
+        return refuse(file->err,
+                      "%s: line %zu: bad JSON: more text after the array; if each line is a "
+                      "record, name the file .jsonl",
+                      file->path, file->line);
+    records->number++;
+    records->line = file->line;
+    return take_text(records) || parse(records) ? -1 : 1;
+}

@@ -1,0 +1,30 @@
+/* What the parts of a tokenizer share. Each part starts zeroed, is read from its member of
+ * tokenizer.json, and is freed even after a failure. */
+#pragma once
+
+#include "formats/json.h"
+#include "formats/utf8.h"
+
+#define NO_TOKEN UINT32_MAX
+
+typedef ARRAY(uint32_t) id_list;
+
+/* The file being read, and the memory that lasts as long as its tokenizer. */
+struct origin {
+    const char *path;
+    struct arena *arena;
+    struct error *err;
+};
+
+/* Both yield -1. `name` may be NULL. */
+int refuse_unsupported(const struct origin *origin, const char *kind, const char *name);
+int refuse_damaged(const struct origin *origin, const char *kind, json_object *value);
+
+/* The bytes of a JSON string; `bytes` is NULL for anything else. */
+struct span json_span(json_object *value);
+
+/* A lasting copy of a member, which must be a string. */
+int keep_string(const struct origin *origin, json_object *object, const char *key,
+                struct span *kept);
+
+bool is_token_id(json_object *value);

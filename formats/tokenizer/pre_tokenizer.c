@@ -1,0 +1,221 @@
+#include "formats/tokenizer/pre_tokenizer.h"
+
+#include <stdlib.h>
+
+#include "base/text.h"
+#include "formats/tokenizer/regex.h"
+
+#define GPT2_WORDS \
+    "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
+
+/* What a split does with its matches. */
+enum behavior { ISOLATED, REMOVED, MERGED_WITH_PREVIOUS, MERGED_WITH_NEXT, CONTIGUOUS };
+static const char *const behaviors[] = { "Isolated", "Removed", "MergedWithPrevious",
+                                         "MergedWithNext", "Contiguous" };
+
+/* Each pre-tokenizer is one or more of these. */
+struct stage {
+    enum { STAGE_SPLIT, STAGE_MARK_SPACES, STAGE_PREFIX, STAGE_SPELL_BYTES } kind;
+    struct regex *pattern;
+    enum behavior behavior;
+    bool is_inverted, is_for_first_only;
+    struct span mark;
+    struct buffer result;
+};
+
+static int add_split(struct pre_tokenizer *pre, struct regex *pattern, enum behavior behavior,
+                     bool is_inverted)
+{
+    array_push(&pre->stages, (struct stage){ .kind = STAGE_SPLIT,
+                                             .pattern = pattern,
+                                             .behavior = behavior,
+                                             .is_inverted = is_inverted });
+    return pattern ? 0 : -1;
+}
+
+static int read_split(struct pre_tokenizer *pre, json_object *json, const struct origin *origin)
+{
+    const char *behavior = json_string(json, "behavior");
+
+    for (size_t i = 0; i < COUNT_OF(behaviors); i++)
+        if (text_is(behavior, behaviors[i]))
+            return add_split(pre, regex_read(origin, json_member(json, "pattern")), i,
+                             json_flag(json, "invert", false));
+    return refuse_unsupported(origin, "Split behavior", behavior);
+}
+
+static int read_byte_level(struct pre_tokenizer *pre, json_object *json,
+                           const struct origin *origin)
+{
+    if (json_flag(json, "add_prefix_space", true))
+        array_push(&pre->stages, (struct stage){ .kind = STAGE_PREFIX, .mark = span_of(" ") });
+    if (json_flag(json, "use_regex", true) &&
+        add_split(pre, regex_compile(origin, GPT2_WORDS), ISOLATED, false))
+        return -1;
+    array_push(&pre->stages, (struct stage){ .kind = STAGE_SPELL_BYTES });
+    return 0;
+}
+
+static int read_metaspace(struct pre_tokenizer *pre, json_object *json, const struct origin *origin)
+{
+    const char *scheme = json_string(json, "prepend_scheme");
+    struct span mark;
+
+    if (!scheme)
+        scheme = json_flag(json, "add_prefix_space", true) ? "always" : "never";
+    if (keep_string(origin, json, "replacement", &mark))
+        return -1;
+    array_push(&pre->stages, (struct stage){ .kind = STAGE_MARK_SPACES, .mark = mark });
+    if (text_is(scheme, "always") || text_is(scheme, "first"))
+        array_push(&pre->stages, (struct stage){ .kind = STAGE_PREFIX,
+                                                 .mark = mark,
+                                                 .is_for_first_only = text_is(scheme, "first") });
+    else if (!text_is(scheme, "never"))
+        return refuse_unsupported(origin, "prepend_scheme", scheme);
+    if (json_flag(json, "split", true))
+        return add_split(pre, regex_literal(origin, mark), MERGED_WITH_NEXT, false);
+    return 0;
+}
+
+int pre_tokenizer_read(struct pre_tokenizer *pre, json_object *json, const struct origin *origin)
+{
+    const char *type = json_string(json, "type");
+    json_object *parts = json_member(json, "pretokenizers");
+
+    if (text_is(type, "Split"))
+        return read_split(pre, json, origin);
+    if (text_is(type, "ByteLevel"))
+        return read_byte_level(pre, json, origin);
+    if (text_is(type, "Metaspace"))
+        return read_metaspace(pre, json, origin);
+    if (text_is(type, "Digits"))
+        return add_split(pre, regex_compile(origin, "\\p{N}"),
+                         json_flag(json, "individual_digits", false) ? ISOLATED : CONTIGUOUS,
+                         false);
+    if (json && !text_is(type, "Sequence"))
+        return refuse_unsupported(origin, "pre-tokenizer", type);
+    for (size_t i = 0; i < json_length(parts); i++)
+        if (pre_tokenizer_read(pre, json_object_array_get_idx(parts, i), origin))
+            return -1;
+    return 0;
+}
+
+void pre_tokenizer_free(struct pre_tokenizer *pre)
+{
+    for (size_t i = 0; i < pre->stages.count; i++) {
+        regex_free(pre->stages.items[i].pattern);
+        free(pre->stages.items[i].result.bytes);
+    }
+    free(pre->stages.items);
+}
+
+/* GPT-2's alphabet: a printable Latin-1 byte stands for itself, and the 68 others take the code
+ * points from U+0100 on, in order. */
+static unsigned letter_for_byte(uint8_t byte)
+{
+    if (byte <= ' ')
+        return 0x100 + byte;
+    if (byte >= 0x7f && byte <= 0xa0)
+        return 0x121 + byte - 0x7f;
+    return byte == 0xad ? 0x143 : byte;
+}
+
+static void spell_bytes(struct buffer *out, struct span text)
+{
+    for (size_t i = 0; i < text.size; i++) {
+        unsigned letter = letter_for_byte(text.bytes[i]);
+        if (letter >= 0x80)
+            buffer_append_byte(out, (char)(0xc0 | letter >> 6));
+        buffer_append_byte(out, (char)(letter >= 0x80 ? 0x80 | (letter & 0x3f) : letter));
+    }
+}
+
+static struct span rewrite(struct stage *stage, struct span text, bool is_first)
+{
+    stage->result.size = 0;
+    if (stage->kind == STAGE_SPELL_BYTES) {
+        spell_bytes(&stage->result, text);
+    } else if (stage->kind == STAGE_MARK_SPACES) {
+        for (size_t i = 0; i < text.size; i++)
+            buffer_append(&stage->result,
+                          text.bytes[i] == ' ' ? stage->mark : span_between(text, i, i + 1));
+    } else {
+        if ((is_first || !stage->is_for_first_only) && !span_starts_with(text, stage->mark))
+            buffer_append(&stage->result, stage->mark);
+        buffer_append(&stage->result, text);
+    }
+    return buffer_span(&stage->result);
+}
+
+/* The stages that a piece of text has yet to pass. */
+struct route {
+    struct stage *stages;
+    size_t count;
+    const struct word_sink *sink;
+};
+
+static int pass_on(struct route route, struct span text, bool is_first);
+
+struct splitting {
+    const struct stage *stage;
+    struct route rest;
+    const char *first;   /* where the input starts, if that is in this text */
+    struct span pending; /* held back, as the next part may join it */
+    bool was_match;
+};
+
+static int flush(const struct splitting *split)
+{
+    return pass_on(split->rest, split->pending, split->pending.bytes == split->first);
+}
+
+static bool joins(enum behavior behavior, bool was_match, bool is_match)
+{
+    return (behavior == MERGED_WITH_PREVIOUS && !was_match && is_match) ||
+           (behavior == MERGED_WITH_NEXT && was_match && !is_match) ||
+           (behavior == CONTIGUOUS && was_match == is_match);
+}
+
+static int take_part(struct span part, bool is_match, void *context)
+{
+    struct splitting *split = context;
+    enum behavior behavior = split->stage->behavior;
+
+    is_match ^= split->stage->is_inverted;
+    if (joins(behavior, split->was_match, is_match)) {
+        split->pending.size += part.size;
+    } else {
+        if (flush(split))
+            return -1;
+        split->pending =
+            (struct span){ part.bytes, behavior == REMOVED && is_match ? 0 : part.size };
+    }
+    split->was_match = is_match;
+    return 0;
+}
+
+static int pass_on(struct route route, struct span text, bool is_first)
+{
+    if (!text.size)
+        return 0;
+    if (!route.count) {
+        route.sink->take(text, route.sink->context);
+        return 0;
+    }
+    struct stage *stage = route.stages;
+    struct route rest = { stage + 1, route.count - 1, route.sink };
+    if (stage->kind != STAGE_SPLIT)
+        return pass_on(rest, rewrite(stage, text, is_first), is_first);
+
+    struct splitting split = {
+        stage, rest, is_first ? text.bytes : NULL, { text.bytes, 0 }, false
+    };
+    return regex_scan(stage->pattern, text, take_part, &split, route.sink->err) ? -1
+                                                                                : flush(&split);
+}
+
+int pre_tokenize(struct pre_tokenizer *pre, struct span text, bool is_first,
+                 const struct word_sink *sink)
+{
+    return pass_on((struct route){ pre->stages.items, pre->stages.count, sink }, text, is_first);
+}

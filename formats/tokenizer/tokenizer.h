@@ -1,0 +1,20 @@
+/* Text to ids by a tokenizer.json, as Hugging Face's tokenizers library does it. A tokenizer
+ * reuses its buffers, so it serves one thread. */
+#pragma once
+
+#include "formats/tokenizer/post_processor.h"
+
+struct tokenizer;
+
+/* NULL on failure. */
+struct tokenizer *tokenizer_open(const char *path, struct error *err);
+void tokenizer_close(struct tokenizer *tokenizer);
+
+/* Appends the ids of `text`, which is valid UTF-8, without the post-processor's. */
+int tokenizer_encode(struct tokenizer *tokenizer, struct span text, id_list *ids,
+                     struct error *err);
+
+const struct post_processor *tokenizer_post_processor(const struct tokenizer *tokenizer);
+
+/* The id of an added token, or NO_TOKEN. */
+uint32_t tokenizer_added_id(const struct tokenizer *tokenizer, const char *text);
