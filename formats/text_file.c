@@ -40,7 +40,7 @@ static int read_chunk(struct text_file *file, struct span *chunk)
     size_t size = MIN(source->input.size - source->offset, sizeof source->stored);
 
     if (input_read(&source->input, source->offset, source->stored, size, file->err) ||
-        (!source->offset && check_download(file->path, source->stored, size, file->err)))
+        (size && !source->offset && check_download(file->path, source->stored, size, file->err)))
         return -1;
     source->offset += size;
     *chunk = (struct span){ source->stored, size };

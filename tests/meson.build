@@ -12,6 +12,8 @@ if get_option('kernels_only')
   subdir_done()
 endif
 
+print_tokens = executable('print-tokens', 'tools/print_tokens.c', dependencies: job)
+
 # Sanitizers are for the product. The tests never free, and cannot preload a sanitized library.
 unsanitized = ['b_sanitize=none']
 
@@ -67,13 +69,21 @@ suite = executable(
   'suite/shards.c',
   'suite/side_files.c',
   'suite/storage.c',
+  'suite/text.c',
   'suite/windows.c',
   c_args: [
     '-DREQUANT_PATH="@0@"'.format(requant.full_path()),
     '-DFAULTS_PATH="@0@"'.format(faults.full_path()),
+    '-DPRINT_TOKENS_PATH="@0@"'.format(print_tokens.full_path()),
     '-DIS_SANITIZED=@0@'.format(get_option('b_sanitize') != 'none'),
   ],
-  dependencies: [fixtures, criterion, dependency('libxxhash'), dependency('libpcre2-8')],
+  dependencies: [
+    fixtures,
+    criterion,
+    dependency('libpcre2-8'),
+    dependency('libxxhash'),
+    dependency('libzstd'),
+  ],
   override_options: unsanitized + ['optimization=1'],
 )
-test('suite', suite, depends: [requant, faults], timeout: 600)
+test('suite', suite, depends: [requant, faults, print_tokens], timeout: 600)

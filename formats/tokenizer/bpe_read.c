@@ -165,7 +165,7 @@ static void find_fallbacks(const struct reading *reading)
         bpe->byte_ids[byte] =
             reading->has_byte_fallback ? vocabulary_get(&bpe->vocabulary, span_of(name)) : NO_TOKEN;
     }
-    /* Byte-level files often name one that they lack, and never need. */
+    /* A byte-level file may name one that it lacks, since it never needs it. */
     bpe->unknown = unknown.bytes ? vocabulary_get(&bpe->vocabulary, unknown) : NO_TOKEN;
 }
 

@@ -46,6 +46,7 @@ static int read_step(struct normalizer_step *step, json_object *json, const stru
     return refuse_unsupported(origin, "normalizer", type);
 }
 
+/* NOLINTNEXTLINE(misc-no-recursion): bounded by JSON_MAX_DEPTH */
 int normalizer_read(struct normalizer *normalizer, json_object *json, const struct origin *origin)
 {
     json_object *parts = json_member(json, "normalizers");

@@ -37,6 +37,7 @@ static int read_template(struct post_processor *post, json_object *json,
     return texts == 1 ? 0 : refuse_unsupported(origin, "TemplateProcessing", json_compact(pieces));
 }
 
+/* NOLINTNEXTLINE(misc-no-recursion): bounded by JSON_MAX_DEPTH */
 int post_processor_read(struct post_processor *post, json_object *json, const struct origin *origin)
 {
     const char *type = json_string(json, "type");

@@ -77,6 +77,7 @@ static int read_metaspace(struct pre_tokenizer *pre, json_object *json, const st
     return 0;
 }
 
+/* NOLINTNEXTLINE(misc-no-recursion): bounded by JSON_MAX_DEPTH */
 int pre_tokenizer_read(struct pre_tokenizer *pre, json_object *json, const struct origin *origin)
 {
     const char *type = json_string(json, "type");
@@ -164,6 +165,7 @@ struct splitting {
     bool was_match;
 };
 
+/* NOLINTNEXTLINE(misc-no-recursion): bounded by the number of stages */
 static int flush(const struct splitting *split)
 {
     return pass_on(split->rest, split->pending, split->pending.bytes == split->first);
@@ -194,6 +196,7 @@ static int take_part(struct span part, bool is_match, void *context)
     return 0;
 }
 
+/* NOLINTNEXTLINE(misc-no-recursion): bounded by the number of stages */
 static int pass_on(struct route route, struct span text, bool is_first)
 {
     if (!text.size)

@@ -136,12 +136,12 @@ int regex_scan(struct regex *regex, struct span text, regex_visitor *visit, void
         if (result < 0)
             return refuse(err, "%s: a regex is too costly on this text; use shorter records",
                           regex->path);
-        size_t begin = found[0], end = found[1];
-        from = begin == end ? utf8_next(text, end) : end;
+        size_t match = found[0], end = found[1];
+        from = match == end ? utf8_next(text, end) : end;
         if (done && end == done) /* an empty match right after another does not count */
             continue;
-        if ((begin > done && visit(span_between(text, done, begin), false, context)) ||
-            visit(span_between(text, begin, end), true, context))
+        if ((match > done && visit(span_between(text, done, match), false, context)) ||
+            visit(span_between(text, match, end), true, context))
             return -1;
         done = end;
     }

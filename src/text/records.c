@@ -89,6 +89,7 @@ static bool is_full(const struct sampling *sampling)
     return sampling->samples->all.count == sampling->count;
 }
 
+/* NOLINTNEXTLINE(misc-no-recursion): bounded by JSON_MAX_DEPTH */
 static int add_value(struct sampling *sampling, const struct record_file *records,
                      json_object *value, json_object *mask)
 {
@@ -113,8 +114,10 @@ static int add_record(struct sampling *sampling, const struct record_file *recor
 {
     json_object *record = records->value, *ids = json_member(record, "input_ids");
 
-    if (json_span(ids).bytes) /* or "[1, 2]" would be tokenized as text */
-        return record_refuse(records, "input_ids is a string; write it as an array of numbers");
+    while (json_length(ids))
+        ids = element(ids, 0);
+    if (json_span(ids).bytes) /* or quoted numbers would be tokenized as text */
+        return record_refuse(records, "input_ids holds a string; write it as an array of numbers");
     for (size_t i = 0; i < COUNT_OF(keys); i++)
         if (json_member(record, keys[i]))
             return add_value(sampling, records, json_member(record, keys[i]),

@@ -75,7 +75,7 @@ static void report_amount(const struct sampling *sampling, enum text_purpose pur
         report_note(reporter, "%s: skipped %zu empty or too short record%s", name,
                     sampling->skipped_count, sampling->skipped_count == 1 ? "" : "s");
     if (count < sampling->count)
-        report_note(reporter, "%s: has only %zu of the %zu samples asked for", name, count,
+        report_note(reporter, "%s has only %zu of the %zu samples asked for", name, count,
                     sampling->count);
     if (purpose == TEXT_FOR_CALIBRATION && tokens < ENOUGH_TO_CALIBRATE)
         report_warning(reporter, "%s: only %zu tokens, and calibration is unreliable under %d; %s",
