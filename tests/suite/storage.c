@@ -58,6 +58,14 @@ static void sweep(const char *call, const char *action, const char *phrase)
     expect_fingerprint("src", source);
 }
 
+Test(storage, the_real_disk_with_nothing_preloaded)
+{
+    struct model *source = write_large_model();
+
+    expect_success(REQUANT(CONVERT(), .is_bare = true));
+    expect_converted(source, "out", BF16);
+}
+
 Test(storage, a_full_disk_at_each_write)
 {
     sweep("pwrite", "ENOSPC", "No space left on device");

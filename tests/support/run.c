@@ -74,7 +74,7 @@ static char **environment_for(const struct launch *launch, const char *logs)
     *next++ = "ASAN_OPTIONS=exitcode=99:verify_asan_link_order=0";
     *next++ = "UBSAN_OPTIONS=exitcode=99:halt_on_error=1:print_stacktrace=1";
     *next++ = text("FAULT_LOG=%s/struck", logs);
-    if (launch->fault || launch->variable || launch->measures_memory)
+    if (!launch->is_bare)
         *next++ = "LD_PRELOAD=" FAULTS_PATH;
     if (launch->fault)
         *next++ = text("FAULT=%s", launch->fault);

@@ -19,6 +19,7 @@ struct launch {
     const char *fault;    /* CALL:N:ACTION, as faults.c explains */
     const char *variable; /* NAME=VALUE, for requant or for faults.c */
     bool measures_memory;
+    bool is_bare; /* without faults.c, so that syncs are real */
     size_t file_size_limit, address_limit;
     unsigned short columns; /* not 0: stderr is a terminal this wide */
     const char *stdout_path;
