@@ -107,6 +107,18 @@ static int unpack_shape(struct assembly *assembly, struct tensor *tensor, const 
     return 0;
 }
 
+/* One for each scale. Packed ones have four rows' bytes in each word. */
+static bool zero_point_fits(const struct tensor *tensor)
+{
+    struct shape zero = tensor->zero_point->shape, scale = tensor->scale->shape;
+
+    if (!tensor->is_packed)
+        return shape_elements(zero) == shape_elements(scale);
+    return scale.rank == 2 && scale.dims[0] == tensor->rows &&
+           shape_equal(zero, (struct shape){
+                                 2, (uint64_t[]){ divide_up(tensor->rows, 4), scale.dims[1] } });
+}
+
 static int check_parts(const struct assembly *assembly, const struct tensor *tensor)
 {
     const struct stored_tensor *data = tensor->data, *scale = tensor->scale;
@@ -120,8 +132,7 @@ static int check_parts(const struct assembly *assembly, const struct tensor *ten
         return unsupported(assembly, data, "is INT8 outside the compressed-tensors format");
     if (!is_plain_float(scale->dtype) && !is_exponent)
         return unsupported(assembly, scale, "is a scale of an unknown dtype");
-    if (zero && (zero->dtype != data->dtype || tensor->is_packed ||
-                 shape_elements(zero->shape) != shape_elements(scale->shape)))
+    if (zero && (zero->dtype != data->dtype || !zero_point_fits(tensor)))
         return unsupported(assembly, zero, "is a zero point in an unknown layout");
     return 0;
 }
