@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "base/text.h"
@@ -149,6 +150,17 @@ const char *nearest_existing(const char *path, struct arena *arena)
     while (!path_exists(part) && !text_is(part, ".") && !text_is(part, "/"))
         part = dirname(part);
     return part;
+}
+
+uint64_t free_bytes_at(const char *path)
+{
+    struct arena arena = { 0 };
+    struct statvfs system;
+    /* Object stores mounted through FUSE report no size at all. */
+    bool is_known = statvfs(nearest_existing(path, &arena), &system) == 0 && system.f_blocks;
+
+    arena_free(&arena);
+    return is_known ? (uint64_t)system.f_bavail * system.f_frsize : UINT64_MAX;
 }
 
 int make_folders(const char *path, struct error *err)

@@ -48,6 +48,9 @@ const char *without_closing_slashes(const char *path, struct arena *arena);
 /* `path` if it exists, or else the longest leading part of it that does. */
 const char *nearest_existing(const char *path, struct arena *arena);
 
+/* Where `path` is or would be; UINT64_MAX if the file system does not say. */
+uint64_t free_bytes_at(const char *path);
+
 /* Creates a folder and any missing parents, durably. */
 int make_folders(const char *path, struct error *err);
 

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 enum { ARENA_BLOCK_BYTES = 64 * 1024 };
 
@@ -32,6 +33,19 @@ void *must(void *pointer)
 void *allocate(size_t count, size_t size)
 {
     return must(calloc(MAX(count, 1), MAX(size, 1)));
+}
+
+float *allocate_floats(size_t count)
+{
+    enum { CACHE_LINE = 64 };
+    size_t size = round_up(MAX(count, 1) * sizeof(float), CACHE_LINE);
+
+    if (size < 16 * MIB)
+        return must(aligned_alloc(CACHE_LINE, size));
+    /* A matrix product strides across rows, which with small pages misses the TLB on each. */
+    float *values = must(aligned_alloc(2 * MIB, round_up(size, 2 * MIB)));
+    madvise(values, size - size % (2 * MIB), MADV_HUGEPAGE);
+    return values;
 }
 
 void *array_grow(void *items, size_t count, size_t *capacity, size_t size)

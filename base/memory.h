@@ -34,6 +34,9 @@ void *must(void *pointer) __attribute__((returns_nonnull));
 /* Zeroed; release with free(). */
 void *allocate(size_t count, size_t size) __attribute__((returns_nonnull));
 
+/* Not zeroed. Aligned, so that vector code splits a row the same way in every run. */
+float *allocate_floats(size_t count) __attribute__((returns_nonnull));
+
 /* A growing array, which starts zeroed. Release `items` with free(). Pushing moves the items. */
 #define ARRAY(type)             \
     struct {                    \

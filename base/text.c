@@ -1,6 +1,7 @@
 #include "base/text.h"
 
 #include <fnmatch.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -82,6 +83,14 @@ struct short_text duration_text(double seconds)
         snprintf(out.text, sizeof out.text, "%ld min %02ld s", whole / 60, whole % 60);
     else
         snprintf(out.text, sizeof out.text, "%ld h %02ld min", whole / 3600, whole / 60 % 60);
+    return out;
+}
+
+struct short_text hash_text(uint64_t hash)
+{
+    struct short_text out;
+
+    snprintf(out.text, sizeof out.text, "%016" PRIx64, hash);
     return out;
 }
 

@@ -31,6 +31,7 @@ struct short_text {
 
 struct short_text size_text(uint64_t bytes);
 struct short_text duration_text(double seconds);
+struct short_text hash_text(uint64_t hash); /* 16 hex digits */
 
 /* A stream that collects text. The struct must not move between the two calls. */
 struct text_stream {

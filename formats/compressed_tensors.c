@@ -47,28 +47,47 @@ static void describe_values(json_object *group, const char *key, enum scheme sch
 
     json_set_integer(values, "num_bits", 8);
     json_set_string(values, "type", scheme == SCHEME_FP8 ? "float" : "int");
-    json_set_flag(values, "symmetric", true);
+    json_set_flag(values, "symmetric", !text_is(strategy, "tensor"));
     json_set_string(values, "strategy", strategy);
     json_set_flag(values, "dynamic", text_is(strategy, "token"));
 }
 
-json_object *compressed_tensors_describe(json_object *config, enum scheme scheme)
+json_object *compressed_tensors_begin(json_object *config)
 {
     json_object *rules = json_set_object(config, "quantization_config");
 
     json_set_string(rules, "quant_method", "compressed-tensors");
-    json_set_string(rules, "format",
-                    scheme == SCHEME_FP8     ? "float-quantized"
-                    : scheme == SCHEME_W8A16 ? "pack-quantized"
-                                             : "int-quantized");
     json_set_string(rules, "quantization_status", "compressed");
+    json_set_object(rules, "config_groups");
+    return rules;
+}
 
-    json_object *group = json_set_object(json_set_object(rules, "config_groups"), "group_0");
-    json_object_array_add(json_set_array(group, "targets"), json_object_new_string("Linear"));
+json_object *compressed_tensors_add_group(json_object *rules, enum scheme scheme)
+{
+    json_object *groups = json_member(rules, "config_groups");
+    const char *format = scheme == SCHEME_FP8     ? "float-quantized"
+                         : scheme == SCHEME_W8A16 ? "pack-quantized"
+                                                  : "int-quantized";
+    const char *so_far = json_string(rules, "format");
+    char name[32];
+
+    snprintf(name, sizeof name, "group_%d", json_object_object_length(groups));
+    json_object *group = json_set_object(groups, name), *targets = json_set_array(group, "targets");
     describe_values(group, "weights", scheme, "channel");
     if (scheme == SCHEME_W8A16)
         json_object_object_add(group, "input_activations", NULL);
     else
-        describe_values(group, "input_activations", scheme, "token");
-    return json_set_array(rules, "ignore");
+        describe_values(group, "input_activations", scheme,
+                        scheme == SCHEME_W8A8_STATIC ? "tensor" : "token");
+
+    /* Older readers refuse a format inside a group, so groups have one only where they differ. */
+    if (so_far && !text_is(so_far, format)) {
+        for (struct lh_entry *at = json_members(groups); at; at = at->next)
+            if (!json_member(lh_entry_v(at), "format"))
+                json_set_string(lh_entry_v(at), "format",
+                                lh_entry_v(at) == group ? format : so_far);
+        format = "mixed-precision";
+    }
+    json_set_string(rules, "format", format);
+    return targets;
 }

@@ -6,5 +6,8 @@
 
 int compressed_tensors_read(struct dialect *dialect, struct error *err);
 
-/* Adds a quantization_config that gives every Linear `scheme`, and returns its empty `ignore`. */
-json_object *compressed_tensors_describe(json_object *config, enum scheme scheme);
+/* Adds a quantization_config with no groups yet, and returns it. */
+json_object *compressed_tensors_begin(json_object *config);
+
+/* Adds a group for a scheme, and returns its empty `targets`. */
+json_object *compressed_tensors_add_group(json_object *rules, enum scheme scheme);

@@ -22,7 +22,7 @@ int dialect_add_block(struct dialect *dialect, uint64_t rows, uint64_t cols, str
             return 0;
     if (dialect->block_count == MAX_BLOCK_SHAPES)
         return dialect_refuse(dialect, "so many block sizes", err);
-    dialect->blocks[dialect->block_count++] = (struct block){ rows, cols };
+    dialect->blocks[dialect->block_count++] = (struct scale_block){ rows, cols };
     return 0;
 }
 

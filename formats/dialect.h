@@ -7,7 +7,7 @@
 enum { MAX_BLOCK_SHAPES = 8 };
 
 /* How many rows and columns share a scale. */
-struct block {
+struct scale_block {
     uint64_t rows, cols;
 };
 
@@ -16,7 +16,7 @@ struct dialect {
     const char *path;   /* of the file that names it */
     json_object *rules; /* its quantization config; owned */
     bool has_int8;      /* whether I8 weights are quantized values */
-    struct block blocks[MAX_BLOCK_SHAPES];
+    struct scale_block blocks[MAX_BLOCK_SHAPES];
     size_t block_count;
 };
 

@@ -174,6 +174,14 @@ int64_t json_integer(json_object *object, const char *key, int64_t otherwise)
     return json_object_is_type(value, json_type_int) ? json_object_get_int64(value) : otherwise;
 }
 
+double json_number(json_object *object, const char *key, double otherwise)
+{
+    json_object *value = json_member(object, key);
+    bool is_number =
+        json_object_is_type(value, json_type_double) || json_object_is_type(value, json_type_int);
+    return is_number ? json_object_get_double(value) : otherwise;
+}
+
 bool json_flag(json_object *object, const char *key, bool otherwise)
 {
     json_object *value = json_member(object, key);

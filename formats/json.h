@@ -51,6 +51,7 @@ json_object *json_load(const char *path, struct error *err);
 json_object *json_member(json_object *object, const char *key);
 const char *json_string(json_object *object, const char *key);
 int64_t json_integer(json_object *object, const char *key, int64_t otherwise);
+double json_number(json_object *object, const char *key, double otherwise);
 bool json_flag(json_object *object, const char *key, bool otherwise);
 
 /* The text of a string that holds no NUL; NULL for anything else. */

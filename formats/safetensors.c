@@ -6,7 +6,6 @@
 #include <xxhash.h>
 
 #include "formats/download.h"
-#include "formats/json.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "Tensors are little-endian, and are used as they lie in the file."
@@ -19,6 +18,7 @@ struct header_reader {
     uint64_t data_start;
     struct arena *arena;
     stored_tensor_list *tensors;
+    struct header_summary *summary;
 };
 
 /* Zeros aside, so that no product of some of the dimensions overflows either. */
@@ -56,10 +56,19 @@ static const char *parse_entry(const struct header_reader *reader, json_object *
     return NULL;
 }
 
-static int skip_member(struct json_cursor *cursor, const char *key, void *context)
+static int read_metadata(struct json_cursor *cursor, const char *key, void *context)
 {
-    (void)key, (void)context;
-    return json_skip(cursor);
+    struct header_summary *summary = context;
+    json_object *value;
+
+    if (!starts_with(key, OWN_METADATA) || json_peek(cursor) != '"')
+        return json_skip(cursor);
+    if (json_take(cursor, MAX_ENTRY_BYTES, &value))
+        return -1;
+    if (!summary->metadata)
+        summary->metadata = must(json_object_new_object());
+    json_object_object_add(summary->metadata, key, value);
+    return 0;
 }
 
 static int read_entry(struct json_cursor *cursor, const char *key, void *context)
@@ -69,7 +78,7 @@ static int read_entry(struct json_cursor *cursor, const char *key, void *context
     json_object *entry;
 
     if (text_is(key, "__metadata__"))
-        return json_peek(cursor) == '{' ? json_walk_object(cursor, skip_member, NULL)
+        return json_peek(cursor) == '{' ? json_walk_object(cursor, read_metadata, reader->summary)
                                         : json_skip(cursor);
     if (json_take(cursor, MAX_ENTRY_BYTES, &entry))
         return -1;
@@ -153,18 +162,18 @@ static int read_length(const struct input_file *file, uint64_t *length, struct e
 }
 
 int safetensors_read(const struct input_file *file, struct arena *arena,
-                     stored_tensor_list *tensors, uint64_t *hash, struct error *err)
+                     stored_tensor_list *tensors, struct header_summary *summary, struct error *err)
 {
     size_t first = tensors->count;
     uint64_t length;
 
     if (read_length(file, &length, err))
         return -1;
-    struct header_reader reader = { file, LENGTH_BYTES + length, arena, tensors };
+    struct header_reader reader = { file, LENGTH_BYTES + length, arena, tensors, summary };
     char *text = allocate(length + 1, 1);
     bool failed = input_read(file, LENGTH_BYTES, text, length, err) ||
                   json_visit_text(file->path, text, length, read_entries, &reader, err);
-    *hash = XXH3_64bits(text, length);
+    summary->hash = XXH3_64bits(text, length);
     free(text);
     if (failed)
         return -1;
@@ -173,12 +182,16 @@ int safetensors_read(const struct input_file *file, struct arena *arena,
     return check_tiling(&reader, first, err);
 }
 
-void header_begin(struct header_writer *writer)
+void header_begin(struct header_writer *writer, json_object *metadata)
 {
+    FILE *out = text_stream_open(&writer->stream);
+
     writer->data_size = 0;
     /* Blanks keep the place of the length. Older transformers demands the format. */
-    fprintf(text_stream_open(&writer->stream), "%*s{\"__metadata__\":{\"format\":\"pt\"}",
-            LENGTH_BYTES, "");
+    fprintf(out, "%*s{\"__metadata__\":{\"format\":\"pt\"", LENGTH_BYTES, "");
+    for (struct lh_entry *at = json_members(metadata); at; at = at->next)
+        fprintf(out, ",\"%s\":%s", (const char *)lh_entry_k(at), json_compact(lh_entry_v(at)));
+    fputc('}', out);
 }
 
 void header_add(struct header_writer *writer, const char *name, enum dtype dtype,

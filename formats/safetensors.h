@@ -3,6 +3,7 @@
 
 #include "base/file.h"
 #include "formats/dtype.h"
+#include "formats/json.h"
 
 #define SAFETENSORS_MAX_HEADER 100000000 /* the format's own limit */
 
@@ -17,10 +18,19 @@ struct stored_tensor {
 
 typedef ARRAY(struct stored_tensor) stored_tensor_list;
 
+/* Metadata keys that start so are ours; others are not kept. */
+#define OWN_METADATA "requant_"
+
+struct header_summary {
+    uint64_t hash;
+    json_object *metadata; /* NULL if none of it is ours; the caller releases it */
+};
+
 /* Checks the header against the file and appends its entries, in file order, to `tensors`.
- * Names and shapes go in `arena`; `hash` gets a checksum of the header. */
+ * Names and shapes go in `arena`. */
 int safetensors_read(const struct input_file *file, struct arena *arena,
-                     stored_tensor_list *tensors, uint64_t *hash, struct error *err);
+                     stored_tensor_list *tensors, struct header_summary *summary,
+                     struct error *err);
 
 /* Builds a header for tensors that are added in the order of their data. */
 struct header_writer {
@@ -28,7 +38,8 @@ struct header_writer {
     uint64_t data_size;
 };
 
-void header_begin(struct header_writer *writer);
+/* `metadata`, an object of strings, may be NULL. */
+void header_begin(struct header_writer *writer, json_object *metadata);
 void header_add(struct header_writer *writer, const char *name, enum dtype dtype,
                 struct shape shape);
 

@@ -4,10 +4,10 @@
 
 #include <inttypes.h>
 
-static const struct block usual_block = { 128, 128 }, microscaling_block = { 1, 32 };
+static const struct scale_block usual_block = { 128, 128 }, microscaling_block = { 1, 32 };
 
 static struct scale_grid grid_of(const struct tensor *tensor, uint64_t slab_rows,
-                                 struct block block)
+                                 struct scale_block block)
 {
     return (struct scale_grid){ slab_rows,
                                 { MIN(block.rows, slab_rows), MIN(block.cols, tensor->cols) },
@@ -53,7 +53,7 @@ static int fit_declared(struct tensor *tensor, const struct dialect *dialect)
     return found;
 }
 
-static bool try_grid(struct tensor *tensor, struct block block)
+static bool try_grid(struct tensor *tensor, struct scale_block block)
 {
     tensor->grid = grid_of(tensor, slab_rows_of(tensor), block);
     return fits(tensor, tensor->grid);
@@ -64,10 +64,11 @@ static bool fit_undeclared(struct tensor *tensor, const struct dialect *dialect)
 {
     const struct stored_tensor *scale = tensor->scale;
     uint64_t slab_rows = slab_rows_of(tensor);
-    struct block row = { 1, tensor->cols }, slab = { slab_rows, tensor->cols };
+    struct scale_block row = { 1, tensor->cols }, slab = { slab_rows, tensor->cols };
 
     if (scale->shape.rank <= 1 && shape_elements(scale->shape) == 1) {
-        tensor->grid = grid_of(tensor, tensor->rows, (struct block){ tensor->rows, tensor->cols });
+        tensor->grid =
+            grid_of(tensor, tensor->rows, (struct scale_block){ tensor->rows, tensor->cols });
         return true;
     }
     if (try_grid(tensor, row) || scale_ends_in(tensor, 1, &slab_rows))
@@ -95,7 +96,7 @@ int scale_grid_fit(struct tensor *tensor, const struct dialect *dialect, struct 
     if (declared || fit_undeclared(tensor, dialect))
         return 0;
 
-    struct block block = dialect->block_count ? dialect->blocks[0] : usual_block;
+    struct scale_block block = dialect->block_count ? dialect->blocks[0] : usual_block;
     struct scale_grid wanted = grid_of(tensor, slab_rows_of(tensor), block);
     return refuse(err,
                   "%s: scale %s has shape %s, but its weight %s needs one scale, one per row, or "

@@ -153,7 +153,7 @@ static int open_shard(struct shard_set *set, const char *name, const char *path,
     shard->name = arena_printf(&set->arena, "%s", name);
     if (input_open(&shard->file, path, err))
         return -1;
-    return safetensors_read(&shard->file, &set->arena, &set->tensors, &shard->header_hash, err);
+    return safetensors_read(&shard->file, &set->arena, &set->tensors, &shard->header, err);
 }
 
 static int name_tensors(struct shard_set *set, const char *path, struct error *err)
@@ -233,8 +233,10 @@ int shards_open_file(struct shard_set *set, const char *path, struct error *err)
 
 void shards_close(struct shard_set *set)
 {
-    for (size_t i = 0; i < set->count; i++)
+    for (size_t i = 0; i < set->count; i++) {
         input_close(&set->shards[i].file);
+        json_object_put(set->shards[i].header.metadata);
+    }
     free(set->tensors.items);
     table_free(&set->by_name);
     arena_free(&set->arena);

@@ -11,7 +11,7 @@ enum { MAX_SHARDS = 10000, MAX_TENSORS = 2000000 };
 struct shard {
     const char *name; /* relative to the folder */
     struct input_file file;
-    uint64_t header_hash;
+    struct header_summary header;
 };
 
 /* Starts zeroed. */

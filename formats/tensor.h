@@ -8,7 +8,7 @@
  * and a grid of blocks tiles each slab; those at the edges may be short. */
 struct scale_grid {
     uint64_t slab_rows;
-    struct block block;
+    struct scale_block block;
     uint64_t rows, cols; /* scales per slab */
 };
 

@@ -23,3 +23,22 @@ quant = declare_dependency(
   include_directories: top,
   dependencies: cc.find_library('m'),
 )
+
+if not get_option('kernels_only')
+  math_needs = [quant, dependency('openmp'), dependency('openblas', include_type: 'system')]
+  calibration_math = declare_dependency(
+    link_with: static_library(
+      'calibration_math',
+      'channels.c',
+      'layer_math.c',
+      'matrix.c',
+      'rope.c',
+      'rounding.c',
+      'smoothing.c',
+      # Neither changes a result: we read no errno and no exception flags. Loops then vectorise.
+      c_args: ['-fno-math-errno', '-fno-trapping-math'],
+      dependencies: math_needs,
+    ),
+    dependencies: math_needs,
+  )
+endif

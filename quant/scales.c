@@ -26,3 +26,13 @@ float symmetric_scale(float max_magnitude, float largest, enum precision precisi
      * subnormals are coarser, and rounding one of them down could clip by any amount. */
     return scale * (1 + 0x1p-8f) < exact ? rounded(exact, precision, 1) : scale;
 }
+
+float asymmetric_scale(float low, float high, enum precision precision)
+{
+    return symmetric_scale(high - low, 255, precision);
+}
+
+float zero_point_for(float low, float scale)
+{
+    return fminf(rintf(-low / scale), 255) - 128;
+}

@@ -10,3 +10,9 @@ enum precision { PRECISION_BF16, PRECISION_F16 };
 /* A finite, positive scale that takes `max_magnitude` to the code `largest`. For FP16, the
  * quotient of the two must be in range. */
 float symmetric_scale(float max_magnitude, float largest, enum precision precision);
+
+/* The same for activations from `low` to `high`, a range that holds 0, over all 256 codes. */
+float asymmetric_scale(float low, float high, enum precision precision);
+
+/* The code of 0 that puts `low` at -128. */
+float zero_point_for(float low, float scale);

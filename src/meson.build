@@ -1,18 +1,39 @@
 subdir('text')
 
-job_needs = [formats, quant, dependency('openmp'), dependency('libpcre2-8')]
+job_needs = [formats, calibration_math, dependency('libpcre2-8')]
 job = declare_dependency(
   link_with: static_library(
     'job',
+    'calibrate/calibrate.c',
+    'calibrate/fingerprint.c',
+    'calibrate/search.c',
+    'calibrate/statistics.c',
+    'calibrate/tally.c',
+    'eval/evaluate.c',
+    'job/calibrate_model.c',
+    'job/calibration_step.c',
+    'job/evaluate_models.c',
+    'job/evidence.c',
     'job/resources.c',
     'job/write_model.c',
+    'model/architecture.c',
+    'model/attention.c',
+    'model/forward.c',
+    'model/linear.c',
+    'model/mlp.c',
+    'model/model.c',
+    'model/states.c',
+    'model/team.c',
+    'plan/folds.c',
     'plan/format.c',
     'plan/format_compressed_tensors.c',
     'plan/layout.c',
-    'plan/pattern.c',
+    'plan/name_patterns.c',
     'plan/plan.c',
     'plan/schemes.c',
+    'source/activations.c',
     'source/layers.c',
+    'source/pattern.c',
     'source/reader.c',
     'source/roles.c',
     'stream/destination.c',
@@ -30,6 +51,8 @@ job = declare_dependency(
 
 cli_sources = files(
   'cli/arguments.c',
+  'cli/command_calibrate.c',
+  'cli/command_eval.c',
   'cli/command_write.c',
   'cli/console.c',
   'cli/main.c',

@@ -2,17 +2,21 @@
  * make ambiguous. */
 #include "src/cli/arguments.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "src/cli/values.h"
 #include "src/plan/format.h"
 
-enum { MAX_THREADS = 4096 };
+enum { MAX_THREADS = 4096, CALIBRATION_SAMPLES = 32, EVALUATION_SAMPLES = 8, SAMPLE_TOKENS = 512 };
 
 enum {
     CONVERT = 1 << COMMAND_CONVERT,
     QUANTIZE = 1 << COMMAND_QUANTIZE,
+    CALIBRATE = 1 << COMMAND_CALIBRATE,
+    EVAL = 1 << COMMAND_EVAL,
+    CALIBRATORS = QUANTIZE | CALIBRATE,
     WRITERS = CONVERT | QUANTIZE,
     EVERY = (1 << COMMAND_COUNT) - 1,
 };
@@ -48,8 +52,10 @@ static int set_scheme(struct arguments *out, struct given in)
 
 static int set_method(struct arguments *out, struct given in)
 {
-    (void)out;
-    return parse_name(in.flag, in.value, (const char *[]){ "rtn" }, 1, in.err);
+    int found = parse_name(in.flag, in.value, method_names, METHOD_COUNT, in.err);
+
+    out->write.options.method = MAX(found, 0);
+    return found < 0 ? -1 : 0;
 }
 
 static int set_format(struct arguments *out, struct given in)
@@ -70,6 +76,58 @@ static int add_skip(struct arguments *out, struct given in)
     return 0;
 }
 
+static int add_layer(struct arguments *out, struct given in)
+{
+    const char *equals = strrchr(in.value, '=');
+
+    if (!equals)
+        return refuse(in.err, "%s: '%s' is not PATTERN=SCHEME, such as '*.down_proj=w8a8'", in.flag,
+                      in.value);
+    int found = parse_name(in.flag, equals + 1, scheme_names, SCHEME_COUNT, in.err);
+    array_push(&out->write.options.choices,
+               (struct choice){ in.flag, arena_copy(&out->arena, in.value, equals - in.value),
+                                MAX(found, 0) });
+    return found < 0 ? -1 : 0;
+}
+
+static struct text_request *text_of(struct arguments *out)
+{
+    out->write.evidence.has_text_flags = true;
+    return &out->write.evidence.text;
+}
+
+static int set_text(struct arguments *out, struct given in)
+{
+    text_of(out)->path = in.value;
+    return 0;
+}
+
+static int set_samples(struct arguments *out, struct given in)
+{
+    return parse_count(in.flag, in.value, 1, MAX_SAMPLES, &text_of(out)->count, in.err);
+}
+
+static int set_sample_length(struct arguments *out, struct given in)
+{
+    return parse_count(in.flag, in.value, 2, MAX_SAMPLE_TOKENS, &text_of(out)->length, in.err);
+}
+
+static int set_statistics(struct arguments *out, struct given in)
+{
+    out->write.evidence.statistics_path = in.value;
+    return 0;
+}
+
+static int set_max_kl(struct arguments *out, struct given in)
+{
+    char *end;
+
+    out->max_kl = strtod(in.value, &end);
+    if (*end || !isfinite(out->max_kl) || out->max_kl < 0)
+        return refuse(in.err, "%s: '%s' is not a number of nats, such as 0.02", in.flag, in.value);
+    return 0;
+}
+
 static int set_max_shard_size(struct arguments *out, struct given in)
 {
     return parse_size(in.flag, in.value, &out->write.options.max_shard_size, in.err);
@@ -77,7 +135,7 @@ static int set_max_shard_size(struct arguments *out, struct given in)
 
 static int set_threads(struct arguments *out, struct given in)
 {
-    return parse_count(in.flag, in.value, MAX_THREADS, &out->threads, in.err);
+    return parse_count(in.flag, in.value, 1, MAX_THREADS, &out->threads, in.err);
 }
 
 static int set_max_memory(struct arguments *out, struct given in)
@@ -97,14 +155,29 @@ static const struct flag {
 } flags[] = {
     { "--scheme", QUANTIZE, "NAME",
       "w8a8 (default): INT8 weights, INT8 activations scaled per token\n"
+      "w8a8-static: calibrated activation scales, where they are safe\n"
       "w8a16: INT8 weights, 16-bit activations\n"
       "fp8: FP8 weights and activations",
       .set = set_scheme },
-    { "--method", QUANTIZE, "NAME", "rtn: round to nearest", .set = set_method },
+    { "--method", QUANTIZE, "NAME",
+      "smooth: calibrate and smooth (default, if the model can be run)\nrtn: only round to nearest",
+      .set = set_method },
     { "--format", QUANTIZE, "NAME", "compressed-tensors", .set = set_format },
     { "--skip", QUANTIZE, "PATTERN",
       "keep these modules float: a glob for whole names, or a regex\nafter 're:'; may be repeated",
       .set = add_skip },
+    { "--layer", QUANTIZE, "PATTERN=SCHEME",
+      "give these modules another scheme, or float; the last wins", .set = add_layer },
+    { "--calib", CALIBRATORS, "FILE",
+      "plain text, .jsonl or .json, or their .zst (default: built-in text)", .set = set_text },
+    { "--text", EVAL, "FILE", "plain text, .jsonl or .json, or their .zst (default: built-in text)",
+      .set = set_text },
+    { "--samples", CALIBRATORS, "N", "the most samples to use (default: 32)", .set = set_samples },
+    { "--samples", EVAL, "N", "the most samples to use (default: 8)", .set = set_samples },
+    { "--seq-len", CALIBRATORS | EVAL, "N", "the most tokens in a sample (default: 512)",
+      .set = set_sample_length },
+    { "--stats", QUANTIZE, "FILE", "use the result of `requant calibrate`", .set = set_statistics },
+    { "--max-kl", EVAL, "X", "fail if a model's KL from the first is over X", .set = set_max_kl },
     { "--dtype", CONVERT, "NAME",
       "bf16, fp16 or fp32 (default: the source's 16-bit dtype, or bf16)", .set = set_dtype },
     { "--dtype", QUANTIZE, "NAME",
@@ -112,7 +185,8 @@ static const struct flag {
       .set = set_dtype },
     { "--max-shard-size", WRITERS, "SIZE",
       "cut shards anew (default: one for each of the source's)", .set = set_max_shard_size },
-    { "--dry-run", WRITERS, NULL, "check and plan, but write nothing", SWITCH(write.is_dry_run) },
+    { "--dry-run", WRITERS | CALIBRATE, NULL, "check and plan, but write nothing",
+      SWITCH(write.is_dry_run) },
     { "--force", WRITERS, NULL, "replace the model that DST holds", SWITCH(write.force) },
     { "--threads", EVERY, "N", "default: all the cores that we may use", .set = set_threads },
     { "--max-memory", EVERY, "SIZE", "a hard cap, such as 512M or 4G (default: half of the memory)",
@@ -161,7 +235,10 @@ int arguments_parse(struct arguments *arguments, enum command_id command, char *
 {
     bool flags_ended = false;
 
-    *arguments = (struct arguments){ .command = command };
+    *arguments = (struct arguments){ .command = command, .max_kl = INFINITY };
+    arguments->write.evidence.text = (struct text_request){
+        NULL, command == COMMAND_EVAL ? EVALUATION_SAMPLES : CALIBRATION_SAMPLES, SAMPLE_TOKENS
+    };
     arguments->write.options.format = output_formats[0];
     arguments->write.options.scheme = command == COMMAND_QUANTIZE ? SCHEME_W8A8 : SCHEME_FLOAT;
     for (int taken; *words; words += taken) {
@@ -183,6 +260,7 @@ int arguments_parse(struct arguments *arguments, enum command_id command, char *
 void arguments_free(struct arguments *arguments)
 {
     free(arguments->operands.items);
+    arena_free(&arguments->arena);
     free(arguments->write.options.choices.items);
 }
 

@@ -3,14 +3,22 @@
 
 #include "src/job/write_model.h"
 
-enum command_id { COMMAND_CONVERT, COMMAND_QUANTIZE, COMMAND_COUNT };
+enum command_id {
+    COMMAND_CONVERT,
+    COMMAND_QUANTIZE,
+    COMMAND_CALIBRATE,
+    COMMAND_EVAL,
+    COMMAND_COUNT
+};
 
 struct arguments {
+    struct arena arena;
     enum command_id command;
     ARRAY(const char *) operands;
     bool wants_help, wants_json, is_quiet;
     unsigned threads;    /* 0: the default */
     uint64_t max_memory; /* likewise */
+    double max_kl;       /* infinite if there is no gate */
     struct write_request write;
 };
 

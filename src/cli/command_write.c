@@ -17,7 +17,8 @@ static void print_json(const struct write_request *request, const struct write_r
     json_set_integer(out, "shards", (int64_t)result->shards);
     json_set_integer(out, "parameters", (int64_t)result->parameters);
     json_set_integer(out, "threads", result->workers);
-    json_set_integer(out, "memory_bytes", (int64_t)result->memory_bytes);
+    json_set_integer(out, "memory_bytes",
+                     (int64_t)MAX(result->memory_bytes, result->calibration.memory_bytes));
     json_set_number(out, "seconds", result->seconds);
 
     json_object *layers = json_set_object(out, "layers");
@@ -25,8 +26,11 @@ static void print_json(const struct write_request *request, const struct write_r
         if (result->by_scheme[scheme].layers)
             json_set_integer(layers, scheme_names[scheme],
                              (int64_t)result->by_scheme[scheme].layers);
-    puts(json_compact(out));
-    json_object_put(out);
+    if (result->method)
+        json_set_string(out, "method", method_names[result->method]);
+    if (result->calibration.tokens)
+        describe_calibration(json_set_object(out, "calibration"), &result->calibration);
+    print_result(out);
 }
 
 static void print_layers(const struct write_result *result)
@@ -49,25 +53,41 @@ static void print_layers(const struct write_result *result)
     }
 }
 
-static void print_summary(const struct write_request *request, const struct write_result *result)
+void print_headline(const char *path, bool was_finished, bool is_dry_run)
 {
     print_lines(stdout,
-                !result->pending_bytes ? "Already finished: "
-                : request->is_dry_run  ? "Dry run; would write "
-                                       : "Wrote ",
-                request->destination);
+                was_finished ? "Already finished: "
+                : is_dry_run ? "Dry run; would write "
+                             : "Wrote ",
+                path);
+}
+
+static void print_summary(const struct write_request *request, const struct write_result *result)
+{
+    double writing_seconds = result->seconds - result->calibration.seconds;
+
+    print_headline(request->destination, !result->pending_bytes, request->is_dry_run);
     printf("  %-12s %s, from %s\n", "size", size_text(result->output_bytes).text,
            size_text(result->input_bytes).text);
     printf("  %-12s tensors: %" PRIu64 ", shards: %" PRIu64 ", copied files: %" PRIu64 "\n",
            "contents", result->tensors, result->shards, result->side_files);
     printf("  %-12s %s\n", "dtype", torch_dtype_name(result->dtype));
+    if (result->method)
+        printf("  %-12s %s\n", "method", method_names[result->method]);
+    if (result->calibration.tokens)
+        print_calibration(&result->calibration, result->is_upper_bound);
     print_layers(result);
+    if (result->demoted.count)
+        print_lines(stdout, "  not static   ", result->demoted.text);
+    if (result->is_upper_bound && result->by_scheme[SCHEME_W8A8_STATIC].layers)
+        puts("               calibration will show which of these cannot be static");
     if (request->is_dry_run)
         printf("  %-12s at most %s, with --threads %u\n", "memory",
-               size_text(result->memory_bytes).text, result->workers);
+               size_text(MAX(result->memory_bytes, result->calibration.memory_bytes)).text,
+               result->workers);
     else if (result->pending_bytes)
-        printf("  %-12s %s, %s/s\n", "time", duration_text(result->seconds).text,
-               size_text((uint64_t)((double)result->pending_bytes / result->seconds)).text);
+        printf("  %-12s %s, writing %s/s\n", "time", duration_text(result->seconds).text,
+               size_text((uint64_t)((double)result->pending_bytes / writing_seconds)).text);
 }
 
 int command_write(const struct invocation *invocation, struct error *err)

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "base/host.h"
 #include "base/text.h"
@@ -26,6 +27,12 @@ void print_lines(FILE *out, const char *prefix, const char *text)
     fputc('\n', out);
 }
 
+void print_result(json_object *result)
+{
+    puts(json_compact(result));
+    json_object_put(result);
+}
+
 void console_clear(struct console *console)
 {
     if (console->shows_bar)
@@ -40,11 +47,23 @@ void console_error(struct console *console, const struct error *err)
     print_lines(stderr, "requant: error: ", err->message);
 }
 
+/* A job that plans before calibration and again after it has the same things to say. */
+static bool is_repeat(struct console *console, const char *text)
+{
+    uint64_t hash = XXH3_64bits(text, strlen(text));
+
+    for (size_t i = 0; i < COUNT_OF(console->said); i++)
+        if (console->said[i] == hash)
+            return true;
+    console->said[console->said_count++ % COUNT_OF(console->said)] = hash;
+    return false;
+}
+
 static void show_message(struct reporter *reporter, enum report_level level, const char *text)
 {
     struct console *console = (struct console *)reporter;
 
-    if (console->is_quiet && level == REPORT_NOTE)
+    if ((console->is_quiet && level == REPORT_NOTE) || is_repeat(console, text))
         return;
     console_clear(console);
     print_lines(stderr, level == REPORT_NOTE ? "requant: note: " : "requant: warning: ", text);

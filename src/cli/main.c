@@ -1,3 +1,4 @@
+#include <malloc.h>
 #include <omp.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -35,6 +36,24 @@ static const struct command {
                            "  requant quantize QwQ-32B out --skip '*.down_proj' --skip "
                            "'re:.*layers\\.[0-2]\\..*'\n",
                            2, 2, command_write },
+    [COMMAND_CALIBRATE] = { "calibrate", "SRC STATS",
+                            "Run a model on text, and save what quantizing needs",
+                            "STATS is a safetensors file. `quantize --stats` uses it for any "
+                            "scheme, format or dtype.\n\n"
+                            "Examples:\n"
+                            "  requant calibrate QwQ-32B qwq.stats\n"
+                            "  requant calibrate QwQ-32B qwq.stats --calib prompts.jsonl --samples "
+                            "64 --dry-run\n",
+                            2, 2, command_calibrate },
+    [COMMAND_EVAL] = { "eval", "SRC [OTHER]...",
+                       "Measure perplexity, and how far other folders are from SRC",
+                       "Quantized arithmetic is simulated from the stored tensors. The tokenizer "
+                       "is SRC's.\n\n"
+                       "Examples:\n"
+                       "  requant eval QwQ-32B QwQ-32B-w8a8\n"
+                       "  requant eval QwQ-32B ours theirs --text wiki.txt --samples 16 --max-kl "
+                       "0.02\n",
+                       1, SIZE_MAX, command_eval },
 };
 
 static void print_overview(FILE *out)
@@ -73,6 +92,7 @@ static void prepare_process(void)
     struct rlimit files;
 
     on_out_of_memory(exit_for_memory);
+    mallopt(M_MMAP_THRESHOLD, MIB); /* large buffers go back to the system when freed */
     setvbuf(stderr, NULL, _IOLBF, 0);
     signal(SIGXFSZ, SIG_IGN); /* a write then fails with EFBIG, which we report */
     if (getrlimit(RLIMIT_NOFILE, &files) == 0) { /* every shard stays open */

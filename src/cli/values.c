@@ -35,14 +35,14 @@ int parse_size(const char *flag, const char *text, uint64_t *size, struct error 
     return 0;
 }
 
-int parse_count(const char *flag, const char *text, unsigned most, unsigned *count,
+int parse_count(const char *flag, const char *text, unsigned least, unsigned most, unsigned *count,
                 struct error *err)
 {
     char *end;
     unsigned long number = strtoul(text, &end, 10);
 
-    if (!isdigit((unsigned char)*text) || *end || number < 1 || number > most)
-        return refuse(err, "%s: '%s' is not a whole number from 1 to %u", flag, text, most);
+    if (!isdigit((unsigned char)*text) || *end || number < least || number > most)
+        return refuse(err, "%s: '%s' is not a whole number from %u to %u", flag, text, least, most);
     *count = (unsigned)number;
     return 0;
 }

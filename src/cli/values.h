@@ -8,8 +8,7 @@
 /* 512M, 4G, 1.5TiB (powers of 1024), 5GB (of 1000), or bytes. */
 int parse_size(const char *flag, const char *text, uint64_t *size, struct error *err);
 
-/* From 1 to `most`. */
-int parse_count(const char *flag, const char *text, unsigned most, unsigned *count,
+int parse_count(const char *flag, const char *text, unsigned least, unsigned most, unsigned *count,
                 struct error *err);
 
 /* The index of `text`, in any case, among `names`, of which some may be NULL; or -1. */

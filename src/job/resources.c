@@ -11,6 +11,17 @@
 /* What the process holds varies a little between runs; the least that we name must do next time. */
 #define JITTER_BYTES MIB
 
+bool add_if_it_fits(const struct resources *resources, struct memory_need *need, uint64_t bytes)
+{
+    uint64_t workers = MIN(resources->threads, need->most_workers);
+    bool fits = host_peak_memory() + UNTOUCHED_BYTES + JITTER_BYTES + need->fixed +
+                    workers * need->per_worker + bytes <=
+                resources->max_memory;
+
+    need->fixed += fits ? bytes : 0;
+    return fits;
+}
+
 unsigned workers_within(const struct resources *resources, struct memory_need need, uint64_t *peak,
                         struct error *err)
 {
@@ -24,10 +35,21 @@ unsigned workers_within(const struct resources *resources, struct memory_need ne
                   divide_up(fixed + need.per_worker + JITTER_BYTES, MIB));
         return 0;
     }
-    unsigned workers = MIN(resources->threads, (resources->max_memory - fixed) / need.per_worker);
-    if (workers < resources->threads)
+    unsigned wanted = MIN(resources->threads, need.most_workers);
+    unsigned workers = MIN(wanted, (resources->max_memory - fixed) / need.per_worker);
+    if (workers < wanted)
         report_note(resources->reporter, "using %u of %u threads, to stay under %s of memory",
                     workers, resources->threads, size_text(resources->max_memory).text);
     *peak = fixed + workers * need.per_worker;
     return workers;
+}
+
+int check_space(const char *path, uint64_t needed, uint64_t free_bytes, struct error *err)
+{
+    if (needed <= free_bytes)
+        return 0;
+    return fail(err,
+                "%s: not enough space: needs %s (%" PRIu64 " bytes), and %s (%" PRIu64
+                " bytes) are free; free some space, or choose another disk",
+                path, size_text(needed).text, needed, size_text(free_bytes).text, free_bytes);
 }

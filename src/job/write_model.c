@@ -1,6 +1,7 @@
 #include "src/job/write_model.h"
 
 #include <inttypes.h>
+#include <limits.h>
 #include <sys/resource.h>
 
 #include "base/host.h"
@@ -15,6 +16,8 @@ struct job {
     struct write_result *result;
     struct checkpoint *source;
     struct side_files side;
+    struct plan_options options;
+    struct evidence evidence;
     struct plan *plan;
     json_object *identity;
     struct destination destination;
@@ -48,7 +51,10 @@ static void describe_plan(const struct job *job)
     const struct plan *plan = job->plan;
     struct write_result *result = job->result;
 
+    *result =
+        (struct write_result){ .workers = result->workers, .memory_bytes = result->memory_bytes };
     result->dtype = plan->dtype;
+    result->method = job->options.method;
     result->input_bytes = checkpoint_bytes(job->source);
     result->output_bytes = plan->tensor_bytes;
     result->disk_bytes = plan_bytes(plan);
@@ -59,10 +65,39 @@ static void describe_plan(const struct job *job)
         result->parameters += shape_elements(job->source->tensors.items[i].shape);
     for (size_t i = 0; i < plan->layers.all.count; i++) {
         const struct layer *layer = &plan->layers.all.items[i];
-        add_to_tally(&result->by_scheme[plan->schemes[i]], layer);
-        if (plan->schemes[i] == SCHEME_FLOAT)
+        add_to_tally(&result->by_scheme[plan->decisions[i].scheme], layer);
+        if (plan->decisions[i].scheme == SCHEME_FLOAT)
             add_to_tally(&result->float_by_role[layer->role], layer);
+        if (plan->decisions[i].is_demoted)
+            name_list_add(&result->demoted, layer->name);
     }
+}
+
+static bool awaits_calibration(const struct job *job)
+{
+    return job->evidence.is_own && !job->evidence.statistics;
+}
+
+static int make_plan(struct job *job, struct error *err)
+{
+    struct plan_inputs inputs = { job->source, &job->side, &job->options,
+                                  job->evidence.statistics };
+
+    plan_free(job->plan);
+    job->plan = plan_make(&inputs, job->resources->reporter, err);
+    if (!job->plan)
+        return -1;
+    describe_plan(job);
+    return 0;
+}
+
+/* Takes up the statistics in the run folder, and plans again with them. */
+static int use_own_statistics(struct job *job, struct error *err)
+{
+    if (evidence_load(&job->evidence, destination_run_path(&job->destination, STATISTICS_NAME),
+                      err))
+        return -1;
+    return make_plan(job, err);
 }
 
 /* Returns how many files are still to be written. */
@@ -82,7 +117,7 @@ static size_t find_pending(struct job *job)
 
 static int check_room(struct job *job, struct error *err)
 {
-    uint64_t needed = 0, free_bytes = destination_free_bytes(&job->destination);
+    uint64_t needed = awaits_calibration(job) ? job->evidence.step.report.disk_bytes : 0;
     struct rlimit limit = { RLIM_INFINITY, RLIM_INFINITY };
 
     getrlimit(RLIMIT_FSIZE, &limit);
@@ -100,37 +135,43 @@ static int check_room(struct job *job, struct error *err)
         /* Whole blocks, and its share of the receipts and the manifest. */
         needed += round_up(size, 4 * KIB) + 8 * KIB + 64 * window_count(size);
     }
-    if (needed > free_bytes)
-        return fail(err,
-                    "%s: not enough space: needs %s (%" PRIu64 " bytes), and %s (%" PRIu64
-                    " bytes) are free; free some space, or choose another disk",
-                    job->destination.path, size_text(needed).text, needed,
-                    size_text(free_bytes).text, free_bytes);
-    return 0;
+    return check_space(job->destination.path, needed, destination_free_bytes(&job->destination),
+                       err);
 }
 
-/* Everything that can be refused without reading a tensor or writing a byte. */
+static int check_memory(struct job *job, struct error *err)
+{
+    struct memory_need need = { executor_fixed_bytes(job->plan), executor_worker_bytes(job->plan),
+                                UINT_MAX };
+
+    /* What calibration leaves behind: BLAS's buffers, and a second plan in the first one's heap. */
+    if (awaits_calibration(job))
+        need.fixed += job->evidence.step.calibration.workers * team_worker_bytes(0) +
+                      job->plan->tensor_count * KIB;
+    job->result->workers = workers_within(job->resources, need, &job->result->memory_bytes, err);
+    return job->result->workers ? 0 : -1;
+}
+
+/* Everything that can be refused without long work, and without writing a byte. */
 static int prepare(struct job *job, struct error *err)
 {
     const struct write_request *request = job->request;
 
     if (open_source(job, err) ||
-        check_no_overlap(request->destination, job->source, &job->side, err))
+        check_no_overlap(request->destination, job->source, &job->side, err) ||
+        evidence_gather(&job->evidence, job->source, &job->options, &request->evidence,
+                        job->resources, err) ||
+        make_plan(job, err))
         return -1;
-    job->plan =
-        plan_make(job->source, &job->side, &request->options, job->resources->reporter, err);
-    if (!job->plan)
-        return -1;
-    describe_plan(job);
-    job->identity = identity_make(job->plan, &job->side);
+    job->identity = identity_make(job->plan, &job->side, evidence_hash(&job->evidence));
     if (destination_open(&job->destination, request->destination, job->identity, request->force,
-                         err))
+                         job->evidence.is_own, err))
+        return -1;
+    if (job->evidence.is_own && job->destination.state == DESTINATION_OURS &&
+        use_own_statistics(job, err))
         return -1;
     find_pending(job);
-
-    struct memory_need need = { executor_fixed_bytes(job->plan), executor_worker_bytes(job->plan) };
-    job->result->workers = workers_within(job->resources, need, &job->result->memory_bytes, err);
-    if (!job->result->workers)
+    if (check_memory(job, err))
         return -1;
 
     struct error shortage = { 0 };
@@ -156,8 +197,6 @@ static int write_files(struct job *job, struct error *err)
     const struct write_result *result = job->result;
     struct reporter *reporter = job->resources->reporter;
 
-    if (destination_claim(&job->destination, err))
-        return -1;
     if (!find_pending(job))
         return 0;
     if (result->pending_bytes < result->disk_bytes)
@@ -169,29 +208,54 @@ static int write_files(struct job *job, struct error *err)
 
     struct execution execution = { job->plan, job->deliveries, &job->resources->kernels,
                                    result->workers, reporter };
-    if (executor_run(&execution, err)) {
-        if (err->blame == BLAME_INPUT || source_has_changed(job))
-            destination_abandon(&job->destination);
+    if (executor_run(&execution, err))
         return -1;
-    }
     return publish(&job->destination, job->plan, job->deliveries, err);
+}
+
+static int calibrate(struct job *job, struct error *err)
+{
+    if (!awaits_calibration(job))
+        return 0;
+    if (calibration_step_run(&job->evidence.step,
+                             destination_run_path(&job->destination, STATISTICS_NAME), err))
+        return -1;
+    return use_own_statistics(job, err);
+}
+
+static int carry_out(struct job *job, struct error *err)
+{
+    if (destination_claim(&job->destination, err))
+        return -1;
+    if (!calibrate(job, err) && !write_files(job, err))
+        return 0;
+    if (err->blame == BLAME_INPUT || source_has_changed(job))
+        destination_abandon(&job->destination);
+    return -1;
 }
 
 int write_model(const struct write_request *request, const struct resources *resources,
                 struct write_result *result, struct error *err)
 {
-    struct job job = { .request = request, .resources = resources, .result = result };
+    struct job job = {
+        .request = request, .resources = resources, .result = result, .options = request->options
+    };
     double start = host_seconds();
 
     *result = (struct write_result){ 0 };
     int status = prepare(&job, err);
     if (!status && !request->is_dry_run && result->pending_bytes)
-        status = write_files(&job, err);
+        status = carry_out(&job, err);
+    result->is_upper_bound = !status && awaits_calibration(&job);
+    if (result->is_upper_bound)
+        calibration_step_estimate(&job.evidence.step);
+    result->calibration = job.evidence.step.report;
     result->seconds = host_seconds() - start;
 
     destination_close(&job.destination);
     json_object_put(job.identity);
     plan_free(job.plan);
+    evidence_free(&job.evidence);
     side_files_close(&job.side);
     checkpoint_close(job.source);
     return status;

@@ -1,13 +1,13 @@
 /* The job behind `convert` and `quantize`: open, plan, stream, publish. */
 #pragma once
 
-#include "src/job/resources.h"
-#include "src/plan/options.h"
+#include "src/job/evidence.h"
 #include "src/source/roles.h"
 
 struct write_request {
     const char *source, *destination;
     struct plan_options options;
+    struct evidence_request evidence;
     bool is_dry_run, force;
 };
 
@@ -17,12 +17,16 @@ struct layer_tally {
 
 struct write_result {
     enum dtype dtype;
+    enum method method;
     uint64_t input_bytes, output_bytes; /* of tensors */
     uint64_t disk_bytes;                /* of all output files but the manifest */
     uint64_t pending_bytes;             /* of those, what earlier runs had not written */
     uint64_t tensors, shards, side_files, parameters;
     struct layer_tally by_scheme[SCHEME_COUNT];
     struct layer_tally float_by_role[ROLE_COUNT];
+    struct name_list demoted;              /* from static to dynamic */
+    bool is_upper_bound;                   /* a dry run that stopped short of calibration */
+    struct calibration_report calibration; /* no tokens if the job has no calibration of its own */
     unsigned workers;
     uint64_t memory_bytes; /* an upper bound */
     double seconds;

@@ -20,6 +20,21 @@ void format_add_codes(struct plan *plan, const struct layer *layer, const char *
 {
     struct shape shape =
         SHAPE(&plan->arena, layer->rows, divide_up(layer->cols, dtype_bytes(dtype)));
+    struct piece *codes = format_add_companion(plan, layer, leaf, RECIPE_QUANTIZE, dtype, shape);
 
-    format_add_companion(plan, layer, leaf, RECIPE_QUANTIZE, dtype, shape)->is_companion = false;
+    codes->is_companion = false;
+    codes->fold = fold_of(plan, layer);
+}
+
+void format_add_number(struct plan *plan, const struct layer *layer, const char *leaf,
+                       enum dtype dtype, float value)
+{
+    int8_t *bytes = arena_allocate(&plan->arena, 1, sizeof value);
+
+    if (dtype == DTYPE_I8)
+        *bytes = (int8_t)value;
+    else
+        narrow(&kernels_c, dtype, bytes, &value, 1);
+    format_add_companion(plan, layer, leaf, RECIPE_BYTES, dtype, SHAPE(&plan->arena, 1))->bytes =
+        bytes;
 }

@@ -23,3 +23,7 @@ void format_add_codes(struct plan *plan, const struct layer *layer, const char *
                       enum dtype dtype);
 struct piece *format_add_companion(struct plan *plan, const struct layer *layer, const char *leaf,
                                    enum recipe recipe, enum dtype dtype, struct shape shape);
+
+/* A companion of shape [1]. `value` is exact in `dtype`, which is I8 or a plain float. */
+void format_add_number(struct plan *plan, const struct layer *layer, const char *leaf,
+                       enum dtype dtype, float value);

@@ -1,23 +1,7 @@
-/* The format of vLLM, SGLang and transformers. Every Linear is quantized unless `ignore` names it.
- *
- * Each loader matches `ignore` against its own module names, which differ from the checkpoint's
- * in their first components, and some SGLang versions match a literal as a substring. So an entry
- * is a regex for the shortest ending of a name that tells it from every quantized layer. */
-#include <ctype.h>
-#include <stdlib.h>
-#include <string.h>
-
+/* The format of vLLM, SGLang and transformers. */
 #include "formats/compressed_tensors.h"
 #include "src/plan/format.h"
-
-#define ANY_START "re:(.*\\.)?"
-
-struct ignore_list {
-    struct arena arena;
-    struct table kinds, written;   /* a kind is a name as a regex, with its numbers left open */
-    ARRAY(const char *) quantized; /* kinds */
-    json_object *entries;
-};
+#include "src/plan/name_patterns.h"
 
 static void add_layer(struct plan *plan, const struct layer *layer, enum scheme scheme)
 {
@@ -32,109 +16,37 @@ static void add_layer(struct plan *plan, const struct layer *layer, enum scheme 
     if (scheme == SCHEME_W8A16)
         format_add_companion(plan, layer, "weight_shape", RECIPE_BYTES, DTYPE_I64, SHAPE(arena, 2))
             ->bytes = SHAPE(arena, layer->rows, layer->cols).dims;
-}
-
-/* A regex for the name. One for a routed expert covers all the experts of its layer: vLLM asks
- * about "experts.0.gate_proj" whatever the files call it. */
-static const char *regex_for(const struct layer *layer, bool any_numbers, struct arena *arena)
-{
-    size_t experts = layer->role == ROLE_PROJECTION ? experts_prefix(layer->name) : 0;
-    const char *name = layer->name, *end = name + (experts ? experts : strlen(name));
-    char *regex = arena_allocate(arena, 3 * strlen(name) + sizeof "(\\..*)?", 1), *out = regex;
-
-    for (const char *at = name; at < end;) {
-        size_t digits = strspn(at, "0123456789");
-        if (any_numbers && digits && at > name && at[-1] == '.' &&
-            (at[digits] == '.' || !at[digits])) {
-            out = stpcpy(out, "\\d+");
-            at += digits;
-            continue;
-        }
-        if (ispunct((unsigned char)*at) && *at != '_')
-            *out++ = '\\';
-        *out++ = *at++;
+    if (scheme == SCHEME_W8A8_STATIC) {
+        struct affine grid = decision_of(plan, layer)->input_grid;
+        format_add_number(plan, layer, "input_scale", plan->dtype, grid.scale);
+        format_add_number(plan, layer, "input_zero_point", DTYPE_I8, grid.zero_point);
     }
-    stpcpy(out, experts ? "(\\..*)?" : "");
-    return regex;
-}
-
-/* How many quantized kinds end in these whole components. */
-static size_t count_ending(const struct ignore_list *list, const char *ending)
-{
-    size_t count = 0;
-
-    for (size_t i = 0; i < list->quantized.count; i++) {
-        const char *kind = list->quantized.items[i];
-        size_t rest = strlen(kind) - strlen(ending);
-        count += ends_with(kind, ending) && (rest == 0 || kind[rest - 1] == '.');
-    }
-    return count;
-}
-
-/* What follows the first component of a regex for a name; NULL if nothing does. */
-static const char *drop_component(const char *regex)
-{
-    const char *dot = strstr(regex, "\\.");
-    return dot && dot[-1] != '(' ? dot + 2 : NULL;
-}
-
-static const char *entry_for(struct ignore_list *list, const struct layer *layer)
-{
-    struct arena *arena = &list->arena;
-    const char *kind = regex_for(layer, true, arena), *shortest = NULL;
-
-    if (layer->role == ROLE_TOWER)
-        return arena_printf(arena, ANY_START "%s(\\..*)?$", tower_of(layer->name));
-    if (!table_get(&list->kinds, kind)) {
-        /* Two components at least, so that the ending says where the layer is. */
-        for (const char *at = kind; at && (at == kind || drop_component(at));
-             at = drop_component(at))
-            if (!count_ending(list, at))
-                shortest = at;
-        return arena_printf(arena, "%s%s$",
-                            shortest ? ANY_START : "re:", shortest ? shortest : kind);
-    }
-    /* Others of its kind are quantized, so the numbers matter. */
-    const char *exact = regex_for(layer, false, arena);
-    if (count_ending(list, kind) > 1)
-        return arena_printf(arena, "re:%s$", exact);
-    while ((starts_with(kind, "model\\.") || starts_with(kind, "language_model\\.")) &&
-           count_ending(list, drop_component(kind)) == 1) {
-        kind = drop_component(kind);
-        exact = drop_component(exact);
-    }
-    return arena_printf(arena, ANY_START "%s$", exact);
-}
-
-static void add_entry(struct ignore_list *list, const char *entry)
-{
-    if (!table_add(&list->written, entry, entry))
-        json_object_array_add(list->entries, json_object_new_string(entry));
 }
 
 static void describe(struct plan *plan, json_object *config)
 {
-    struct ignore_list list = { .entries =
-                                    compressed_tensors_describe(config, plan->options->scheme) };
-    const struct layer *layers = plan->layers.all.items;
+    json_object *rules = compressed_tensors_begin(config);
+    bool is_used[SCHEME_COUNT] = { false };
+    size_t groups = 0;
 
     for (size_t i = 0; i < plan->layers.all.count; i++) {
-        if (plan->schemes[i] == SCHEME_FLOAT)
-            continue;
-        const char *kind = regex_for(&layers[i], true, &list.arena);
-        if (!table_add(&list.kinds, kind, kind))
-            array_push(&list.quantized, kind);
+        enum scheme scheme = plan->decisions[i].scheme;
+        groups += scheme != SCHEME_FLOAT && !is_used[scheme];
+        is_used[scheme] = true;
+    }
+    /* With several groups none may target the class: vLLM would take that for a fused layer
+     * before it looked for the layer's parts. */
+    for (enum scheme scheme = SCHEME_FLOAT + 1; scheme < SCHEME_COUNT; scheme++) {
+        json_object *targets = is_used[scheme] ? compressed_tensors_add_group(rules, scheme) : NULL;
+        if (targets && groups > 1)
+            add_name_patterns(targets, plan, scheme);
+        else if (targets)
+            json_object_array_add(targets, json_object_new_string("Linear"));
     }
     /* A tied head is a Linear with no tensor of its own. */
-    add_entry(&list, "lm_head");
-    for (size_t i = 0; i < plan->layers.all.count; i++)
-        if (plan->schemes[i] == SCHEME_FLOAT && layers[i].role != ROLE_EMBEDDING &&
-            !text_is(layers[i].name, "lm_head"))
-            add_entry(&list, entry_for(&list, &layers[i]));
-    free(list.quantized.items);
-    table_free(&list.kinds);
-    table_free(&list.written);
-    arena_free(&list.arena);
+    json_object *ignore = json_set_array(rules, "ignore");
+    json_object_array_add(ignore, json_object_new_string("lm_head"));
+    add_name_patterns(ignore, plan, SCHEME_FLOAT);
 }
 
 const struct output_format compressed_tensors_format = { "compressed-tensors", add_layer,

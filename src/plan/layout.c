@@ -81,7 +81,7 @@ static void add_shard(struct plan *plan, struct piece *tensors, size_t count)
 
     assign_slots(&file, tensors, count);
     order_pieces(&file, tensors, count);
-    header_begin(&header);
+    header_begin(&header, NULL);
     for (struct piece *piece = file.pieces + 1; piece <= file.pieces + count; piece++)
         header_add(&header, piece->name, piece->dtype, piece->shape);
     file.pieces[0].bytes = header_finish(&header, &plan->arena, &file.pieces[0].size);

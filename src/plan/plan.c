@@ -3,9 +3,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "src/plan/folds.h"
 #include "src/plan/format.h"
 #include "src/plan/layout.h"
 #include "src/plan/schemes.h"
+
+const char *const method_names[METHOD_COUNT] = { [METHOD_RTN] = "rtn", [METHOD_SMOOTH] = "smooth" };
 
 /* F32 tensors in a 16-bit model are F32 on purpose. Routers are in any model: narrowing one
  * changes which experts it picks. */
@@ -21,27 +24,29 @@ static enum dtype output_dtype(const struct plan *plan, const struct tensor *ten
 }
 
 static struct piece *add_unquantized(struct plan *plan, const struct tensor *tensor,
-                                     enum dtype dtype)
+                                     enum dtype dtype, const struct fold *fold)
 {
-    return array_push(
-        &plan->tensors,
-        (struct piece){ .name = tensor->name,
-                        .dtype = dtype,
-                        .shape = tensor->shape,
-                        .recipe = dtype == tensor->data->dtype ? RECIPE_COPY : RECIPE_CAST,
-                        .tensor = tensor });
+    bool is_unchanged = dtype == tensor->data->dtype && !fold;
+
+    return array_push(&plan->tensors,
+                      (struct piece){ .name = tensor->name,
+                                      .dtype = dtype,
+                                      .shape = tensor->shape,
+                                      .recipe = is_unchanged ? RECIPE_COPY : RECIPE_CAST,
+                                      .tensor = tensor,
+                                      .fold = fold });
 }
 
 static void add_layer(struct plan *plan, const struct layer *layer, enum dtype float_dtype)
 {
-    enum scheme scheme = plan->schemes[layer - plan->layers.all.items];
+    enum scheme scheme = decision_of(plan, layer)->scheme;
 
     if (scheme != SCHEME_FLOAT) {
         plan->options->format->add_layer(plan, layer, scheme);
         plan->widest_row = MAX(plan->widest_row, layer->cols);
         return;
     }
-    struct piece *piece = add_unquantized(plan, layer->tensor, float_dtype);
+    struct piece *piece = add_unquantized(plan, layer->tensor, float_dtype, fold_of(plan, layer));
     piece->name = arena_printf(&plan->arena, "%s.weight", layer->name);
     piece->shape = SHAPE(&plan->arena, layer->rows, layer->cols);
     piece->first_row = layer->first_row;
@@ -60,7 +65,7 @@ static void add_tensors(struct plan *plan)
         while (next < plan->layers.all.count && layers[next].tensor == tensor)
             add_layer(plan, &layers[next++], dtype);
         if (next == first)
-            add_unquantized(plan, tensor, dtype);
+            add_unquantized(plan, tensor, dtype, table_get(&plan->vector_folds, tensor->name));
     }
 }
 
@@ -91,17 +96,25 @@ static void add_config(struct plan *plan)
     json_object_put(config);
 }
 
+static int decide(struct plan *plan, struct reporter *reporter, struct error *err)
+{
+    if (layers_find(&plan->layers, plan->source, err))
+        return -1;
+    plan->decisions = arena_allocate(&plan->arena, plan->layers.all.count, sizeof *plan->decisions);
+    if (schemes_choose(plan, reporter, err))
+        return -1;
+    if (plan->statistics) {
+        demote_static_layers(plan);
+        assign_folds(plan, reporter);
+    }
+    return 0;
+}
+
 static int build(struct plan *plan, const struct side_files *side, struct reporter *reporter,
                  struct error *err)
 {
-    if (plan->options->scheme != SCHEME_FLOAT) {
-        if (layers_find(&plan->layers, plan->source, err))
-            return -1;
-        plan->schemes = arena_allocate(&plan->arena, plan->layers.all.count, sizeof *plan->schemes);
-        if (schemes_choose(plan->schemes, &plan->layers, plan->source, plan->options, reporter,
-                           err))
-            return -1;
-    }
+    if (plan->options->scheme != SCHEME_FLOAT && decide(plan, reporter, err))
+        return -1;
     add_tensors(plan);
     if (!plan->tensors.count)
         return refuse(err, "%s: holds no weights; check the path", plan->source->path);
@@ -114,16 +127,16 @@ static int build(struct plan *plan, const struct side_files *side, struct report
     return 0;
 }
 
-struct plan *plan_make(const struct checkpoint *source, const struct side_files *side,
-                       const struct plan_options *options, struct reporter *reporter,
+struct plan *plan_make(const struct plan_inputs *inputs, struct reporter *reporter,
                        struct error *err)
 {
     struct plan *plan = allocate(1, sizeof *plan);
 
-    plan->source = source;
-    plan->options = options;
-    plan->dtype = options->dtype ? options->dtype : checkpoint_half_dtype(source);
-    if (build(plan, side, reporter, err)) {
+    plan->source = inputs->source;
+    plan->options = inputs->options;
+    plan->statistics = inputs->statistics;
+    plan->dtype = plan->options->dtype ? plan->options->dtype : checkpoint_half_dtype(plan->source);
+    if (build(plan, inputs->side, reporter, err)) {
         plan_free(plan);
         return NULL;
     }
@@ -136,6 +149,7 @@ void plan_free(struct plan *plan)
         return;
     free(plan->files.items);
     free(plan->tensors.items);
+    table_free(&plan->vector_folds);
     layers_free(&plan->layers);
     arena_free(&plan->arena);
     free(plan);

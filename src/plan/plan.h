@@ -1,8 +1,10 @@
 /* The plan: every output file as a sequence of pieces, each with the recipe for its bytes.
- * It is a function of the source's headers and the options, and reads no tensor data. */
+ * It is a function of the source's headers, the options and the statistics, and reads no tensors.
+ */
 #pragma once
 
 #include "formats/side_files.h"
+#include "src/calibrate/statistics.h"
 #include "src/plan/options.h"
 #include "src/source/layers.h"
 
@@ -21,6 +23,28 @@ static inline bool is_by_product(enum recipe recipe)
     return recipe >= RECIPE_ROW_SCALES;
 }
 
+/* F32 values in a file, one for each channel of a place. */
+struct divisors {
+    const struct input_file *file; /* NULL if there are none */
+    uint64_t offset, count;
+};
+
+/* How smoothing changes a tensor. Each element of a vector counts as a row. */
+struct fold {
+    struct divisors columns; /* multiply them, to make up for the input having been divided */
+    struct divisors rows;    /* divide them, through `map` */
+    struct channel_map map;
+};
+
+/* What becomes of a layer. */
+struct decision {
+    enum scheme scheme;
+    bool is_chosen;  /* by the user, by name */
+    bool is_demoted; /* from static, which would have ruined it */
+    struct affine input_grid;
+    struct fold fold;
+};
+
 struct piece {
     const char *name; /* NULL unless it is a tensor */
     enum dtype dtype;
@@ -31,6 +55,7 @@ struct piece {
     const struct input_file *file;
     const struct tensor *tensor;
     uint64_t first_row;
+    const struct fold *fold; /* or NULL */
 
     /* Set by the layout. */
     uint64_t offset, size;
@@ -50,21 +75,44 @@ struct plan {
     struct arena arena;
     const struct checkpoint *source;
     const struct plan_options *options;
+    const struct statistics *statistics; /* or NULL */
     enum dtype dtype;
     struct layer_set layers;          /* empty for a conversion */
-    enum scheme *schemes;             /* one for each layer */
+    struct decision *decisions;       /* one for each layer */
+    struct table vector_folds;        /* by tensor name */
     ARRAY(struct piece) tensors;      /* in the source's order, until the layout deals them out */
     ARRAY(struct planned_file) files; /* in the order of publishing: shards first, config last */
     size_t shard_count, tensor_count;
     uint64_t tensor_bytes;
-    uint64_t widest_row; /* of those quantized, in values */
+    uint64_t widest_row; /* of those quantized or folded, in values */
 };
 
-/* The arguments must outlive the plan. NULL on failure. */
-struct plan *plan_make(const struct checkpoint *source, const struct side_files *side,
-                       const struct plan_options *options, struct reporter *reporter,
+struct plan_inputs {
+    const struct checkpoint *source;
+    const struct side_files *side;
+    const struct plan_options *options;
+
+    /* NULL if the options need none. Also before calibration: the plan is then good for its sizes
+     * alone, which are an upper bound. */
+    const struct statistics *statistics;
+};
+
+/* What the inputs point to must outlive the plan. NULL on failure. */
+struct plan *plan_make(const struct plan_inputs *inputs, struct reporter *reporter,
                        struct error *err);
 void plan_free(struct plan *plan);
 
 /* Of all files. */
 uint64_t plan_bytes(const struct plan *plan);
+
+static inline struct decision *decision_of(const struct plan *plan, const struct layer *layer)
+{
+    return &plan->decisions[layer - plan->layers.all.items];
+}
+
+/* NULL if smoothing leaves the layer as it is. */
+static inline const struct fold *fold_of(const struct plan *plan, const struct layer *layer)
+{
+    const struct fold *fold = &decision_of(plan, layer)->fold;
+    return fold->columns.file || fold->rows.file ? fold : NULL;
+}

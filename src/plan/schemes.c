@@ -2,11 +2,11 @@
 
 #include <string.h>
 
-#include "src/plan/pattern.h"
+#include "src/source/pattern.h"
 
 struct chooser {
     struct arena arena;
-    enum scheme *schemes;
+    struct decision *decisions;
     const struct layer_set *layers;
     const struct checkpoint *source;
     const char **groups; /* for each layer: the fused group that it is in, or NULL */
@@ -50,7 +50,7 @@ static void widen_to_groups(struct chooser *chooser, const struct choice *choice
         if (!chooser->groups[i] || !table_get(touched, chooser->groups[i]) ||
             pattern_matches(pattern, name))
             continue;
-        chooser->schemes[i] = choice->scheme;
+        chooser->decisions[i] = (struct decision){ .scheme = choice->scheme, .is_chosen = true };
         name_list_add(&widened, name);
     }
     if (widened.count)
@@ -63,6 +63,7 @@ static int apply_choice(struct chooser *chooser, const struct choice *choice, co
 {
     struct pattern *pattern = pattern_compile(choice->pattern, chooser->err);
     struct table touched = { 0 };
+    struct name_list kept = { 0 };
     bool matched = false;
 
     if (!pattern)
@@ -73,11 +74,17 @@ static int apply_choice(struct chooser *chooser, const struct choice *choice, co
             continue;
         matched = true;
         if (layer->role == ROLE_PROJECTION)
-            chooser->schemes[i] = choice->scheme;
+            chooser->decisions[i] =
+                (struct decision){ .scheme = choice->scheme, .is_chosen = true };
+        else if (choice->scheme != SCHEME_FLOAT)
+            name_list_add(&kept, layer->name);
         if (chooser->groups[i])
             table_add(&touched, chooser->groups[i], layer);
     }
     widen_to_groups(chooser, choice, pattern, &touched);
+    if (kept.count)
+        report_note(chooser->reporter, "%s '%s' leaves %s float: only projections are quantized",
+                    choice->flag, choice->pattern, kept.text);
     matched = matched || matches_some_module(chooser, pattern);
     table_free(&touched);
     pattern_free(pattern);
@@ -95,7 +102,7 @@ static int check_choices(const struct chooser *chooser)
 
     for (size_t i = 0; i < chooser->layers->all.count; i++) {
         const struct layer *layer = &chooser->layers->all.items[i];
-        if (chooser->schemes[i] == SCHEME_FLOAT)
+        if (chooser->decisions[i].scheme == SCHEME_FLOAT)
             continue;
         any = true;
         if (layer->cols > MAX_ROW_VALUES)
@@ -133,7 +140,8 @@ static int choose(struct chooser *chooser, const struct plan_options *options)
     for (size_t i = 0; i < chooser->layers->all.count; i++) {
         const struct layer *layer = &chooser->layers->all.items[i];
         chooser->groups[i] = group_of(layer, &chooser->arena);
-        chooser->schemes[i] = layer->role == ROLE_PROJECTION ? options->scheme : SCHEME_FLOAT;
+        chooser->decisions[i].scheme =
+            layer->role == ROLE_PROJECTION ? options->scheme : SCHEME_FLOAT;
         if (!example && layer->role == ROLE_PROJECTION)
             example = layer->name;
     }
@@ -151,16 +159,16 @@ static int choose(struct chooser *chooser, const struct plan_options *options)
     return check_choices(chooser);
 }
 
-int schemes_choose(enum scheme *schemes, const struct layer_set *layers,
-                   const struct checkpoint *source, const struct plan_options *options,
-                   struct reporter *reporter, struct error *err)
+int schemes_choose(struct plan *plan, struct reporter *reporter, struct error *err)
 {
-    struct chooser chooser = {
-        .schemes = schemes, .layers = layers, .source = source, .reporter = reporter, .err = err
-    };
+    struct chooser chooser = { .decisions = plan->decisions,
+                               .layers = &plan->layers,
+                               .source = plan->source,
+                               .reporter = reporter,
+                               .err = err };
 
-    chooser.groups = arena_allocate(&chooser.arena, layers->all.count, sizeof *chooser.groups);
-    int status = choose(&chooser, options);
+    chooser.groups = arena_allocate(&chooser.arena, plan->layers.all.count, sizeof *chooser.groups);
+    int status = choose(&chooser, plan->options);
     arena_free(&chooser.arena);
     return status;
 }

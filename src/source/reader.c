@@ -123,12 +123,13 @@ static int dequantize_run(const struct read_request *request, const uint8_t *cod
     uint64_t row = request->span->next / tensor->cols, col = request->span->next % tensor->cols;
     uint64_t width = tensor->grid.block.cols, into_block = col % width;
     uint64_t first = first_scale_of_row(&tensor->grid, row) + col / width;
+    uint64_t first_zero = tensor->is_packed ? row / 4 * tensor->grid.cols + col / width : first;
     size_t blocks = divide_up(into_block + count, width);
     dequantize_kernel *kernel = kernel_for(request->reader->kernels, tensor);
 
     const uint8_t *scales = view_elements(request, VIEW_SCALE, tensor->scale, first, blocks);
     const uint8_t *zeros =
-        zero_point ? view_elements(request, VIEW_ZERO_POINT, zero_point, first, blocks) : NULL;
+        zero_point ? view_elements(request, VIEW_ZERO_POINT, zero_point, first_zero, blocks) : NULL;
     if (!scales || (zero_point && !zeros))
         return -1;
     for (size_t block = 0, at = 0; block < blocks; block++, into_block = 0) {
@@ -140,7 +141,8 @@ static int dequantize_run(const struct read_request *request, const uint8_t *cod
                           "); download the file again",
                           tensor->scale->file->path, tensor->scale->name, first + block);
         if (zeros)
-            dequantize_shifted(kernel, request->out + at, codes + at, n, scale, zeros + block);
+            dequantize_shifted(kernel, request->out + at, codes + at, n, scale,
+                               tensor->is_packed ? zeros + 4 * block + row % 4 : zeros + block);
         else
             kernel(request->out + at, codes + at, n, scale);
         at += n;
@@ -180,6 +182,31 @@ int reader_read(struct reader *reader, struct span *span, float *out, size_t cou
 {
     struct read_request request = { reader, span, out, count, err };
     return count ? mapping_guard(reader->views, VIEW_COUNT, read_guarded, &request, err) : 0;
+}
+
+int reader_read_at(struct reader *reader, const struct tensor *tensor, uint64_t first, float *out,
+                   size_t count, struct error *err)
+{
+    return reader_read(reader, &(struct span){ tensor, first, first + count }, out, count, err);
+}
+
+int reader_read_number(struct reader *reader, const struct stored_tensor *stored, float *out,
+                       struct error *err)
+{
+    bool is_code = stored->dtype == DTYPE_I8 || stored->dtype == DTYPE_E4M3;
+    uint8_t bytes[sizeof(float)];
+
+    if (shape_elements(stored->shape) != 1 || !(is_code || is_plain_float(stored->dtype)))
+        return refuse(err, "%s: %s is %s %s, not one number; quantize the model again",
+                      stored->file->path, stored->name, dtype_name(stored->dtype),
+                      shape_text(stored->shape).text);
+    if (input_read(stored->file, stored->offset, bytes, stored->size, err))
+        return -1;
+    if (is_code)
+        kernel_for(reader->kernels, &(struct tensor){ .data = stored })(out, bytes, 1, 1.0f);
+    else
+        widen(reader->kernels, stored->dtype, out, bytes, 1);
+    return 0;
 }
 
 static int copy_guarded(void *context)

@@ -34,6 +34,14 @@ static inline struct span span_of_rows(const struct tensor *tensor, uint64_t fir
 int reader_read(struct reader *reader, struct span *span, float *out, size_t count,
                 struct error *err);
 
+/* Reads `count` values from element `first` on. */
+int reader_read_at(struct reader *reader, const struct tensor *tensor, uint64_t first, float *out,
+                   size_t count, struct error *err);
+
+/* Reads a stored tensor that is a single float, INT8 or FP8 number. */
+int reader_read_number(struct reader *reader, const struct stored_tensor *stored, float *out,
+                       struct error *err);
+
 /* Where in its file the codes of an element, or the end of the last, are stored. */
 uint64_t element_offset(const struct tensor *tensor, uint64_t element);
 

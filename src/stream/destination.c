@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "formats/manifest.h"
@@ -104,9 +103,14 @@ static int judge_run(struct destination *destination, const char **names, json_o
     struct name_list changes = identity_changes(before, destination->identity);
     bool is_finished = path_exists(destination_path(destination, MANIFEST_NAME));
 
-    if (!changes.count && !(is_finished && destination->force))
+    /* Shards made with other statistics than the rest would load, and be wrong. */
+    bool has_lost_statistics = destination->needs_statistics &&
+                               !path_exists(destination_run_path(destination, STATISTICS_NAME));
+
+    if (!changes.count && !has_lost_statistics && !(is_finished && destination->force))
         destination->state = DESTINATION_OURS;
-    else if (destination->force || path_exists(destination_run_path(destination, ABANDONED_NAME)))
+    else if (!changes.count || destination->force ||
+             path_exists(destination_run_path(destination, ABANDONED_NAME)))
         mark_replaced(destination, names, before);
     else
         return refuse(err,
@@ -141,9 +145,11 @@ static int survey(struct destination *destination, struct error *err)
 }
 
 int destination_open(struct destination *destination, const char *path, json_object *identity,
-                     bool force, struct error *err)
+                     bool force, bool needs_statistics, struct error *err)
 {
-    *destination = (struct destination){ .identity = identity, .force = force, .lock = -1 };
+    *destination = (struct destination){
+        .identity = identity, .force = force, .needs_statistics = needs_statistics, .lock = -1
+    };
     destination->path = without_closing_slashes(path, &destination->arena);
     destination->run_folder = destination_path(destination, RUN_FOLDER);
     return survey(destination, err);
@@ -159,15 +165,10 @@ void destination_close(struct destination *destination)
 
 uint64_t destination_free_bytes(struct destination *destination)
 {
-    struct statvfs system;
+    uint64_t bytes = free_bytes_at(destination->path);
     struct stat status;
 
-    /* Object stores mounted through FUSE report no size at all. */
-    if (statvfs(nearest_existing(destination->path, &destination->arena), &system) ||
-        !system.f_blocks)
-        return UINT64_MAX;
-    uint64_t bytes = (uint64_t)system.f_bavail * system.f_frsize;
-    for (size_t i = 0; i < destination->stale.count; i++)
+    for (size_t i = 0; i < destination->stale.count && bytes != UINT64_MAX; i++)
         if (lstat(destination->stale.items[i], &status) == 0 && status.st_nlink == 1)
             bytes += (uint64_t)status.st_blocks * 512;
     return bytes;

@@ -3,6 +3,8 @@
 
 #include "formats/manifest.h"
 
+#define STATISTICS_NAME "statistics.safetensors"
+
 enum destination_state {
     DESTINATION_NEW,      /* absent or empty */
     DESTINATION_OURS,     /* begun, or finished, by a run of the same identity */
@@ -14,6 +16,7 @@ struct destination {
     const char *path, *run_folder;
     json_object *identity; /* not owned */
     bool force;
+    bool needs_statistics; /* of its own, in the run folder */
     enum destination_state state;
     ARRAY(const char *) stale; /* paths to remove before writing, in order */
     int lock;
@@ -21,7 +24,7 @@ struct destination {
 
 /* Looks, and changes nothing. Close the destination even after a failure. */
 int destination_open(struct destination *destination, const char *path, json_object *identity,
-                     bool force, struct error *err);
+                     bool force, bool needs_statistics, struct error *err);
 void destination_close(struct destination *destination);
 
 /* Free space, counting what the stale files hold. */

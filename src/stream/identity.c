@@ -17,7 +17,7 @@ static void add_options(json_object *out, const struct plan *plan)
     if (options->scheme == SCHEME_FLOAT)
         return;
     json_set_string(out, "scheme", scheme_names[options->scheme]);
-    json_set_string(out, "method", "rtn");
+    json_set_string(out, "method", method_names[options->method]);
     json_set_string(out, "format", options->format->name);
 
     json_object *choices = options->choices.count ? json_set_array(out, "layer") : NULL;
@@ -43,19 +43,21 @@ static void add_file(json_object *out, const char *name, const struct input_file
 static void add_document(json_object *out, const char *name, json_object *document)
 {
     const char *content = json_compact(document);
-    char text[32];
 
-    snprintf(text, sizeof text, "%016" PRIx64, (uint64_t)XXH3_64bits(content, strlen(content)));
-    json_set_string(out, name, text);
+    json_set_string(out, name, hash_text(XXH3_64bits(content, strlen(content))).text);
 }
 
-json_object *identity_make(const struct plan *plan, const struct side_files *side)
+json_object *identity_make(const struct plan *plan, const struct side_files *side,
+                           uint64_t evidence)
 {
     const struct checkpoint *checkpoint = plan->source;
     json_object *identity = must(json_object_new_object());
 
     json_set_integer(identity, "format_version", RUN_VERSION);
-    add_options(json_set_object(identity, "options"), plan);
+    json_object *options = json_set_object(identity, "options");
+    add_options(options, plan);
+    if (evidence)
+        json_set_string(options, "calibration text or statistics", hash_text(evidence).text);
 
     json_object *source = json_set_object(identity, "source");
     add_document(source, CONFIG_NAME, checkpoint->config);
@@ -65,7 +67,7 @@ json_object *identity_make(const struct plan *plan, const struct side_files *sid
         char number[32];
         snprintf(number, sizeof number, "shard %zu", i + 1);
         add_file(source, is_utf8(shard->name) ? shard->name : number, &shard->file,
-                 shard->header_hash);
+                 shard->header.hash);
     }
     json_object *copies = json_set_object(identity, "copies");
     for (size_t i = 0; i < side->count; i++)

@@ -8,8 +8,10 @@
 /* Raise this whenever the same identity would give other bytes, or the run folder changes. */
 #define RUN_VERSION 1
 
-/* An object of "format_version", "options", "source" and "copies". The caller releases it. */
-json_object *identity_make(const struct plan *plan, const struct side_files *side);
+/* An object of "format_version", "options", "source" and "copies", which the caller releases.
+ * `evidence` is a hash of the calibration text or the statistics, or 0. */
+json_object *identity_make(const struct plan *plan, const struct side_files *side,
+                           uint64_t evidence);
 
 /* What differs between two identities; empty if nothing does. */
 struct name_list identity_changes(json_object *before, json_object *now);

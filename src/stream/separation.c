@@ -28,27 +28,33 @@ static bool lies_in(const char *path, const char *folder)
 static int overlaps(const char *folder, const char *source_path, struct error *err)
 {
     return refuse(err,
-                  "%s: overlaps the source (%s), which is never changed; choose a separate folder",
+                  "%s: overlaps the source (%s), which is never changed; choose a separate place",
                   folder, source_path);
 }
 
-int check_no_overlap(const char *folder, const struct checkpoint *source,
-                     const struct side_files *side, struct error *err)
+int check_outside_source(const char *path, const struct checkpoint *source, struct error *err)
 {
     struct arena arena = { 0 };
-    const char *existing = nearest_existing(folder, &arena);
+    const char *existing = nearest_existing(path, &arena);
     /* Such a path could lead anywhere once its folders are made. */
-    bool climbs =
-        !path_exists(folder) &&
-        !is_contained_path(arena_printf(
-            &arena, "x/%s", folder + (starts_with(folder, existing) ? strlen(existing) : 0)));
+    bool climbs = !path_exists(path) &&
+                  !is_contained_path(arena_printf(
+                      &arena, "x/%s", path + (starts_with(path, existing) ? strlen(existing) : 0)));
     bool is_inside = source->folder && lies_in(existing, source->path);
 
     arena_free(&arena);
     if (climbs)
         return refuse(err, "%s: has \"..\" after a folder that does not exist; give a plain path",
-                      folder);
-    if (is_inside || lies_in(source->path, folder))
+                      path);
+    return is_inside ? overlaps(path, source->path, err) : 0;
+}
+
+int check_no_overlap(const char *folder, const struct checkpoint *source,
+                     const struct side_files *side, struct error *err)
+{
+    if (check_outside_source(folder, source, err))
+        return -1;
+    if (lies_in(source->path, folder))
         return overlaps(folder, source->path, err);
     for (size_t i = 0; i < source->shards.count; i++)
         if (lies_in(source->shards.shards[i].file.path, folder))

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 
 #include "quant/floats.h"
+#include "quant/layer_math.h"
 #include "quant/scales.h"
 
 /* Values converted at a time: as F32 they stay in the first-level cache. */
@@ -31,7 +32,7 @@ static size_t buffer_values(const struct plan *plan)
 
 uint64_t window_maker_bytes(const struct plan *plan)
 {
-    return WINDOW_BYTES + READER_BYTES + buffer_values(plan) * (sizeof(float) + 1);
+    return WINDOW_BYTES + READER_BYTES + buffer_values(plan) * (3 * sizeof(float) + 1);
 }
 
 struct window_maker window_maker_make(const struct plan *plan, const struct kernels *kernels)
@@ -40,7 +41,9 @@ struct window_maker window_maker_make(const struct plan *plan, const struct kern
         .plan = plan,
         .reader = reader_make(kernels),
         .bytes = must(aligned_alloc(2 * MIB, WINDOW_BYTES)),
-        .values = must(aligned_alloc(64, buffer_values(plan) * sizeof(float))),
+        .values = allocate_floats(buffer_values(plan)),
+        .column_factors = allocate_floats(buffer_values(plan)),
+        .row_divisors = allocate_floats(buffer_values(plan)),
         .codes = allocate(buffer_values(plan), 1),
     };
 
@@ -55,6 +58,8 @@ void window_maker_release(struct window_maker *maker)
     free(maker->bytes);
     free(maker->values);
     free(maker->codes);
+    free(maker->column_factors);
+    free(maker->row_divisors);
 }
 
 static const struct piece *first_piece(struct window window)
@@ -101,6 +106,35 @@ static struct span source_span(struct overlap overlap)
     uint64_t first = overlap.from / code_row_bytes(piece);
     return span_of_rows(piece->tensor, piece->first_row + first,
                         divide_up(overlap.to, code_row_bytes(piece)) - first);
+}
+
+static int load_divisors(struct divisors divisors, float *out, struct error *err)
+{
+    return divisors.file
+               ? input_read(divisors.file, divisors.offset, out, divisors.count * sizeof *out, err)
+               : 0;
+}
+
+/* Reads the span's next values into maker->values, as smoothing leaves them. A folded piece is
+ * read no further than the end of a row. Returns how many values, at most `most`, or -1. */
+static ssize_t read_values(struct window_maker *maker, const struct piece *piece, struct span *span,
+                           size_t most, struct error *err)
+{
+    const struct fold *fold = piece->fold;
+    uint64_t cols = piece->tensor->shape.rank < 2 ? 1 : piece->tensor->cols;
+    uint64_t row = span->next / cols - piece->first_row, col = span->next % cols;
+    size_t count = MIN(fold ? MIN(most, cols - col) : most, span->end - span->next);
+
+    if (reader_read(&maker->reader, span, maker->values, count, err))
+        return -1;
+    if (fold && fold->columns.file)
+        multiply_each(maker->values, maker->values, maker->column_factors + col, count);
+    if (fold && fold->rows.file && row % fold->map.period >= fold->map.skip) {
+        uint64_t channel =
+            row / fold->map.period * fold->map.stride + row % fold->map.period - fold->map.skip;
+        scale_all(maker->values, count, 1 / maker->row_divisors[channel]);
+    }
+    return (ssize_t)count;
 }
 
 static int overflows_f16(const struct tensor *tensor, float magnitude, struct error *err)
@@ -150,9 +184,8 @@ static int fill_cast(struct window_maker *maker, struct overlap overlap, struct 
     enum dtype dtype = overlap.piece->dtype;
 
     for (struct span span = source_span(overlap); span.next < span.end;) {
-        size_t n = MIN(span.end - span.next, (uint64_t)CHUNK);
-        if (reader_read(&maker->reader, &span, maker->values, n, err) ||
-            check_values(maker, span.tensor, n, dtype, err))
+        ssize_t n = read_values(maker, overlap.piece, &span, CHUNK, err);
+        if (n < 0 || check_values(maker, span.tensor, n, dtype, err))
             return -1;
         narrow(maker->reader.kernels, dtype, overlap.out, maker->values, n);
         overlap.out += n * dtype_bytes(dtype);
@@ -208,7 +241,7 @@ static int fill_codes(struct window_maker *maker, struct overlap overlap, struct
         uint8_t *out = is_inside ? overlap.out + (offset - overlap.from) : maker->codes;
         struct row_slot slot;
 
-        if (reader_read(&maker->reader, &span, maker->values, piece->tensor->cols, err) ||
+        if (read_values(maker, piece, &span, piece->tensor->cols, err) < 0 ||
             quantize_row(maker, piece, row, out, &slot, err))
             return -1;
         if (!is_inside)
@@ -238,6 +271,9 @@ static int fill_overlap(struct window_maker *maker, struct overlap overlap, stru
 {
     const struct piece *piece = overlap.piece;
 
+    if (piece->fold && (load_divisors(piece->fold->columns, maker->column_factors, err) ||
+                        load_divisors(piece->fold->rows, maker->row_divisors, err)))
+        return -1;
     switch (piece->recipe) {
     case RECIPE_BYTES:
         put_bytes(overlap, 0, piece->bytes, piece->size);

@@ -24,6 +24,7 @@ struct window_maker {
     uint8_t *bytes; /* WINDOW_BYTES, aligned for direct I/O */
     float *values;
     uint8_t *codes;
+    float *column_factors, *row_divisors; /* of the piece being folded */
 
     /* Told of each NaN or infinity that is carried over, at least once for each tensor. */
     void (*on_non_finite)(void *context, const struct tensor *tensor);

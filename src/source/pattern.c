@@ -1,4 +1,4 @@
-#include "src/plan/pattern.h"
+#include "src/source/pattern.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <fnmatch.h>

@@ -1,0 +1,46 @@
+/* Row-major F32 matrices, and their products by OpenBLAS.
+ *
+ * Threaded sgemm gives different bits for different thread counts. So BLAS runs on one thread,
+ * and callers share out tiles of a fixed size. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* Distributions build OpenBLAS for at most this many callers at once. */
+enum { MAX_BLAS_CALLERS = 64 };
+
+/* A view, which owns nothing. */
+struct matrix {
+    float *values;
+    size_t rows, cols, stride;
+};
+
+static inline struct matrix matrix_of(float *values, size_t rows, size_t cols)
+{
+    return (struct matrix){ values, rows, cols, cols };
+}
+
+static inline float *row_of(struct matrix matrix, size_t row)
+{
+    return matrix.values + row * matrix.stride;
+}
+
+static inline struct matrix rows_of(struct matrix matrix, size_t first, size_t count)
+{
+    return (struct matrix){ row_of(matrix, first), count, matrix.cols, matrix.stride };
+}
+
+static inline struct matrix cols_of(struct matrix matrix, size_t first, size_t count)
+{
+    return (struct matrix){ matrix.values + first, matrix.rows, count, matrix.stride };
+}
+
+/* Call once, before any product. */
+void blas_use_one_thread(void);
+
+/* out = a b^T, or with `adds` out += a b^T. */
+void multiply_transposed(struct matrix out, struct matrix a, struct matrix b, bool adds);
+
+/* out = a b */
+void multiply(struct matrix out, struct matrix a, struct matrix b);

@@ -1,0 +1,60 @@
+#include "quant/rope.h"
+
+#include <math.h>
+
+static double ramp(double x, double low, double high)
+{
+    return fmin(fmax((x - low) / (high - low), 0), 1);
+}
+
+/* The pair that makes so many turns over the original length. */
+static double pair_with_turns(const struct rope *rope, double turns)
+{
+    return (double)rope->width * log(rope->original_length / (2 * M_PI * turns)) /
+           (2 * log(rope->theta));
+}
+
+/* From 0, for a pair that keeps its frequency, to 1 for one slowed by the whole factor. */
+static double slowed_share(const struct rope *rope, size_t pair, double frequency)
+{
+    if (rope->scaling == ROPE_LLAMA3)
+        return 1 - ramp(rope->original_length * frequency / (2 * M_PI), rope->slow_turns,
+                        rope->fast_turns);
+    if (rope->scaling != ROPE_YARN)
+        return rope->scaling == ROPE_LINEAR;
+
+    double low = pair_with_turns(rope, rope->fast_turns),
+           high = pair_with_turns(rope, rope->slow_turns);
+    low = fmax(rope->rounds_ramp ? floor(low) : low, 0);
+    high = fmin(rope->rounds_ramp ? ceil(high) : high, (double)rope->width - 1);
+    return ramp((double)pair, low, high == low ? high + 0.001 : high);
+}
+
+void rope_fill_table(const struct rope *rope, float *table, size_t positions)
+{
+    size_t pairs = rope->width / 2;
+
+    for (size_t i = 0; i < pairs; i++) {
+        double frequency = pow(rope->theta, -(double)i / (double)pairs);
+        double slowed = slowed_share(rope, i, frequency);
+        frequency *= 1 - slowed + slowed / rope->factor;
+        for (size_t position = 0; position < positions; position++) {
+            float *turn = table + position * rope->width;
+            turn[i] = (float)(rope->amplitude * cos(frequency * (double)position));
+            turn[pairs + i] = (float)(rope->amplitude * sin(frequency * (double)position));
+        }
+    }
+}
+
+void rope_apply(const struct rope *rope, float *x, const float *turn)
+{
+    size_t pairs = rope->width / 2, step = rope->is_interleaved ? 2 : 1;
+    float *partners = x + (rope->is_interleaved ? 1 : pairs);
+
+#pragma omp simd
+    for (size_t i = 0; i < pairs; i++) {
+        float a = x[i * step], b = partners[i * step];
+        x[i * step] = a * turn[i] - b * turn[pairs + i];
+        partners[i * step] = b * turn[i] + a * turn[pairs + i];
+    }
+}

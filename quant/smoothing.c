@@ -1,0 +1,307 @@
+#include "quant/smoothing.h"
+
+#include <float.h>
+#include <math.h>
+#include <omp.h>
+#include <string.h>
+
+#include "quant/channels.h"
+#include "quant/layer_math.h"
+
+/* Every later token attends to the first of its sequence, whose activations are unlike the rest. */
+#define LEADER_SHARE 0.5f
+
+/* Rounded weights shift the outputs of all tokens alike. Attention averages other noise away but
+ * not that, so the mean error counts this many times over. */
+#define SHIFT_WEIGHT 8
+
+/* Keeps rescaled norms, weights and scales well inside FP16's range. */
+#define LEAST_DIVISOR 0x1p-6f
+#define MOST_DIVISOR 0x1p10f
+
+enum {
+    DEPTH = 512, /* channels rounded and multiplied at a time */
+    REFERENCE_TILE = 64,
+};
+
+/* Divisors are input^a / weight^b. An input channel's size is its peak or its typical value, and a
+ * weight column's is its RMS. The first candidate of each goal changes nothing. */
+static const struct candidate {
+    enum goal goal;
+    bool uses_peaks;
+    float input_power, weight_power;
+} candidates[] = {
+    { GOAL_DYNAMIC, false, 0, 0 },         { GOAL_DYNAMIC, false, 0.35f, 0.35f },
+    { GOAL_DYNAMIC, false, 0.5f, 0.5f },   { GOAL_DYNAMIC, false, 0.65f, 0.35f },
+    { GOAL_DYNAMIC, false, 0.8f, 0.3f },   { GOAL_DYNAMIC, true, 0.35f, 0.35f },
+    { GOAL_DYNAMIC, true, 0.5f, 0.5f },    { GOAL_STATIC, true, 0, 0 },
+    { GOAL_STATIC, true, 0.5f, 0.5f },     { GOAL_STATIC, true, 0.65f, 0.35f },
+    { GOAL_STATIC, true, 0.8f, 0.2f },     { GOAL_STATIC, false, 0.65f, 0.35f },
+    { GOAL_WEIGHTS, false, 0, 0 },         { GOAL_WEIGHTS, false, 0.25f, 0.25f },
+    { GOAL_WEIGHTS, false, 0.45f, 0.45f },
+};
+
+enum { CANDIDATES = sizeof candidates / sizeof candidates[0] };
+
+struct search {
+    const struct smoothing_problem *problem;
+    size_t width;
+    float *next;             /* the unused part of the scratch */
+    struct matrix reference; /* the exact outputs */
+    float *importance;       /* of each input's squared error */
+    float *log_peaks, *log_typical, *log_weights;
+    struct matrix divisors; /* for each candidate: a row of them, and one of their inverses */
+};
+
+static float *take(struct search *search, size_t count)
+{
+    float *taken = search->next;
+
+    search->next += (count + 15) / 16 * 16;
+    return taken;
+}
+
+struct range smoothed_range(const float *low, const float *high, const float *divisors,
+                            size_t width)
+{
+    struct range range = { 0, 0 };
+
+    for (size_t j = 0; j < width; j++) {
+        range.low = fminf(range.low, divisors ? low[j] / divisors[j] : low[j]);
+        range.high = fmaxf(range.high, divisors ? high[j] / divisors[j] : high[j]);
+    }
+    return range;
+}
+
+static void compute_reference(const struct search *search)
+{
+    const struct smoothing_problem *problem = search->problem;
+    struct matrix reference = search->reference;
+
+#pragma omp parallel for num_threads(problem->threads)
+    for (size_t first = 0; first < reference.rows; first += REFERENCE_TILE) {
+        size_t rows =
+            reference.rows - first < REFERENCE_TILE ? reference.rows - first : REFERENCE_TILE;
+        multiply_transposed(rows_of(reference, first, rows), rows_of(problem->inputs, first, rows),
+                            problem->weights, false);
+    }
+    for (size_t i = 0, begin = 0; i < problem->consumer_count;
+         begin = problem->consumer_ends[i++]) {
+        size_t rows = problem->consumer_ends[i] - begin;
+        double energy = 0;
+        for (size_t token = 0; token < reference.rows; token++)
+            energy += sum_of_squares(row_of(reference, token) + begin, rows);
+        float factor = energy > 0 ? (float)sqrt((double)reference.rows / energy) : 1;
+        scale_all(row_of(problem->weights, begin), rows * search->width, factor);
+        for (size_t token = 0; token < reference.rows; token++)
+            scale_all(row_of(reference, token) + begin, rows, factor);
+    }
+}
+
+/* An input's error counts relative to its output; but no more than that of a usual output, when
+ * its own is small. */
+static void weigh_inputs(const struct search *search, size_t begin, size_t end, float share)
+{
+    double logs = 0;
+
+    for (size_t token = begin; token < end; token++) {
+        search->importance[token] =
+            sum_of_squares(row_of(search->reference, token), search->reference.cols) + 1e-20f;
+        logs += logf(search->importance[token]);
+    }
+    float usual = (float)exp(logs / (double)(end - begin));
+    for (size_t token = begin; token < end; token++)
+        search->importance[token] =
+            share / (float)(end - begin) / fmaxf(search->importance[token], usual);
+}
+
+/* Channels that are all but dead are taken for merely small, or they would get extreme divisors. */
+static void take_logarithms(float *sizes, size_t width)
+{
+    double sum = 0;
+    size_t live = 0;
+
+    for (size_t j = 0; j < width; j++) {
+        sizes[j] = logf(sizes[j]);
+        sum += isfinite(sizes[j]) ? sizes[j] : 0;
+        live += isfinite(sizes[j]) != 0;
+    }
+    float least = live ? (float)(sum / (double)live) - logf(64) : 0;
+    for (size_t j = 0; j < width; j++)
+        sizes[j] = isfinite(sizes[j]) ? fmaxf(sizes[j], least) : least;
+}
+
+static void size_channels(const struct search *search)
+{
+    const struct smoothing_problem *problem = search->problem;
+
+    column_norms(search->log_weights, problem->weights, problem->threads);
+    for (size_t j = 0; j < search->width; j++) {
+        search->log_peaks[j] = fmaxf(-problem->low[j], problem->high[j]);
+        search->log_typical[j] = problem->typical[j];
+    }
+    take_logarithms(search->log_weights, search->width);
+    take_logarithms(search->log_peaks, search->width);
+    take_logarithms(search->log_typical, search->width);
+}
+
+/* Gives tied channels the mean of their values. */
+static void tie_channels(float *values, size_t width, size_t run_width, size_t tied_runs)
+{
+    for (size_t group = 0; group < width && tied_runs > 1; group += run_width * tied_runs)
+        for (float *first = values + group; first < values + group + run_width; first++) {
+            float sum = 0;
+            for (size_t run = 0; run < tied_runs; run++)
+                sum += first[run * run_width];
+            for (size_t run = 0; run < tied_runs; run++)
+                first[run * run_width] = sum / (float)tied_runs;
+        }
+}
+
+/* Their geometric mean is 1, bounds aside. */
+static void make_divisors(const struct search *search, const struct candidate *candidate,
+                          float *divisors)
+{
+    const float *log_inputs = candidate->uses_peaks ? search->log_peaks : search->log_typical;
+    double sum = 0;
+
+    for (size_t j = 0; j < search->width; j++) {
+        divisors[j] = candidate->input_power * log_inputs[j] -
+                      candidate->weight_power * search->log_weights[j];
+        sum += divisors[j];
+    }
+    tie_channels(divisors, search->width, search->problem->run_width, search->problem->tied_runs);
+    float mean = (float)(sum / (double)search->width);
+    for (size_t j = 0; j < search->width; j++)
+        divisors[j] = fminf(fmaxf(expf(divisors[j] - mean), LEAST_DIVISOR), MOST_DIVISOR);
+}
+
+static size_t thread_values(size_t inputs, size_t weight_rows)
+{
+    return ((inputs + weight_rows) * (DEPTH + 2) + inputs * weight_rows + 15) / 16 * 16;
+}
+
+/* out = some columns of x * factors, each row rounded on its grid if there are grids. */
+static void round_columns(struct matrix out, struct matrix x, size_t first, const float *factors,
+                          const struct affine *grids)
+{
+    for (size_t row = 0; row < x.rows; row++) {
+        multiply_each(row_of(out, row), row_of(x, row) + first, factors + first, out.cols);
+        if (grids)
+            round_to_int8(row_of(out, row), out.cols, grids[row]);
+    }
+}
+
+/* `shift` is scratch, as wide as the outputs. */
+static float relative_error(const struct search *search, struct matrix out, float *shift)
+{
+    struct matrix exact = search->reference;
+    double error = 0, energy = DBL_MIN, shift_importance = DBL_MIN;
+
+    memset(shift, 0, out.cols * sizeof *shift);
+    for (size_t row = 0; row < out.rows; row++) {
+        float importance = search->importance[row];
+        add_scaled(row_of(out, row), row_of(exact, row), out.cols, -1);
+        error += importance * sum_of_squares(row_of(out, row), out.cols);
+        energy += importance * sum_of_squares(row_of(exact, row), out.cols);
+        if (row >= search->problem->leader_count) {
+            add_scaled(shift, row_of(out, row), out.cols, importance);
+            shift_importance += importance;
+        }
+    }
+    return (float)sqrt((error + SHIFT_WEIGHT * sum_of_squares(shift, out.cols) / shift_importance) /
+                       energy);
+}
+
+/* Rounds both sides as a server would, and compares the outputs with the exact ones. */
+static float measure(const struct search *search, enum goal goal, const float *divisors,
+                     const float *inverses, float *scratch)
+{
+    const struct smoothing_problem *problem = search->problem;
+    struct matrix x = problem->inputs, w = problem->weights;
+    struct matrix out = matrix_of(scratch + (x.rows + w.rows) * DEPTH, x.rows, w.rows);
+    struct affine *x_grids = (struct affine *)row_of(out, out.rows), *w_grids = x_grids + x.rows;
+    struct affine fixed =
+        asymmetric_grid(smoothed_range(problem->low, problem->high, divisors, x.cols));
+
+    for (size_t row = 0; row < x.rows; row++)
+        x_grids[row] = goal == GOAL_DYNAMIC
+                           ? symmetric_grid(range_of(row_of(x, row), inverses, x.cols))
+                           : fixed;
+    for (size_t row = 0; row < w.rows; row++)
+        w_grids[row] = symmetric_grid(range_of(row_of(w, row), divisors, w.cols));
+    for (size_t first = 0; first < x.cols; first += DEPTH) {
+        size_t depth = x.cols - first < DEPTH ? x.cols - first : DEPTH;
+        struct matrix x_part = matrix_of(scratch, x.rows, depth);
+        struct matrix w_part = matrix_of(scratch + x.rows * DEPTH, w.rows, depth);
+        round_columns(x_part, x, first, inverses, goal == GOAL_WEIGHTS ? NULL : x_grids);
+        round_columns(w_part, w, first, divisors, w_grids);
+        multiply_transposed(out, x_part, w_part, first > 0);
+    }
+    return relative_error(search, out, scratch);
+}
+
+static float try_candidate(const struct search *search, size_t index, float *scratch)
+{
+    const struct candidate *candidate = &candidates[index];
+    float *divisors = row_of(search->divisors, 2 * index),
+          *inverses = row_of(search->divisors, 2 * index + 1);
+
+    make_divisors(search, candidate, divisors);
+    for (size_t j = 0; j < search->width; j++)
+        inverses[j] = 1 / divisors[j];
+    return measure(search, candidate->goal, divisors, inverses, scratch);
+}
+
+static void choose(const struct search *search, const float *errors,
+                   struct smoothing_result *results)
+{
+    for (size_t i = 0; i < CANDIDATES; i++) {
+        struct smoothing_result *result = &results[candidates[i].goal];
+        bool is_plain = candidates[i].input_power == 0;
+        if (!result->divisors || !(is_plain || errors[i] < result->smoothed_error))
+            continue;
+        if (is_plain)
+            result->plain_error = errors[i];
+        result->smoothed_error = errors[i];
+        memcpy(result->divisors, row_of(search->divisors, 2 * i), search->width * sizeof(float));
+    }
+}
+
+size_t smoothing_scratch(size_t inputs, size_t weight_rows, size_t width, unsigned threads)
+{
+    enum { VECTORS = 3 + 2 * CANDIDATES, PADDING = 8 * 16 };
+
+    return inputs * (weight_rows + 1) + VECTORS * width + PADDING +
+           threads * thread_values(inputs, weight_rows);
+}
+
+void smoothing_search(const struct smoothing_problem *problem,
+                      struct smoothing_result results[GOAL_COUNT])
+{
+    size_t inputs = problem->inputs.rows, leaders = problem->leader_count,
+           width = problem->inputs.cols;
+    size_t per_thread = thread_values(inputs, problem->weights.rows);
+    struct search search = { .problem = problem, .width = width, .next = problem->scratch };
+    float *thread_scratch = take(&search, problem->threads * per_thread), errors[CANDIDATES];
+
+    search.reference =
+        matrix_of(take(&search, inputs * problem->weights.rows), inputs, problem->weights.rows);
+    search.importance = take(&search, inputs);
+    search.log_peaks = take(&search, width);
+    search.log_typical = take(&search, width);
+    search.log_weights = take(&search, width);
+    search.divisors =
+        matrix_of(take(&search, width * 2 * CANDIDATES), (size_t)2 * CANDIDATES, width);
+
+    compute_reference(&search);
+    weigh_inputs(&search, 0, leaders, LEADER_SHARE);
+    weigh_inputs(&search, leaders, inputs, 1 - LEADER_SHARE);
+    size_channels(&search);
+#pragma omp parallel for schedule(dynamic) num_threads(problem->threads)
+    for (size_t i = 0; i < CANDIDATES; i++)
+        if (results[candidates[i].goal].divisors)
+            errors[i] =
+                try_candidate(&search, i, thread_scratch + omp_get_thread_num() * per_thread);
+    choose(&search, errors, results);
+}

@@ -1,0 +1,50 @@
+/* Smoothing: x W^T = (x / s) (W s)^T for any positive divisors s, one for each input channel, but
+ * the two sides round differently. This finds the divisors with the least output error. */
+#pragma once
+
+#include "quant/matrix.h"
+#include "quant/rounding.h"
+
+/* What is rounded beside the weights. */
+enum goal {
+    GOAL_DYNAMIC, /* inputs, by a scale for each token */
+    GOAL_STATIC,  /* inputs, on one asymmetric grid */
+    GOAL_WEIGHTS, /* nothing */
+    GOAL_COUNT,
+};
+
+struct smoothing_problem {
+    /* Sampled inputs. The first `leader_count` each began a sequence. */
+    struct matrix inputs;
+    size_t leader_count;
+
+    /* Sampled rows of each consumer's weights, one consumer after another. */
+    struct matrix weights;
+    const size_t *consumer_ends;
+    size_t consumer_count;
+
+    /* For each channel, over all inputs. `typical` is the fourth-power mean of RMS-normed tokens.
+     */
+    const float *low, *high, *typical;
+
+    /* Each `tied_runs` consecutive runs of `run_width` channels must share their divisors. */
+    size_t run_width, tied_runs;
+    unsigned threads;
+    float *scratch; /* smoothing_scratch() values */
+};
+
+struct smoothing_result {
+    float *divisors;                   /* the caller's, as wide as the inputs */
+    float plain_error, smoothed_error; /* RMS, relative to the output */
+};
+
+/* Searches for each goal whose `divisors` is not NULL. Rescales problem->weights, so that
+ * all consumers count alike. */
+void smoothing_search(const struct smoothing_problem *problem,
+                      struct smoothing_result results[GOAL_COUNT]);
+
+size_t smoothing_scratch(size_t inputs, size_t weight_rows, size_t width, unsigned threads);
+
+/* The range of all inputs after division; `divisors` may be NULL. */
+struct range smoothed_range(const float *low, const float *high, const float *divisors,
+                            size_t width);

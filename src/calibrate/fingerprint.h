@@ -1,0 +1,12 @@
+/* Identifies a model and a text by content, so that copies match wherever they lie. */
+#pragma once
+
+#include "src/model/model.h"
+#include "src/text/samples.h"
+
+/* Covers the architecture, every tensor's name, dtype and shape, and samples of its bytes (all of
+ * a norm's), whatever shards they are in. Reading a terabyte for it would cost as much as the job.
+ */
+int model_fingerprint(const struct model *model, uint64_t *hash, struct error *err);
+
+uint64_t samples_fingerprint(const struct sample_set *samples);

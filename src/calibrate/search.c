@@ -1,0 +1,119 @@
+#include "src/calibrate/search.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "quant/floats.h"
+
+/* Rows of weights that stand for all of a place's consumers. */
+enum { SAMPLED_ROWS = 384, MAX_SAMPLED_CONSUMERS = 16 };
+
+struct weight_sample {
+    struct matrix rows;
+    const struct layer *layers[MAX_SAMPLED_CONSUMERS];
+    size_t ends[MAX_SAMPLED_CONSUMERS], count;
+};
+
+size_t search_scratch(size_t width, unsigned threads)
+{
+    return round_up((GOAL_COUNT + SAMPLED_ROWS) * width, 16) +
+           smoothing_scratch(KEPT_TOKENS, SAMPLED_ROWS, width, threads);
+}
+
+static void plan_sample(struct weight_sample *sample, const struct place *place, float *values)
+{
+    size_t rows = 0;
+
+    sample->count = MIN(place->consumer_count, (size_t)MAX_SAMPLED_CONSUMERS);
+    for (size_t i = 0; i < sample->count; i++) {
+        sample->layers[i] = place->consumers[i * place->consumer_count / sample->count]->layer;
+        rows += MIN(sample->layers[i]->rows, SAMPLED_ROWS / sample->count);
+        sample->ends[i] = rows;
+    }
+    sample->rows = matrix_of(values, rows, place->width);
+}
+
+static int read_sampled_row(void *context, struct worker *worker, size_t item)
+{
+    const struct weight_sample *sample = context;
+    size_t consumer = 0;
+
+    while (item >= sample->ends[consumer])
+        consumer++;
+    const struct layer *layer = sample->layers[consumer];
+    size_t begin = consumer ? sample->ends[consumer - 1] : 0,
+           count = sample->ends[consumer] - begin;
+    /* One from each stretch of rows; not always its first, or heads would line up with them. */
+    uint64_t stretch = layer->rows / count;
+    uint64_t row = (item - begin) * layer->rows / count + item * 7919 % stretch;
+    return reader_read_at(&worker->reader, layer->tensor, (layer->first_row + row) * layer->cols,
+                          row_of(sample->rows, item), layer->cols, &worker->err);
+}
+
+/* Moves each divisor a little, so that the norm's new weight is exactly a BF16 number, and so an
+ * FP16 one: rounding it later would be an error that no consumer makes up for. */
+static int snap_to_norm(const struct tensor *norm, struct worker *worker, struct matrix divisors,
+                        struct error *err)
+{
+    float *weights = worker->scratch;
+
+    if (reader_read_at(&worker->reader, norm, 0, weights, divisors.cols, err))
+        return -1;
+    for (size_t goal = 0; goal < divisors.rows; goal++)
+        for (size_t j = 0; j < divisors.cols; j++) {
+            float *divisor = row_of(divisors, goal) + j;
+            float stored = bf16_to_f32(f32_to_bf16(weights[j] / *divisor));
+            if (isnormal(stored))
+                *divisor = weights[j] / stored;
+        }
+    return 0;
+}
+
+static void summarize(struct place_summary *summary, const struct smoothing_problem *problem,
+                      const struct smoothing_result *results)
+{
+    size_t width = problem->inputs.cols;
+
+    for (enum goal goal = 0; goal < GOAL_COUNT; goal++) {
+        summary->outcomes[0][goal] =
+            (struct outcome){ smoothed_range(problem->low, problem->high, NULL, width),
+                              results[goal].plain_error };
+        summary->outcomes[1][goal] =
+            (struct outcome){ smoothed_range(problem->low, problem->high, results[goal].divisors,
+                                             width),
+                              results[goal].smoothed_error };
+    }
+}
+
+int search_place(struct tally *tally, const struct team *team, float *scratch,
+                 struct place_summary *summary, struct matrix *divisors, struct error *err)
+{
+    const struct place *place = tally->place;
+    struct weight_sample sample;
+    struct smoothing_result results[GOAL_COUNT];
+
+    *divisors = matrix_of(scratch, GOAL_COUNT, place->width);
+    plan_sample(&sample, place, row_of(*divisors, GOAL_COUNT));
+    if (team_run(team, sample.rows.rows, read_sampled_row, &sample, err))
+        return -1;
+
+    size_t run_width = place->map.period - place->map.skip;
+    struct smoothing_problem problem = {
+        .weights = sample.rows,
+        .consumer_ends = sample.ends,
+        .consumer_count = sample.count,
+        .run_width = run_width,
+        .tied_runs = place->map.stride / run_width,
+        .threads = team->size,
+        .scratch = scratch + round_up((GOAL_COUNT + SAMPLED_ROWS) * place->width, 16),
+    };
+    tally_conclude(tally, &problem);
+    for (enum goal goal = 0; goal < GOAL_COUNT; goal++)
+        results[goal] = (struct smoothing_result){ .divisors = row_of(*divisors, goal) };
+    smoothing_search(&problem, results);
+    if (place->norm && snap_to_norm(place->norm->weight, &team->workers[0], *divisors, err))
+        return -1;
+    summarize(summary, &problem, results);
+    summary->tokens = (float)(tally->leaders + tally->others);
+    return 0;
+}

@@ -1,0 +1,222 @@
+#include "src/calibrate/statistics.h"
+
+#include <fcntl.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#define VERSION_KEY OWN_METADATA "statistics"
+#define MODEL_KEY OWN_METADATA "model"
+#define TEXT_KEY OWN_METADATA "text"
+
+enum { SUMMARY_VALUES = sizeof(struct place_summary) / sizeof(float) };
+
+_Static_assert(SUMMARY_VALUES == 19, "a summary is stored as it lies in memory");
+
+uint64_t statistics_bytes(const struct model *model)
+{
+    uint64_t values = model->block_count;
+
+    for (size_t i = 0; i < model->places.count; i++)
+        values += SUMMARY_VALUES + GOAL_COUNT * model->places.items[i]->width;
+    return values * sizeof(float);
+}
+
+static json_object *metadata_for(const struct provenance *provenance, struct arena *arena)
+{
+    json_object *metadata = must(json_object_new_object());
+
+    json_set_string(metadata, VERSION_KEY, STATISTICS_VERSION);
+    json_set_string(metadata, MODEL_KEY, hash_text(provenance->model_hash).text);
+    json_set_string(metadata, TEXT_KEY, hash_text(provenance->text_hash).text);
+    json_set_string(metadata, OWN_METADATA "samples",
+                    arena_printf(arena, "%zu", provenance->samples));
+    json_set_string(metadata, OWN_METADATA "tokens",
+                    arena_printf(arena, "%zu", provenance->tokens));
+    return metadata;
+}
+
+static void add_entry(struct statistics_writer *writer, struct header_writer *header,
+                      const char *owner, const char *leaf, struct shape shape)
+{
+    table_add(&writer->offsets, owner,
+              arena_copy(&writer->arena, &header->data_size, sizeof(uint64_t)));
+    header_add(header, arena_printf(&writer->arena, "%s.%s", owner, leaf), DTYPE_F32, shape);
+}
+
+int statistics_create(struct statistics_writer *writer, const char *path, const struct model *model,
+                      const struct provenance *provenance, struct error *err)
+{
+    *writer = (struct statistics_writer){ .path = path, .fd = -1 };
+    struct arena *arena = &writer->arena;
+    json_object *metadata = metadata_for(provenance, arena);
+    struct header_writer header;
+
+    header_begin(&header, metadata);
+    json_object_put(metadata);
+    for (size_t i = 0; i < model->places.count; i++) {
+        const struct place *place = model->places.items[i];
+        add_entry(writer, &header, place->name, "summary", SHAPE(arena, SUMMARY_VALUES));
+        add_entry(writer, &header, place->name, "divisors", SHAPE(arena, GOAL_COUNT, place->width));
+    }
+    for (size_t i = 0; i < model->block_count; i++)
+        add_entry(writer, &header, model->blocks[i].name, "peak", SHAPE(arena, 1));
+    const void *bytes = header_finish(&header, arena, &writer->data_offset);
+
+    writer->partial_path = arena_printf(arena, "%s.partial", path);
+    if (remove_file(writer->partial_path, err))
+        return -1;
+    writer->fd = open(writer->partial_path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (writer->fd < 0 || write_at(writer->fd, 0, bytes, writer->data_offset))
+        return fail_errno(err, "%s: cannot write", path);
+    return 0;
+}
+
+static int write_values(const struct statistics_writer *writer, const char *owner, size_t skip,
+                        const void *values, size_t count, struct error *err)
+{
+    const uint64_t *offset = table_get(&writer->offsets, owner);
+
+    if (write_at(writer->fd, writer->data_offset + *offset + skip * sizeof(float), values,
+                 count * sizeof(float)))
+        return fail_errno(err, "%s: cannot write", writer->path);
+    return 0;
+}
+
+int statistics_write_place(const struct statistics_writer *writer, const struct place *place,
+                           const struct place_summary *summary, struct matrix divisors,
+                           struct error *err)
+{
+    if (write_values(writer, place->name, 0, summary, SUMMARY_VALUES, err))
+        return -1;
+    return write_values(writer, place->name, SUMMARY_VALUES, divisors.values,
+                        divisors.rows * divisors.cols, err);
+}
+
+int statistics_write_peak(const struct statistics_writer *writer, const struct block *block,
+                          float peak, struct error *err)
+{
+    return write_values(writer, block->name, 0, &peak, 1, err);
+}
+
+int statistics_commit(struct statistics_writer *writer, struct error *err)
+{
+    if (fsync(writer->fd))
+        return fail_errno(err, "%s: cannot sync", writer->path);
+    return rename_durably(writer->partial_path, writer->path, err);
+}
+
+void statistics_writer_close(struct statistics_writer *writer)
+{
+    if (writer->path && writer->fd >= 0) {
+        close(writer->fd);
+        unlink(writer->partial_path);
+    }
+    table_free(&writer->offsets);
+    arena_free(&writer->arena);
+}
+
+static json_object *metadata_of(const struct checkpoint *file)
+{
+    return file && !file->folder ? file->shards.shards[0].header.metadata : NULL;
+}
+
+bool is_statistics_file(const char *path)
+{
+    struct error ignored = { 0 };
+    struct checkpoint *file = checkpoint_open(path, &ignored);
+    bool found = json_member(metadata_of(file), VERSION_KEY) != NULL;
+
+    checkpoint_close(file);
+    return found;
+}
+
+static int check_origin(struct statistics *statistics, uint64_t model_hash, struct error *err)
+{
+    json_object *metadata = metadata_of(statistics->file);
+    const char *path = statistics->file->path, *version = json_string(metadata, VERSION_KEY);
+
+    if (!version)
+        return refuse(err, "%s: not a statistics file; make one with `requant calibrate`", path);
+    if (!text_is(version, STATISTICS_VERSION))
+        return refuse(
+            err, "%s: statistics of version %s, from a newer requant; upgrade, or calibrate again",
+            path, version);
+    if (!text_is(json_string(metadata, MODEL_KEY), hash_text(model_hash).text))
+        return refuse(err, "%s: made from another model than %s; calibrate this one", path,
+                      statistics->model->checkpoint->path);
+    const char *text = json_string(metadata, TEXT_KEY);
+    statistics->text_hash = text ? strtoull(text, NULL, 16) : 0;
+    return 0;
+}
+
+/* Reads a tensor whose values must all be finite and above `least`. NULL on failure. */
+static const struct tensor *load(struct statistics *statistics, const char *owner, const char *leaf,
+                                 float least, float *out, size_t count, struct error *err)
+{
+    struct checkpoint *file = statistics->file;
+    const struct stored_tensor *stored = shards_find(&file->shards, owner, leaf);
+    bool is_sound = stored && stored->dtype == DTYPE_F32 && stored->size == count * sizeof(float);
+
+    if (is_sound && input_read(stored->file, stored->offset, out, stored->size, err))
+        return NULL;
+    for (size_t i = 0; i < count && is_sound; i++)
+        is_sound = isfinite(out[i]) && out[i] > least;
+    if (!is_sound) {
+        error_add(err, BLAME_INPUT, "%s: %s%s is missing or damaged; calibrate again", file->path,
+                  owner, leaf);
+        return NULL;
+    }
+    statistics->hash = XXH3_64bits_withSeed(out, stored->size, statistics->hash);
+    return table_get(&file->by_name, stored->name);
+}
+
+static int load_all(struct statistics *statistics, struct error *err)
+{
+    const struct model *model = statistics->model;
+    struct arena *arena = &statistics->file->arena;
+
+    statistics->summaries =
+        arena_allocate(arena, model->places.count, sizeof *statistics->summaries);
+    statistics->divisors =
+        arena_allocate(arena, model->places.count, sizeof(const struct tensor *));
+    statistics->peaks = arena_allocate(arena, model->block_count, sizeof *statistics->peaks);
+    for (size_t i = 0; i < model->places.count; i++) {
+        const struct place *place = model->places.items[i];
+        float summary[SUMMARY_VALUES], *divisors = allocate_floats(GOAL_COUNT * place->width);
+        statistics->divisors[i] =
+            load(statistics, place->name, ".divisors", 0, divisors, GOAL_COUNT * place->width, err);
+        free(divisors);
+        if (!statistics->divisors[i] ||
+            !load(statistics, place->name, ".summary", -INFINITY, summary, SUMMARY_VALUES, err))
+            return -1;
+        memcpy(&statistics->summaries[i], summary, sizeof summary);
+    }
+    for (size_t i = 0; i < model->block_count; i++)
+        if (!load(statistics, model->blocks[i].name, ".peak", -1, &statistics->peaks[i], 1, err))
+            return -1;
+    return 0;
+}
+
+struct statistics *statistics_open(const char *path, const struct model *model, uint64_t model_hash,
+                                   struct error *err)
+{
+    struct statistics *statistics = allocate(1, sizeof *statistics);
+
+    statistics->model = model;
+    statistics->file = checkpoint_open(path, err);
+    if (statistics->file && !check_origin(statistics, model_hash, err) &&
+        !load_all(statistics, err))
+        return statistics;
+    statistics_close(statistics);
+    return NULL;
+}
+
+void statistics_close(struct statistics *statistics)
+{
+    if (statistics)
+        checkpoint_close(statistics->file);
+    free(statistics);
+}

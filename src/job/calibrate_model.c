@@ -1,0 +1,79 @@
+#include "src/job/calibrate_model.h"
+
+#include <libgen.h>
+#include <string.h>
+
+#include "src/calibrate/fingerprint.h"
+#include "src/stream/separation.h"
+
+struct job {
+    struct arena arena;
+    const struct calibrate_request *request;
+    const struct resources *resources;
+    struct checkpoint *source;
+    struct model *model;
+    struct calibration_step step;
+};
+
+static int check_path(struct job *job, struct error *err)
+{
+    const char *path = job->request->statistics_path;
+
+    if (is_folder(path) || ends_with(path, "/"))
+        return refuse(err,
+                      "%s: is a folder; name a file for the statistics, such as stats.safetensors",
+                      path);
+    if (path_exists(path) && !is_statistics_file(path))
+        return refuse(err, "%s: exists and is not a statistics file; choose another name", path);
+    return check_outside_source(path, job->source, err);
+}
+
+static bool is_finished(const struct job *job)
+{
+    const struct provenance *wanted = &job->step.calibration.provenance;
+    struct error ignored = { 0 };
+    struct statistics *found =
+        statistics_open(job->request->statistics_path, job->model, wanted->model_hash, &ignored);
+    bool is_same = found && found->text_hash == wanted->text_hash;
+
+    statistics_close(found);
+    return is_same;
+}
+
+static int run(struct job *job, struct calibrate_result *result, struct error *err)
+{
+    const struct calibrate_request *request = job->request;
+    const char *folder = dirname(arena_printf(&job->arena, "%s", request->statistics_path));
+    uint64_t hash;
+
+    job->source = checkpoint_open(request->source, err);
+    job->model = job->source ? model_open(job->source, err) : NULL;
+    if (!job->model || check_path(job, err) || model_fingerprint(job->model, &hash, err) ||
+        calibration_step_prepare(&job->step, job->model, hash, &request->text, job->resources, err))
+        return -1;
+    result->was_finished = is_finished(job);
+    if (result->was_finished)
+        return 0;
+    if (request->is_dry_run) {
+        calibration_step_estimate(&job->step);
+        return 0;
+    }
+    if (check_space(folder, job->step.report.disk_bytes, free_bytes_at(folder), err) ||
+        make_folders(folder, err))
+        return -1;
+    return calibration_step_run(&job->step, request->statistics_path, err);
+}
+
+int calibrate_model(const struct calibrate_request *request, const struct resources *resources,
+                    struct calibrate_result *result, struct error *err)
+{
+    struct job job = { .request = request, .resources = resources };
+    int status = run(&job, result, err);
+
+    result->calibration = job.step.report;
+    calibration_step_free(&job.step);
+    model_close(job.model);
+    checkpoint_close(job.source);
+    arena_free(&job.arena);
+    return status;
+}

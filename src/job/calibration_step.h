@@ -1,0 +1,34 @@
+/* Calibration as a step of a job: its text, its budget, and running it. */
+#pragma once
+
+#include "src/calibrate/calibrate.h"
+#include "src/job/resources.h"
+
+/* What it takes, or took. */
+struct calibration_report {
+    uint64_t samples, tokens; /* of the text, without the one-token samples that we add */
+    uint64_t memory_bytes;    /* an upper bound */
+    uint64_t disk_bytes;      /* the statistics, and any spilled hidden states */
+    double seconds;
+};
+
+/* Starts zeroed. */
+struct calibration_step {
+    struct sample_set samples;
+    struct calibration calibration;
+    bool spills;
+    double operations;
+    struct calibration_report report;
+};
+
+/* Loads the text and checks the memory. Free the step even after a failure. */
+int calibration_step_prepare(struct calibration_step *step, const struct model *model,
+                             uint64_t model_hash, const struct text_request *text,
+                             const struct resources *resources, struct error *err);
+
+/* Sets report.seconds from a brief measurement of this machine's matrix products. */
+void calibration_step_estimate(struct calibration_step *step);
+
+/* Hidden states that spill go in the folder of `path`. */
+int calibration_step_run(struct calibration_step *step, const char *path, struct error *err);
+void calibration_step_free(struct calibration_step *step);

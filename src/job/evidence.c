@@ -1,0 +1,89 @@
+#include "src/job/evidence.h"
+
+#include <string.h>
+
+#include "src/calibrate/fingerprint.h"
+
+static bool wants_static_scales(const struct plan_options *options)
+{
+    bool found = options->scheme == SCHEME_W8A8_STATIC;
+
+    for (size_t i = 0; i < options->choices.count; i++)
+        found |= options->choices.items[i].scheme == SCHEME_W8A8_STATIC;
+    return found;
+}
+
+int evidence_load(struct evidence *evidence, const char *path, struct error *err)
+{
+    evidence->statistics = statistics_open(path, evidence->model, evidence->model_hash, err);
+    return evidence->statistics ? 0 : -1;
+}
+
+/* Only a user who asked for nothing that needs calibration gets rounding in its place. */
+static int open_model(struct evidence *evidence, const struct checkpoint *source,
+                      struct plan_options *options, bool may_round, struct reporter *reporter,
+                      struct error *err)
+{
+    struct error why = { 0 };
+
+    evidence->model = model_open(source, &why);
+    if (evidence->model && (!may_round || tokenizer_is_usable(source->folder, &why))) {
+        options->method = options->method ? options->method : METHOD_SMOOTH;
+        return 0;
+    }
+    if (!may_round || why.blame != BLAME_INPUT) {
+        *err = why;
+        return refuse(
+            err, "calibration has to run the model; --method rtn with a dynamic scheme does not");
+    }
+    model_close(evidence->model);
+    evidence->model = NULL;
+    options->method = METHOD_RTN;
+    report_note(reporter, "using --method rtn, not smooth: %.*s", (int)strcspn(why.message, "\n"),
+                why.message);
+    return 0;
+}
+
+int evidence_gather(struct evidence *evidence, const struct checkpoint *source,
+                    struct plan_options *options, const struct evidence_request *request,
+                    const struct resources *resources, struct error *err)
+{
+    bool is_static = wants_static_scales(options);
+    bool has_data = request->statistics_path || request->text.path;
+
+    if (request->statistics_path && request->has_text_flags)
+        return refuse(err,
+                      "--stats has its text already; leave out --calib, --samples and --seq-len");
+    if (options->scheme == SCHEME_FLOAT || (options->method == METHOD_RTN && !is_static)) {
+        if (request->statistics_path || request->has_text_flags)
+            report_note(resources->reporter,
+                        "--method rtn does not calibrate, so it uses no text and no --stats");
+        return 0;
+    }
+    if (open_model(evidence, source, options, !options->method && !is_static && !has_data,
+                   resources->reporter, err))
+        return -1;
+    if (!evidence->model)
+        return 0;
+    if (model_fingerprint(evidence->model, &evidence->model_hash, err))
+        return -1;
+    if (request->statistics_path)
+        return evidence_load(evidence, request->statistics_path, err);
+    evidence->is_own = true;
+    return calibration_step_prepare(&evidence->step, evidence->model, evidence->model_hash,
+                                    &request->text, resources, err);
+}
+
+uint64_t evidence_hash(const struct evidence *evidence)
+{
+    if (evidence->is_own)
+        return evidence->step.calibration.provenance.text_hash;
+    return evidence->statistics ? evidence->statistics->hash : 0;
+}
+
+void evidence_free(struct evidence *evidence)
+{
+    calibration_step_free(&evidence->step);
+    statistics_close(evidence->statistics);
+    model_close(evidence->model);
+}

@@ -1,0 +1,117 @@
+#include <string.h>
+
+#include "quant/layer_math.h"
+#include "src/model/blocks.h"
+
+/* q, k, v and mixed have a row for each token, and in it their heads side by side. */
+struct heads {
+    const struct architecture *architecture;
+    const struct batch *batch;
+    uint64_t window;
+    struct matrix q, k, v, mixed;
+};
+
+size_t attention_pool_width(const struct architecture *sizes)
+{
+    return (sizes->heads + sizes->kv_heads) * (sizes->head_width + sizes->value_width);
+}
+
+/* Turns each run of `stride` channels, from its channel `offset` on. */
+static void rotate(const struct forward *forward, const struct rope *rope,
+                   const struct batch *batch, struct matrix x, size_t stride, size_t offset)
+{
+#pragma omp parallel num_threads(forward->team.size)
+    for (size_t i = 0; i < batch->sample_count; i++) {
+        struct sample sample = batch->samples[i];
+#pragma omp for nowait
+        for (size_t position = 0; position < sample.length; position++)
+            for (size_t at = offset; at < x.cols; at += stride)
+                rope_apply(rope, row_of(x, sample.first - batch->first + position) + at,
+                           forward->turns + position * rope->width);
+    }
+}
+
+static struct matrix head_of(struct matrix x, size_t first_token, size_t tokens, size_t head,
+                             size_t width)
+{
+    return cols_of(rows_of(x, first_token, tokens), head * width, width);
+}
+
+/* `scores` is for queries from position `first_query` on, and keys from `first_key` on. */
+static void weigh_keys(struct matrix scores, size_t first_query, size_t first_key, uint64_t window,
+                       float scale)
+{
+    for (size_t i = 0; i < scores.rows; i++) {
+        float *row = row_of(scores, i);
+        size_t end = first_query + i + 1 - first_key;
+        size_t begin = window && end > window ? end - window : 0;
+        memset(row, 0, begin * sizeof *row);
+        softmax(row + begin, end - begin, scale);
+        memset(row + end, 0, (scores.cols - end) * sizeof *row);
+    }
+}
+
+static int attend(void *context, struct worker *worker, size_t item)
+{
+    const struct heads *heads = context;
+    const struct architecture *sizes = heads->architecture;
+    struct sample sample = heads->batch->samples[item / sizes->heads];
+    size_t head = item % sizes->heads, kv_head = head / (sizes->heads / sizes->kv_heads);
+    size_t start = sample.first - heads->batch->first;
+
+    for (size_t query = 0; query < sample.length; query += QUERY_TILE) {
+        size_t queries = MIN(sample.length - query, (size_t)QUERY_TILE);
+        size_t key = heads->window && query >= heads->window ? query + 1 - heads->window : 0;
+        struct matrix scores = matrix_of(worker->scratch, queries, query + queries - key);
+
+        multiply_transposed(
+            scores, head_of(heads->q, start + query, queries, head, sizes->head_width),
+            head_of(heads->k, start + key, scores.cols, kv_head, sizes->head_width), false);
+        weigh_keys(scores, query, key, heads->window, (float)sizes->attention_scale);
+        multiply(head_of(heads->mixed, start + query, queries, head, sizes->value_width), scores,
+                 head_of(heads->v, start + key, scores.cols, kv_head, sizes->value_width));
+    }
+    return 0;
+}
+
+static int project_heads(struct forward *forward, const struct attention *attention,
+                         const struct heads *heads, struct matrix x, struct matrix spare,
+                         struct error *err)
+{
+    const struct architecture *sizes = heads->architecture;
+    const struct team *team = &forward->team;
+    struct projection projections[] = { { &attention->q, heads->q },
+                                        { &attention->k, heads->k },
+                                        { &attention->v, heads->v } };
+
+    if (project(team, x, spare, projections, COUNT_OF(projections), err))
+        return -1;
+    for (size_t i = 0; i < COUNT_OF(projections); i++)
+        forward_see_output(forward, projections[i].out);
+    if (sizes->has_head_norms &&
+        (apply_norm(team, &attention->q_norm, sizes->epsilon, heads->q, heads->q, err) ||
+         apply_norm(team, &attention->k_norm, sizes->epsilon, heads->k, heads->k, err)))
+        return -1;
+    rotate(forward, &sizes->rope, heads->batch, heads->q, sizes->head_width, 0);
+    rotate(forward, &sizes->rope, heads->batch, heads->k, sizes->head_width, 0);
+    return 0;
+}
+
+int run_attention(struct forward *forward, const struct model *model, const struct block *block,
+                  const struct batch *batch, struct matrix x, struct matrix out, struct error *err)
+{
+    const struct architecture *sizes = &model->architecture;
+    const struct attention *attention = &block->attention;
+    struct heads heads = { .architecture = sizes, .batch = batch, .window = attention->window };
+
+    heads.q = forward_take(forward, x.rows, sizes->heads * sizes->head_width);
+    heads.k = forward_take(forward, x.rows, sizes->kv_heads * sizes->head_width);
+    heads.v = forward_take(forward, x.rows, sizes->kv_heads * sizes->value_width);
+    heads.mixed = forward_take(forward, x.rows, sizes->heads * sizes->value_width);
+    if (project_heads(forward, attention, &heads, x, out, err) ||
+        team_run(&forward->team, batch->sample_count * sizes->heads, attend, &heads, err))
+        return -1;
+    forward_see(forward, attention->mixed, heads.mixed, forward->tokens + batch->first);
+    return project(&forward->team, heads.mixed, heads.mixed,
+                   &(struct projection){ &attention->o, out }, 1, err);
+}

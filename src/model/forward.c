@@ -1,0 +1,183 @@
+#include "src/model/forward.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+#include "quant/layer_math.h"
+#include "src/model/blocks.h"
+
+/* Weights are decoded once for each batch. A little over two tiles, so that a few short samples
+ * do not cost a pass of their own. A longer sample is a batch by itself. */
+enum { BATCH_TOKENS = 2 * TILE_TOKENS + TILE_TOKENS / 4 };
+
+/* Each matrix in the pool starts on a cache line. */
+enum { POOL_ALIGNMENT = 16, MAX_POOL_MATRICES = 16 };
+
+struct embedding {
+    const struct tensor *table;
+    const uint32_t *ids;
+    struct matrix out;
+};
+
+static size_t longest_of(const struct sample_set *samples)
+{
+    size_t longest = 0;
+
+    for (size_t i = 0; i < samples->all.count; i++)
+        longest = MAX(longest, samples->all.items[i].length);
+    return longest;
+}
+
+struct forward_size forward_size_of(const struct model *model, const struct sample_set *samples)
+{
+    const struct architecture *sizes = &model->architecture;
+    size_t longest = longest_of(samples);
+    size_t tokens = MAX(longest, MIN(samples->ids.count, (size_t)BATCH_TOKENS));
+    size_t width = 3 * sizes->hidden + MAX(attention_pool_width(sizes), 2 * sizes->intermediate);
+
+    return (struct forward_size){ tokens * width + (size_t)POOL_ALIGNMENT * MAX_POOL_MATRICES,
+                                  MAX((size_t)LINEAR_SCRATCH, QUERY_TILE * longest),
+                                  longest * sizes->rope.width };
+}
+
+uint64_t forward_fixed_bytes(struct forward_size size)
+{
+    return (size.pool_values + size.turn_values) * sizeof(float);
+}
+
+struct forward forward_make(struct forward_size size, const struct sample_set *samples,
+                            unsigned workers, const struct kernels *kernels)
+{
+    struct forward forward = {
+        .team = team_make(workers, size.scratch_values, kernels),
+        .samples = samples,
+        .longest_sample = longest_of(samples),
+        .tokens = allocate(samples->ids.count, sizeof(uint32_t)),
+        .pool = allocate_floats(size.pool_values),
+        .pool_size = size.pool_values,
+        .turns = allocate_floats(size.turn_values),
+    };
+    struct batch *batch = NULL;
+
+    for (size_t i = 0; i < samples->ids.count; i++)
+        forward.tokens[i] = (uint32_t)i;
+    for (size_t i = 0; i < samples->all.count; i++) {
+        const struct sample *sample = &samples->all.items[i];
+        if (!batch || batch->tokens + sample->length > BATCH_TOKENS)
+            batch = array_push(&forward.batches,
+                               (struct batch){ .samples = sample, .first = sample->first });
+        batch->sample_count++;
+        batch->tokens += sample->length;
+    }
+    return forward;
+}
+
+void forward_free(struct forward *forward)
+{
+    team_free(&forward->team);
+    free(forward->batches.items);
+    free(forward->tokens);
+    free(forward->pool);
+    free(forward->turns);
+}
+
+struct matrix forward_take(struct forward *forward, size_t rows, size_t cols)
+{
+    struct matrix taken = matrix_of(forward->pool + forward->pool_used, rows, cols);
+
+    forward->pool_used += round_up(rows * cols, POOL_ALIGNMENT);
+    assert(forward->pool_used <= forward->pool_size);
+    return taken;
+}
+
+void forward_see(struct forward *forward, const struct place *place, struct matrix x,
+                 const uint32_t *tokens)
+{
+    if (forward->observer)
+        forward->observer->see(forward->observer, place, x, tokens);
+}
+
+void forward_see_output(struct forward *forward, struct matrix values)
+{
+    if (forward->observer)
+        forward->observer->see_output(forward->observer, values);
+}
+
+int forward_finish(struct forward *forward, const struct place *place, struct error *err)
+{
+    return forward->observer ? forward->observer->finish(forward->observer, place, err) : 0;
+}
+
+static int embed_token(void *context, struct worker *worker, size_t token)
+{
+    const struct embedding *job = context;
+    return reader_read_at(&worker->reader, job->table, job->ids[token] * job->out.cols,
+                          row_of(job->out, token), job->out.cols, &worker->err);
+}
+
+int forward_embed(struct forward *forward, const struct model *model, struct states *states,
+                  struct error *err)
+{
+    for (size_t i = 0; i < forward->batches.count; i++) {
+        const struct batch *batch = &forward->batches.items[i];
+        forward->pool_used = 0;
+        struct embedding job = { model->embedding, forward->samples->ids.items + batch->first,
+                                 forward_take(forward, batch->tokens, states->width) };
+        if (team_run(&forward->team, batch->tokens, embed_token, &job, err) ||
+            states_store(states, batch->first, job.out, err))
+            return -1;
+    }
+    return 0;
+}
+
+static int run_batch(struct forward *forward, const struct model *model, const struct block *block,
+                     const struct batch *batch, struct states *states, struct error *err)
+{
+    const uint32_t *tokens = forward->tokens + batch->first;
+
+    forward->pool_used = 0;
+    struct matrix hidden = forward_take(forward, batch->tokens, states->width);
+    struct matrix x = forward_take(forward, batch->tokens, states->width);
+    struct matrix out = forward_take(forward, batch->tokens, states->width);
+    if (states_load(states, batch->first, hidden, err) ||
+        apply_norm(&forward->team, &block->norm, model->architecture.epsilon, hidden, x, err))
+        return -1;
+    forward_see(forward, block->input, x, tokens);
+    if (block->kind == BLOCK_ATTENTION ? run_attention(forward, model, block, batch, x, out, err)
+                                       : run_mlp(forward, &block->mlp, tokens, x, out, err))
+        return -1;
+#pragma omp parallel for num_threads(forward->team.size)
+    for (size_t token = 0; token < hidden.rows; token++)
+        add_scaled(row_of(hidden, token), row_of(out, token), hidden.cols, 1);
+    forward_see_output(forward, out);
+    forward_see_output(forward, hidden);
+    return states_store(states, batch->first, hidden, err);
+}
+
+int forward_block(struct forward *forward, const struct model *model, const struct block *block,
+                  const struct batch *batches, size_t count, struct states *states,
+                  struct error *err)
+{
+    if (forward->turns_model != model)
+        rope_fill_table(&model->architecture.rope, forward->turns, forward->longest_sample);
+    forward->turns_model = model;
+    for (size_t i = 0; i < count; i++)
+        if (run_batch(forward, model, block, &batches[i], states, err))
+            return -1;
+    if (forward_finish(forward, block->input, err))
+        return -1;
+    return forward_finish(
+        forward, block->kind == BLOCK_ATTENTION ? block->attention.mixed : block->mlp.inner, err);
+}
+
+int forward_logits(struct forward *forward, const struct model *model, const struct states *states,
+                   size_t first, struct matrix logits, struct error *err)
+{
+    forward->pool_used = 0;
+    struct matrix x = forward_take(forward, logits.rows, states->width);
+
+    if (states_load(states, first, x, err) ||
+        apply_norm(&forward->team, &model->final_norm, model->architecture.epsilon, x, x, err))
+        return -1;
+    return project(&forward->team, x, x, &(struct projection){ &model->head, logits }, 1, err);
+}

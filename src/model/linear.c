@@ -1,0 +1,129 @@
+#include "src/model/linear.h"
+
+#include <string.h>
+
+#include "quant/layer_math.h"
+
+enum { NORM_TOKENS = 64 };
+
+struct product {
+    struct matrix x;
+    const struct projection *projections;
+};
+
+struct normalization {
+    const struct norm *norm;
+    float epsilon;
+    struct matrix x, out;
+};
+
+static int read_tile(struct worker *worker, const struct layer *layer, size_t first_row,
+                     size_t first_col, struct matrix tile)
+{
+    struct span span = span_of_rows(layer->tensor, layer->first_row + first_row, tile.rows);
+
+    for (size_t row = 0, start = span.next + first_col; row < tile.rows; row++) {
+        span.next = start + row * layer->cols;
+        if (reader_read(&worker->reader, &span, row_of(tile, row), tile.cols, &worker->err))
+            return -1;
+    }
+    return 0;
+}
+
+static size_t tile_count(const struct projection *projection)
+{
+    return divide_up(projection->out.cols, TILE_ROWS) *
+           divide_up(projection->out.rows, TILE_TOKENS);
+}
+
+static int multiply_tile(void *context, struct worker *worker, size_t item)
+{
+    const struct product *product = context;
+    const struct projection *projection = product->projections;
+
+    while (item >= tile_count(projection))
+        item -= tile_count(projection++);
+    const struct linear *linear = projection->linear;
+    size_t token_tiles = divide_up(product->x.rows, TILE_TOKENS);
+    size_t first_row = item / token_tiles * TILE_ROWS,
+           first_token = item % token_tiles * TILE_TOKENS;
+    size_t rows = MIN(projection->out.cols - first_row, (size_t)TILE_ROWS);
+    struct matrix x =
+        rows_of(product->x, first_token, MIN(product->x.rows - first_token, (size_t)TILE_TOKENS));
+    struct matrix out = cols_of(rows_of(projection->out, first_token, x.rows), first_row, rows);
+    size_t depth = round_up(divide_up(x.cols, divide_up(x.cols, TILE_DEPTH)), 128);
+
+    for (size_t col = 0; col < x.cols; col += depth) {
+        struct matrix tile = matrix_of(worker->scratch, rows, MIN(x.cols - col, depth));
+        if (read_tile(worker, linear->layer, first_row, col, tile))
+            return -1;
+        multiply_transposed(out, cols_of(x, col, tile.cols), tile, col > 0);
+    }
+    if (!linear->bias)
+        return 0;
+    if (reader_read_at(&worker->reader, linear->bias, first_row, worker->scratch, rows,
+                       &worker->err))
+        return -1;
+    for (size_t token = 0; token < out.rows; token++)
+        add_scaled(row_of(out, token), worker->scratch, rows, 1);
+    return 0;
+}
+
+static void round_inputs(const struct team *team, const struct input_rounding *rounding,
+                         struct matrix x, struct matrix out)
+{
+#pragma omp parallel for num_threads(team->size)
+    for (size_t token = 0; token < x.rows; token++) {
+        if (out.values != x.values)
+            memcpy(row_of(out, token), row_of(x, token), x.cols * sizeof(float));
+        activations_round(rounding, row_of(out, token), x.cols);
+    }
+}
+
+int project(const struct team *team, struct matrix x, struct matrix spare,
+            const struct projection *projections, size_t count, struct error *err)
+{
+    for (size_t first = 0, end; first < count; first = end) {
+        const struct input_rounding *rounding = projections[first].linear->rounding;
+        struct product product = { x, projections + first };
+        size_t tiles = 0;
+
+        for (end = first; end < count && same_rounding(projections[end].linear->rounding, rounding);
+             end++)
+            tiles += tile_count(&projections[end]);
+        if (rounding->type != INPUT_FLOAT) {
+            product.x = end < count ? spare : x;
+            round_inputs(team, rounding, x, product.x);
+        }
+        if (team_run(team, tiles, multiply_tile, &product, err))
+            return -1;
+    }
+    return 0;
+}
+
+static int normalize_tokens(void *context, struct worker *worker, size_t item)
+{
+    const struct normalization *job = context;
+    const struct norm *norm = job->norm;
+    size_t width = norm->weight->cols, end = MIN((item + 1) * NORM_TOKENS, job->x.rows);
+    float *weight = worker->scratch, *bias = weight + width;
+
+    if (reader_read_at(&worker->reader, norm->weight, 0, weight, width, &worker->err) ||
+        (norm->bias && reader_read_at(&worker->reader, norm->bias, 0, bias, width, &worker->err)))
+        return -1;
+    for (size_t token = item * NORM_TOKENS; token < end; token++)
+        for (size_t at = 0; at < job->x.cols; at += width) {
+            float *out = row_of(job->out, token) + at;
+            rms_norm(out, row_of(job->x, token) + at, weight, width, job->epsilon);
+            if (norm->bias)
+                add_scaled(out, bias, width, 1);
+        }
+    return 0;
+}
+
+int apply_norm(const struct team *team, const struct norm *norm, double epsilon, struct matrix x,
+               struct matrix out, struct error *err)
+{
+    struct normalization job = { norm, (float)epsilon, x, out };
+    return team_run(team, divide_up(x.rows, NORM_TOKENS), normalize_tokens, &job, err);
+}

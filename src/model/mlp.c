@@ -1,0 +1,18 @@
+#include "quant/layer_math.h"
+#include "src/model/blocks.h"
+
+int run_mlp(struct forward *forward, const struct mlp *mlp, const uint32_t *tokens, struct matrix x,
+            struct matrix out, struct error *err)
+{
+    struct matrix gate = forward_take(forward, x.rows, mlp->inner->width);
+    struct matrix up = forward_take(forward, x.rows, mlp->inner->width);
+
+    if (project(&forward->team, x, out,
+                (struct projection[]){ { &mlp->gate, gate }, { &mlp->up, up } }, 2, err))
+        return -1;
+#pragma omp parallel for num_threads(forward->team.size)
+    for (size_t token = 0; token < x.rows; token++)
+        gate_by_silu(row_of(gate, token), row_of(up, token), gate.cols);
+    forward_see(forward, mlp->inner, gate, tokens);
+    return project(&forward->team, gate, gate, &(struct projection){ &mlp->down, out }, 1, err);
+}

@@ -1,0 +1,229 @@
+#include "src/model/model.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define LAYERS "model.layers."
+
+/* Binding goes on after a problem, so that one message lists them all. */
+struct binder {
+    struct model *model;
+    const struct architecture *architecture;
+    struct arena *arena;
+    struct table bound; /* by tensor name */
+    struct error *err;
+};
+
+static const char *join(const struct binder *binder, const char *parent, const char *child)
+{
+    return arena_printf(binder->arena, "%s.%s", parent, child);
+}
+
+static void mismatch(const struct binder *binder, const char *name, const char *found,
+                     struct shape wanted)
+{
+    error_add(binder->err, BLAME_INPUT,
+              "%s: %s is %s, but " CONFIG_NAME
+              " calls for floats of shape %s; download the model again",
+              binder->model->checkpoint->path, name, found, shape_text(wanted).text);
+}
+
+static const struct tensor *bind_vector(struct binder *binder, const char *name, uint64_t length,
+                                        bool is_required)
+{
+    const struct tensor *tensor = table_get(&binder->model->checkpoint->by_name, name);
+
+    if (tensor)
+        table_add(&binder->bound, tensor->name, tensor);
+    if (tensor ? tensor->rows != 1 || tensor->cols != length || !is_plain_float(tensor->data->dtype)
+               : is_required)
+        mismatch(binder, name, tensor ? shape_text(tensor->shape).text : "missing",
+                 (struct shape){ 1, &length });
+    return tensor;
+}
+
+static struct norm bind_norm(struct binder *binder, const char *module, uint64_t width)
+{
+    return (struct norm){ bind_vector(binder, join(binder, module, "weight"), width, true),
+                          bind_vector(binder, join(binder, module, "bias"), width, false) };
+}
+
+static struct linear bind_linear(struct binder *binder, const char *module, uint64_t rows,
+                                 uint64_t cols)
+{
+    struct model *model = binder->model;
+    const struct layer *layer = table_get(&model->layers.by_name, module);
+
+    if (!layer || layer->rows != rows || layer->cols != cols)
+        mismatch(binder, join(binder, module, "weight"),
+                 layer ? shape_text(SHAPE(binder->arena, layer->rows, layer->cols)).text
+                       : "missing",
+                 SHAPE(binder->arena, rows, cols));
+    if (!layer)
+        return (struct linear){ 0 };
+    table_add(&binder->bound, layer->tensor->name, layer);
+    return (struct linear){ layer, bind_vector(binder, join(binder, module, "bias"), rows, false),
+                            &model->roundings[layer - model->layers.all.items] };
+}
+
+static const struct place *add_place(struct binder *binder, struct place place,
+                                     const struct linear *const *consumers, size_t count)
+{
+    const struct layer *first = consumers[0]->layer;
+
+    if (!first)
+        return NULL;
+    place.name = first->name;
+    place.width = first->cols;
+    place.consumers = arena_copy(binder->arena, consumers, count * sizeof(const struct linear *));
+    place.consumer_count = count;
+    if (!place.map.period)
+        place.map = (struct channel_map){ place.width, 0, place.width };
+    return *array_push(&binder->model->places, arena_copy(binder->arena, &place, sizeof place));
+}
+
+static void bind_attention(struct binder *binder, struct block *block, size_t index)
+{
+    const struct architecture *sizes = binder->architecture;
+    struct attention *attention = &block->attention;
+    uint64_t hidden = sizes->hidden, width = sizes->head_width;
+    const char *name = block->name;
+
+    attention->q = bind_linear(binder, join(binder, name, "q_proj"), sizes->heads * width, hidden);
+    attention->k =
+        bind_linear(binder, join(binder, name, "k_proj"), sizes->kv_heads * width, hidden);
+    attention->v =
+        bind_linear(binder, join(binder, name, "v_proj"), sizes->kv_heads * width, hidden);
+    attention->o = bind_linear(binder, join(binder, name, "o_proj"), hidden, sizes->heads * width);
+    if (sizes->has_head_norms) {
+        attention->q_norm = bind_norm(binder, join(binder, name, "q_norm"), width);
+        attention->k_norm = bind_norm(binder, join(binder, name, "k_norm"), width);
+    }
+    attention->window = attention_window(sizes, index);
+    block->input =
+        add_place(binder, (struct place){ .norm = &block->norm },
+                  (const struct linear *[]){ &attention->q, &attention->k, &attention->v }, 3);
+
+    /* A value head feeds several query heads, whose channels must then share their divisors. */
+    struct channel_map map = { width, 0, sizes->heads / sizes->kv_heads * width };
+    attention->mixed = add_place(binder, (struct place){ .linear = &attention->v, .map = map },
+                                 (const struct linear *[]){ &attention->o }, 1);
+}
+
+static void bind_mlp(struct binder *binder, struct mlp *mlp, const char *name, uint64_t inner)
+{
+    uint64_t hidden = binder->architecture->hidden;
+
+    mlp->gate = bind_linear(binder, join(binder, name, "gate_proj"), inner, hidden);
+    mlp->up = bind_linear(binder, join(binder, name, "up_proj"), inner, hidden);
+    mlp->down = bind_linear(binder, join(binder, name, "down_proj"), hidden, inner);
+    mlp->inner = add_place(binder, (struct place){ .linear = &mlp->up },
+                           (const struct linear *[]){ &mlp->down }, 1);
+}
+
+static void bind_layer(struct binder *binder, size_t index)
+{
+    const char *name = arena_printf(binder->arena, LAYERS "%zu", index);
+    struct block *first = &binder->model->blocks[2 * index], *second = first + 1;
+    uint64_t hidden = binder->architecture->hidden;
+
+    first->name = join(binder, name, "self_attn");
+    first->kind = BLOCK_ATTENTION;
+    first->norm = bind_norm(binder, join(binder, name, "input_layernorm"), hidden);
+    bind_attention(binder, first, index);
+
+    second->name = join(binder, name, "mlp");
+    second->kind = BLOCK_MLP;
+    second->norm = bind_norm(binder, join(binder, name, "post_attention_layernorm"), hidden);
+    bind_mlp(binder, &second->mlp, second->name, binder->architecture->intermediate);
+    second->input = add_place(binder, (struct place){ .norm = &second->norm },
+                              (const struct linear *[]){ &second->mlp.gate, &second->mlp.up }, 2);
+}
+
+static void bind_ends(struct binder *binder)
+{
+    struct model *model = binder->model;
+    const struct architecture *sizes = binder->architecture;
+    struct linear embedding =
+        bind_linear(binder, "model.embed_tokens", sizes->vocabulary, sizes->hidden);
+    bool has_head = table_get(&model->layers.by_name, "lm_head") != NULL;
+
+    model->embedding = embedding.layer ? embedding.layer->tensor : NULL;
+    model->final_norm = bind_norm(binder, "model.norm", sizes->hidden);
+    model->head = sizes->is_tied && !has_head
+                      ? embedding
+                      : bind_linear(binder, "lm_head", sizes->vocabulary, sizes->hidden);
+}
+
+/* A stray tensor in a layer means a variant of the family that we would run, and smooth, wrongly.
+ * Layers past the last are for multi-token prediction, and are not run. */
+static void check_all_bound(const struct binder *binder)
+{
+    const struct checkpoint *checkpoint = binder->model->checkpoint;
+
+    for (size_t i = 0; i < checkpoint->tensors.count && !has_error(binder->err); i++) {
+        const char *name = checkpoint->tensors.items[i].name;
+        if (starts_with(name, LAYERS) && !ends_with(name, ".inv_freq") &&
+            strtoull(name + strlen(LAYERS), NULL, 10) < binder->architecture->depth &&
+            !table_get(&binder->bound, name))
+            error_add(binder->err, BLAME_INPUT,
+                      "%s: tensor %s is no part of a %s model, so it cannot be run",
+                      checkpoint->path, name, binder->architecture->model_type);
+    }
+}
+
+struct model *model_open(const struct checkpoint *checkpoint, struct error *err)
+{
+    struct model *model = allocate(1, sizeof *model);
+    struct binder binder = { model, &model->architecture, &model->arena, { 0 }, err };
+
+    model->checkpoint = checkpoint;
+    if (!architecture_read(&model->architecture, checkpoint, err) &&
+        !layers_find(&model->layers, checkpoint, err)) {
+        model->roundings =
+            arena_allocate(&model->arena, model->layers.all.count, sizeof *model->roundings);
+        model->block_count = 2 * model->architecture.depth;
+        model->blocks = arena_allocate(&model->arena, model->block_count, sizeof *model->blocks);
+        bind_ends(&binder);
+        for (size_t i = 0; i < model->architecture.depth && !has_error(err); i++)
+            bind_layer(&binder, i);
+        check_all_bound(&binder);
+    }
+    table_free(&binder.bound);
+    if (!has_error(err))
+        return model;
+    model_close(model);
+    return NULL;
+}
+
+void model_close(struct model *model)
+{
+    if (!model)
+        return;
+    free(model->places.items);
+    layers_free(&model->layers);
+    arena_free(&model->arena);
+    free(model);
+}
+
+int model_simulate(struct model *model, const struct kernels *kernels, struct error *err)
+{
+    struct reader reader = reader_make(kernels);
+    int status =
+        activations_describe(model->roundings, &model->layers, model->checkpoint, &reader, err);
+
+    reader_release(&reader);
+    return status;
+}
+
+uint64_t model_active_parameters(const struct model *model)
+{
+    uint64_t count = 0;
+
+    for (size_t i = 0; i < model->places.count; i++)
+        for (size_t k = 0; k < model->places.items[i]->consumer_count; k++)
+            count +=
+                model->places.items[i]->consumers[k]->layer->rows * model->places.items[i]->width;
+    return count;
+}

@@ -1,0 +1,82 @@
+/* A checkpoint bound to its architecture: which tensor plays which part. Holds no weights. */
+#pragma once
+
+#include "src/model/architecture.h"
+#include "src/source/activations.h"
+
+struct norm {
+    const struct tensor *weight, *bias; /* most have no bias */
+};
+
+struct linear {
+    const struct layer *layer;
+    const struct tensor *bias; /* or NULL */
+    const struct input_rounding *rounding;
+};
+
+/* Which channel of a place a row of its producer makes. Rows come in groups of `period`, whose
+ * first `skip` feed something else; the rest make consecutive channels, from group * stride on. */
+struct channel_map {
+    uint64_t period, skip, stride;
+};
+
+/* An input that linears share, and whose channels can be rescaled without changing the model:
+ * divide the producer's rows, and multiply the columns of every consumer. */
+struct place {
+    const char *name; /* its first consumer's */
+    uint64_t width;
+    const struct norm *norm; /* the producer, unless that is `linear` */
+    const struct linear *linear;
+    struct channel_map map;
+    const struct linear **consumers;
+    size_t consumer_count;
+};
+
+struct attention {
+    struct linear q, k, v, o;
+    struct norm q_norm, k_norm;
+    uint64_t window;
+    const struct place *mixed; /* o's input */
+};
+
+struct mlp {
+    struct linear gate, up, down;
+    const struct place *inner; /* down's input */
+};
+
+enum block_kind { BLOCK_ATTENTION, BLOCK_MLP };
+
+/* Half of a layer: it norms the hidden state, and adds its output to it. */
+struct block {
+    const char *name;
+    enum block_kind kind;
+    struct norm norm;
+    const struct place *input;
+    struct attention attention;
+    struct mlp mlp;
+};
+
+struct model {
+    struct arena arena;
+    const struct checkpoint *checkpoint;
+    struct architecture architecture;
+    struct layer_set layers;
+    struct input_rounding *roundings; /* one for each layer; float unless simulated */
+    const struct tensor *embedding;
+    struct block *blocks;
+    size_t block_count;
+    struct norm final_norm;
+    struct linear head;
+    ARRAY(const struct place *) places;
+};
+
+/* Checks that every tensor of every layer is there, has its shape, and is understood. The
+ * checkpoint must outlive the model. NULL on failure. */
+struct model *model_open(const struct checkpoint *checkpoint, struct error *err);
+void model_close(struct model *model);
+
+/* From now on, the inputs of quantized layers are rounded as a server would round them. */
+int model_simulate(struct model *model, const struct kernels *kernels, struct error *err);
+
+/* The weights that one token is multiplied by, the head's aside. */
+uint64_t model_active_parameters(const struct model *model);

@@ -1,0 +1,20 @@
+/* The hidden state of every token, between blocks: in memory, or spilled to a nameless file. */
+#pragma once
+
+#include "base/file.h"
+#include "quant/matrix.h"
+
+struct states {
+    size_t tokens, width;
+    float *values; /* NULL if spilled */
+    struct input_file file;
+};
+
+/* Spills if `spill_folder` is not NULL. Close the states even after a failure. */
+int states_open(struct states *states, size_t tokens, size_t width, const char *spill_folder,
+                struct error *err);
+void states_close(struct states *states);
+
+/* For as many tokens from `first` on as the matrix, which is contiguous, has rows. */
+int states_load(const struct states *states, size_t first, struct matrix out, struct error *err);
+int states_store(struct states *states, size_t first, struct matrix in, struct error *err);

@@ -1,0 +1,131 @@
+#include "src/plan/folds.h"
+
+#include <math.h>
+
+#include "quant/scales.h"
+
+/* A static grid ruins a layer if its output error is over this, and this many times what dynamic
+ * scales leave. */
+#define RUINOUS_ERROR 0.03f
+#define RUINOUS_RATIO 2.0f
+
+/* Other text will give larger activations than ours did. */
+#define NEAR_F16_LIMIT (65504.0f / 2)
+
+static struct decision *decision_for(const struct plan *plan, const struct linear *linear)
+{
+    return decision_of(plan, table_get(&plan->layers.by_name, linear->layer->name));
+}
+
+static const struct outcome *outcomes_at(const struct plan *plan, size_t place)
+{
+    return plan->statistics->summaries[place].outcomes[plan->options->method != METHOD_RTN];
+}
+
+void demote_static_layers(struct plan *plan)
+{
+    const struct model *model = plan->statistics->model;
+
+    for (size_t i = 0; i < plan->layers.all.count; i++)
+        plan->decisions[i].is_demoted = plan->decisions[i].scheme == SCHEME_W8A8_STATIC;
+    for (size_t i = 0; i < model->places.count; i++) {
+        const struct place *place = model->places.items[i];
+        const struct outcome *outcomes = outcomes_at(plan, i);
+        bool is_ruined = outcomes[GOAL_STATIC].error >
+                         fmaxf(RUINOUS_ERROR, RUINOUS_RATIO * outcomes[GOAL_DYNAMIC].error);
+        for (size_t k = 0; k < place->consumer_count; k++) {
+            struct decision *decision = decision_for(plan, place->consumers[k]);
+            decision->is_demoted &= is_ruined && !decision->is_chosen;
+        }
+    }
+    for (size_t i = 0; i < plan->layers.all.count; i++)
+        if (plan->decisions[i].is_demoted)
+            plan->decisions[i].scheme = SCHEME_W8A8;
+}
+
+/* The goal of the consumer that is hardest to please; GOAL_COUNT if all are float. */
+static enum goal goal_at(const struct plan *plan, const struct place *place)
+{
+    enum goal goal = GOAL_COUNT;
+
+    for (size_t i = 0; i < place->consumer_count; i++) {
+        enum scheme scheme = decision_for(plan, place->consumers[i])->scheme;
+        if (scheme == SCHEME_W8A8_STATIC)
+            return GOAL_STATIC;
+        if (scheme != SCHEME_FLOAT && goal != GOAL_DYNAMIC)
+            goal = scheme == SCHEME_W8A16 ? GOAL_WEIGHTS : GOAL_DYNAMIC;
+    }
+    return goal;
+}
+
+static void fold_vector(struct plan *plan, const struct tensor *vector, struct fold fold)
+{
+    if (vector)
+        table_add(&plan->vector_folds, vector->name, arena_copy(&plan->arena, &fold, sizeof fold));
+}
+
+static void fold_place(struct plan *plan, const struct place *place, struct divisors divisors)
+{
+    struct fold producer = { .rows = divisors, .map = place->map };
+
+    for (size_t i = 0; i < place->consumer_count; i++)
+        decision_for(plan, place->consumers[i])->fold.columns = divisors;
+    if (place->norm) {
+        fold_vector(plan, place->norm->weight, producer);
+        fold_vector(plan, place->norm->bias, producer);
+    } else {
+        struct fold *fold = &decision_for(plan, place->linear)->fold;
+        fold->rows = divisors;
+        fold->map = place->map;
+        fold_vector(plan, place->linear->bias, producer);
+    }
+    plan->widest_row = MAX(plan->widest_row, place->width);
+}
+
+static void set_input_grids(struct plan *plan, const struct place *place, struct range range)
+{
+    float scale = asymmetric_scale(range.low, range.high,
+                                   plan->dtype == DTYPE_F16 ? PRECISION_F16 : PRECISION_BF16);
+
+    for (size_t i = 0; i < place->consumer_count; i++)
+        decision_for(plan, place->consumers[i])->input_grid =
+            (struct affine){ scale, zero_point_for(range.low, scale) };
+}
+
+static void note_peak(struct name_list *near_limit, const char *name, float peak)
+{
+    char text[256];
+
+    snprintf(text, sizeof text, "%s (%.0f)", name, peak);
+    if (peak > NEAR_F16_LIMIT)
+        name_list_add(near_limit, text);
+}
+
+void assign_folds(struct plan *plan, struct reporter *reporter)
+{
+    const struct statistics *statistics = plan->statistics;
+    const struct model *model = statistics->model;
+    struct name_list near_limit = { 0 };
+
+    for (size_t i = 0; i < model->block_count; i++)
+        note_peak(&near_limit, model->blocks[i].name, statistics->peaks[i]);
+    for (size_t i = 0; i < model->places.count; i++) {
+        const struct place *place = model->places.items[i];
+        enum goal goal = goal_at(plan, place);
+        struct range range = goal == GOAL_COUNT ? statistics->summaries[i].outcomes[0][0].range
+                                                : outcomes_at(plan, i)[goal].range;
+        const struct stored_tensor *stored = statistics->divisors[i]->data;
+        if (goal != GOAL_COUNT && plan->options->method != METHOD_RTN)
+            fold_place(plan, place,
+                       (struct divisors){ stored->file,
+                                          stored->offset + goal * place->width * sizeof(float),
+                                          place->width });
+        set_input_grids(plan, place, range);
+        note_peak(&near_limit, place->name, range_magnitude(range));
+    }
+    if (plan->dtype == DTYPE_F16 && near_limit.count)
+        report_warning(reporter,
+                       "activations come near FP16's limit of 65504, or pass it, in %s; the model "
+                       "may give NaN in FP16, so use --dtype bf16 if the device has it",
+                       near_limit.text);
+}

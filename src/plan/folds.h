@@ -1,0 +1,10 @@
+/* Puts a statistics file to use: which tensors take which divisors, and the static input grids. */
+#pragma once
+
+#include "src/plan/plan.h"
+
+/* Makes dynamic the static layers that calibration shows would be ruined, or did not reach. */
+void demote_static_layers(struct plan *plan);
+
+/* Fills in the layers' folds and grids, and plan->vector_folds. */
+void assign_folds(struct plan *plan, struct reporter *reporter);

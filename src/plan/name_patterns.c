@@ -1,0 +1,132 @@
+/* Each loader matches entries against its own module names, which differ from the checkpoint's in
+ * their first components, and some SGLang versions match a literal as a substring. So an entry is
+ * a regex for the shortest ending of a name that tells it from every layer of another scheme. */
+#include "src/plan/name_patterns.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define ANY_START "re:(.*\\.)?"
+#define ANYTHING_BELOW "(\\..*)?"
+
+/* vLLM asks about "experts.0.gate_proj" whatever the files call it. */
+#define EXPERT_PROJECTIONS "\\.\\d+\\.(\\w+_proj|w[123])"
+
+/* A kind is a name as a regex, with its numbers left open. */
+struct others {
+    struct arena arena;
+    struct table by_kind;
+    ARRAY(const char *) kinds;
+};
+
+static size_t routed_prefix(const struct layer *layer)
+{
+    return layer->role == ROLE_PROJECTION ? experts_prefix(layer->name) : 0;
+}
+
+/* For a routed expert it stops after "experts": all those of a layer share their scheme. */
+static const char *regex_for(const struct layer *layer, bool any_numbers, struct arena *arena)
+{
+    const char *name = layer->name;
+    const char *end = name + (routed_prefix(layer) ? routed_prefix(layer) : strlen(name));
+    char *regex = arena_allocate(arena, 3 * strlen(name) + 1, 1), *out = regex;
+
+    for (const char *at = name; at < end;) {
+        size_t digits = strspn(at, "0123456789");
+        if (any_numbers && digits && at > name && at[-1] == '.' &&
+            (at[digits] == '.' || !at[digits])) {
+            out = stpcpy(out, "\\d+");
+            at += digits;
+            continue;
+        }
+        if (ispunct((unsigned char)*at) && *at != '_')
+            *out++ = '\\';
+        *out++ = *at++;
+    }
+    return regex;
+}
+
+/* How many of the other kinds end in these whole components. */
+static size_t count_ending(const struct others *others, const char *ending)
+{
+    size_t count = 0;
+
+    for (size_t i = 0; i < others->kinds.count; i++) {
+        const char *kind = others->kinds.items[i];
+        size_t rest = strlen(kind) - strlen(ending);
+        count += ends_with(kind, ending) && (rest == 0 || kind[rest - 1] == '.');
+    }
+    return count;
+}
+
+/* What follows the first component of a regex for a name; NULL if nothing does. */
+static const char *drop_component(const char *regex)
+{
+    const char *dot = strstr(regex, "\\.");
+    return dot ? dot + 2 : NULL;
+}
+
+/* The entry, up to the end of the layer's name. */
+static const char *entry_for(struct others *others, const struct layer *layer)
+{
+    struct arena *arena = &others->arena;
+    const char *kind = regex_for(layer, true, arena), *shortest = NULL;
+
+    if (!table_get(&others->by_kind, kind)) {
+        /* Two components at least, so that the ending says where the layer is. */
+        for (const char *at = kind; at && (at == kind || drop_component(at));
+             at = drop_component(at))
+            if (!count_ending(others, at))
+                shortest = at;
+        return arena_printf(arena, "%s%s",
+                            shortest ? ANY_START : "re:", shortest ? shortest : kind);
+    }
+    /* Some of its kind have another scheme, so the numbers matter. */
+    const char *exact = regex_for(layer, false, arena);
+    if (count_ending(others, kind) > 1)
+        return arena_printf(arena, "re:%s", exact);
+    while ((starts_with(kind, "model\\.") || starts_with(kind, "language_model\\.")) &&
+           count_ending(others, drop_component(kind)) == 1) {
+        kind = drop_component(kind);
+        exact = drop_component(exact);
+    }
+    return arena_printf(arena, ANY_START "%s", exact);
+}
+
+static const char *whole_entry(struct others *others, const struct layer *layer, enum scheme scheme)
+{
+    /* Loaders rename the layers inside a tower. */
+    if (layer->role == ROLE_TOWER)
+        return arena_printf(&others->arena, ANY_START "%s" ANYTHING_BELOW "$",
+                            tower_of(layer->name));
+    const char *tail = scheme == SCHEME_FLOAT ? ANYTHING_BELOW : EXPERT_PROJECTIONS;
+    return arena_printf(&others->arena, "%s%s$", entry_for(others, layer),
+                        routed_prefix(layer) ? tail : "");
+}
+
+void add_name_patterns(json_object *entries, const struct plan *plan, enum scheme scheme)
+{
+    const struct layer *layers = plan->layers.all.items;
+    struct others others = { 0 };
+    struct table written = { 0 };
+
+    for (size_t i = 0; i < plan->layers.all.count; i++) {
+        const char *kind =
+            plan->decisions[i].scheme == scheme ? NULL : regex_for(&layers[i], true, &others.arena);
+        if (kind && !table_add(&others.by_kind, kind, kind))
+            array_push(&others.kinds, kind);
+    }
+    for (size_t i = 0; i < plan->layers.all.count; i++) {
+        if (plan->decisions[i].scheme != scheme || layers[i].role == ROLE_EMBEDDING ||
+            text_is(layers[i].name, "lm_head"))
+            continue;
+        const char *entry = whole_entry(&others, &layers[i], scheme);
+        if (!table_add(&written, entry, entry))
+            json_object_array_add(entries, json_object_new_string(entry));
+    }
+    free(others.kinds.items);
+    table_free(&others.by_kind);
+    table_free(&written);
+    arena_free(&others.arena);
+}

@@ -1,0 +1,26 @@
+/* How a server would round the input of a quantized layer, by the checkpoint's own description. */
+#pragma once
+
+#include "quant/rounding.h"
+#include "src/source/layers.h"
+#include "src/source/reader.h"
+
+enum input_type { INPUT_FLOAT, INPUT_INT8, INPUT_E4M3 };
+
+struct input_rounding {
+    enum input_type type;
+    bool is_static, is_symmetric;
+    size_t group;       /* dynamic: the channels that share a scale */
+    struct affine grid; /* static */
+};
+
+/* Fills `roundings`, which has an entry for each layer. FP8 releases are their models' originals,
+ * so only what a quantizer's format describes is simulated. */
+int activations_describe(struct input_rounding *roundings, const struct layer_set *layers,
+                         const struct checkpoint *checkpoint, struct reader *reader,
+                         struct error *err);
+
+/* Rounds one token's input in place. */
+void activations_round(const struct input_rounding *rounding, float *x, size_t n);
+
+bool same_rounding(const struct input_rounding *a, const struct input_rounding *b);
