@@ -35,27 +35,40 @@ bool matches_any(const char *text, const char *const *globs)
     return false;
 }
 
-bool is_utf8(const char *text)
+/* The bytes in the character at `at`; 0 if it is malformed, or longer than `room`. */
+static size_t character_size(const unsigned char *at, size_t room)
 {
     static const uint32_t least[] = { 0, 0x80, 0x800, 0x10000 };
+    uint32_t point = *at;
+    size_t following = 1 + (point >= 0xe0) + (point >= 0xf0);
 
-    for (const unsigned char *at = (const unsigned char *)text; *at;) {
-        uint32_t point = *at++;
-        if (point < 0x80)
-            continue;
-        if (point < 0xc0 || point >= 0xf8)
-            return false;
-        int following = 1 + (point >= 0xe0) + (point >= 0xf0);
-        point &= 0x3f >> following;
-        for (int i = 0; i < following; i++, at++) {
-            if ((*at & 0xc0) != 0x80)
-                return false;
-            point = point << 6 | (*at & 0x3f);
-        }
-        if (point < least[following] || point > 0x10ffff || (point >= 0xd800 && point < 0xe000))
-            return false;
+    if (point < 0x80)
+        return 1;
+    if (point < 0xc0 || point >= 0xf8 || following >= room)
+        return 0;
+    point &= 0x3f >> following;
+    for (size_t i = 1; i <= following; i++) {
+        if ((at[i] & 0xc0) != 0x80)
+            return 0;
+        point = point << 6 | (at[i] & 0x3f);
     }
-    return true;
+    bool is_surrogate = point >= 0xd800 && point < 0xe000;
+    return point < least[following] || point > 0x10ffff || is_surrogate ? 0 : 1 + following;
+}
+
+size_t utf8_valid_size(const char *bytes, size_t size)
+{
+    size_t at = 0;
+
+    for (size_t step = 1; step && at < size; at += step)
+        step = character_size((const unsigned char *)bytes + at, size - at);
+    return at;
+}
+
+bool is_utf8(const char *text)
+{
+    size_t size = strlen(text);
+    return utf8_valid_size(text, size) == size;
 }
 
 struct short_text size_text(uint64_t bytes)

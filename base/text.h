@@ -21,6 +21,9 @@ const char *last_part(const char *text, char separator);
 /* Whether any of the shell globs, a list that ends in NULL, matches all of `text`. */
 bool matches_any(const char *text, const char *const *globs);
 
+/* How many bytes at the start are well formed. */
+size_t utf8_valid_size(const char *bytes, size_t size);
+
 /* A file name may be any bytes, but JSON can hold only this. */
 bool is_utf8(const char *text);
 

@@ -133,7 +133,7 @@ void text_file_close(struct text_file *file)
 int text_file_check(const struct text_file *file, struct span text, size_t line)
 {
     /* NUL is well formed, but marks UTF-16 or a binary file. */
-    size_t valid = strnlen(text.bytes, utf8_valid_size(text));
+    size_t valid = strnlen(text.bytes, utf8_valid_size(text.bytes, text.size));
 
     if (file->has_failed)
         return -1;

@@ -40,25 +40,6 @@ struct span buffer_span(const struct buffer *buffer)
     return (struct span){ buffer->size ? buffer->bytes : "", buffer->size };
 }
 
-static ssize_t decode(struct span text, size_t at, int32_t *character)
-{
-    return utf8proc_iterate((const uint8_t *)text.bytes + at, (ssize_t)(text.size - at), character);
-}
-
-size_t utf8_valid_size(struct span text)
-{
-    size_t at = 0;
-
-    while (at < text.size) {
-        int32_t character;
-        ssize_t size = (uint8_t)text.bytes[at] < 0x80 ? 1 : decode(text, at, &character);
-        if (size < 0)
-            break;
-        at += size;
-    }
-    return at;
-}
-
 static bool is_continuation(struct span text, size_t at)
 {
     return at < text.size && ((uint8_t)text.bytes[at] & 0xc0) == 0x80;
@@ -83,6 +64,6 @@ int32_t utf8_decode(struct span text, size_t at)
 {
     int32_t character;
 
-    decode(text, at, &character);
+    utf8proc_iterate((const uint8_t *)text.bytes + at, (ssize_t)(text.size - at), &character);
     return character;
 }

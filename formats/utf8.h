@@ -25,9 +25,6 @@ void buffer_append(struct buffer *buffer, struct span text);
 void buffer_append_byte(struct buffer *buffer, char byte);
 struct span buffer_span(const struct buffer *buffer);
 
-/* How many bytes at the start of `text` are well formed. */
-size_t utf8_valid_size(struct span text);
-
 /* The offset of the character that holds the byte at `at`, and of the one after that. */
 size_t utf8_start(struct span text, size_t at);
 size_t utf8_next(struct span text, size_t at);

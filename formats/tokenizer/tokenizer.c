@@ -103,7 +103,7 @@ static int read_member(struct json_cursor *cursor, const char *key, void *contex
 static int read_file(struct json_cursor *cursor, void *reading)
 {
     /* json-c's check is looser than PCRE2 and utf8proc need. */
-    size_t valid = utf8_valid_size((struct span){ cursor->text, cursor->size });
+    size_t valid = utf8_valid_size(cursor->text, cursor->size);
 
     if (valid < cursor->size)
         return refuse(cursor->err, "%s: not UTF-8 at byte %zu; download the file again",
