@@ -43,6 +43,20 @@ static uint64_t read_size(const struct settings *settings, const char *key, uint
     return 1;
 }
 
+/* A number in quotes would otherwise be taken for an absent one. */
+static double read_number(const struct settings *settings, json_object *object, const char *key,
+                          double otherwise, double above)
+{
+    double value = json_member(object, key) ? json_number(object, key, NAN) : otherwise;
+
+    if (isfinite(value) && value > above)
+        return value;
+    error_add(settings->err, BLAME_INPUT,
+              "%s/" CONFIG_NAME ": %s must be a number above %g; correct it", settings->folder, key,
+              above);
+    return otherwise;
+}
+
 static void not_implemented(const struct settings *settings, const char *key, const char *value)
 {
     error_add(settings->err, BLAME_INPUT,
@@ -77,10 +91,12 @@ static void read_rope(struct rope *rope, const struct settings *settings)
     scaling = scaling ? scaling : json_member(config, "rope_parameters");
     const char *type =
         json_string(scaling, json_member(scaling, "rope_type") ? "rope_type" : "type");
-    rope->theta = json_number(scaling, "rope_theta", json_number(config, "rope_theta", 10000));
-    rope->factor = json_number(scaling, "factor", 1);
-    rope->original_length = json_number(scaling, "original_max_position_embeddings",
-                                        json_number(config, "max_position_embeddings", 2048));
+    rope->theta = read_number(settings, json_member(scaling, "rope_theta") ? scaling : config,
+                              "rope_theta", 10000, 1);
+    rope->factor = read_number(settings, scaling, "factor", 1, 0);
+    rope->original_length =
+        read_number(settings, scaling, "original_max_position_embeddings",
+                    read_number(settings, config, "max_position_embeddings", 2048, 0), 0);
     rope->amplitude = 1;
 
     if (text_is(type, "yarn")) {
@@ -94,8 +110,8 @@ static void read_rope(struct rope *rope, const struct settings *settings)
     } else if (type && !text_is(type, "default") && !text_is(type, "dynamic")) {
         not_implemented(settings, "RoPE type", type); /* dynamic is plain within the context */
     }
-    if (!(rope->theta > 1 && rope->factor > 0 && rope->original_length > 0) || rope->width % 2)
-        not_implemented(settings, "RoPE setting", json_compact(scaling));
+    if (rope->width % 2 && !has_error(settings->err))
+        not_implemented(settings, "head_dim", "odd");
 }
 
 static void read_window(struct architecture *architecture, const struct family *family,
@@ -163,7 +179,7 @@ int architecture_read(struct architecture *architecture, const struct checkpoint
         return -1;
     *architecture = (struct architecture){
         .model_type = family->model_type,
-        .epsilon = json_number(checkpoint->config, "rms_norm_eps", 1e-6),
+        .epsilon = read_number(&settings, checkpoint->config, "rms_norm_eps", 1e-6, 0),
         .is_tied = json_flag(checkpoint->config, "tie_word_embeddings", false),
     };
     architecture->vocabulary = read_size(&settings, "vocab_size", 0, MAX_VOCABULARY);
