@@ -44,19 +44,21 @@ static int collect_targets(struct describer *describer)
     return 0;
 }
 
-/* A match by name beats one by class. */
+/* As in compressed-tensors: the name itself, then a regex, then the class. */
 static const struct target *target_of(const struct describer *describer, const char *name)
 {
-    const struct target *by_class = NULL;
+    const struct target *by_regex = NULL, *by_class = NULL;
 
     for (size_t i = 0; i < describer->targets.count; i++) {
         const struct target *target = &describer->targets.items[i];
-        if (target->pattern ? pattern_matches(target->pattern, name) : text_is(target->text, name))
+        if (text_is(target->text, name))
             return target;
+        if (!by_regex && target->pattern && pattern_matches(target->pattern, name))
+            by_regex = target;
         if (!by_class && text_is(target->text, "Linear"))
             by_class = target;
     }
-    return by_class;
+    return by_regex ? by_regex : by_class;
 }
 
 static int read_static_grid(struct describer *describer, const struct layer *layer,
