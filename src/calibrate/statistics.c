@@ -200,13 +200,27 @@ static int load_all(struct statistics *statistics, struct error *err)
     return 0;
 }
 
+/* The usual remedy for a bad file, to download it again, does not apply. */
+static struct checkpoint *open_file(const char *path, struct error *err)
+{
+    struct error why = { 0 };
+    struct checkpoint *file = checkpoint_open(path, &why);
+
+    if (why.blame == BLAME_INPUT)
+        error_add(err, BLAME_INPUT, "%.*s; make the statistics with `requant calibrate`",
+                  (int)strcspn(why.message, ";\n"), why.message);
+    else if (!file)
+        *err = why;
+    return file;
+}
+
 struct statistics *statistics_open(const char *path, const struct model *model, uint64_t model_hash,
                                    struct error *err)
 {
     struct statistics *statistics = allocate(1, sizeof *statistics);
 
     statistics->model = model;
-    statistics->file = checkpoint_open(path, err);
+    statistics->file = open_file(path, err);
     if (statistics->file && !check_origin(statistics, model_hash, err) &&
         !load_all(statistics, err))
         return statistics;

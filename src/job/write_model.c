@@ -94,9 +94,10 @@ static int make_plan(struct job *job, struct error *err)
 /* Takes up the statistics in the run folder, and plans again with them. */
 static int use_own_statistics(struct job *job, struct error *err)
 {
-    if (evidence_load(&job->evidence, destination_run_path(&job->destination, STATISTICS_NAME),
-                      err))
-        return -1;
+    const char *path = destination_run_path(&job->destination, STATISTICS_NAME);
+
+    if (evidence_load(&job->evidence, path, err))
+        return err->blame == BLAME_INPUT ? refuse(err, "or delete %s to start again", path) : -1;
     return make_plan(job, err);
 }
 
@@ -159,6 +160,7 @@ static int prepare(struct job *job, struct error *err)
 
     if (open_source(job, err) ||
         check_no_overlap(request->destination, job->source, &job->side, err) ||
+        check_outside_output(request->evidence.statistics_path, request->destination, err) ||
         evidence_gather(&job->evidence, job->source, &job->options, &request->evidence,
                         job->resources, err) ||
         make_plan(job, err))

@@ -64,3 +64,11 @@ int check_no_overlap(const char *folder, const struct checkpoint *source,
             return overlaps(folder, side->files[i].file.path, err);
     return 0;
 }
+
+int check_outside_output(const char *path, const char *folder, struct error *err)
+{
+    if (path && lies_in(path, folder))
+        return refuse(err, "%s: lies in the output folder, where it would be deleted; move it out",
+                      path);
+    return 0;
+}

@@ -10,3 +10,6 @@ int check_outside_source(const char *path, const struct checkpoint *source, stru
 /* Refuses a folder, existing or not, that holds any file of the source or lies in its folder. */
 int check_no_overlap(const char *folder, const struct checkpoint *source,
                      const struct side_files *side, struct error *err);
+
+/* For an input that replacing the output must not take with it. `path` may be NULL. */
+int check_outside_output(const char *path, const char *folder, struct error *err);
