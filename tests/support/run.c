@@ -73,6 +73,7 @@ static char **environment_for(const struct launch *launch, const char *logs)
 
     *next++ = "ASAN_OPTIONS=exitcode=99:verify_asan_link_order=0";
     *next++ = "UBSAN_OPTIONS=exitcode=99:halt_on_error=1:print_stacktrace=1";
+    *next++ = "OMP_WAIT_POLICY=passive"; /* tests run side by side */
     *next++ = text("FAULT_LOG=%s/struck", logs);
     if (!launch->is_bare)
         *next++ = "LD_PRELOAD=" FAULTS_PATH;
@@ -93,6 +94,8 @@ static void become_requant(const struct launch *launch, const struct run *run)
         words[i + 1] = text("%s", launch->words[i]);
     redirect(STDOUT_FILENO, launch->stdout_path ? launch->stdout_path : text("%s/out", run->logs));
     redirect(STDERR_FILENO, launch->columns ? ptsname(run->terminal) : text("%s/err", run->logs));
+    if (launch->stdout_is_terminal)
+        redirect(STDOUT_FILENO, ptsname(run->terminal));
     char **environment = environment_for(launch, run->logs);
     limit(RLIMIT_FSIZE, launch->file_size_limit);
     limit(RLIMIT_AS, launch->address_limit);

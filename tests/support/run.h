@@ -23,6 +23,7 @@ struct launch {
     size_t file_size_limit, address_limit;
     unsigned short columns; /* not 0: stderr is a terminal this wide */
     const char *stdout_path;
+    bool stdout_is_terminal; /* the same one, so that `err` has both */
 };
 
 struct run {

@@ -1,0 +1,163 @@
+/* The statistics file: what it serves, what it refuses, and where it may be written. */
+#include <math.h>
+#include <string.h>
+
+#include "tests/support/calibration.h"
+
+SUITE(statistics);
+
+static struct model *calibrated(struct model *source)
+{
+    write_inputs(source);
+    expect_success(REQUANT(CALIBRATE()));
+    return source;
+}
+
+/* Without the manifest, which records how the output was made. */
+static const char *model_files(void)
+{
+    remove_tree("out/" MANIFEST_NAME);
+    return fingerprint("out");
+}
+
+Test(statistics, one_file_gives_the_bytes_of_one_step_for_every_scheme_and_dtype)
+{
+    static const char *const schemes[] = { "w8a8", "w8a8-static", "w8a16", "fp8" };
+    static const char *const dtypes[] = { "bf16", "fp16" };
+
+    calibrated(LLAMA(.layers = 1, .is_sharded = true));
+    EACH (scheme, schemes)
+        EACH (dtype, dtypes) {
+            expect_success(REQUANT(SMOOTH("--scheme", *scheme, "--dtype", *dtype, "--force")));
+            const char *wanted = model_files();
+            struct run *run =
+                REQUANT(FROM_STATS("--scheme", *scheme, "--dtype", *dtype, "--force"));
+            expect_no_text(expect_success(run)->err, "calibrating");
+            cr_assert_str_eq(stored_scheme(read_output("out"), "layers.0.mlp.up_proj"), *scheme);
+            cr_assert_str_eq(model_files(), wanted);
+        }
+}
+
+Test(statistics, a_copied_or_resharded_model_still_matches)
+{
+    calibrated(LLAMA(0));
+    move_file("src", "first");
+    write_model(LLAMA(.is_sharded = true), "src");
+    set_modified("src/config.json", 1000);
+    expect_success(REQUANT(FROM_STATS()));
+
+    expect_success(REQUANT(LIST("convert", "first", "cut", "--max-shard-size", "20K")));
+    expect_success(REQUANT(LIST("quantize", "cut", "next", "--stats", STATS)));
+}
+
+Test(statistics, another_model_is_refused)
+{
+    static const char *const changes[][2] = {
+        { "/rope_theta", "500000" },
+        { "/rms_norm_eps", "0.01" },
+        { "/model_type", "'mistral'" },
+        { "/rope_scaling", "{'type': 'linear', 'factor': 2}" },
+    };
+    struct model *source = calibrated(LLAMA(0));
+
+    multiply_weight(source, "layers.1.mlp.up_proj", 1.01); /* a fine-tune */
+    write_model(source, "src");
+    EXPECT_EARLY_REFUSAL(FROM_STATS(), STATS, "another model");
+    write_model(LLAMA(.layers = 3), "src");
+    EXPECT_EARLY_REFUSAL(FROM_STATS(), STATS, "another model");
+    EACH (change, changes) {
+        source = LLAMA(0);
+        set_config(source, (*change)[0], (*change)[1]);
+        write_model(source, "src");
+        EXPECT_EARLY_REFUSAL(FROM_STATS(), STATS, "another model");
+    }
+}
+
+/* Writes the file with its first `old` replaced by as many other bytes. */
+static void write_edited(struct bytes file, const char *old, const char *replacement)
+{
+    char *copy = memcpy(zeroed(file.size), file.data, file.size);
+    char *found = memmem(copy, file.size, old, strlen(old));
+
+    cr_assert(found, "no %s in the header", old);
+    memcpy(found, replacement, strlen(old));
+    write_file(STATS, copy, file.size);
+}
+
+Test(statistics, a_damaged_or_newer_file_is_refused)
+{
+    static const double bad_divisors[] = { NAN, INFINITY, 0, -1 };
+
+    calibrated(LLAMA(0));
+    struct bytes file = read_file(STATS);
+    write_edited(file, "statistics\":\"1\"", "statistics\":\"2\"");
+    EXPECT_EARLY_REFUSAL(FROM_STATS(), STATS, "version 2", "upgrade");
+    write_edited(file, "o_proj.divisors", "o_proj.divisorz");
+    EXPECT_EARLY_REFUSAL(FROM_STATS(), "o_proj.divisors", "calibrate again");
+    write_file(STATS, file.data, file.size - 4);
+    EXPECT_EARLY_REFUSAL(FROM_STATS(), STATS, "requant calibrate");
+
+    char *data = file.data + 8 + load_code(I64, file.data, 0);
+    EACH (divisor, bad_divisors) {
+        store_code(F32, data, 30, encode(F32, *divisor));
+        write_file(STATS, file.data, file.size);
+        EXPECT_EARLY_REFUSAL(FROM_STATS(), "q_proj.divisors", "damaged");
+    }
+}
+
+Test(statistics, other_files_are_not_taken_for_it)
+{
+    write_inputs(LLAMA(0));
+    EXPECT_EARLY_REFUSAL(FROM_STATS(), STATS);
+    EXPECT_EARLY_REFUSAL(LIST("quantize", "src", "out", "--stats", "src"), "not a statistics file");
+    EXPECT_EARLY_REFUSAL(LIST("quantize", "src", "out", "--stats", "src/model.safetensors"),
+                         "not a statistics file");
+    EXPECT_EARLY_REFUSAL(FROM_STATS("--calib", IDS), "--stats", "--calib");
+}
+
+Test(statistics, calibrating_again_is_skipped_only_for_the_same_model_and_text)
+{
+    calibrated(LLAMA(0));
+    struct bytes first = read_file(STATS);
+
+    expect_text(expect_success(REQUANT(CALIBRATE()))->out, "Already finished");
+    expect_text(expect_success(REQUANT(CALIBRATE("--seq-len", "20")))->out, "Wrote");
+    cr_assert(!same_bytes(read_file(STATS), first));
+    write_model(LLAMA(.seed = 5), "src");
+    expect_text(expect_success(REQUANT(CALIBRATE("--seq-len", "20")))->out, "Wrote");
+    expect_success(REQUANT(FROM_STATS()));
+}
+
+Test(statistics, its_path_never_harms_other_files)
+{
+    static const char *const cases[][2] = {
+        { "src/stats.safetensors", "overlaps the source" },
+        { "link/deep/stats.safetensors", "overlaps the source" },
+        { "new/../src/stats.safetensors", ".." },
+        { "src/model.safetensors", "not a statistics file" },
+        { IDS, "not a statistics file" },
+        { "src", "folder" },
+        { "new/", "folder" },
+    };
+
+    write_inputs(LLAMA(0));
+    make_link("link", "src");
+    const char *source = fingerprint("src");
+    struct bytes ids = read_file(IDS);
+    EACH (each, cases)
+        EXPECT_REFUSAL(REQUANT(LIST("calibrate", "src", (*each)[0], "--calib", IDS)), (*each)[1]);
+    expect_fingerprint("src", source);
+    cr_assert(same_bytes(read_file(IDS), ids) && !exists("new"));
+
+    expect_success(REQUANT(LIST("calibrate", "src", "new/deep/stats", "--calib", IDS)));
+    expect_success(REQUANT(LIST("quantize", "src", "out", "--stats", "new/deep/stats")));
+}
+
+Test(statistics, force_does_not_delete_the_statistics_that_it_was_given)
+{
+    calibrated(LLAMA(0));
+    move_file(STATS, "out/" STATS);
+    struct run *run = REQUANT(LIST("quantize", "src", "out", "--stats", "out/" STATS, "--force"));
+    EXPECT_REFUSAL(run, "out/" STATS, "move");
+    cr_assert(exists("out/" STATS));
+}
