@@ -5,10 +5,10 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks import scale, speed
+from benchmarks import accuracy, calibrate, scale, speed
 
 # Each module has a docstring, add_options(parser) and run(options).
-BENCHMARKS = {"speed": speed, "scale": scale}
+BENCHMARKS = {"speed": speed, "scale": scale, "accuracy": accuracy, "calibrate": calibrate}
 DEFAULT = "speed"
 
 

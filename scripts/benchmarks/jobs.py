@@ -1,12 +1,32 @@
 """The conversions that are timed."""
 
 import argparse
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from benchmarks.measure import Measurement, measure
 from benchmarks.program import REQUANT, Command
 
 THREADS = 2
+
+
+def requant_command(*arguments: str | Path) -> Command:
+    return [REQUANT, *arguments, "--threads", str(THREADS), "--json"]
+
+
+def measure_peer(job: str, *paths: Path) -> Measurement:
+    """Its `seconds` are the peer's own count, which leaves out the imports."""
+    done = measure([sys.executable, "-m", "benchmarks.peer", job, *paths])
+    return replace(done, seconds=float(done.stdout.splitlines()[-1]), stdout="")
+
+
+def peer_cells(peer: Measurement, our_seconds: float) -> dict[str, str]:
+    return {
+        "Peer": f"{peer.seconds:.1f} s",
+        "Peer's RSS": f"{peer.peak_mib:.0f} MiB",
+        "Peer / requant": f"{peer.seconds / our_seconds:.1f}",
+    }
 
 
 @dataclass(frozen=True)
@@ -17,16 +37,7 @@ class Job:
     flags: tuple[str, ...] = ()
 
     def command(self, source: Path, output: Path) -> Command:
-        return [
-            REQUANT,
-            self.verb,
-            source,
-            output,
-            *self.flags,
-            "--threads",
-            str(THREADS),
-            "--json",
-        ]
+        return requant_command(self.verb, source, output, *self.flags)
 
     def dry_run(self, source: Path, output: Path) -> Command:
         return [*self.command(source, output), "--dry-run"]

@@ -1,4 +1,4 @@
-"""The peers' way to do each job: `python -m benchmarks.peer JOB SRC DST` prints the seconds.
+"""The peers' way to do each job: `python -m benchmarks.peer JOB SRC DST [TEXT]` prints seconds.
 
 It is a process of its own so that its memory can be measured, and times itself to leave out
 the imports.
@@ -7,13 +7,20 @@ the imports.
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from compressed_tensors.entrypoints.convert import FP8BlockDequantizer, convert_checkpoint
-from llmcompressor import model_free_ptq
+from llmcompressor import model_free_ptq, oneshot
+from llmcompressor.modifiers.gptq import GPTQModifier
+from llmcompressor.modifiers.quantization import QuantizationModifier
+from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
 
 from benchmarks.jobs import THREADS
+from benchmarks.models import load_model
+from benchmarks.samples import read_samples
 
 # What requant leaves in float, so that both do the same work.
 FLOAT_MODULES = ["lm_head", "re:.*embed_tokens$", r"re:.*\.mlp\.gate$", r"re:.*\.kv_b_proj$"]
@@ -32,14 +39,62 @@ def bf16_to_w8a8(source: Path, output: Path) -> None:
     model_free_ptq(source, output, "W8A8", ignore=FLOAT_MODULES, device="cpu")
 
 
-RECIPES = {"fp8-bf16": fp8_to_bf16, "fp8-w8a8": fp8_to_w8a8, "bf16-w8a8": bf16_to_w8a8}
+def smoothquant(source: Path, output: Path, text: Path) -> None:
+    rounding = QuantizationModifier(targets="Linear", scheme="W8A8", ignore=["lm_head"])
+    smooth_and_round(source, output, text, rounding)
+
+
+def smoothquant_gptq(source: Path, output: Path, text: Path) -> None:
+    """llm-compressor's W8A8 example."""
+    rounding = GPTQModifier(targets="Linear", scheme="W8A8", ignore=["lm_head"])
+    smooth_and_round(source, output, text, rounding)
+
+
+def smoothquant_static(source: Path, output: Path, text: Path) -> None:
+    """Asymmetric ranges over all the samples; the default observer is a moving average."""
+    int8 = {"num_bits": 8, "type": "int", "observer": "static_minmax"}
+    group = {
+        "targets": ["Linear"],
+        "weights": int8 | {"strategy": "channel", "symmetric": True},
+        "input_activations": int8 | {"strategy": "tensor", "symmetric": False},
+    }
+    ignore = ["lm_head", r"re:.*\.down_proj$"]
+    rounding = QuantizationModifier(config_groups={"group_0": group}, ignore=ignore)
+    # Only GPTQ has an error to propagate; here that second pass would repeat the first.
+    smooth_and_round(source, output, text, rounding, propagate_error=False)
+
+
+def smooth_and_round(
+    source: Path, output: Path, text: Path, rounding: Any, **settings: Any
+) -> None:
+    """Loads the model as F32, which the peer rounds more finely than BF16."""
+    model = load_model(source)
+    samples = [{"input_ids": torch.tensor(sample)} for sample in read_samples(text)]
+    oneshot(
+        model=model,
+        processor=object(),  # Unused with token ids, but without one it looks for a tokenizer.
+        dataset=torch.utils.data.DataLoader(samples),
+        recipe=[SmoothQuantModifier(smoothing_strength=0.8), rounding],
+        **settings,
+    )
+    model.save_pretrained(output, save_compressed=True)
+
+
+RECIPES: dict[str, Callable[..., None]] = {
+    "fp8-bf16": fp8_to_bf16,
+    "fp8-w8a8": fp8_to_w8a8,
+    "bf16-w8a8": bf16_to_w8a8,
+    "smoothquant": smoothquant,
+    "smoothquant-gptq": smoothquant_gptq,
+    "smoothquant-static": smoothquant_static,
+}
 
 
 def main() -> None:
-    job, source, output = sys.argv[1:]
+    job, *paths = sys.argv[1:]
     torch.set_num_threads(THREADS)
     start = time.perf_counter()
-    RECIPES[job](Path(source), Path(output))
+    RECIPES[job](*map(Path, paths))
     os.sync()
     print(time.perf_counter() - start)
 

@@ -1,11 +1,19 @@
 """The checkpoints that benchmarks read: a few layers of large models, random or sparse."""
 
+import argparse
+import json
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 
 from benchmarks.block_fp8 import to_block_fp8
 from benchmarks.folders import Tensors, write_folder, write_sparse_folder
+from benchmarks.models import SIDE_FILES
 from benchmarks.shapes import QWQ, R1, Config, Entry, entries_of, with_scales
 
 # A little over 2 GB each. The vocabulary is cut because whole embeddings, which are only
@@ -39,10 +47,53 @@ def slice_of(model: str, tiny: bool, times: int = 1) -> Config:
     return config
 
 
+@contextmanager
+def generated(
+    name: str, config: Config, write: Callable[[Path, Config], None], options: argparse.Namespace
+) -> Iterator[Path]:
+    """A source in the work folder, which stays there for the next run if `options.keep`."""
+    folder = options.work / f"{'tiny-' if options.tiny else ''}source-{name}"
+    try:
+        if not (folder / "config.json").exists():
+            print(f"Making {folder}", file=sys.stderr)
+            write(folder, config)
+        yield folder
+    finally:
+        if not options.keep:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
 def write_random(folder: Path, config: Config) -> None:
     torch.manual_seed(0)
     shards = cut(entries_of(config), config["num_hidden_layers"])
     write_folder(folder, config, map(random_shard, shards), len(shards))
+
+
+def write_repeated(folder: Path, config: Config) -> None:
+    """Quicker than `write_random`: every layer is a copy of the first."""
+    torch.manual_seed(0)
+    tensors = random_shard(entries_of(config | {"num_hidden_layers": 1}))
+    first = {name: tensor for name, tensor in tensors.items() if layer_of(name) == 0}
+    copies = [
+        {name.replace(".0.", f".{number}."): tensor for name, tensor in first.items()}
+        for number in range(1, config["num_hidden_layers"])
+    ]
+    write_folder(folder, config, [tensors, *copies], 1 + len(copies))
+
+
+def write_first_layer(folder: Path, model: Path) -> Path:
+    """A downloaded model without its other layers."""
+    config = json.loads((model / "config.json").read_text()) | {"num_hidden_layers": 1}
+    tensors = load_file(model / "model.safetensors")
+    kept = {name: tensor for name, tensor in tensors.items() if layer_of(name) in (None, 0)}
+    write_folder(folder, config, [kept], 1)
+    for name in SIDE_FILES:
+        shutil.copyfile(model / name, folder / name)
+    return folder
+
+
+def layer_of(name: str) -> int | None:
+    return int(name.split(".")[2]) if name.startswith("model.layers.") else None
 
 
 def write_sparse(folder: Path, config: Config, shard_count: int) -> list[Entry]:

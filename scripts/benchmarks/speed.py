@@ -3,20 +3,18 @@
 import argparse
 import itertools
 import json
-import shutil
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from benchmarks.jobs import JOBS, THREADS, add_jobs_option
+from benchmarks.jobs import JOBS, THREADS, add_jobs_option, measure_peer, peer_cells
 from benchmarks.markdown import gigabytes, print_table
 from benchmarks.measure import Measurement, evict, measure, read_all, time_dd
 from benchmarks.program import output_of
-from benchmarks.sources import slice_of, write_random
+from benchmarks.sources import generated, slice_of, write_random
 
 TARGETS = ["disk", "tmpfs"]
 CACHE_STATES = ["cached", "cold"]
@@ -56,19 +54,13 @@ def run(options: argparse.Namespace) -> None:
 @contextmanager
 def generated_sources(options: argparse.Namespace) -> Iterator[dict[str, Path]]:
     """A folder for each model that the chosen jobs read."""
-    prefix = "tiny-source" if options.tiny else "source"
-    models = {JOBS[job].model for job in options.jobs}
-    folders = {model: options.work / f"{prefix}-{model}" for model in sorted(models)}
-    try:
-        for model, folder in folders.items():
-            if not (folder / "config.json").exists():
-                print(f"Making {folder}", file=sys.stderr)
-                write_random(folder, slice_of(model, options.tiny))
-        yield folders
-    finally:
-        if not options.keep:
-            for folder in folders.values():
-                shutil.rmtree(folder, ignore_errors=True)
+    with ExitStack() as stack:
+        yield {
+            model: stack.enter_context(
+                generated(model, slice_of(model, options.tiny), write_random, options)
+            )
+            for model in sorted({JOBS[job].model for job in options.jobs})
+        }
 
 
 def cases(sources: dict[str, Path], options: argparse.Namespace) -> Iterator[Case]:
@@ -98,7 +90,7 @@ def measure_case(case: Case, options: argparse.Namespace) -> dict[str, str]:
         "Peak RSS": f"{max(run.peak_mib for run in ours):.0f} MiB",
         **limit_cells(median(times), writes, reads),
     }
-    return row if options.no_peer else row | peer_cells(case, median(times))
+    return row if options.no_peer else row | peer_cells(run_peer(case), median(times))
 
 
 def limit_cells(ours: float, writes: list[float], reads: list[float]) -> dict[str, str]:
@@ -111,16 +103,10 @@ def limit_cells(ours: float, writes: list[float], reads: list[float]) -> dict[st
     }
 
 
-def peer_cells(case: Case, ours: float) -> dict[str, str]:
+def run_peer(case: Case) -> Measurement:
     set_page_cache(case)
     with new_output(case) as output:
-        peer = measure([sys.executable, "-m", "benchmarks.peer", case.job, case.source, output])
-    seconds = float(peer.stdout.splitlines()[-1])
-    return {
-        "Peer": f"{seconds:.1f} s",
-        "Peer's RSS": f"{peer.peak_mib:.0f} MiB",
-        "Peer / requant": f"{seconds / ours:.1f}",
-    }
+        return measure_peer(case.job, case.source, output)
 
 
 def run_requant(case: Case) -> Measurement:

@@ -1,24 +1,11 @@
 """Running folders in transformers."""
 
-import torch
 from llmcompressor.modeling.moe.linearize import load_quantizable_moe
-from transformers import AutoConfig, AutoModelForCausalLM, conversion_mapping
+from transformers import AutoConfig, conversion_mapping
 
+from benchmarks.models import StrictLoader, load_model, logits_of
 
-class StrictLoader:
-    """transformers only warns of tensors that it lacks or does not use; here that is a failure."""
-
-    @classmethod
-    def from_pretrained(cls, folder, dtype):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, output_loading_info=True
-        )
-        assert {kind: list(keys) for kind, keys in report.items() if keys} == {}
-        return model
-
-
-def load_model(folder, dtype=torch.float32):
-    return StrictLoader.from_pretrained(folder, dtype=dtype)
+__all__ = ["load_model", "load_with_separate_experts", "logits_of"]
 
 
 def load_with_separate_experts(folder):
@@ -31,8 +18,3 @@ def load_with_separate_experts(folder):
     finally:
         # llm-compressor leaves its own mapping registered, which breaks later plain loads.
         conversion_mapping.register_checkpoint_conversion_mapping(model_type, usual, overwrite=True)
-
-
-@torch.no_grad()
-def logits_of(model, tokens):
-    return model(tokens, use_cache=False).logits.float()

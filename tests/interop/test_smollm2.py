@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from benchmarks.block_fp8 import to_block_fp8
+from benchmarks.models import SIDE_FILES, download
 from benchmarks.program import requant
 from benchmarks.shapes import BLOCK, BLOCK_FP8
 from checkpoints import DTYPES, assert_same_bytes, cast, read_config, read_tensors, write_source
@@ -17,7 +17,6 @@ from loading import load_model, logits_of
 from peer_rounding import write_rounded
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SIDE_FILES = ["generation_config.json", "tokenizer.json", "tokenizer_config.json"]
 # Model-written English and Chinese prose, about 3,000 tokens, that nothing is calibrated on.
 HELD_OUT = Path(__file__).with_name("held_out.txt")
 WINDOW = 512
@@ -29,8 +28,7 @@ KL_NOISE = 0.05
 @pytest.fixture(scope="module")
 def original():
     """The BF16 release, as links into the Hugging Face cache."""
-    files = ["config.json", "model.safetensors", *SIDE_FILES]
-    return Path(snapshot_download(MODEL, allow_patterns=files))
+    return download(MODEL)
 
 
 @pytest.fixture(scope="module")

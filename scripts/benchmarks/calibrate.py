@@ -1,0 +1,145 @@
+"""Times calibration against sgemm and llm-compressor, and measures its memory, on QwQ's layers."""
+
+import argparse
+import json
+import math
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.jobs import THREADS, measure_peer, peer_cells, requant_command
+from benchmarks.markdown import print_table
+from benchmarks.measure import Measurement, measure, read_all
+from benchmarks.program import output_of
+from benchmarks.samples import write_samples
+from benchmarks.shapes import Config, entries_of
+from benchmarks.sources import generated, slice_of, write_repeated
+
+PARTS = ["speed", "memory"]
+
+
+@dataclass(frozen=True)
+class Case:
+    layers: int
+    samples: int
+    length: int = 512
+
+    @property
+    def tokens(self) -> int:
+        return self.samples * self.length
+
+
+SPEED_CASE = Case(2, 4)
+# The default samples on one layer, and the effect of depth on few tokens.
+MEMORY_CASES = [Case(1, 32), Case(2, 1, 256), Case(8, 1, 256)]
+FULL_MEMORY_CASES = [Case(2, 32), Case(8, 32)]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The files of one case."""
+
+    case: Case
+    config: Config
+    source: Path
+    text: Path
+
+    def run_requant(self, verb: str) -> Measurement:
+        with self.new_output() as output:
+            done = measure(requant_command(verb, self.source, output, "--calib", self.text))
+        result = json.loads(done.stdout)
+        assert result.get("calibration", result)["tokens"] == self.case.tokens, result
+        return done
+
+    def run_peer(self) -> Measurement:
+        with self.new_output() as output:
+            return measure_peer("smoothquant", self.source, output, self.text)
+
+    @contextmanager
+    def new_output(self) -> Iterator[Path]:
+        read_all(self.source)
+        with TemporaryDirectory(dir=self.text.parent) as folder:
+            yield Path(folder, "output")
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: both")
+    add("--full", action="store_true", help="measure memory on 32 x 512 tokens at 2 and 8 layers")
+    add("--no-peer", action="store_true", help="leave out the peer, which needs 10 GB of memory")
+    add("--keep", action="store_true", help="keep the generated sources, 11 GB, for the next run")
+
+
+def run(options: argparse.Namespace) -> None:
+    shape = "a tiny" if options.tiny else "QwQ-32B's"
+    print(f"Random layers of {shape} shape and a small vocabulary, cached. {THREADS} threads.")
+    if "speed" in options.parts:
+        print(f"\n{SPEED_CASE.layers} layers, {SPEED_CASE.tokens:,} tokens.\n")
+        with inputs_of(SPEED_CASE, options) as inputs:
+            print_table([calibrate_row(inputs)])
+            print()
+            print_table([quantize_row(inputs, options)])
+    if "memory" in options.parts:
+        print("\n`requant quantize`, calibration included. The default samples are 32 x 512.\n")
+        cases = FULL_MEMORY_CASES if options.full else MEMORY_CASES
+        print_table([memory_row(case, options) for case in cases])
+
+
+@contextmanager
+def inputs_of(case: Case, options: argparse.Namespace) -> Iterator[Inputs]:
+    config = slice_of("qwq", options.tiny) | {"num_hidden_layers": case.layers}
+    generator, vocabulary = random.Random(0), range(config["vocab_size"])
+    samples = (generator.choices(vocabulary, k=case.length) for _ in range(case.samples))
+    with (
+        generated(f"qwq-{case.layers}", config, write_repeated, options) as source,
+        TemporaryDirectory(dir=options.work) as scratch,
+    ):
+        yield Inputs(case, config, source, write_samples(Path(scratch, "text.jsonl"), samples))
+
+
+def calibrate_row(inputs: Inputs) -> dict[str, str]:
+    """The forward pass is taken at the faster of the two rates."""
+    before = sgemm_rate(inputs)
+    done = inputs.run_requant("calibrate")
+    after = sgemm_rate(inputs)
+    operations = 2 * projection_parameters(inputs.config) * inputs.case.tokens
+    forward = operations / max(before, after)
+    return {
+        "`sgemm` before, after": f"{before / 1e9:.0f}, {after / 1e9:.0f} GFLOP/s",
+        "Forward pass": f"{operations / 1e12:.2f} TFLOP, {forward:.1f} s",
+        "`requant calibrate`": f"{done.seconds:.1f} s",
+        "Peak RSS": f"{done.peak_mib:.0f} MiB",
+        "calibrate / forward pass": f"{done.seconds / forward:.2f}",
+    }
+
+
+def sgemm_rate(inputs: Inputs) -> float:
+    """On all the tokens and one square projection."""
+    shape = inputs.case.tokens, inputs.config["hidden_size"], inputs.config["hidden_size"]
+    return float(output_of([sys.executable, "-m", "benchmarks.sgemm", *map(str, shape)]))
+
+
+def projection_parameters(config: Config) -> int:
+    weights = [entry for entry in entries_of(config) if entry.name.endswith("_proj.weight")]
+    return sum(math.prod(entry.shape) for entry in weights)
+
+
+def quantize_row(inputs: Inputs, options: argparse.Namespace) -> dict[str, str]:
+    ours = inputs.run_requant("quantize")
+    row = {"`requant quantize`": f"{ours.seconds:.1f} s", "Peak RSS": f"{ours.peak_mib:.0f} MiB"}
+    return row if options.no_peer else row | peer_cells(inputs.run_peer(), ours.seconds)
+
+
+def memory_row(case: Case, options: argparse.Namespace) -> dict[str, str]:
+    with inputs_of(case, options) as inputs:
+        done = inputs.run_requant("quantize")
+    return {
+        "Layers": str(case.layers),
+        "Samples": f"{case.samples} x {case.length}",
+        "Time": f"{done.seconds:.1f} s",
+        "Peak RSS": f"{done.peak_mib:.0f} MiB",
+    }

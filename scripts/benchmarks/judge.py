@@ -1,0 +1,110 @@
+"""How far a folder's predictions are from its source's, by transformers in F32."""
+
+import hashlib
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from statistics import mean
+from typing import Any, TypedDict
+
+import torch
+
+from benchmarks.models import load_model, logits_of
+from benchmarks.samples import Sample
+
+
+class WindowScore(TypedDict):
+    """Means over the tokens of one window."""
+
+    kl: float
+    loss: float
+    top1: float
+
+
+class Verdict(TypedDict):
+    windows: list[WindowScore]
+    projections: dict[str, int]  # How many are "dynamic", "static" and "float".
+
+
+@dataclass
+class Judge:
+    """Remembers verdicts in `cache` by content, so that no folder is run twice."""
+
+    source: Path
+    windows: list[Sample]
+    cache: Path
+
+    def verdict_on(self, folder: Path) -> Verdict:
+        libraries = [version("transformers"), version("compressed-tensors")]
+        key = digest([self.source_digest, folder_digest(folder), self.windows, libraries])
+        file = self.cache / f"{key}.json"
+        if not file.exists():
+            self.cache.mkdir(parents=True, exist_ok=True)
+            file.write_text(json.dumps(self.examine(folder)))
+        verdict: Verdict = json.loads(file.read_text())
+        return verdict
+
+    def examine(self, folder: Path) -> Verdict:
+        model = load_model(folder)
+        actual = self.expected if folder == self.source else self.predictions_of(model)
+        return {
+            "windows": list(map(score_window, self.windows, self.expected, actual)),
+            "projections": count_projections(model),
+        }
+
+    def predictions_of(self, model: Any) -> list[torch.Tensor]:
+        return [logits_of(model, torch.tensor([ids]))[0].log_softmax(-1) for ids in self.windows]
+
+    @cached_property
+    def expected(self) -> list[torch.Tensor]:
+        return self.predictions_of(load_model(self.source))
+
+    @cached_property
+    def source_digest(self) -> str:
+        return folder_digest(self.source)
+
+
+def score_window(window: Sample, expected: torch.Tensor, actual: torch.Tensor) -> WindowScore:
+    """Takes log-probabilities, a row for each token."""
+    return {
+        "kl": float((expected.exp() * (expected - actual)).sum(-1).mean()),
+        "loss": float(torch.nn.functional.nll_loss(actual[:-1], torch.tensor(window[1:]))),
+        "top1": float(actual.argmax(-1).eq(expected.argmax(-1)).float().mean()),
+    }
+
+
+def mean_kl(scores: list[WindowScore]) -> float:
+    return mean(score["kl"] for score in scores)
+
+
+def perplexity(scores: list[WindowScore]) -> float:
+    return math.exp(mean(score["loss"] for score in scores))
+
+
+def top1(scores: list[WindowScore]) -> float:
+    return mean(score["top1"] for score in scores)
+
+
+def count_projections(model: Any) -> dict[str, int]:
+    modules = [module for name, module in model.named_modules() if name.endswith("_proj")]
+    return dict(Counter(map(activation_kind, modules)))
+
+
+def activation_kind(module: Any) -> str:
+    scheme = getattr(module, "quantization_scheme", None)
+    if scheme is None or scheme.input_activations is None:
+        return "float"
+    return "dynamic" if scheme.input_activations.dynamic else "static"
+
+
+def folder_digest(folder: Path) -> str:
+    files = [folder / "config.json", *sorted(folder.glob("*.safetensors"))]
+    return digest([hashlib.sha256(file.read_bytes()).hexdigest() for file in files])
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
