@@ -49,15 +49,17 @@ Test(calibration_memory, the_least_cap_holds_and_spilling_changes_nothing)
 
 Test(calibration_memory, the_least_cap_for_quantize_holds)
 {
+    skip_if_sanitized();
     write_long_inputs();
     size_t least = least_mib(SMOOTH("--max-memory", "1M"));
     cr_assert(!exists("out"));
     WITHIN(least, SMOOTH(CAP(least)));
 }
 
-/* Here writing, not calibration, needs the most. */
+/* Writing has a check of its own, which comes after that of calibration. */
 Test(calibration_memory, the_least_cap_for_a_small_job_works_at_once)
 {
+    skip_if_sanitized();
     write_inputs(LLAMA(.layers = 8));
     size_t least = least_mib(SMOOTH("--max-memory", "1M"));
     WITHIN(least, SMOOTH(CAP(least)));
