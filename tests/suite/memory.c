@@ -68,6 +68,9 @@ Test(memory, flat_with_depth)
     cr_assert_leq(peak_of(QUANTIZE("--threads", "1")), shallow + 2 * MIB);
 }
 
+/* Before main(), OpenBLAS reserves 128 MiB for each thread, and hangs if it cannot. */
+#define CRAMPED .address_limit = 256 * MIB, .variable = "OMP_NUM_THREADS=1"
+
 Test(memory, a_shard_far_larger_than_the_address_space)
 {
     skip_if_sanitized();
@@ -75,11 +78,11 @@ Test(memory, a_shard_far_larger_than_the_address_space)
 
     add_hole(source, "table", BF16, SHAPE(20 * GIB));
     write_model(source, "src");
-    struct run *run = REQUANT(CONVERT("--dry-run", "--json"), .address_limit = 256 * MIB);
+    struct run *run = REQUANT(CONVERT("--dry-run", "--json"), CRAMPED);
     cr_assert_eq(count_at(json_result(run), "/output_bytes"), 40 * GIB);
 
-    write_hollow_model(1, 32768);
-    expect_success(REQUANT(QUANTIZE("--threads", "1"), .address_limit = 64 * MIB));
+    write_hollow_model(1, 65536);
+    expect_success(REQUANT(QUANTIZE("--threads", "1"), CRAMPED));
 }
 
 Test(memory, planning_a_hundred_thousand_tensors)
