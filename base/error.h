@@ -14,6 +14,7 @@ enum blame {
 
 struct error {
     enum blame blame;
+    bool is_unsupported; /* the input may be sound, but we do not read its kind */
     char message[16384];
 };
 
@@ -25,6 +26,7 @@ void error_add_errno(struct error *err, const char *format, ...) PRINTF_LIKE(2);
 
 /* Each of these records a problem and yields -1, which is how a function reports failure. */
 #define refuse(err, ...) (error_add(err, BLAME_INPUT, __VA_ARGS__), -1)
+#define unsupported_input(err, ...) ((err)->is_unsupported = true, refuse(err, __VA_ARGS__))
 #define fail(err, ...) (error_add(err, BLAME_SYSTEM, __VA_ARGS__), -1)
 #define fail_errno(err, ...) (error_add_errno(err, __VA_ARGS__), -1)
 

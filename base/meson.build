@@ -1,4 +1,4 @@
-base_needs = [dependency('libxxhash', version: '>=0.8'), dependency('threads')]
+base_needs = [dependency('libxxhash', version: '>=0.8'), dependency('threads'), dependency('libpcre2-8')]
 base = declare_dependency(
   link_with: static_library(
     'base',
@@ -7,6 +7,7 @@ base = declare_dependency(
     'host.c',
     'mapping.c',
     'memory.c',
+    'pattern.c',
     'report.c',
     'table.c',
     'text.c',

@@ -36,7 +36,7 @@ static bool is_unfinished_output(const char *folder, struct arena *arena)
     return *names || !path_exists(arena_printf(arena, "%s/" MANIFEST_NAME, folder));
 }
 
-static int read_config(struct checkpoint *checkpoint, struct error *err)
+int checkpoint_read_config(struct checkpoint *checkpoint, struct error *err)
 {
     struct arena *arena = &checkpoint->arena;
     const char *folder = checkpoint->folder;
@@ -52,33 +52,50 @@ static int read_config(struct checkpoint *checkpoint, struct error *err)
     return 0;
 }
 
+struct checkpoint *checkpoint_locate(const char *path, struct error *err)
+{
+    struct checkpoint *checkpoint = allocate(1, sizeof *checkpoint);
+
+    checkpoint->path = without_closing_slashes(path, &checkpoint->arena);
+    if (!is_folder(path))
+        return checkpoint;
+    checkpoint->folder = find_folder(checkpoint, err);
+    if (checkpoint->folder)
+        return checkpoint;
+    checkpoint_close(checkpoint);
+    return NULL;
+}
+
+int checkpoint_assemble(struct checkpoint *checkpoint, struct error *err)
+{
+    tensor_list *tensors = &checkpoint->tensors;
+
+    if (tensors_assemble(tensors, &checkpoint->shards, &checkpoint->dialect, &checkpoint->arena,
+                         err))
+        return -1;
+    for (size_t i = 0; i < tensors->count; i++)
+        table_add(&checkpoint->by_name, tensors->items[i].name, &tensors->items[i]);
+    return 0;
+}
+
 static int open_files(struct checkpoint *checkpoint, struct error *err)
 {
-    if (!is_folder(checkpoint->path))
+    if (!checkpoint->folder)
         return shards_open_file(&checkpoint->shards, checkpoint->path, err);
-    checkpoint->folder = find_folder(checkpoint, err);
-    if (!checkpoint->folder || read_config(checkpoint, err) ||
-        dialect_read(&checkpoint->dialect, checkpoint->folder, checkpoint->config,
-                     &checkpoint->arena, err))
+    if (checkpoint_read_config(checkpoint, err) ||
+        dialect_read(&checkpoint->dialect, checkpoint->folder, checkpoint->config, err))
         return -1;
     return shards_open_folder(&checkpoint->shards, checkpoint->folder, err);
 }
 
 struct checkpoint *checkpoint_open(const char *path, struct error *err)
 {
-    struct checkpoint *checkpoint = allocate(1, sizeof *checkpoint);
+    struct checkpoint *checkpoint = checkpoint_locate(path, err);
 
-    checkpoint->path = without_closing_slashes(path, &checkpoint->arena);
-    if (open_files(checkpoint, err) ||
-        tensors_assemble(&checkpoint->tensors, &checkpoint->shards, &checkpoint->dialect,
-                         &checkpoint->arena, err)) {
-        checkpoint_close(checkpoint);
-        return NULL;
-    }
-    for (size_t i = 0; i < checkpoint->tensors.count; i++)
-        table_add(&checkpoint->by_name, checkpoint->tensors.items[i].name,
-                  &checkpoint->tensors.items[i]);
-    return checkpoint;
+    if (checkpoint && !open_files(checkpoint, err) && !checkpoint_assemble(checkpoint, err))
+        return checkpoint;
+    checkpoint_close(checkpoint);
+    return NULL;
 }
 
 void checkpoint_close(struct checkpoint *checkpoint)

@@ -19,6 +19,12 @@ struct checkpoint {
 struct checkpoint *checkpoint_open(const char *path, struct error *err);
 void checkpoint_close(struct checkpoint *checkpoint);
 
+/* The steps of opening, for a caller that goes on after a problem. Between the last two come
+ * dialect_read() and shards_open_folder(). */
+struct checkpoint *checkpoint_locate(const char *path, struct error *err);
+int checkpoint_read_config(struct checkpoint *checkpoint, struct error *err);
+int checkpoint_assemble(struct checkpoint *checkpoint, struct error *err);
+
 /* The dtype that the model runs in: the config's word, or else F32 only if nothing is narrower. */
 enum dtype checkpoint_dtype(const struct checkpoint *checkpoint);
 

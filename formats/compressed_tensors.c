@@ -4,6 +4,64 @@
 
 #include "base/text.h"
 
+static int add_selectors(struct dialect *dialect, json_object *entries, struct claim claim,
+                         struct error *err)
+{
+    for (size_t i = 0; i < json_length(entries); i++) {
+        struct selector selector = { json_text(json_object_array_get_idx(entries, i)), NULL,
+                                     claim };
+        if (selector.text && starts_with(selector.text, "re:")) {
+            /* Python's re.match() anchors the start alone. */
+            selector.pattern = pattern_compile(
+                arena_printf(&dialect->arena, "re:(?:%s).*", selector.text + 3), err);
+            if (!selector.pattern)
+                return refuse(err, "%s: that pattern is from its quantization_config",
+                              dialect->path);
+        }
+        array_push(&dialect->selectors, selector);
+    }
+    return 0;
+}
+
+static struct claim claim_of_group(json_object *group)
+{
+    json_object *inputs = json_member(group, "input_activations");
+    bool is_static = inputs && !json_flag(inputs, "dynamic", false);
+
+    return (struct claim){
+        .is_listed = true,
+        .scheme = !inputs                                         ? SCHEME_W8A16
+                  : text_is(json_string(inputs, "type"), "float") ? SCHEME_FP8
+                  : is_static                                     ? SCHEME_W8A8_STATIC
+                                                                  : SCHEME_W8A8,
+        .is_per_channel =
+            text_is(json_string(json_member(group, "weights"), "strategy"), "channel"),
+        .is_static = is_static,
+        .is_asymmetric = !json_flag(inputs, "symmetric", true),
+        .input_group = MAX(json_integer(inputs, "group_size", 0), 0),
+    };
+}
+
+/* `ignore` comes first among the selectors, and wins. Of the targets, the name itself beats a
+ * regex, and a regex beats the class. */
+struct claim compressed_tensors_claim(const struct dialect *dialect, const char *module)
+{
+    struct claim by_regex = { 0 }, by_class = { 0 };
+
+    for (size_t i = 0; i < dialect->selectors.count; i++) {
+        const struct selector *selector = &dialect->selectors.items[i];
+        if (!by_regex.is_listed && selector->pattern && pattern_matches(selector->pattern, module))
+            by_regex = selector->claim;
+        if (by_regex.is_listed && !by_regex.scheme)
+            break;
+        if (text_is(selector->text, module))
+            return selector->claim;
+        if (!by_class.is_listed && text_is(selector->text, "Linear"))
+            by_class = selector->claim;
+    }
+    return by_regex.is_listed ? by_regex : by_class;
+}
+
 static int read_group(struct dialect *dialect, json_object *group, struct error *err)
 {
     json_object *weights = json_member(group, "weights");
@@ -18,6 +76,10 @@ static int read_group(struct dialect *dialect, json_object *group, struct error 
                  format ? format : "no format");
         return dialect_refuse(dialect, what, err);
     }
+    if (json_integer(json_member(group, "input_activations"), "num_bits", 8) != 8)
+        return dialect_refuse(dialect, "activations of other than 8 bits", err);
+    if (add_selectors(dialect, json_member(group, "targets"), claim_of_group(group), err))
+        return -1;
     if (text_is(strategy, "block"))
         return dialect_add_block_from(dialect, weights, "block_structure", err);
     return group_size > 0 ? dialect_add_block(dialect, 1, group_size, err) : 0;
@@ -33,7 +95,10 @@ int compressed_tensors_read(struct dialect *dialect, struct error *err)
         return dialect_refuse(dialect, "a transform_config", err);
     if (sparsity && !text_is(sparsity, "dense"))
         return dialect_refuse(dialect, sparsity, err);
-    dialect->has_int8 = true;
+    dialect->format = FORMAT_COMPRESSED_TENSORS;
+    if (add_selectors(dialect, json_member(rules, "ignore"), (struct claim){ .is_listed = true },
+                      err))
+        return -1;
     for (struct lh_entry *at = json_members(groups); at; at = at->next)
         if (read_group(dialect, lh_entry_v(at), err))
             return -1;

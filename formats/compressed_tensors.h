@@ -5,6 +5,7 @@
 #include "formats/scheme.h"
 
 int compressed_tensors_read(struct dialect *dialect, struct error *err);
+struct claim compressed_tensors_claim(const struct dialect *dialect, const char *module);
 
 /* Adds a quantization_config with no groups yet, and returns it. */
 json_object *compressed_tensors_begin(json_object *config);

@@ -5,6 +5,10 @@
 /* In order of precedence. */
 static const char *const dtype_keys[] = { "dtype", "torch_dtype" };
 
+/* How MindIE is told of quantization. */
+static const char *const mindie_keys[] = { "quantize", "attn_quantize", "mla_quantize",
+                                           "moe_quantize", "mtp_quantize" };
+
 const char *torch_dtype_name(enum dtype dtype)
 {
     return dtype == DTYPE_BF16 ? "bfloat16" : dtype == DTYPE_F16 ? "float16" : "float32";
@@ -29,6 +33,12 @@ enum dtype config_dtype(json_object *config)
     return DTYPE_NONE;
 }
 
+bool config_ties_embeddings(json_object *config)
+{
+    const char *model_type = json_string(config, "model_type");
+    return json_flag(config, "tie_word_embeddings", model_type && starts_with(model_type, "ernie"));
+}
+
 json_object *config_quantization(json_object *config)
 {
     json_object *found = json_member(config, "quantization_config");
@@ -49,6 +59,8 @@ static int rewrite(json_object *object, int flags, json_object *parent, const ch
         return JSON_C_VISIT_RETURN_CONTINUE;
     json_object_object_del(object, "quantization_config");
     json_object_object_del(object, "compression_config");
+    for (size_t k = 0; k < COUNT_OF(mindie_keys) && !parent; k++)
+        json_object_object_del(object, mindie_keys[k]);
     if (text_is(json_string(object, "expert_dtype"), "fp8"))
         json_object_object_del(object, "expert_dtype");
 

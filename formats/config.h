@@ -9,6 +9,8 @@
 /* The dtype that the model says it runs in; DTYPE_NONE if it does not say. */
 enum dtype config_dtype(json_object *config);
 
+bool config_ties_embeddings(json_object *config);
+
 /* "bfloat16" */
 const char *torch_dtype_name(enum dtype dtype);
 

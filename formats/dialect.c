@@ -1,18 +1,20 @@
 #include "formats/dialect.h"
 
+#include <stdlib.h>
 #include <strings.h>
 
 #include "base/file.h"
-#include "base/text.h"
+#include "formats/ascend.h"
 #include "formats/compressed_tensors.h"
 #include "formats/config.h"
 
 int dialect_refuse(const struct dialect *dialect, const char *what, struct error *err)
 {
-    return refuse(err,
-                  "%s: %s quantization%s%s is not supported; start from the model's BF16, FP16 or "
-                  "FP8 release",
-                  dialect->path, dialect->name, what ? " with " : "", what ? what : "");
+    return unsupported_input(
+        err,
+        "%s: %s quantization%s%s is not supported; start from the model's BF16, FP16 or "
+        "FP8 release",
+        dialect->path, dialect->name, what ? " with " : "", what ? what : "");
 }
 
 int dialect_add_block(struct dialect *dialect, uint64_t rows, uint64_t cols, struct error *err)
@@ -54,6 +56,11 @@ static int read_modelopt(struct dialect *dialect, struct error *err)
 {
     static const char *const plain[] = { "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8",
                                          NULL };
+
+    if (!dialect->rules)
+        dialect->rules = json_load(dialect->path, err);
+    if (!dialect->rules)
+        return -1;
     json_object *nested = json_member(dialect->rules, "quantization");
     const char *algorithm = json_string(nested ? nested : dialect->rules, "quant_algo");
 
@@ -71,6 +78,7 @@ static const struct {
     { "mxfp8", read_mxfp8 },
     { "modelopt", read_modelopt },
     { "compressed-tensors", compressed_tensors_read },
+    { "ascend", ascend_read },
 };
 
 /* Tools that describe their output beside config.json instead of in it. */
@@ -79,53 +87,53 @@ static const struct {
 } description_files[] = {
     { "hf_quant_config.json", "modelopt" },
     { "quantize_config.json", "gptq" },
-    { "quant_model_description*.json", "ascend" },
+    { ASCEND_DESCRIPTIONS, "ascend" },
 };
 
-static int find_description(struct dialect *dialect, const char *folder, struct arena *arena,
-                            struct error *err)
+static int find_description(struct dialect *dialect, const char *folder, struct error *err)
 {
-    const char **names = list_folder(folder, arena, err);
+    const char **names = list_folder(folder, &dialect->arena, err);
 
     for (const char **name = names; name && *name; name++)
         for (size_t i = 0; i < COUNT_OF(description_files); i++)
             if (matches_any(*name, (const char *[]){ description_files[i].glob, NULL })) {
                 dialect->name = description_files[i].quant_method;
-                dialect->path = arena_printf(arena, "%s/%s", folder, *name);
+                dialect->path = arena_printf(&dialect->arena, "%s/%s", folder, *name);
                 return 0;
             }
     return names ? 0 : -1;
 }
 
 static int find_dialect(struct dialect *dialect, const char *folder, json_object *config,
-                        struct arena *arena, struct error *err)
+                        struct error *err)
 {
     json_object *rules = config_quantization(config);
+    const char *method = json_string(rules, "quant_method");
+    const char *config_path =
+        folder ? arena_printf(&dialect->arena, "%s/" CONFIG_NAME, folder) : CONFIG_NAME;
 
-    dialect->name = json_string(rules, "quant_method");
-    if (!dialect->name && json_member(rules, "quant_algo"))
-        dialect->name = "modelopt";
-    if (dialect->name) {
-        dialect->rules = json_object_get(rules);
-        return 0;
-    }
-    if (find_description(dialect, folder, arena, err))
+    if (folder && find_description(dialect, folder, err))
         return -1;
-    if (!dialect->name && rules && !text_is(json_compact(rules), "{}"))
+    if (!method && json_member(rules, "quant_algo"))
+        method = "modelopt";
+    /* Scripts around msModelSlim copy the source's config as it is. */
+    if (method && !text_is(dialect->name, "ascend")) {
+        dialect->name = method;
+        dialect->path = config_path;
+        dialect->rules = json_object_get(rules);
+    }
+    if (!dialect->name && json_members(rules))
         return refuse(err,
                       "%s: quantization_config names no quant_method (%.100s); start from the "
                       "model's BF16, FP16 or FP8 release",
-                      dialect->path, json_compact(rules));
+                      config_path, json_compact(rules));
     return 0;
 }
 
 int dialect_read(struct dialect *dialect, const char *folder, json_object *config,
-                 struct arena *arena, struct error *err)
+                 struct error *err)
 {
-    if (!folder)
-        return 0;
-    dialect->path = arena_printf(arena, "%s/" CONFIG_NAME, folder);
-    if (find_dialect(dialect, folder, config, arena, err))
+    if (find_dialect(dialect, folder, config, err))
         return -1;
     if (!dialect->name)
         return 0;
@@ -136,14 +144,24 @@ int dialect_read(struct dialect *dialect, const char *folder, json_object *confi
     for (size_t i = 0; i < COUNT_OF(dialects); i++) {
         if (strcasecmp(dialect->name, dialects[i].quant_method) != 0)
             continue;
-        if (!dialect->rules)
-            dialect->rules = json_load(dialect->path, err);
-        return dialect->rules ? dialects[i].read(dialect, err) : -1;
+        return dialects[i].read(dialect, err);
     }
     return dialect_refuse(dialect, NULL, err);
 }
 
 void dialect_close(struct dialect *dialect)
 {
+    for (size_t i = 0; i < dialect->selectors.count; i++)
+        pattern_free(dialect->selectors.items[i].pattern);
+    free(dialect->selectors.items);
+    free(dialect->described.items);
+    table_free(&dialect->types);
     json_object_put(dialect->rules);
+    arena_free(&dialect->arena);
+}
+
+struct claim dialect_claim(const struct dialect *dialect, const char *module)
+{
+    return is_ascend_format(dialect->format) ? ascend_claim(dialect, module)
+                                             : compressed_tensors_claim(dialect, module);
 }

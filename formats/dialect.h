@@ -2,7 +2,11 @@
  * one checkpoint may mix layouts, so each tensor is then judged by its dtypes and shapes. */
 #pragma once
 
+#include "base/pattern.h"
+#include "base/table.h"
+#include "base/text.h"
 #include "formats/json.h"
+#include "formats/scheme.h"
 
 enum { MAX_BLOCK_SHAPES = 8 };
 
@@ -11,20 +15,46 @@ struct scale_block {
     uint64_t rows, cols;
 };
 
+/* What a quantizer's description says of a linear layer. */
+struct claim {
+    bool is_listed; /* whether it says anything */
+    enum scheme scheme;
+    bool is_per_channel;           /* the weight's scales */
+    bool is_static, is_asymmetric; /* the input's */
+    uint64_t input_group;          /* channels that share a dynamic scale; 0 for all */
+};
+
+/* An entry of compressed-tensors' `ignore`, or of a group's `targets`. */
+struct selector {
+    const char *text;
+    struct pattern *pattern; /* NULL for a name or a class */
+    struct claim claim;
+};
+
+/* Starts zeroed. */
 struct dialect {
+    struct arena arena;
     const char *name;   /* NULL if the checkpoint names none */
     const char *path;   /* of the file that names it */
     json_object *rules; /* its quantization config; owned */
-    bool has_int8;      /* whether I8 weights are quantized values */
     struct scale_block blocks[MAX_BLOCK_SHAPES];
     size_t block_count;
+
+    /* The formats that we write too describe each layer, and may hold INT8. */
+    enum format format;
+    ARRAY(struct selector) selectors; /* compressed-tensors */
+    ARRAY(const char *) described;    /* Ascend: tensor names, and their types */
+    struct table types;
 };
 
 /* Reads the dialect from `config` and the files beside it, or refuses it by name. `folder` and
  * `config` may be NULL. Close the dialect even after a failure. */
 int dialect_read(struct dialect *dialect, const char *folder, json_object *config,
-                 struct arena *arena, struct error *err);
+                 struct error *err);
 void dialect_close(struct dialect *dialect);
+
+/* For a dialect that has a format. */
+struct claim dialect_claim(const struct dialect *dialect, const char *module);
 
 /* For the readers of single dialects. */
 int dialect_add_block(struct dialect *dialect, uint64_t rows, uint64_t cols, struct error *err);

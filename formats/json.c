@@ -8,8 +8,6 @@
 #include "base/text.h"
 #include "formats/download.h"
 
-enum { MAX_KEY_BYTES = 4096 };
-
 static int malformed(const struct json_cursor *cursor, const char *cause)
 {
     size_t line = 1;
@@ -73,7 +71,7 @@ int json_walk_object(struct json_cursor *cursor,
         json_object *key;
         if (json_peek(cursor) != '"')
             return malformed(cursor, "expected a quoted name");
-        if (json_take(cursor, MAX_KEY_BYTES, &key))
+        if (json_take(cursor, MAX_NAME_BYTES, &key))
             return -1;
         int status = !json_text(key)        ? malformed(cursor, "a name holds a NUL")
                      : !accept(cursor, ':') ? malformed(cursor, "expected ':'")
@@ -145,6 +143,16 @@ json_object *json_load(const char *path, struct error *err)
     json_object *object = NULL;
 
     if (json_visit_file(path, take_object, &object, err) == 0)
+        return object;
+    json_object_put(object);
+    return NULL;
+}
+
+json_object *json_parse(const char *path, const char *text, struct error *err)
+{
+    json_object *object = NULL;
+
+    if (json_visit_text(path, text, strlen(text), take_object, &object, err) == 0)
         return object;
     json_object_put(object);
     return NULL;
@@ -226,6 +234,17 @@ static json_object *set(json_object *object, const char *key, json_object *value
 void json_set_string(json_object *object, const char *key, const char *value)
 {
     set(object, key, json_object_new_string(value));
+}
+
+void json_set_text(json_object *object, const char *key, const char *bytes)
+{
+    char *text = must(strdup(bytes));
+
+    for (char *c = is_utf8(text) ? "" : text; *c; c++)
+        if ((unsigned char)*c >= 0x80)
+            *c = '?';
+    json_set_string(object, key, text);
+    free(text);
 }
 
 void json_set_integer(json_object *object, const char *key, int64_t value)

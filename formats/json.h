@@ -13,6 +13,9 @@
 #define JSON_MAX_TREE_BYTES (8 * MIB)
 #define JSON_MAX_FILE_BYTES (256 * MIB)
 
+/* Of a key that is walked, such as a tensor's name. */
+enum { MAX_NAME_BYTES = 4096 };
+
 struct json_cursor {
     const char *path; /* for messages */
     const char *text; /* text[size] is NUL */
@@ -45,6 +48,7 @@ char json_peek(struct json_cursor *cursor);
 
 /* Reads a file that holds one object. The caller releases it; NULL on failure. */
 json_object *json_load(const char *path, struct error *err);
+json_object *json_parse(const char *path, const char *text, struct error *err);
 
 /* Look-ups that accept any `object`, NULL too. They give NULL, or `otherwise`, for a member that
  * is absent, null or of another type. */
@@ -67,6 +71,7 @@ size_t json_length(json_object *array);
 int json_counts(json_object *array, uint64_t *out, int room);
 
 void json_set_string(json_object *object, const char *key, const char *value);
+void json_set_text(json_object *object, const char *key, const char *bytes); /* of any encoding */
 void json_set_integer(json_object *object, const char *key, int64_t value);
 void json_set_number(json_object *object, const char *key, double value); /* null unless finite */
 void json_set_flag(json_object *object, const char *key, bool value);

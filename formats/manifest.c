@@ -40,6 +40,65 @@ bool manifest_parse_record(json_object *entry, struct arena *arena, struct file_
     return true;
 }
 
+struct manifest_reader {
+    struct arena *arena;
+    file_record_list *records;
+    int64_t version;
+};
+
+static int read_record(struct json_cursor *cursor, void *context)
+{
+    struct manifest_reader *reader = context;
+    struct file_record record;
+    json_object *entry;
+
+    if (json_take(cursor, JSON_MAX_TREE_BYTES, &entry))
+        return -1;
+    bool is_sound = manifest_parse_record(entry, reader->arena, &record);
+    json_object_put(entry);
+    if (!is_sound)
+        return refuse(cursor->err, "%s: entry %zu is damaged; copy the file again", cursor->path,
+                      reader->records->count + 1);
+    array_push(reader->records, record);
+    return 0;
+}
+
+/* We write the version first, so another version's entries are passed over. */
+static int read_member(struct json_cursor *cursor, const char *key, void *context)
+{
+    struct manifest_reader *reader = context;
+    json_object *value;
+
+    if (text_is(key, "files") && (!reader->version || reader->version == MANIFEST_VERSION))
+        return json_walk_array(cursor, read_record, reader);
+    if (json_take(cursor, JSON_MAX_TREE_BYTES, &value))
+        return -1;
+    if (text_is(key, "format_version"))
+        reader->version = json_object_get_int64(value);
+    json_object_put(value);
+    return 0;
+}
+
+static int read_members(struct json_cursor *cursor, void *reader)
+{
+    return json_walk_object(cursor, read_member, reader);
+}
+
+int manifest_read(const char *path, struct arena *arena, file_record_list *records,
+                  struct error *err)
+{
+    struct manifest_reader reader = { arena, records, 0 };
+
+    if (json_visit_file(path, read_members, &reader, err))
+        return -1;
+    if (reader.version > MANIFEST_VERSION)
+        return refuse(err, "%s: version %" PRId64 " is from a newer requant; upgrade to check it",
+                      path, reader.version);
+    if (reader.version != MANIFEST_VERSION || !records->count)
+        return refuse(err, "%s: has no version or no files; copy it again", path);
+    return 0;
+}
+
 const char *manifest_text(const struct file_record *records, size_t count, json_object *options,
                           struct arena *arena)
 {

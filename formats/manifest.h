@@ -33,6 +33,11 @@ void manifest_write_record(FILE *out, const struct file_record *record);
 /* False if `entry` is malformed. */
 bool manifest_parse_record(json_object *entry, struct arena *arena, struct file_record *record);
 
+typedef ARRAY(struct file_record) file_record_list;
+
+int manifest_read(const char *path, struct arena *arena, file_record_list *records,
+                  struct error *err);
+
 /* `options` says how the folder was made. The text lives in `arena`. */
 const char *manifest_text(const struct file_record *records, size_t count, json_object *options,
                           struct arena *arena);

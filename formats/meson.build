@@ -8,6 +8,7 @@ formats_needs = [
 formats = declare_dependency(
   link_with: static_library(
     'formats',
+    'ascend.c',
     'checkpoint.c',
     'compressed_tensors.c',
     'config.c',

@@ -78,7 +78,7 @@ static bool fit_undeclared(struct tensor *tensor, const struct dialect *dialect)
     /* Beside a block size in the config, a 1 x 1 grid is a wrong grid. */
     if ((try_grid(tensor, slab) && !dialect->block_count) || scale_ends_in(tensor, 0, NULL))
         return true;
-    return !dialect->block_count && !dialect->has_int8 && try_grid(tensor, usual_block);
+    return !dialect->block_count && !dialect->format && try_grid(tensor, usual_block);
 }
 
 int scale_grid_fit(struct tensor *tensor, const struct dialect *dialect, struct error *err)

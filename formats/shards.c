@@ -6,8 +6,6 @@
 
 #include "formats/json.h"
 
-enum { MAX_NAME_BYTES = 4096 };
-
 struct index_entry {
     const char *tensor, *shard;
 };
@@ -196,17 +194,25 @@ static int open_listed(struct shard_set *set, struct listing *listing, struct er
     return status;
 }
 
-static int check_index(const struct shard_set *set, const struct listing *listing,
-                       struct error *err)
+static int check_index(struct shard_set *set, const struct listing *listing, struct error *err)
 {
+    bool *is_indexed = allocate(set->tensors.count, sizeof *is_indexed);
     int status = 0;
 
     for (size_t i = 0; i < listing->entries.count; i++) {
         const struct index_entry *entry = &listing->entries.items[i];
-        if (!table_get(&set->by_name, entry->tensor))
+        const struct stored_tensor *tensor = table_get(&set->by_name, entry->tensor);
+        if (tensor)
+            is_indexed[tensor - set->tensors.items] =
+                text_is(tensor->file->path + strlen(listing->folder) + 1, entry->shard);
+        else
             status = refuse(err, "%s: lists tensor %s, which %s lacks; download both again",
                             listing->index_path, entry->tensor, entry->shard);
     }
+    for (size_t i = 0; i < set->tensors.count && listing->index_path; i++)
+        if (!is_indexed[i])
+            name_list_add(&set->misindexed, set->tensors.items[i].name);
+    free(is_indexed);
     return status;
 }
 

@@ -1,6 +1,7 @@
 /* Which safetensors files make up a checkpoint, and every tensor that they store. */
 #pragma once
 
+#include "base/report.h"
 #include "base/table.h"
 #include "formats/safetensors.h"
 
@@ -21,6 +22,7 @@ struct shard_set {
     size_t count;
     stored_tensor_list tensors; /* by shard, then in file order */
     struct table by_name;
+    struct name_list misindexed; /* tensors that the index omits, or puts in another shard */
 };
 
 /* Both read every header and list all the files that are missing or damaged. In a folder the

@@ -19,7 +19,8 @@ static const char *const activation_scales[] = {
     "input_scale_ub",     "activation_scale",  "*_activation_scale",
     "*_proj_input_scale", "qscale_act",        "scale_input",
     "output_scale",       "output_zero_point", "[kvq]_scale",
-    "[kvq]_zero_point",   "kv_scale",          NULL
+    "[kvq]_zero_point",   "kv_scale",          "input_offset",
+    "kv_cache_scale",     "kv_cache_offset",   NULL
 };
 
 /* Parts of encodings that are not read here, for checkpoints whose config does not name theirs. */
@@ -34,6 +35,10 @@ static const char *const foreign_parts[] = { "qweight",
                                              "SCB",
                                              "deq_scale",
                                              NULL };
+
+/* Whole names. msModelSlim may add a bias to a norm, and cancel it inside quant_bias. */
+static const char *const shifted_norm_parts[] = { "model.layers.*layernorm.bias",
+                                                  "*norm.module.weight", NULL };
 
 /* Parts that mean nothing unless a quantized weight claims them. */
 static const char *const weight_parts[] = { "weight_scale_inv",  "weight_scale",
@@ -61,10 +66,11 @@ static const struct stored_tensor *claim(struct assembly *assembly, const char *
 static int unsupported(const struct assembly *assembly, const struct stored_tensor *stored,
                        const char *what)
 {
-    return refuse(assembly->err,
-                  "%s: tensor %s (%s) %s, which is not supported; start from the model's BF16, "
-                  "FP16 or FP8 release",
-                  stored->file->path, stored->name, dtype_name(stored->dtype), what);
+    return unsupported_input(
+        assembly->err,
+        "%s: tensor %s (%s) %s, which is not supported; start from the model's BF16, "
+        "FP16 or FP8 release",
+        stored->file->path, stored->name, dtype_name(stored->dtype), what);
 }
 
 static int find_scale(struct assembly *assembly, struct tensor *tensor, const char *stem,
@@ -95,7 +101,7 @@ static int unpack_shape(struct assembly *assembly, struct tensor *tensor, const 
             if (input_read(stated->file, stated->offset + i * width, &dims[i], width,
                            assembly->err))
                 return -1;
-    if (!assembly->dialect->has_int8 || data->dtype != DTYPE_I32 || data->shape.rank != 2 ||
+    if (!assembly->dialect->format || data->dtype != DTYPE_I32 || data->shape.rank != 2 ||
         dims[0] != tensor->rows || divide_up(dims[1], 4) != tensor->cols)
         return unsupported(assembly, data, "is packed, as 4-bit weights are, but not as INT8");
     tensor->name = arena_printf(assembly->arena, "%s.weight", module);
@@ -128,13 +134,32 @@ static int check_parts(const struct assembly *assembly, const struct tensor *ten
 
     if (!is_fp8 && !tensor->is_packed && (is_exponent || data->dtype == DTYPE_U8))
         return unsupported(assembly, data, "holds 4-bit (FP4) values");
-    if (!is_fp8 && !assembly->dialect->has_int8)
-        return unsupported(assembly, data, "is INT8 outside the compressed-tensors format");
-    if (!is_plain_float(scale->dtype) && !is_exponent)
+    if (!is_fp8 && !assembly->dialect->format)
+        return unsupported(assembly, data,
+                           "is INT8 outside the compressed-tensors and Ascend formats");
+    if (!is_plain_float(scale->dtype) && !is_exponent &&
+        !(tensor->scale_divisor && scale->dtype == DTYPE_I64))
         return unsupported(assembly, scale, "is a scale of an unknown dtype");
-    if (zero && (zero->dtype != data->dtype || !zero_point_fits(tensor)))
+    if (zero &&
+        ((zero->dtype != data->dtype && !is_plain_float(zero->dtype)) || !zero_point_fits(tensor)))
         return unsupported(assembly, zero, "is a zero point in an unknown layout");
     return 0;
+}
+
+/* A static Ascend layer may lack weight_scale; deq_scale is that times input_scale. Its quant_bias
+ * follows from the codes and the bias. */
+static void attach_ascend_parts(struct assembly *assembly, struct tensor *tensor,
+                                const char *module)
+{
+    const struct stored_tensor *deq_scale = claim(assembly, module, ".deq_scale");
+    const struct stored_tensor *input_scale = shards_find(assembly->shards, module, ".input_scale");
+
+    claim(assembly, module, ".quant_bias");
+    tensor->zero_point = claim(assembly, module, ".weight_offset");
+    if (!tensor->scale && deq_scale && input_scale) {
+        tensor->scale = deq_scale;
+        tensor->scale_divisor = input_scale;
+    }
 }
 
 static int attach_scale(struct assembly *assembly, struct tensor *tensor)
@@ -149,6 +174,8 @@ static int attach_scale(struct assembly *assembly, struct tensor *tensor)
     if ((is_packed && unpack_shape(assembly, tensor, stem)) ||
         find_scale(assembly, tensor, stem, is_weight ? scale_suffixes : parameter_scale_suffixes))
         return -1;
+    if (is_ascend_format(assembly->dialect->format))
+        attach_ascend_parts(assembly, tensor, stem);
     bool is_integer = data->dtype == DTYPE_I8 || data->dtype == DTYPE_U8;
     if (!tensor->scale && is_integer && !is_weight)
         return 0;
@@ -160,7 +187,8 @@ static int attach_scale(struct assembly *assembly, struct tensor *tensor)
                       "whole model folder, or download it again",
                       data->file->path, data->name, dtype_name(data->dtype), tensor->name,
                       tensor->name);
-    tensor->zero_point = claim(assembly, tensor->name, "_zero_point");
+    if (!tensor->zero_point)
+        tensor->zero_point = claim(assembly, tensor->name, "_zero_point");
     if (check_parts(assembly, tensor))
         return -1;
     return scale_grid_fit(tensor, assembly->dialect, assembly->err);
@@ -186,7 +214,12 @@ static int decode_storage(struct assembly *assembly, struct tensor *tensor)
     const struct stored_tensor *stored = tensor->data;
     const char *leaf = last_part(stored->name, '.');
 
-    if (matches_any(leaf, foreign_parts))
+    bool is_ascend = is_ascend_format(assembly->dialect->format);
+
+    if (is_ascend && matches_any(stored->name, shifted_norm_parts))
+        return unsupported(assembly, stored,
+                           "comes of asymmetric smoothing, whose shift no other format can hold");
+    if (matches_any(leaf, foreign_parts) && !(is_ascend && text_is(leaf, "deq_scale")))
         return unsupported(assembly, stored, "belongs to a 4-bit or unknown quantization");
     if (matches_any(leaf, weight_parts) || matches_any(leaf, activation_scales))
         return 0;

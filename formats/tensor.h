@@ -22,6 +22,7 @@ struct tensor {
     uint64_t row_bytes; /* in `data` */
     bool is_packed;     /* bytes 128 above their value, four to an I32 */
     const struct stored_tensor *scale, *zero_point;
+    const struct stored_tensor *scale_divisor; /* one number; where `scale` is Ascend's deq_scale */
     struct scale_grid grid;
 };
 

@@ -54,3 +54,12 @@ void round_to_e4m3(float *x, size_t n, float scale)
             x[i] = scale * e4m3_to_f32(f32_to_e4m3(
                                larger(-E4M3_LARGEST, smaller(E4M3_LARGEST, x[i] / scale))));
 }
+
+VECTORIZED int32_t sum_of_codes(const int8_t *codes, size_t n)
+{
+    int32_t sum = 0;
+
+    for (size_t i = 0; i < n; i++)
+        sum += codes[i];
+    return sum;
+}

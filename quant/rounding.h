@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 struct range {
     float low, high;
@@ -28,3 +29,5 @@ struct affine asymmetric_grid(struct range range);
 /* In place. */
 void round_to_int8(float *x, size_t n, struct affine grid);
 void round_to_e4m3(float *x, size_t n, float scale);
+
+int32_t sum_of_codes(const int8_t *codes, size_t n);

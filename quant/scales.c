@@ -15,6 +15,11 @@ static float rounded(float value, enum precision precision, int steps)
     return bf16_to_f32((uint16_t)(f32_to_bf16(value) + steps));
 }
 
+float nearest_scale(float scale, enum precision precision)
+{
+    return rounded(scale, precision, 0);
+}
+
 float symmetric_scale(float max_magnitude, float largest, enum precision precision)
 {
     if (max_magnitude == 0)

@@ -7,6 +7,9 @@ enum precision { PRECISION_BF16, PRECISION_F16 };
 
 #define INT8_LARGEST 127.0f
 
+/* The value of the dtype that is nearest to `scale`. */
+float nearest_scale(float scale, enum precision precision);
+
 /* A finite, positive scale that takes `max_magnitude` to the code `largest`. For FP16, the
  * quotient of the two must be in range. */
 float symmetric_scale(float max_magnitude, float largest, enum precision precision);

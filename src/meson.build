@@ -1,6 +1,6 @@
 subdir('text')
 
-job_needs = [formats, calibration_math, dependency('libpcre2-8')]
+job_needs = [formats, calibration_math]
 job = declare_dependency(
   link_with: static_library(
     'job',
@@ -15,6 +15,7 @@ job = declare_dependency(
     'job/evaluate_models.c',
     'job/evidence.c',
     'job/resources.c',
+    'job/verify_folder.c',
     'job/write_model.c',
     'model/architecture.c',
     'model/attention.c',
@@ -26,14 +27,16 @@ job = declare_dependency(
     'model/team.c',
     'plan/folds.c',
     'plan/format.c',
+    'plan/format_ascend.c',
     'plan/format_compressed_tensors.c',
     'plan/layout.c',
     'plan/name_patterns.c',
     'plan/plan.c',
+    'plan/repack.c',
     'plan/schemes.c',
+    'plan/static_layers.c',
     'source/activations.c',
     'source/layers.c',
-    'source/pattern.c',
     'source/reader.c',
     'source/roles.c',
     'stream/destination.c',
@@ -43,6 +46,17 @@ job = declare_dependency(
     'stream/publish.c',
     'stream/separation.c',
     'stream/window.c',
+    'target/devices.c',
+    'target/findings.c',
+    'target/limits.c',
+    'target/mindie.c',
+    'verify/checksums.c',
+    'verify/files.c',
+    'verify/planned.c',
+    'verify/rules.c',
+    'verify/rules_ascend.c',
+    'verify/rules_compressed_tensors.c',
+    'verify/values.c',
     text_sources,
     dependencies: job_needs,
   ),
@@ -53,8 +67,10 @@ cli_sources = files(
   'cli/arguments.c',
   'cli/command_calibrate.c',
   'cli/command_eval.c',
+  'cli/command_verify.c',
   'cli/command_write.c',
   'cli/console.c',
   'cli/main.c',
+  'cli/serving.c',
   'cli/values.c',
 )

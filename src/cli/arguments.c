@@ -7,7 +7,6 @@
 #include <string.h>
 
 #include "src/cli/values.h"
-#include "src/plan/format.h"
 
 enum { MAX_THREADS = 4096, CALIBRATION_SAMPLES = 32, EVALUATION_SAMPLES = 8, SAMPLE_TOKENS = 512 };
 
@@ -16,6 +15,7 @@ enum {
     QUANTIZE = 1 << COMMAND_QUANTIZE,
     CALIBRATE = 1 << COMMAND_CALIBRATE,
     EVAL = 1 << COMMAND_EVAL,
+    VERIFY = 1 << COMMAND_VERIFY,
     CALIBRATORS = QUANTIZE | CALIBRATE,
     WRITERS = CONVERT | QUANTIZE,
     EVERY = (1 << COMMAND_COUNT) - 1,
@@ -47,6 +47,7 @@ static int set_scheme(struct arguments *out, struct given in)
     int found = parse_name(in.flag, in.value, scheme_names + 1, SCHEME_COUNT - 1, in.err);
 
     out->write.options.scheme = found + 1;
+    out->write.options.has_scheme = true;
     return found < 0 ? -1 : 0;
 }
 
@@ -60,14 +61,24 @@ static int set_method(struct arguments *out, struct given in)
 
 static int set_format(struct arguments *out, struct given in)
 {
-    const char *names[8];
-    size_t count = 0;
+    int found = parse_name(in.flag, in.value, format_names, FORMAT_COUNT, in.err);
 
-    for (; output_formats[count]; count++)
-        names[count] = output_formats[count]->name;
-    int found = parse_name(in.flag, in.value, names, count, in.err);
-    out->write.options.format = output_formats[MAX(found, 0)];
+    out->write.options.format = MAX(found, 0);
     return found < 0 ? -1 : 0;
+}
+
+static int set_engine(struct arguments *out, struct given in)
+{
+    int found = parse_name(in.flag, in.value, engine_names, ENGINE_COUNT, in.err);
+
+    out->write.options.target.engine = MAX(found, 0);
+    return found < 0 ? -1 : 0;
+}
+
+static int set_device(struct arguments *out, struct given in)
+{
+    out->write.options.target.device = device_named(in.value, in.err);
+    return out->write.options.target.device ? 0 : -1;
 }
 
 static int add_skip(struct arguments *out, struct given in)
@@ -162,7 +173,14 @@ static const struct flag {
     { "--method", QUANTIZE, "NAME",
       "smooth: calibrate and smooth (default, if the model can be run)\nrtn: only round to nearest",
       .set = set_method },
-    { "--format", QUANTIZE, "NAME", "compressed-tensors", .set = set_format },
+    { "--engine", WRITERS | VERIFY, "NAME", "vllm, sglang, vllm-ascend or mindie: obey its rules",
+      .set = set_engine },
+    { "--device", WRITERS | VERIFY, "NAME",
+      "such as 310P, 910B, 800I-A2, K100_AI or A100: obey its limits", .set = set_device },
+    { "--format", QUANTIZE, "NAME",
+      "compressed-tensors, ascend or ascend-legacy (default: what the\nengine and device need, or "
+      "else the first)",
+      .set = set_format },
     { "--skip", QUANTIZE, "PATTERN",
       "keep these modules float: a glob for whole names, or a regex\nafter 're:'; may be repeated",
       .set = add_skip },
@@ -239,7 +257,7 @@ int arguments_parse(struct arguments *arguments, enum command_id command, char *
     arguments->write.evidence.text = (struct text_request){
         NULL, command == COMMAND_EVAL ? EVALUATION_SAMPLES : CALIBRATION_SAMPLES, SAMPLE_TOKENS
     };
-    arguments->write.options.format = output_formats[0];
+
     arguments->write.options.scheme = command == COMMAND_QUANTIZE ? SCHEME_W8A8 : SCHEME_FLOAT;
     for (int taken; *words; words += taken) {
         taken = 1;

@@ -8,6 +8,7 @@ enum command_id {
     COMMAND_QUANTIZE,
     COMMAND_CALIBRATE,
     COMMAND_EVAL,
+    COMMAND_VERIFY,
     COMMAND_COUNT
 };
 

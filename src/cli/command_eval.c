@@ -31,7 +31,7 @@ static json_object *model_json(const char *path, const struct model_result *mode
 {
     json_object *out = must(json_object_new_object());
 
-    json_set_string(out, "path", is_utf8(path) ? path : "");
+    json_set_text(out, "path", path);
     json_set_number(out, "perplexity", model->perplexity);
     json_set_number(out, "kl", model->kl);
     json_set_number(out, "top1", model->top1);

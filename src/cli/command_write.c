@@ -28,6 +28,8 @@ static void print_json(const struct write_request *request, const struct write_r
                              (int64_t)result->by_scheme[scheme].layers);
     if (result->method)
         json_set_string(out, "method", method_names[result->method]);
+    if (result->format)
+        json_set_string(out, "format", format_names[result->format]);
     if (result->calibration.tokens)
         describe_calibration(json_set_object(out, "calibration"), &result->calibration);
     print_result(out);
@@ -72,15 +74,17 @@ static void print_summary(const struct write_request *request, const struct writ
     printf("  %-12s tensors: %" PRIu64 ", shards: %" PRIu64 ", copied files: %" PRIu64 "\n",
            "contents", result->tensors, result->shards, result->side_files);
     printf("  %-12s %s\n", "dtype", torch_dtype_name(result->dtype));
+    if (result->format)
+        printf("  %-12s %s\n", "format", format_names[result->format]);
     if (result->method)
         printf("  %-12s %s\n", "method", method_names[result->method]);
     if (result->calibration.tokens)
         print_calibration(&result->calibration, result->is_upper_bound);
     print_layers(result);
-    if (result->demoted.count)
+    if (result->demoted.count && !result->is_upper_bound)
         print_lines(stdout, "  not static   ", result->demoted.text);
     if (result->is_upper_bound && result->by_scheme[SCHEME_W8A8_STATIC].layers)
-        puts("               calibration will show which of these cannot be static");
+        puts("               (a guess: calibration will show which layers can be static)");
     if (request->is_dry_run)
         printf("  %-12s at most %s, with --threads %u\n", "memory",
                size_text(MAX(result->memory_bytes, result->calibration.memory_bytes)).text,
@@ -88,6 +92,7 @@ static void print_summary(const struct write_request *request, const struct writ
     else if (result->pending_bytes)
         printf("  %-12s %s, writing %s/s\n", "time", duration_text(result->seconds).text,
                size_text((uint64_t)((double)result->pending_bytes / writing_seconds)).text);
+    print_serving(request->destination, result);
 }
 
 int command_write(const struct invocation *invocation, struct error *err)

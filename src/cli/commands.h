@@ -14,8 +14,10 @@ struct invocation {
 int command_write(const struct invocation *invocation, struct error *err);
 int command_calibrate(const struct invocation *invocation, struct error *err);
 int command_eval(const struct invocation *invocation, struct error *err);
+int command_verify(const struct invocation *invocation, struct error *err);
 
 /* Parts of results that several commands print. */
 void print_headline(const char *path, bool was_finished, bool is_dry_run);
 void describe_calibration(json_object *out, const struct calibration_report *report);
 void print_calibration(const struct calibration_report *report, bool is_estimate);
+void print_serving(const char *path, const struct write_result *result);

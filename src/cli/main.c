@@ -23,7 +23,7 @@ static const struct command {
                           "If a run stops, the same command finishes it.\n\n"
                           "Examples:\n"
                           "  requant convert DeepSeek-R1 DeepSeek-R1-bf16\n"
-                          "  requant convert QwQ-32B QwQ-32B-fp16 --dtype fp16\n"
+                          "  requant convert QwQ-32B QwQ-32B-fp16 --device 310P\n"
                           "  requant convert DeepSeek-R1 out --max-shard-size 5GB --dry-run\n",
                           2, 2, command_write },
     [COMMAND_QUANTIZE] = { "quantize", "SRC DST", "Write a model with 8-bit weights",
@@ -32,7 +32,7 @@ static const struct command {
                            "If a run stops, the same command finishes it.\n\n"
                            "Examples:\n"
                            "  requant quantize DeepSeek-R1 DeepSeek-R1-w8a8 --method rtn\n"
-                           "  requant quantize QwQ-32B QwQ-32B-w8a16 --scheme w8a16 --dtype fp16\n"
+                           "  requant quantize QwQ-32B QwQ-32B-w8a8 --engine mindie --device 910B\n"
                            "  requant quantize QwQ-32B out --skip '*.down_proj' --skip "
                            "'re:.*layers\\.[0-2]\\..*'\n",
                            2, 2, command_write },
@@ -54,6 +54,15 @@ static const struct command {
                        "  requant eval QwQ-32B ours theirs --text wiki.txt --samples 16 --max-kl "
                        "0.02\n",
                        1, SIZE_MAX, command_eval },
+    [COMMAND_VERIFY] = { "verify", "DIR",
+                         "Check that a folder is whole, and that a server would load it",
+                         "It checks the bytes against the manifest, if there is one, and then any "
+                         "tool's folder against\n"
+                         "the loaders' rules. The exit status is 1 if there are problems.\n\n"
+                         "Examples:\n"
+                         "  requant verify QwQ-32B-w8a8\n"
+                         "  requant verify QwQ-32B-w8a8 --engine mindie --device 910B\n",
+                         1, 1, command_verify },
 };
 
 static void print_overview(FILE *out)

@@ -19,7 +19,7 @@ static int open_model(struct job *job, size_t index, struct error *err)
         checkpoint_open(job->request->paths[index], err);
     struct model *model = job->models[index] = checkpoint ? model_open(checkpoint, err) : NULL;
 
-    if (!model || model_simulate(model, &job->resources->kernels, err))
+    if (!model || model_simulate(model, err))
         return -1;
     uint64_t own = model->architecture.vocabulary, first = job->models[0]->architecture.vocabulary;
     if (own != first)

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "src/calibrate/fingerprint.h"
+#include "src/plan/repack.h"
 
 static bool wants_static_scales(const struct plan_options *options)
 {
@@ -54,6 +55,15 @@ int evidence_gather(struct evidence *evidence, const struct checkpoint *source,
     if (request->statistics_path && request->has_text_flags)
         return refuse(err,
                       "--stats has its text already; leave out --calib, --samples and --seq-len");
+    if (options->scheme != SCHEME_FLOAT && !options->method && !has_data &&
+        is_int8_source(source)) {
+        options->method = METHOD_RTN;
+        report_note(
+            resources->reporter,
+            "the source is INT8 already, so it is repacked with its own codes, and not smoothed");
+    }
+    is_static =
+        is_static && !(options->method == METHOD_RTN && !has_data && has_static_layers(source));
     if (options->scheme == SCHEME_FLOAT || (options->method == METHOD_RTN && !is_static)) {
         if (request->statistics_path || request->has_text_flags)
             report_note(resources->reporter,

@@ -3,12 +3,14 @@
 #include <inttypes.h>
 #include <limits.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include "base/host.h"
 #include "src/stream/executor.h"
 #include "src/stream/identity.h"
 #include "src/stream/output.h"
 #include "src/stream/separation.h"
+#include "src/verify/planned.h"
 
 struct job {
     const struct write_request *request;
@@ -23,6 +25,28 @@ struct job {
     struct destination destination;
     struct delivery *deliveries;
 };
+
+/* Refuses, before anything is read, what the flags alone rule out. */
+static int resolve_target(struct plan_options *options, struct reporter *reporter,
+                          struct error *err)
+{
+    enum format format = target_resolve(&options->target, options->format);
+    unsigned features = options->dtype == DTYPE_BF16  ? HAS_BF16
+                        : options->dtype == DTYPE_F32 ? HAS_F32
+                                                      : 0;
+    struct findings findings = { 0 };
+
+    options->format = options->scheme == SCHEME_FLOAT ? FORMAT_NONE : format;
+    features |= options->has_scheme ? 1u << options->scheme : 0;
+    for (size_t i = 0; i < options->choices.count; i++)
+        features |= 1u << options->choices.items[i].scheme;
+    target_check(&options->target, options->format, features, &findings);
+    if (is_ascend_format(options->format) && (features & 1u << SCHEME_FP8) &&
+        !findings.of[FINDING_PROBLEM].count)
+        problem(&findings, "the Ascend formats have no FP8; use --scheme w8a8");
+    findings.of[FINDING_DOUBT].count = 0; /* those wait for the plan */
+    return findings_enforce(&findings, reporter, err);
+}
 
 static int open_source(struct job *job, struct error *err)
 {
@@ -55,6 +79,8 @@ static void describe_plan(const struct job *job)
         (struct write_result){ .workers = result->workers, .memory_bytes = result->memory_bytes };
     result->dtype = plan->dtype;
     result->method = job->options.method;
+    result->format = job->options.format;
+    result->target = job->options.target;
     result->input_bytes = checkpoint_bytes(job->source);
     result->output_bytes = plan->tensor_bytes;
     result->disk_bytes = plan_bytes(plan);
@@ -80,12 +106,13 @@ static bool awaits_calibration(const struct job *job)
 
 static int make_plan(struct job *job, struct error *err)
 {
-    struct plan_inputs inputs = { job->source, &job->side, &job->options,
-                                  job->evidence.statistics };
+    struct plan_inputs inputs = { job->source, &job->side, &job->options, job->evidence.statistics,
+                                  awaits_calibration(job) };
 
     plan_free(job->plan);
     job->plan = plan_make(&inputs, job->resources->reporter, err);
-    if (!job->plan)
+    if (!job->plan ||
+        check_plan(job->plan, job->request->destination, job->resources->reporter, err))
         return -1;
     describe_plan(job);
     return 0;
@@ -158,7 +185,7 @@ static int prepare(struct job *job, struct error *err)
 {
     const struct write_request *request = job->request;
 
-    if (open_source(job, err) ||
+    if (resolve_target(&job->options, job->resources->reporter, err) || open_source(job, err) ||
         check_no_overlap(request->destination, job->source, &job->side, err) ||
         check_outside_output(request->evidence.statistics_path, request->destination, err) ||
         evidence_gather(&job->evidence, job->source, &job->options, &request->evidence,
@@ -220,15 +247,26 @@ static int calibrate(struct job *job, struct error *err)
     if (!awaits_calibration(job))
         return 0;
     if (calibration_step_run(&job->evidence.step,
-                             destination_run_path(&job->destination, STATISTICS_NAME), err))
+                             destination_run_path(&job->destination, STATISTICS_NAME), err) ||
+        use_own_statistics(job, err))
         return -1;
-    return use_own_statistics(job, err);
+    /* More layers may have stayed float than the first plan allowed for. */
+    find_pending(job);
+    return check_room(job, err);
 }
 
 static int carry_out(struct job *job, struct error *err)
 {
+    bool is_private = job->options.target.engine == ENGINE_MINDIE;
+
+    /* MindIE's service demands at most 640 of files and 750 of folders. */
+    if (is_private)
+        umask(027);
     if (destination_claim(&job->destination, err))
         return -1;
+    if (is_private && chmod(job->destination.path, 0750))
+        report_warning(job->resources->reporter, "%s: cannot set mode 750, which MindIE may demand",
+                       job->destination.path);
     if (!calibrate(job, err) && !write_files(job, err))
         return 0;
     if (err->blame == BLAME_INPUT || source_has_changed(job))

@@ -18,13 +18,15 @@ struct layer_tally {
 struct write_result {
     enum dtype dtype;
     enum method method;
+    enum format format;
+    struct target target;
     uint64_t input_bytes, output_bytes; /* of tensors */
     uint64_t disk_bytes;                /* of all output files but the manifest */
     uint64_t pending_bytes;             /* of those, what earlier runs had not written */
     uint64_t tensors, shards, side_files, parameters;
     struct layer_tally by_scheme[SCHEME_COUNT];
     struct layer_tally float_by_role[ROLE_COUNT];
-    struct name_list demoted;              /* from static to dynamic */
+    struct name_list demoted;              /* from static */
     bool is_upper_bound;                   /* a dry run that stopped short of calibration */
     struct calibration_report calibration; /* no tokens if the job has no calibration of its own */
     unsigned workers;

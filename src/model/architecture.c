@@ -180,7 +180,7 @@ int architecture_read(struct architecture *architecture, const struct checkpoint
     *architecture = (struct architecture){
         .model_type = family->model_type,
         .epsilon = read_number(&settings, checkpoint->config, "rms_norm_eps", 1e-6, 0),
-        .is_tied = json_flag(checkpoint->config, "tie_word_embeddings", false),
+        .is_tied = config_ties_embeddings(checkpoint->config),
     };
     architecture->vocabulary = read_size(&settings, "vocab_size", 0, MAX_VOCABULARY);
     architecture->hidden = read_size(&settings, "hidden_size", 0, MAX_WIDTH);

@@ -173,7 +173,8 @@ static void check_all_bound(const struct binder *binder)
     }
 }
 
-struct model *model_open(const struct checkpoint *checkpoint, struct error *err)
+static struct model *bind_model(const struct checkpoint *checkpoint, bool allows_strays,
+                                struct error *err)
 {
     struct model *model = allocate(1, sizeof *model);
     struct binder binder = { model, &model->architecture, &model->arena, { 0 }, err };
@@ -188,13 +189,25 @@ struct model *model_open(const struct checkpoint *checkpoint, struct error *err)
         bind_ends(&binder);
         for (size_t i = 0; i < model->architecture.depth && !has_error(err); i++)
             bind_layer(&binder, i);
-        check_all_bound(&binder);
+        if (!allows_strays)
+            check_all_bound(&binder);
     }
     table_free(&binder.bound);
     if (!has_error(err))
         return model;
     model_close(model);
     return NULL;
+}
+
+struct model *model_open(const struct checkpoint *checkpoint, struct error *err)
+{
+    return bind_model(checkpoint, false, err);
+}
+
+int model_check(const struct checkpoint *checkpoint, struct error *err)
+{
+    model_close(bind_model(checkpoint, true, err));
+    return has_error(err) ? -1 : 0;
 }
 
 void model_close(struct model *model)
@@ -207,14 +220,13 @@ void model_close(struct model *model)
     free(model);
 }
 
-int model_simulate(struct model *model, const struct kernels *kernels, struct error *err)
+int model_simulate(struct model *model, struct error *err)
 {
-    struct reader reader = reader_make(kernels);
-    int status =
-        activations_describe(model->roundings, &model->layers, model->checkpoint, &reader, err);
-
-    reader_release(&reader);
-    return status;
+    for (size_t i = 0; i < model->layers.all.count; i++)
+        if (activations_describe(&model->roundings[i], &model->layers.all.items[i],
+                                 model->checkpoint, err))
+            return -1;
+    return 0;
 }
 
 uint64_t model_active_parameters(const struct model *model)

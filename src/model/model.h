@@ -75,8 +75,11 @@ struct model {
 struct model *model_open(const struct checkpoint *checkpoint, struct error *err);
 void model_close(struct model *model);
 
+/* The same checks, but of the tensors that the config calls for alone. */
+int model_check(const struct checkpoint *checkpoint, struct error *err);
+
 /* From now on, the inputs of quantized layers are rounded as a server would round them. */
-int model_simulate(struct model *model, const struct kernels *kernels, struct error *err);
+int model_simulate(struct model *model, struct error *err);
 
 /* The weights that one token is multiplied by, the head's aside. */
 uint64_t model_active_parameters(const struct model *model);

@@ -1,47 +1,7 @@
 #include "src/plan/folds.h"
 
-#include <math.h>
-
-#include "quant/scales.h"
-
-/* A static grid ruins a layer if its output error is over this, and this many times what dynamic
- * scales leave. */
-#define RUINOUS_ERROR 0.03f
-#define RUINOUS_RATIO 2.0f
-
 /* Other text will give larger activations than ours did. */
 #define NEAR_F16_LIMIT (65504.0f / 2)
-
-static struct decision *decision_for(const struct plan *plan, const struct linear *linear)
-{
-    return decision_of(plan, table_get(&plan->layers.by_name, linear->layer->name));
-}
-
-static const struct outcome *outcomes_at(const struct plan *plan, size_t place)
-{
-    return plan->statistics->summaries[place].outcomes[plan->options->method != METHOD_RTN];
-}
-
-void demote_static_layers(struct plan *plan)
-{
-    const struct model *model = plan->statistics->model;
-
-    for (size_t i = 0; i < plan->layers.all.count; i++)
-        plan->decisions[i].is_demoted = plan->decisions[i].scheme == SCHEME_W8A8_STATIC;
-    for (size_t i = 0; i < model->places.count; i++) {
-        const struct place *place = model->places.items[i];
-        const struct outcome *outcomes = outcomes_at(plan, i);
-        bool is_ruined = outcomes[GOAL_STATIC].error >
-                         fmaxf(RUINOUS_ERROR, RUINOUS_RATIO * outcomes[GOAL_DYNAMIC].error);
-        for (size_t k = 0; k < place->consumer_count; k++) {
-            struct decision *decision = decision_for(plan, place->consumers[k]);
-            decision->is_demoted &= is_ruined && !decision->is_chosen;
-        }
-    }
-    for (size_t i = 0; i < plan->layers.all.count; i++)
-        if (plan->decisions[i].is_demoted)
-            plan->decisions[i].scheme = SCHEME_W8A8;
-}
 
 /* The goal of the consumer that is hardest to please; GOAL_COUNT if all are float. */
 static enum goal goal_at(const struct plan *plan, const struct place *place)
@@ -84,8 +44,7 @@ static void fold_place(struct plan *plan, const struct place *place, struct divi
 
 static void set_input_grids(struct plan *plan, const struct place *place, struct range range)
 {
-    float scale = asymmetric_scale(range.low, range.high,
-                                   plan->dtype == DTYPE_F16 ? PRECISION_F16 : PRECISION_BF16);
+    float scale = asymmetric_scale(range.low, range.high, precision_of(plan));
 
     for (size_t i = 0; i < place->consumer_count; i++)
         decision_for(plan, place->consumers[i])->input_grid =

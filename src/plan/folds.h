@@ -3,8 +3,5 @@
 
 #include "src/plan/plan.h"
 
-/* Makes dynamic the static layers that calibration shows would be ruined, or did not reach. */
-void demote_static_layers(struct plan *plan);
-
 /* Fills in the layers' folds and grids, and plan->vector_folds. */
 void assign_folds(struct plan *plan, struct reporter *reporter);

@@ -1,6 +1,16 @@
 #include "src/plan/format.h"
 
-const struct output_format *const output_formats[] = { &compressed_tensors_format, NULL };
+static const struct output_format *const output_formats[FORMAT_COUNT] = {
+    [FORMAT_NONE] = &(const struct output_format){ 0 },
+    [FORMAT_COMPRESSED_TENSORS] = &compressed_tensors_format,
+    [FORMAT_ASCEND] = &ascend_format,
+    [FORMAT_ASCEND_LEGACY] = &ascend_legacy_format,
+};
+
+const struct output_format *format_of(const struct plan *plan)
+{
+    return output_formats[plan->options->format];
+}
 
 struct piece *format_add_companion(struct plan *plan, const struct layer *layer, const char *leaf,
                                    enum recipe recipe, enum dtype dtype, struct shape shape)
@@ -15,8 +25,8 @@ struct piece *format_add_companion(struct plan *plan, const struct layer *layer,
                                                       .first_row = layer->first_row });
 }
 
-void format_add_codes(struct plan *plan, const struct layer *layer, const char *leaf,
-                      enum dtype dtype)
+struct piece *format_add_codes(struct plan *plan, const struct layer *layer, const char *leaf,
+                               enum dtype dtype)
 {
     struct shape shape =
         SHAPE(&plan->arena, layer->rows, divide_up(layer->cols, dtype_bytes(dtype)));
@@ -24,6 +34,7 @@ void format_add_codes(struct plan *plan, const struct layer *layer, const char *
 
     codes->is_companion = false;
     codes->fold = fold_of(plan, layer);
+    return codes;
 }
 
 void format_add_number(struct plan *plan, const struct layer *layer, const char *leaf,

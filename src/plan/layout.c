@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "src/plan/format.h"
+
 enum { WIDEST_ELEMENT = 8 };
 
 /* A weight and its companions, which stay in one shard. */
@@ -120,9 +122,10 @@ int layout_add_shards(struct plan *plan, struct reporter *reporter, struct error
     plan->shard_count = plan->files.count;
     for (size_t i = 0; i < plan->shard_count; i++)
         plan->files.items[i].name =
-            plan->shard_count == 1 ? "model.safetensors"
-                                   : arena_printf(&plan->arena, "model-%05zu-of-%05zu.safetensors",
-                                                  i + 1, plan->shard_count);
+            plan->shard_count == 1 && !format_of(plan)->numbers_lone_shard
+                ? arena_printf(&plan->arena, "%s.safetensors", plan->shard_stem)
+                : arena_printf(&plan->arena, "%s-%05zu-of-%05zu.safetensors", plan->shard_stem,
+                               i + 1, plan->shard_count);
     plan->tensor_count = plan->tensors.count;
     free(plan->tensors.items);
     memset(&plan->tensors, 0, sizeof plan->tensors);
@@ -162,5 +165,6 @@ void layout_add_index(struct plan *plan)
         for (size_t k = 1; k < shard->piece_count; k++)
             index_add(&index, shard->pieces[k].name, shard->name);
     }
-    layout_add_text(plan, "model" INDEX_SUFFIX, index_finish(&index, &plan->arena));
+    layout_add_text(plan, arena_printf(&plan->arena, "%s" INDEX_SUFFIX, plan->shard_stem),
+                    index_finish(&index, &plan->arena));
 }

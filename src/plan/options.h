@@ -1,8 +1,7 @@
 /* What the user asks of the output. */
 #pragma once
 
-#include "formats/dtype.h"
-#include "formats/scheme.h"
+#include "src/target/target.h"
 
 enum method { METHOD_UNSET, METHOD_RTN, METHOD_SMOOTH, METHOD_COUNT };
 
@@ -20,7 +19,9 @@ struct plan_options {
     enum dtype dtype;   /* DTYPE_NONE: the source's */
     enum scheme scheme; /* SCHEME_FLOAT converts */
     enum method method;
-    const struct output_format *format;
+    bool has_scheme;    /* whether the user gave it */
+    enum format format; /* FORMAT_NONE converts */
+    struct target target;
     ARRAY(struct choice) choices;
     uint64_t max_shard_size; /* 0: a shard for each of the source's */
 };

@@ -6,19 +6,36 @@
 #include "src/plan/folds.h"
 #include "src/plan/format.h"
 #include "src/plan/layout.h"
+#include "src/plan/repack.h"
 #include "src/plan/schemes.h"
+#include "src/plan/static_layers.h"
+#include "src/target/mindie.h"
 
 const char *const method_names[METHOD_COUNT] = { [METHOD_RTN] = "rtn", [METHOD_SMOOTH] = "smooth" };
 
+static bool is_bias_of_quantized(struct plan *plan, const struct tensor *tensor)
+{
+    size_t length = strlen(tensor->name) - strlen(".bias");
+    const struct layer *layer =
+        ends_with(tensor->name, ".bias")
+            ? table_get(&plan->layers.by_name, arena_copy(&plan->arena, tensor->name, length))
+            : NULL;
+
+    return layer && decision_of(plan, layer)->scheme;
+}
+
 /* F32 tensors in a 16-bit model are F32 on purpose. Routers are in any model: narrowing one
  * changes which experts it picks. */
-static enum dtype output_dtype(const struct plan *plan, const struct tensor *tensor,
-                               bool is_f32_model)
+static enum dtype output_dtype(struct plan *plan, const struct tensor *tensor, bool is_f32_model)
 {
     enum dtype stored = tensor->data->dtype;
+    bool was_widened =
+        is_ascend_format(plan->source->dialect.format) && ends_with(tensor->name, ".bias");
 
+    if (format_of(plan)->has_f32_biases && is_bias_of_quantized(plan, tensor))
+        return DTYPE_F32;
     if (tensor->scale || is_half(stored) ||
-        (stored == DTYPE_F32 && is_f32_model && !is_router_tensor(tensor->name)))
+        (stored == DTYPE_F32 && (is_f32_model || was_widened) && !is_router_tensor(tensor->name)))
         return plan->dtype;
     return stored;
 }
@@ -42,7 +59,7 @@ static void add_layer(struct plan *plan, const struct layer *layer, enum dtype f
     enum scheme scheme = decision_of(plan, layer)->scheme;
 
     if (scheme != SCHEME_FLOAT) {
-        plan->options->format->add_layer(plan, layer, scheme);
+        format_of(plan)->add_layer(plan, layer, scheme);
         plan->widest_row = MAX(plan->widest_row, layer->cols);
         return;
     }
@@ -69,6 +86,18 @@ static void add_tensors(struct plan *plan)
     }
 }
 
+static void add_tied_head(struct plan *plan)
+{
+    const struct checkpoint *source = plan->source;
+    const struct tensor *embedding = table_get(&source->by_name, "model.embed_tokens.weight");
+
+    if (embedding && !table_get(&source->by_name, "lm_head.weight") &&
+        config_ties_embeddings(source->config))
+        add_unquantized(plan, embedding,
+                        output_dtype(plan, embedding, checkpoint_dtype(source) == DTYPE_F32), NULL)
+            ->name = "lm_head.weight";
+}
+
 static int check_names(const struct plan *plan, struct error *err)
 {
     struct table names = { 0 };
@@ -90,7 +119,9 @@ static void add_config(struct plan *plan)
     bool is_quantized = plan->options->scheme != SCHEME_FLOAT;
 
     if (is_quantized)
-        plan->options->format->describe(plan, config);
+        format_of(plan)->describe(plan, config);
+    if (plan->options->target.engine == ENGINE_MINDIE)
+        mindie_adapt_config(config, plan->dtype);
     if (is_quantized || plan->source->config)
         layout_add_text(plan, CONFIG_NAME, arena_printf(&plan->arena, "%s\n", json_pretty(config)));
     json_object_put(config);
@@ -103,10 +134,9 @@ static int decide(struct plan *plan, struct reporter *reporter, struct error *er
     plan->decisions = arena_allocate(&plan->arena, plan->layers.all.count, sizeof *plan->decisions);
     if (schemes_choose(plan, reporter, err))
         return -1;
-    if (plan->statistics) {
-        demote_static_layers(plan);
+    settle_static_layers(plan);
+    if (plan->statistics)
         assign_folds(plan, reporter);
-    }
     return 0;
 }
 
@@ -116,6 +146,9 @@ static int build(struct plan *plan, const struct side_files *side, struct report
     if (plan->options->scheme != SCHEME_FLOAT && decide(plan, reporter, err))
         return -1;
     add_tensors(plan);
+    if (format_of(plan)->stores_tied_head)
+        add_tied_head(plan);
+    plan->shard_stem = format_of(plan)->shard_stem ? format_of(plan)->shard_stem(plan) : "model";
     if (!plan->tensors.count)
         return refuse(err, "%s: holds no weights; check the path", plan->source->path);
     if (check_names(plan, err) || layout_add_shards(plan, reporter, err))
@@ -135,7 +168,11 @@ struct plan *plan_make(const struct plan_inputs *inputs, struct reporter *report
     plan->source = inputs->source;
     plan->options = inputs->options;
     plan->statistics = inputs->statistics;
-    plan->dtype = plan->options->dtype ? plan->options->dtype : checkpoint_half_dtype(plan->source);
+    plan->awaits_statistics = inputs->awaits_statistics;
+    plan->is_repack = plan->options->method == METHOD_RTN && is_int8_source(plan->source);
+    plan->dtype = plan->options->dtype               ? plan->options->dtype
+                  : has_bf16(&plan->options->target) ? checkpoint_half_dtype(plan->source)
+                                                     : DTYPE_F16;
     if (build(plan, inputs->side, reporter, err)) {
         plan_free(plan);
         return NULL;

@@ -4,18 +4,23 @@
 #pragma once
 
 #include "formats/side_files.h"
+#include "quant/scales.h"
 #include "src/calibrate/statistics.h"
 #include "src/plan/options.h"
 #include "src/source/layers.h"
 
 enum recipe {
-    RECIPE_BYTES,     /* `bytes` */
+    RECIPE_BYTES, /* `bytes` */
+    RECIPE_ZEROS,
     RECIPE_COPY_FILE, /* all of `file` */
     RECIPE_COPY,      /* the stored bytes of `tensor` from `first_row` on */
     RECIPE_CAST,      /* its values in `dtype` */
     RECIPE_QUANTIZE,  /* its codes in `dtype`; I32 packs four. Leaves each row's scale in a slot */
     /* By-products come from those slots, so they lie last in their file. */
     RECIPE_ROW_SCALES,
+    RECIPE_OUTPUT_SCALES, /* each times the input's scale; I64 holds the bits of an F32 */
+    RECIPE_INTEGER_BIAS,  /* `tensor`, if any, in units of those; less what the input's zero point
+                             adds */
 };
 
 static inline bool is_by_product(enum recipe recipe)
@@ -56,6 +61,8 @@ struct piece {
     const struct tensor *tensor;
     uint64_t first_row;
     const struct fold *fold; /* or NULL */
+    const struct affine *input_grid;
+    bool sums_codes; /* for an integer bias */
 
     /* Set by the layout. */
     uint64_t offset, size;
@@ -76,6 +83,8 @@ struct plan {
     const struct checkpoint *source;
     const struct plan_options *options;
     const struct statistics *statistics; /* or NULL */
+    bool awaits_statistics, is_repack;
+    const char *shard_stem;
     enum dtype dtype;
     struct layer_set layers;          /* empty for a conversion */
     struct decision *decisions;       /* one for each layer */
@@ -92,9 +101,10 @@ struct plan_inputs {
     const struct side_files *side;
     const struct plan_options *options;
 
-    /* NULL if the options need none. Also before calibration: the plan is then good for its sizes
-     * alone, which are an upper bound. */
-    const struct statistics *statistics;
+    const struct statistics *statistics; /* or NULL */
+
+    /* Calibration is still to come, so the plan is good only for its sizes and its checks. */
+    bool awaits_statistics;
 };
 
 /* What the inputs point to must outlive the plan. NULL on failure. */
@@ -115,4 +125,20 @@ static inline const struct fold *fold_of(const struct plan *plan, const struct l
 {
     const struct fold *fold = &decision_of(plan, layer)->fold;
     return fold->columns.file || fold->rows.file ? fold : NULL;
+}
+
+static inline struct decision *decision_for(const struct plan *plan, const struct linear *linear)
+{
+    return decision_of(plan, table_get(&plan->layers.by_name, linear->layer->name));
+}
+
+/* For each goal: what the plan's method makes of one of the model's places. */
+static inline const struct outcome *outcomes_at(const struct plan *plan, size_t place)
+{
+    return plan->statistics->summaries[place].outcomes[plan->options->method != METHOD_RTN];
+}
+
+static inline enum precision precision_of(const struct plan *plan)
+{
+    return plan->dtype == DTYPE_F16 ? PRECISION_F16 : PRECISION_BF16;
 }

@@ -2,7 +2,8 @@
 
 #include <string.h>
 
-#include "src/source/pattern.h"
+#include "base/pattern.h"
+#include "src/plan/repack.h"
 
 struct chooser {
     struct arena arena;
@@ -14,18 +15,10 @@ struct chooser {
     struct error *err;
 };
 
-/* Servers load a fused group as one matrix with one scheme, and a layer's routed experts too. */
-static const char *group_of(const struct layer *layer, struct arena *arena)
+static void choose_scheme(struct decision *decision, enum scheme scheme)
 {
-    const char *fused = fused_name_of(layer->name);
-    size_t experts = experts_prefix(layer->name);
-
-    if (layer->role != ROLE_PROJECTION || (!experts && !fused))
-        return NULL;
-    if (experts)
-        return arena_copy(arena, layer->name, experts);
-    int parent = (int)(last_part(layer->name, '.') - layer->name);
-    return arena_printf(arena, "%.*s%s", parent, layer->name, fused);
+    decision->scheme = scheme;
+    decision->is_chosen = true;
 }
 
 /* Norms and the like are modules too, though no choice changes them. */
@@ -50,7 +43,7 @@ static void widen_to_groups(struct chooser *chooser, const struct choice *choice
         if (!chooser->groups[i] || !table_get(touched, chooser->groups[i]) ||
             pattern_matches(pattern, name))
             continue;
-        chooser->decisions[i] = (struct decision){ .scheme = choice->scheme, .is_chosen = true };
+        choose_scheme(&chooser->decisions[i], choice->scheme);
         name_list_add(&widened, name);
     }
     if (widened.count)
@@ -74,8 +67,7 @@ static int apply_choice(struct chooser *chooser, const struct choice *choice, co
             continue;
         matched = true;
         if (layer->role == ROLE_PROJECTION)
-            chooser->decisions[i] =
-                (struct decision){ .scheme = choice->scheme, .is_chosen = true };
+            choose_scheme(&chooser->decisions[i], choice->scheme);
         else if (choice->scheme != SCHEME_FLOAT)
             name_list_add(&kept, layer->name);
         if (chooser->groups[i])
@@ -132,16 +124,19 @@ static struct name_list list_unknown(const struct chooser *chooser)
     return unknown;
 }
 
-static int choose(struct chooser *chooser, const struct plan_options *options)
+static int choose(struct chooser *chooser, const struct plan *plan)
 {
+    const struct plan_options *options = plan->options;
     struct name_list unknown = list_unknown(chooser);
     const char *example = NULL;
 
     for (size_t i = 0; i < chooser->layers->all.count; i++) {
         const struct layer *layer = &chooser->layers->all.items[i];
-        chooser->groups[i] = group_of(layer, &chooser->arena);
+        chooser->groups[i] = fused_group_of(layer->name, &chooser->arena);
         chooser->decisions[i].scheme =
             layer->role == ROLE_PROJECTION ? options->scheme : SCHEME_FLOAT;
+        if (plan->is_repack && repack_layer(plan, layer, chooser->err))
+            return -1;
         if (!example && layer->role == ROLE_PROJECTION)
             example = layer->name;
     }
@@ -168,7 +163,7 @@ int schemes_choose(struct plan *plan, struct reporter *reporter, struct error *e
                                .err = err };
 
     chooser.groups = arena_allocate(&chooser.arena, plan->layers.all.count, sizeof *chooser.groups);
-    int status = choose(&chooser, plan->options);
+    int status = choose(&chooser, plan);
     arena_free(&chooser.arena);
     return status;
 }

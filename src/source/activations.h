@@ -14,11 +14,9 @@ struct input_rounding {
     struct affine grid; /* static */
 };
 
-/* Fills `roundings`, which has an entry for each layer. FP8 releases are their models' originals,
- * so only what a quantizer's format describes is simulated. */
-int activations_describe(struct input_rounding *roundings, const struct layer_set *layers,
-                         const struct checkpoint *checkpoint, struct reader *reader,
-                         struct error *err);
+/* FP8 releases are their models' originals, so only what a quantizer's format describes counts. */
+int activations_describe(struct input_rounding *rounding, const struct layer *layer,
+                         const struct checkpoint *checkpoint, struct error *err);
 
 /* Rounds one token's input in place. */
 void activations_round(const struct input_rounding *rounding, float *x, size_t n);

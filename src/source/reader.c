@@ -81,17 +81,47 @@ static dequantize_kernel *kernel_for(const struct kernels *kernels, const struct
     }
 }
 
-static float scale_at(enum dtype dtype, const uint8_t *scales, size_t i)
+static float number_at(enum dtype dtype, const uint8_t *bytes, size_t i)
 {
     float single;
     uint16_t half;
 
-    if (dtype == DTYPE_F32)
-        return memcpy(&single, scales + i * sizeof single, sizeof single), single;
-    if (!is_half(dtype))
-        return e8m0_to_f32(scales[i]);
-    memcpy(&half, scales + i * sizeof half, sizeof half);
-    return dtype == DTYPE_BF16 ? bf16_to_f32(half) : f16_to_f32(half);
+    switch (dtype) {
+    case DTYPE_F32:
+    case DTYPE_I64:
+        memcpy(&single, bytes + i * (dtype == DTYPE_F32 ? 4 : 8), sizeof single);
+        return single;
+    case DTYPE_BF16:
+    case DTYPE_F16:
+        memcpy(&half, bytes + i * sizeof half, sizeof half);
+        return dtype == DTYPE_BF16 ? bf16_to_f32(half) : f16_to_f32(half);
+    case DTYPE_E8M0:
+    case DTYPE_U8:
+        return e8m0_to_f32(bytes[i]);
+    case DTYPE_I8:
+        return (int8_t)bytes[i];
+    case DTYPE_I32:
+        return (float)(int32_t)(bytes[4 * i] | bytes[4 * i + 1] << 8 | bytes[4 * i + 2] << 16 |
+                                (uint32_t)bytes[4 * i + 3] << 24);
+    case DTYPE_E4M3:
+        return e4m3_to_f32(bytes[i]);
+    case DTYPE_E5M2:
+        return e5m2_to_f32(bytes[i]);
+    default:
+        return NAN;
+    }
+}
+
+/* Packed zero points have the bytes of four rows in each word. */
+static uint64_t first_zero_of_row(const struct tensor *tensor, uint64_t row)
+{
+    return tensor->is_packed ? row / 4 * tensor->grid.cols : first_scale_of_row(&tensor->grid, row);
+}
+
+static float zero_at(const struct tensor *tensor, const uint8_t *zeros, size_t i, uint64_t row)
+{
+    return tensor->is_packed ? (float)(zeros[4 * i + row % 4] - 128)
+                             : number_at(tensor->zero_point->dtype, zeros, i);
 }
 
 static const uint8_t *view_elements(const struct read_request *request, int view,
@@ -105,11 +135,8 @@ static const uint8_t *view_elements(const struct read_request *request, int view
 }
 
 static void dequantize_shifted(dequantize_kernel *kernel, float *out, const uint8_t *codes,
-                               size_t n, float scale, const uint8_t *zero_code)
+                               size_t n, float scale, float zero)
 {
-    float zero;
-
-    kernel(&zero, zero_code, 1, 1.0f);
     kernel(out, codes, n, 1.0f);
     for (size_t i = 0; i < n; i++)
         out[i] = (out[i] - zero) * scale;
@@ -123,26 +150,30 @@ static int dequantize_run(const struct read_request *request, const uint8_t *cod
     uint64_t row = request->span->next / tensor->cols, col = request->span->next % tensor->cols;
     uint64_t width = tensor->grid.block.cols, into_block = col % width;
     uint64_t first = first_scale_of_row(&tensor->grid, row) + col / width;
-    uint64_t first_zero = tensor->is_packed ? row / 4 * tensor->grid.cols + col / width : first;
+    uint64_t first_zero = first_zero_of_row(tensor, row) + col / width;
     size_t blocks = divide_up(into_block + count, width);
     dequantize_kernel *kernel = kernel_for(request->reader->kernels, tensor);
 
     const uint8_t *scales = view_elements(request, VIEW_SCALE, tensor->scale, first, blocks);
     const uint8_t *zeros =
         zero_point ? view_elements(request, VIEW_ZERO_POINT, zero_point, first_zero, blocks) : NULL;
-    if (!scales || (zero_point && !zeros))
+    float divisor = 1;
+    if (!scales || (zero_point && !zeros) ||
+        (tensor->scale_divisor && read_number(tensor->scale_divisor, &divisor, request->err)))
         return -1;
     for (size_t block = 0, at = 0; block < blocks; block++, into_block = 0) {
         size_t n = MIN(width - into_block, count - at);
-        float scale = scale_at(tensor->scale->dtype, scales, block);
+        float scale = number_at(tensor->scale->dtype, scales, block),
+              zero = zeros ? zero_at(tensor, zeros, block, row) : 0;
+        if (tensor->scale_divisor)
+            scale /= divisor;
         if (!isfinite(scale))
             return refuse(request->err,
                           "%s: scale %s holds NaN or infinity (element %" PRIu64
                           "); download the file again",
                           tensor->scale->file->path, tensor->scale->name, first + block);
-        if (zeros)
-            dequantize_shifted(kernel, request->out + at, codes + at, n, scale,
-                               tensor->is_packed ? zeros + 4 * block + row % 4 : zeros + block);
+        if (zero != 0)
+            dequantize_shifted(kernel, request->out + at, codes + at, n, scale, zero);
         else
             kernel(request->out + at, codes + at, n, scale);
         at += n;
@@ -190,22 +221,47 @@ int reader_read_at(struct reader *reader, const struct tensor *tensor, uint64_t 
     return reader_read(reader, &(struct span){ tensor, first, first + count }, out, count, err);
 }
 
-int reader_read_number(struct reader *reader, const struct stored_tensor *stored, float *out,
-                       struct error *err)
+int read_numbers(const struct stored_tensor *stored, uint64_t first, float *out, size_t count,
+                 struct error *err)
 {
-    bool is_code = stored->dtype == DTYPE_I8 || stored->dtype == DTYPE_E4M3;
-    uint8_t bytes[sizeof(float)];
+    enum { BATCH = 512 };
+    size_t width = dtype_bytes(stored->dtype);
+    uint8_t bytes[BATCH * sizeof(uint64_t)];
 
-    if (shape_elements(stored->shape) != 1 || !(is_code || is_plain_float(stored->dtype)))
-        return refuse(err, "%s: %s is %s %s, not one number; quantize the model again",
-                      stored->file->path, stored->name, dtype_name(stored->dtype),
-                      shape_text(stored->shape).text);
-    if (input_read(stored->file, stored->offset, bytes, stored->size, err))
+    for (size_t done = 0; done < count; done += BATCH) {
+        size_t n = MIN(count - done, (size_t)BATCH);
+        if (input_read(stored->file, stored->offset + (first + done) * width, bytes, n * width,
+                       err))
+            return -1;
+        for (size_t i = 0; i < n; i++)
+            out[done + i] = number_at(stored->dtype, bytes, i);
+    }
+    return 0;
+}
+
+int read_number(const struct stored_tensor *stored, float *out, struct error *err)
+{
+    if (shape_elements(stored->shape) != 1)
+        return refuse(err,
+                      "%s: %s has shape %s, and should be one number; quantize the model again",
+                      stored->file->path, stored->name, shape_text(stored->shape).text);
+    return read_numbers(stored, 0, out, 1, err);
+}
+
+int read_row_grid(const struct tensor *tensor, uint64_t row, struct affine *grid, struct error *err)
+{
+    const struct stored_tensor *zero = tensor->zero_point;
+    size_t width = zero ? dtype_bytes(zero->dtype) : 0;
+    uint8_t bytes[sizeof(uint64_t)] = { 0 };
+    float divisor = 1;
+
+    if (read_numbers(tensor->scale, first_scale_of_row(&tensor->grid, row), &grid->scale, 1, err) ||
+        (tensor->scale_divisor && read_number(tensor->scale_divisor, &divisor, err)) ||
+        (zero && input_read(zero->file, zero->offset + first_zero_of_row(tensor, row) * width,
+                            bytes, width, err)))
         return -1;
-    if (is_code)
-        kernel_for(reader->kernels, &(struct tensor){ .data = stored })(out, bytes, 1, 1.0f);
-    else
-        widen(reader->kernels, stored->dtype, out, bytes, 1);
+    grid->scale /= divisor;
+    grid->zero_point = zero ? zero_at(tensor, bytes, 0, row) : 0;
     return 0;
 }
 

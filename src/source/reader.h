@@ -4,6 +4,7 @@
 #include "base/mapping.h"
 #include "formats/tensor.h"
 #include "quant/kernels.h"
+#include "quant/rounding.h"
 
 enum { VIEW_DATA, VIEW_SCALE, VIEW_ZERO_POINT, VIEW_COUNT };
 
@@ -38,9 +39,17 @@ int reader_read(struct reader *reader, struct span *span, float *out, size_t cou
 int reader_read_at(struct reader *reader, const struct tensor *tensor, uint64_t first, float *out,
                    size_t count, struct error *err);
 
-/* Reads a stored tensor that is a single float, INT8 or FP8 number. */
-int reader_read_number(struct reader *reader, const struct stored_tensor *stored, float *out,
-                       struct error *err);
+/* Reads scales, zero points and the like, without a mapping. I64 holds the bits of an F32, as in
+ * Ascend's deq_scale, and U8 an exponent. */
+int read_numbers(const struct stored_tensor *stored, uint64_t first, float *out, size_t count,
+                 struct error *err);
+
+/* The same, for a tensor that must be one number. */
+int read_number(const struct stored_tensor *stored, float *out, struct error *err);
+
+/* The scale and zero point of a row of a tensor that has one of each per row. */
+int read_row_grid(const struct tensor *tensor, uint64_t row, struct affine *grid,
+                  struct error *err);
 
 /* Where in its file the codes of an element, or the end of the last, are stored. */
 uint64_t element_offset(const struct tensor *tensor, uint64_t element);

@@ -118,3 +118,20 @@ const char *fused_name_of(const char *module)
             return fusions[i].name;
     return NULL;
 }
+
+const char *fused_group_of(const char *module, struct arena *arena)
+{
+    const char *fused = fused_name_of(module);
+    size_t experts = experts_prefix(module);
+
+    if ((!experts && !fused) || role_of(module) != ROLE_PROJECTION)
+        return NULL;
+    if (experts)
+        return arena_copy(arena, module, experts);
+    return arena_printf(arena, "%.*s%s", (int)(last_part(module, '.') - module), module, fused);
+}
+
+bool is_attention(const char *module)
+{
+    return strstr(module, "attn.") || strstr(module, "attention.");
+}

@@ -4,6 +4,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "base/memory.h"
+
 enum role {
     ROLE_PROJECTION, /* the only role that is quantized */
     ROLE_EMBEDDING,
@@ -32,3 +34,9 @@ size_t experts_prefix(const char *module);
 
 /* Servers join some siblings into one matrix. Returns the joined name's last component, or NULL. */
 const char *fused_name_of(const char *module);
+
+/* Servers load a fused group as one matrix with one scheme, and a layer's routed experts too.
+ * Returns the group's name, or NULL for a module that stands alone. */
+const char *fused_group_of(const char *module, struct arena *arena);
+
+bool is_attention(const char *module);

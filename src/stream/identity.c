@@ -4,21 +4,23 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "src/plan/format.h"
-
 static void add_options(json_object *out, const struct plan *plan)
 {
     const struct plan_options *options = plan->options;
 
     json_set_string(out, "command", options->scheme == SCHEME_FLOAT ? "convert" : "quantize");
     json_set_string(out, "dtype", torch_dtype_name(plan->dtype));
+    if (options->target.engine)
+        json_set_string(out, "engine", engine_names[options->target.engine]);
     if (options->max_shard_size)
         json_set_integer(out, "max-shard-size", (int64_t)options->max_shard_size);
     if (options->scheme == SCHEME_FLOAT)
         return;
     json_set_string(out, "scheme", scheme_names[options->scheme]);
     json_set_string(out, "method", method_names[options->method]);
-    json_set_string(out, "format", options->format->name);
+    json_set_string(out, "format", format_names[options->format]);
+    if (plan->is_repack && !options->has_scheme)
+        json_set_string(out, "scheme", "as in the source");
 
     json_object *choices = options->choices.count ? json_set_array(out, "layer") : NULL;
     for (size_t i = 0; i < options->choices.count; i++) {

@@ -15,6 +15,7 @@ struct window window_of(const struct planned_file *file, uint64_t index);
 /* What quantizing a row leaves for the by-products. */
 struct row_slot {
     float scale;
+    int32_t code_sum;
 };
 
 /* One thread's buffers. */

@@ -1,4 +1,4 @@
-#include "src/source/pattern.h"
+#include "base/pattern.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <fnmatch.h>
@@ -37,6 +37,7 @@ struct pattern *pattern_compile(const char *text, struct error *err)
         return NULL;
     }
     pattern->match = must(pcre2_match_data_create(1, NULL));
+    pcre2_jit_compile(pattern->regex, PCRE2_JIT_COMPLETE);
     return pattern;
 }
 

@@ -1,0 +1,131 @@
+#include "formats/ascend.h"
+
+#include <string.h>
+
+static const struct type {
+    const char *name, *in_config;
+    enum scheme scheme;
+} types[] = {
+    { "FLOAT", "float", SCHEME_FLOAT },
+    { "W8A8_DYNAMIC", "w8a8_dynamic", SCHEME_W8A8 },
+    { "W8A8", "w8a8", SCHEME_W8A8_STATIC },
+    { "W8A16", "w8a16", SCHEME_W8A16 },
+    /* Read only. MIX has the tensors of both, and is dynamic but for decode-only servers. */
+    { "W8A8_MIX", "w8a8_mix", SCHEME_W8A8 },
+    { "W8A8S", "w8a8s", SCHEME_W8A8_STATIC },
+};
+
+/* Types of tensors that quantize the KV cache, which are dropped with it. */
+static const char *const cache_types[] = { "C8", "FAQuant", "FAKQuant", NULL };
+
+static const struct type *type_of(enum scheme scheme)
+{
+    for (size_t i = 0; i < COUNT_OF(types); i++)
+        if (types[i].scheme == scheme)
+            return &types[i];
+    return types;
+}
+
+const char *ascend_type(enum scheme scheme)
+{
+    return type_of(scheme)->name;
+}
+
+const char *ascend_config_type(enum scheme scheme)
+{
+    return type_of(scheme)->in_config;
+}
+
+static int read_type(struct dialect *dialect, const char *tensor, const char *name,
+                     struct error *err)
+{
+    const struct type *type = name && matches_any(name, cache_types) ? types : NULL;
+
+    for (size_t i = 0; i < COUNT_OF(types) && !type; i++)
+        type = text_is(name, types[i].name) ? &types[i] : NULL;
+    if (!type)
+        return dialect_refuse(
+            dialect, arena_printf(&dialect->arena, "type %s (%s)", name ? name : "null", tensor),
+            err);
+    const char *kept = arena_copy(&dialect->arena, tensor, strlen(tensor));
+    if (!table_add(&dialect->types, kept, type))
+        array_push(&dialect->described, kept);
+    return 0;
+}
+
+/* Keys without a dot are settings, not tensors. */
+static int read_entry(struct json_cursor *cursor, const char *key, void *context)
+{
+    struct dialect *dialect = context;
+    json_object *value;
+
+    if (json_take(cursor, JSON_MAX_TREE_BYTES, &value))
+        return -1;
+    if (!strchr(key, '.') && !text_is(json_text(value), "FLOAT")) {
+        json_object_object_add(dialect->rules, key, value);
+        return 0;
+    }
+    int status = read_type(dialect, key, json_text(value), cursor->err);
+    json_object_put(value);
+    return status;
+}
+
+static int read_entries(struct json_cursor *cursor, void *context)
+{
+    struct dialect *dialect = context;
+
+    dialect->format = text_is(last_part(dialect->path, '/'), ASCEND_DESCRIPTION)
+                          ? FORMAT_ASCEND
+                          : FORMAT_ASCEND_LEGACY;
+    json_object_put(dialect->rules);
+    dialect->rules = must(json_object_new_object());
+    return json_walk_object(cursor, read_entry, dialect);
+}
+
+int ascend_read(struct dialect *dialect, struct error *err)
+{
+    return json_visit_file(dialect->path, read_entries, dialect, err);
+}
+
+int ascend_parse(struct dialect *dialect, const char *text, struct error *err)
+{
+    return json_visit_text(dialect->path, text, strlen(text), read_entries, dialect, err);
+}
+
+struct claim ascend_claim(const struct dialect *dialect, const char *module)
+{
+    char name[2 * MAX_NAME_BYTES];
+
+    snprintf(name, sizeof name, "%s.weight", module);
+    const struct type *type = table_get(&dialect->types, name);
+    enum scheme scheme = type ? type->scheme : SCHEME_FLOAT;
+    return (struct claim){ .is_listed = type != NULL,
+                           .scheme = scheme,
+                           .is_static = scheme == SCHEME_W8A8_STATIC,
+                           .is_asymmetric = scheme == SCHEME_W8A8_STATIC,
+                           .is_per_channel = true };
+}
+
+void description_begin(struct text_stream *stream, enum scheme scheme, bool is_legacy)
+{
+    FILE *out = text_stream_open(stream);
+
+    fprintf(out, "{\n  \"model_quant_type\": \"%s\"", ascend_type(scheme));
+    if (!is_legacy)
+        fputs(",\n  \"version\": \"1.0.0\",\n  \"group_size\": 0,\n  \"metadata\": {},\n  "
+              "\"optional\": {}",
+              out);
+}
+
+void description_add(struct text_stream *stream, const char *tensor, enum scheme scheme)
+{
+    fputs(",\n  ", stream->file);
+    json_write_string(stream->file, tensor);
+    fprintf(stream->file, ": \"%s\"", ascend_type(scheme));
+}
+
+const char *description_finish(struct text_stream *stream, struct arena *arena)
+{
+    fputs("\n}\n", stream->file);
+    return text_stream_close(stream, arena);
+}

@@ -1,0 +1,23 @@
+/* The description file of the Ascend (msModelSlim) layouts: a flat object that gives each
+ * tensor's name the type of its layer. */
+#pragma once
+
+#include "formats/dialect.h"
+
+#define ASCEND_DESCRIPTION "quant_model_description.json"
+#define ASCEND_DESCRIPTIONS "quant_model_description*.json" /* a glob; legacy ones name a type */
+
+/* "W8A8_DYNAMIC" in a description, and "w8a8_dynamic" in config.json and file names. */
+const char *ascend_type(enum scheme scheme);
+const char *ascend_config_type(enum scheme scheme);
+
+/* From the file dialect->path, or from its `text`. */
+int ascend_read(struct dialect *dialect, struct error *err);
+int ascend_parse(struct dialect *dialect, const char *text, struct error *err);
+
+struct claim ascend_claim(const struct dialect *dialect, const char *module);
+
+/* Writes a description: begin, an entry for each tensor, finish. */
+void description_begin(struct text_stream *stream, enum scheme scheme, bool is_legacy);
+void description_add(struct text_stream *stream, const char *tensor, enum scheme scheme);
+const char *description_finish(struct text_stream *stream, struct arena *arena);

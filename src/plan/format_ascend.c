@@ -1,0 +1,143 @@
+/* msModelSlim's two layouts, for MindIE and vllm-ascend. docs/formats.md has the formulas. */
+#include <string.h>
+
+#include "formats/ascend.h"
+#include "src/plan/format.h"
+#include "src/target/mindie.h"
+
+static bool is_legacy(const struct plan *plan)
+{
+    return plan->options->format == FORMAT_ASCEND_LEGACY;
+}
+
+static void add_static_parts(struct plan *plan, const struct layer *layer, enum dtype float_dtype)
+{
+    struct arena *arena = &plan->arena;
+    const struct affine *grid = &decision_of(plan, layer)->input_grid;
+    const char *bias = arena_printf(arena, "%s.bias", layer->name);
+    struct shape per_row = SHAPE(arena, layer->rows);
+
+    format_add_number(plan, layer, "input_scale", float_dtype, grid->scale);
+    format_add_number(plan, layer, "input_offset", float_dtype, grid->zero_point);
+    format_add_companion(plan, layer, "deq_scale", RECIPE_OUTPUT_SCALES,
+                         plan->dtype == DTYPE_F16 ? DTYPE_I64 : DTYPE_F32, per_row)
+        ->input_grid = grid;
+
+    struct piece *piece =
+        format_add_companion(plan, layer, "quant_bias", RECIPE_INTEGER_BIAS, DTYPE_I32, per_row);
+    piece->input_grid = grid;
+    piece->tensor = table_get(&plan->source->by_name, bias);
+    piece->first_row = 0;
+    piece->fold = table_get(&plan->vector_folds, bias);
+}
+
+/* msModelSlim's newer writer leaves weight_scale and weight_offset out of static layers. The
+ * loaders declare them, so we do not. */
+static void add_layer(struct plan *plan, const struct layer *layer, enum scheme scheme)
+{
+    enum dtype float_dtype = is_legacy(plan) ? plan->dtype : DTYPE_F32;
+    struct shape column = SHAPE(&plan->arena, layer->rows, 1);
+
+    format_add_codes(plan, layer, "weight", DTYPE_I8)->sums_codes = scheme == SCHEME_W8A8_STATIC;
+    format_add_companion(plan, layer, "weight_scale", RECIPE_ROW_SCALES, float_dtype, column);
+    format_add_companion(plan, layer, "weight_offset", RECIPE_ZEROS, float_dtype, column);
+    if (scheme == SCHEME_W8A8_STATIC)
+        add_static_parts(plan, layer, float_dtype);
+}
+
+/* The scheme of the attention layers, or of the others; SCHEME_FLOAT if none is quantized. Where
+ * they differ among themselves, dynamic stands for them. */
+static enum scheme scheme_of_part(const struct plan *plan, bool of_attention)
+{
+    enum scheme found = SCHEME_FLOAT;
+
+    for (size_t i = 0; i < plan->layers.all.count; i++) {
+        enum scheme scheme = plan->decisions[i].scheme;
+        if (scheme && is_attention(plan->layers.all.items[i].name) == of_attention)
+            found = found ? MIN(found, scheme) : scheme;
+    }
+    return found;
+}
+
+static enum scheme main_scheme(const struct plan *plan)
+{
+    enum scheme rest = scheme_of_part(plan, false);
+    return rest ? rest : scheme_of_part(plan, true);
+}
+
+static const char *shard_stem(struct plan *plan)
+{
+    return is_legacy(plan) ? arena_printf(&plan->arena, "quant_model_weight_%s",
+                                          ascend_config_type(main_scheme(plan)))
+                           : "quant_model_weights";
+}
+
+static enum scheme scheme_of_tensor(const struct plan *plan, const char *name)
+{
+    const char *leaf = last_part(name, '.');
+    char module[2 * MAX_NAME_BYTES];
+
+    snprintf(module, sizeof module, "%.*s", (int)MAX(leaf - name - 1, 0), name);
+    const struct layer *layer = table_get(&plan->layers.by_name, module);
+    return layer && !text_is(leaf, "bias") ? decision_of(plan, layer)->scheme : SCHEME_FLOAT;
+}
+
+static void add_description(struct plan *plan, enum scheme scheme)
+{
+    struct text_stream stream;
+
+    description_begin(&stream, scheme, is_legacy(plan));
+    for (size_t i = 0; i < plan->shard_count; i++) {
+        const struct planned_file *shard = &plan->files.items[i];
+        for (size_t k = 1; k < shard->piece_count; k++)
+            description_add(&stream, shard->pieces[k].name,
+                            scheme_of_tensor(plan, shard->pieces[k].name));
+    }
+    layout_add_text(plan,
+                    is_legacy(plan) ? arena_printf(&plan->arena, "quant_model_description_%s.json",
+                                                   ascend_config_type(scheme))
+                                    : ASCEND_DESCRIPTION,
+                    description_finish(&stream, &plan->arena));
+}
+
+/* DeepSeek's multi-token prediction layer follows the last ordinary one. */
+static bool has_quantized_mtp(struct plan *plan, json_object *config)
+{
+    const char *prefix = arena_printf(&plan->arena, "model.layers.%d.",
+                                      (int)json_integer(config, "num_hidden_layers", -1));
+
+    for (size_t i = 0; i < plan->layers.all.count; i++)
+        if (plan->decisions[i].scheme && starts_with(plan->layers.all.items[i].name, prefix))
+            return true;
+    return false;
+}
+
+static void describe(struct plan *plan, json_object *config)
+{
+    enum scheme scheme = main_scheme(plan), attention = scheme_of_part(plan, true);
+    const char *attention_key = mindie_attention_key(config);
+
+    add_description(plan, scheme);
+    mindie_adapt_config(config, plan->dtype);
+    json_set_string(config, "quantize", ascend_config_type(scheme));
+    if (attention_key && attention)
+        json_set_string(config, attention_key, ascend_config_type(attention));
+    if (has_quantized_mtp(plan, config))
+        json_set_string(config, "mtp_quantize", ascend_config_type(scheme));
+}
+
+const struct output_format ascend_format = {
+    .add_layer = add_layer,
+    .describe = describe,
+    .shard_stem = shard_stem,
+    .numbers_lone_shard = true,
+    .stores_tied_head = true,
+    .has_f32_biases = true,
+};
+
+const struct output_format ascend_legacy_format = {
+    .add_layer = add_layer,
+    .describe = describe,
+    .shard_stem = shard_stem,
+    .stores_tied_head = true,
+};

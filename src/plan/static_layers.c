@@ -1,0 +1,55 @@
+#include "src/plan/static_layers.h"
+
+#include <math.h>
+
+/* A static grid ruins a layer if its output error is over this, and this many times what dynamic
+ * scales leave. */
+#define RUINOUS_ERROR 0.03f
+#define RUINOUS_RATIO 2.0f
+
+static bool has_experts(const struct plan *plan)
+{
+    for (size_t i = 0; i < plan->layers.all.count; i++)
+        if (experts_prefix(plan->layers.all.items[i].name))
+            return true;
+    return false;
+}
+
+static void spare_measured_layers(struct plan *plan)
+{
+    const struct model *model = plan->statistics->model;
+
+    for (size_t i = 0; i < model->places.count; i++) {
+        const struct place *place = model->places.items[i];
+        const struct outcome *outcomes = outcomes_at(plan, i);
+        bool is_ruined = outcomes[GOAL_STATIC].error >
+                         fmaxf(RUINOUS_ERROR, RUINOUS_RATIO * outcomes[GOAL_DYNAMIC].error);
+        for (size_t k = 0; k < place->consumer_count; k++) {
+            struct decision *decision = decision_for(plan, place->consumers[k]);
+            decision->is_demoted &= is_ruined && !decision->is_chosen;
+        }
+    }
+}
+
+void settle_static_layers(struct plan *plan)
+{
+    bool is_moe = has_experts(plan), can_mix = plan->options->target.engine != ENGINE_MINDIE;
+    bool is_guess = plan->awaits_statistics;
+
+    for (size_t i = 0; i < plan->layers.all.count; i++) {
+        struct decision *decision = &plan->decisions[i];
+        const char *name = plan->layers.all.items[i].name;
+        /* Huawei's recipe. Experts cannot be static, and MindIE gives all MLPs one scheme. */
+        if (decision->scheme == SCHEME_W8A8_STATIC && is_moe && !is_attention(name) &&
+            !decision->is_chosen)
+            decision->scheme = SCHEME_W8A8;
+        decision->is_demoted =
+            decision->scheme == SCHEME_W8A8_STATIC && !decision->input_grid.scale &&
+            (!is_guess || (ends_with(name, ".down_proj") && !decision->is_chosen));
+    }
+    if (plan->statistics)
+        spare_measured_layers(plan);
+    for (size_t i = 0; i < plan->layers.all.count; i++)
+        if (plan->decisions[i].is_demoted)
+            plan->decisions[i].scheme = can_mix ? SCHEME_W8A8 : SCHEME_FLOAT;
+}

@@ -1,0 +1,110 @@
+#include <ctype.h>
+#include <string.h>
+
+#include "src/target/target.h"
+
+const char *const engine_names[ENGINE_COUNT] = { [ENGINE_VLLM] = "vllm",
+                                                 [ENGINE_SGLANG] = "sglang",
+                                                 [ENGINE_VLLM_ASCEND] = "vllm-ascend",
+                                                 [ENGINE_MINDIE] = "mindie" };
+
+static const struct device devices[] = {
+    { "300I-Pro", CHIP_310P, "300i 300vpro 310p 310p3" },
+    { "300I-Duo", CHIP_310P, "duo" },
+    { "910A", CHIP_910A, "910 910proa 910prob 910premiuma 300t" },
+    { "910B", CHIP_910B, "910b1 910b2 910b2c 910b3 910b4 800ia2 800ta2 300ia2 300ta2" },
+    { "910C", CHIP_910B, "800ia3 800ta3 900a3" },
+    { "Z100", CHIP_HYGON_EARLY, "z100l" },
+    { "K100", CHIP_HYGON_EARLY, "" },
+    { "K100_AI", CHIP_HYGON, "" },
+    { "BW1000", CHIP_HYGON, "" },
+    { "BW1100", CHIP_HYGON_FP8, "" },
+    { "V100", CHIP_VOLTA, "v100s" },
+    { "T4", CHIP_TURING, "" },
+    { "2080Ti", CHIP_TURING, "" },
+    { "A10", CHIP_AMPERE, "a10g" },
+    { "A30", CHIP_AMPERE, "" },
+    { "A40", CHIP_AMPERE, "a6000" },
+    { "A100", CHIP_AMPERE, "a800" },
+    { "3090", CHIP_AMPERE, "3090ti" },
+    { "L4", CHIP_HOPPER, "" },
+    { "L40S", CHIP_HOPPER, "l40 l20" },
+    { "4090", CHIP_HOPPER, "4090d" },
+    { "H20", CHIP_HOPPER, "" },
+    { "H100", CHIP_HOPPER, "h800" },
+    { "H200", CHIP_HOPPER, "" },
+    { "B200", CHIP_BLACKWELL, "" },
+    { "5090", CHIP_BLACKWELL, "5090d" },
+    { "MI250", CHIP_CDNA2, "mi250x mi210" },
+    { "MI300X", CHIP_CDNA3, "mi300 mi308x mi325x" },
+};
+
+/* Words that users put before a name. */
+static const char *const makers[] = { "huawei",  "atlas", "ascend", "hygon", "dcu",     "nvidia",
+                                      "geforce", "tesla", "rtx",    "amd",   "instinct" };
+
+/* "Atlas 800I-A2" becomes "800ia2". */
+static struct short_text simplified(const char *name)
+{
+    struct short_text out = { "" };
+    size_t length = 0;
+
+    for (const unsigned char *c = (const unsigned char *)name; *c && length + 1 < sizeof out.text;
+         c++)
+        if (isalnum(*c) || *c >= 0x80)
+            out.text[length++] = (char)tolower(*c);
+    for (size_t i = 0; i < COUNT_OF(makers); i++)
+        if (starts_with(out.text, makers[i]))
+            memmove(out.text, out.text + strlen(makers[i]), sizeof out.text - strlen(makers[i]));
+    return out;
+}
+
+static bool is_named(const struct device *device, const char *wanted)
+{
+    for (const char *alias = device->aliases; *alias; alias += *alias == ' ') {
+        size_t length = strcspn(alias, " ");
+        if (length == strlen(wanted) && starts_with(alias, wanted))
+            return true;
+        alias += length;
+    }
+    return text_is(simplified(device->name).text, wanted);
+}
+
+const struct device *device_named(const char *name, struct error *err)
+{
+    char known[512] = "";
+
+    for (size_t i = 0, used = 0; i < COUNT_OF(devices); i++) {
+        if (is_named(&devices[i], simplified(name).text))
+            return &devices[i];
+        used += snprintf(known + used, sizeof known - used, "%s%s", i ? ", " : "", devices[i].name);
+    }
+    error_add(err, BLAME_INPUT, "--device: '%s' is not a known device; name the nearest of %s",
+              name, known);
+    return NULL;
+}
+
+bool is_ascend_chip(enum chip chip)
+{
+    return chip >= CHIP_310P && chip <= CHIP_910B;
+}
+
+enum format target_resolve(struct target *target, enum format format)
+{
+    bool is_ascend = is_ascend_chip(chip_of(target));
+
+    /* On Ascend, "vLLM" is vLLM with that plug-in. */
+    if (is_ascend && target->engine == ENGINE_VLLM)
+        target->engine = ENGINE_VLLM_ASCEND;
+    if (!target->engine && (target->device || is_ascend_format(format))) {
+        target->is_engine_implied = true;
+        target->engine = target->device && !is_ascend          ? ENGINE_VLLM
+                         : format == FORMAT_COMPRESSED_TENSORS ? ENGINE_VLLM_ASCEND
+                                                               : ENGINE_MINDIE;
+    }
+    if (format)
+        return format;
+    return is_ascend || target->engine == ENGINE_MINDIE || target->engine == ENGINE_VLLM_ASCEND
+               ? FORMAT_ASCEND
+               : FORMAT_COMPRESSED_TENSORS;
+}

@@ -1,0 +1,25 @@
+/* What is wrong with a folder, or with the plan for one. Starts zeroed. */
+#pragma once
+
+#include "base/memory.h"
+#include "base/report.h"
+
+enum finding_kind { FINDING_PROBLEM, FINDING_DOUBT, FINDING_KINDS };
+
+struct findings {
+    struct arena arena;
+    ARRAY(const char *) of[FINDING_KINDS];
+};
+
+/* A message gives the cause and the remedy. */
+void findings_add(struct findings *findings, enum finding_kind kind, const char *format, ...)
+    PRINTF_LIKE(3);
+#define problem(findings, ...) findings_add(findings, FINDING_PROBLEM, __VA_ARGS__)
+#define doubt(findings, ...) findings_add(findings, FINDING_DOUBT, __VA_ARGS__)
+
+/* Takes each line of an error as a finding, and clears the error. */
+void findings_take(struct findings *findings, enum finding_kind kind, struct error *err);
+
+/* For a writer: warns of the doubts, and refuses if there are problems. Frees the findings. */
+int findings_enforce(struct findings *findings, struct reporter *reporter, struct error *err);
+void findings_free(struct findings *findings);

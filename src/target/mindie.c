@@ -1,0 +1,40 @@
+#include "src/target/mindie.h"
+
+static bool is_family(json_object *config, const char *const *globs)
+{
+    const char *model_type = json_string(config, "model_type");
+    return model_type && matches_any(model_type, globs);
+}
+
+bool mindie_assumes_static_attention(json_object *config)
+{
+    return is_family(config, (const char *[]){ "qwen*moe*", "ernie*moe*", NULL });
+}
+
+const char *mindie_attention_key(json_object *config)
+{
+    if (is_family(config, (const char *[]){ "deepseek*", "kimi_k2", NULL }))
+        return "mla_quantize";
+    /* GLM's loader ignores the key, but has static attention built in. */
+    return mindie_assumes_static_attention(config) ||
+                   is_family(config, (const char *[]){ "glm4_moe", NULL })
+               ? "attn_quantize"
+               : NULL;
+}
+
+void mindie_adapt_config(json_object *config, enum dtype dtype)
+{
+    json_object *rope = json_member(config, "rope_parameters");
+    const char *type = json_string(rope, "rope_type");
+
+    json_set_string(config, "torch_dtype", torch_dtype_name(dtype));
+    if (json_member(rope, "rope_theta") && !json_member(config, "rope_theta"))
+        json_object_object_add(config, "rope_theta",
+                               json_object_get(json_member(rope, "rope_theta")));
+    if (!type || text_is(type, "default") || json_member(config, "rope_scaling"))
+        return;
+    json_object *scaling = json_set_object(config, "rope_scaling");
+    json_set_string(scaling, "type", type);
+    for (struct lh_entry *at = json_members(rope); at; at = at->next)
+        json_object_object_add(scaling, lh_entry_k(at), json_object_get(lh_entry_v(at)));
+}

@@ -1,0 +1,16 @@
+/* What MindIE reads of config.json. Its ATB loader takes a layer's scheme from there, not from the
+ * description: one for attention and one for the rest, with any layer free to be float instead. */
+#pragma once
+
+#include "formats/config.h"
+#include "formats/scheme.h"
+
+/* The key that gives attention its own scheme in this family, or NULL if there is none. */
+const char *mindie_attention_key(json_object *config);
+
+/* Whether the family's attention is taken to be static beside dynamic MLPs, if that key is absent.
+ */
+bool mindie_assumes_static_attention(json_object *config);
+
+/* Adds transformers 4's spellings of keys that transformers 5 has renamed. */
+void mindie_adapt_config(json_object *config, enum dtype dtype);

@@ -1,0 +1,81 @@
+/* The planned config and description are parsed back from their text, as a loader would. */
+#include "src/verify/planned.h"
+
+#include <string.h>
+
+#include "formats/ascend.h"
+#include "src/verify/files.h"
+#include "src/verify/rules.h"
+
+static const struct planned_file *find_text(const struct plan *plan, const char *glob)
+{
+    for (size_t i = plan->shard_count; i < plan->files.count; i++)
+        if (plan->files.items[i].pieces->recipe == RECIPE_BYTES &&
+            matches_any(plan->files.items[i].name, (const char *[]){ glob, NULL }))
+            return &plan->files.items[i];
+    return NULL;
+}
+
+static void list_tensors(struct shard_set *stored, const struct plan *plan)
+{
+    for (size_t i = 0; i < plan->shard_count; i++)
+        for (size_t k = 1; k < plan->files.items[i].piece_count; k++) {
+            const struct piece *piece = &plan->files.items[i].pieces[k];
+            array_push(&stored->tensors, (struct stored_tensor){ .name = piece->name,
+                                                                 .dtype = piece->dtype,
+                                                                 .shape = piece->shape });
+        }
+    for (size_t i = 0; i < stored->tensors.count; i++)
+        table_add(&stored->by_name, stored->tensors.items[i].name, &stored->tensors.items[i]);
+}
+
+static int read_dialect(struct dialect *dialect, const struct plan *plan, json_object *config,
+                        struct error *err)
+{
+    const struct planned_file *description = find_text(plan, ASCEND_DESCRIPTIONS);
+
+    if (!description)
+        return dialect_read(dialect, NULL, config, err);
+    dialect->name = "ascend";
+    dialect->path = description->name;
+    return ascend_parse(dialect, description->pieces->bytes, err);
+}
+
+static void check_planned_files(const struct plan *plan, const char *folder,
+                                struct findings *findings)
+{
+    size_t entries = 2; /* the manifest and the run folder */
+
+    for (size_t i = 0; i < plan->files.count; i++) {
+        entries += !strchr(plan->files.items[i].name, '/');
+        check_mindie_size(plan->files.items[i].name, plan->files.items[i].size, findings);
+    }
+    check_mindie_entries(entries, findings);
+    check_mindie_path(folder, &plan->options->target, findings);
+}
+
+int check_plan(const struct plan *plan, const char *folder, struct reporter *reporter,
+               struct error *err)
+{
+    const struct planned_file *config_file = find_text(plan, CONFIG_NAME);
+    json_object *config =
+        config_file ? json_parse(CONFIG_NAME, config_file->pieces->bytes, err) : NULL;
+    struct dialect dialect = { 0 };
+    struct shard_set stored = { 0 };
+    struct findings findings = { 0 };
+    int status = config_file && !config ? -1 : read_dialect(&dialect, plan, config, err);
+
+    if (!status) {
+        if (dialect.format)
+            list_tensors(&stored, plan);
+        check_rules(&(struct folder_view){ folder, config, &dialect, &stored,
+                                           &plan->options->target, &findings });
+        if (plan->options->target.engine == ENGINE_MINDIE)
+            check_planned_files(plan, folder, &findings);
+        status = findings_enforce(&findings, reporter, err);
+    }
+    shards_close(&stored);
+    dialect_close(&dialect);
+    json_object_put(config);
+    return status;
+}

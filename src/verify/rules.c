@@ -1,0 +1,130 @@
+#include "src/verify/rules.h"
+
+#include <string.h>
+
+#include "src/source/roles.h"
+
+struct survey {
+    struct arena arena;
+    struct table groups; /* the first member of each fused group */
+    unsigned features;
+    unsigned schemes[2]; /* of other layers, and of attention */
+};
+
+void expect_part(const struct folder_view *view, const struct stored_layer *layer,
+                 const char *suffix, struct shape shape, unsigned dtypes)
+{
+    const struct stored_tensor *part = shards_find(view->stored, layer->name, suffix);
+
+    if (!part)
+        problem(view->findings, "%s%s is missing, though the layer is described as %s" REQUANTIZE,
+                layer->name, suffix, scheme_names[layer->claim.scheme]);
+    else if (shape.rank >= 0 && !shape_equal(part->shape, shape))
+        problem(view->findings,
+                "%s has shape %s, and loaders demand %s; reshape it, or quantize the model again",
+                part->name, shape_text(part->shape).text, shape_text(shape).text);
+    else if (!(dtypes & DTYPE_BIT(part->dtype)))
+        problem(view->findings, "%s is %s, and loaders would misread that as %s" REQUANTIZE,
+                part->name, dtype_name(part->dtype), dtype_name(__builtin_ctz(dtypes)));
+}
+
+/* False if the tensor is not a weight matrix. */
+static bool as_layer(const struct folder_view *view, const struct stored_tensor *tensor,
+                     struct arena *arena, struct stored_layer *layer)
+{
+    const char *leaf = last_part(tensor->name, '.');
+    bool is_packed = text_is(leaf, "weight_packed");
+
+    if (tensor->shape.rank != 2 || leaf == tensor->name || !(is_packed || text_is(leaf, "weight")))
+        return false;
+    layer->name = arena_copy(arena, tensor->name, leaf - 1 - tensor->name);
+    layer->weight = tensor;
+    layer->is_quantized = is_packed || dtype_bits(tensor->dtype) == 8;
+    layer->claim = dialect_claim(view->dialect, layer->name);
+    return true;
+}
+
+static void check_group(const struct folder_view *view, struct survey *survey,
+                        const struct stored_layer *layer)
+{
+    struct member {
+        const char *name;
+        enum scheme scheme;
+        bool is_reported;
+    } own = { layer->name, layer->is_quantized ? layer->claim.scheme : SCHEME_FLOAT, false };
+    const char *group = fused_group_of(layer->name, &survey->arena);
+    struct member *first = group ? table_get(&survey->groups, group) : NULL;
+
+    if (group && !first)
+        table_add(&survey->groups, group, arena_copy(&survey->arena, &own, sizeof own));
+    if (!first || first->scheme == own.scheme || first->is_reported)
+        return;
+    first->is_reported = true;
+    /* MindIE's ATB loader alone takes a group of which part is float. */
+    bool is_tolerated = view->target->engine == ENGINE_MINDIE && (!first->scheme || !own.scheme) &&
+                        !experts_prefix(own.name);
+    findings_add(view->findings, is_tolerated ? FINDING_DOUBT : FINDING_PROBLEM,
+                 "%s is %s and %s is %s, but servers fuse them into %s; quantize the model again "
+                 "with one scheme for the group",
+                 first->name, scheme_names[first->scheme], own.name, scheme_names[own.scheme],
+                 group);
+}
+
+static void note_features(const struct folder_view *view, struct survey *survey,
+                          const struct stored_layer *layer)
+{
+    enum scheme scheme = layer->claim.scheme;
+
+    if (!layer->is_quantized || !scheme)
+        return;
+    survey->features |= 1u << scheme;
+    survey->schemes[is_attention(layer->name)] |= 1u << scheme;
+    if (experts_prefix(layer->name))
+        survey->features |= scheme == SCHEME_W8A8_STATIC ? HAS_STATIC_EXPERTS
+                            : scheme == SCHEME_W8A16     ? HAS_W8A16_EXPERTS
+                                                         : 0;
+    if (ends_with(layer->name, ".kv_b_proj"))
+        survey->features |= HAS_QUANTIZED_KV_B;
+    if (scheme == SCHEME_W8A8 && is_attention(layer->name) &&
+        text_is(json_string(view->config, "model_type"), "glm4_moe"))
+        survey->features |= HAS_DYNAMIC_GLM_ATTENTION;
+}
+
+static void check_layers(const struct folder_view *view, struct survey *survey)
+{
+    bool is_ascend = is_ascend_format(view->dialect->format);
+    struct stored_layer layer;
+
+    for (size_t i = 0; i < view->stored->tensors.count; i++) {
+        if (!as_layer(view, &view->stored->tensors.items[i], &survey->arena, &layer))
+            continue;
+        (is_ascend ? check_ascend_layer : check_compressed_tensors_layer)(view, &layer);
+        check_group(view, survey, &layer);
+        note_features(view, survey, &layer);
+    }
+    (is_ascend ? check_ascend_folder : check_compressed_tensors_folder)(view);
+}
+
+void check_rules(const struct folder_view *view)
+{
+    enum dtype dtype = config_dtype(view->config);
+    enum format format = view->dialect->format;
+    struct survey survey = { .features = dtype == DTYPE_BF16  ? HAS_BF16
+                                         : dtype == DTYPE_F32 ? HAS_F32
+                                                              : 0 };
+    struct target target = *view->target;
+
+    if (format)
+        check_layers(view, &survey);
+    else if (view->dialect->name)
+        survey.features |= 1u << SCHEME_FP8;
+    if (target.engine == ENGINE_MINDIE && view->config && format != FORMAT_COMPRESSED_TENSORS)
+        check_mindie_config(view, survey.schemes);
+    /* Whichever server takes an Ascend folder, it is one on Ascend. */
+    if (!target.engine && is_ascend_format(format) && (survey.features & HAS_QUANTIZED_KV_B))
+        problem(view->findings, "kv_b_proj is quantized, and Ascend servers need it in float; "
+                                "quantize the model again without it");
+    target_check(&target, format, survey.features, view->findings);
+    table_free(&survey.groups);
+    arena_free(&survey.arena);
+}

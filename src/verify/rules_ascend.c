@@ -1,0 +1,133 @@
+#include <string.h>
+
+#include "formats/ascend.h"
+#include "src/source/roles.h"
+#include "src/target/mindie.h"
+#include "src/verify/rules.h"
+
+static void check_static_parts(const struct folder_view *view, const struct stored_layer *layer)
+{
+    const struct stored_tensor *deq = shards_find(view->stored, layer->name, ".deq_scale");
+    struct shape one = { 1, (uint64_t[]){ 1 } }, per_row = { 1, layer->weight->shape.dims };
+    enum dtype dtype = config_dtype(view->config),
+               wanted = dtype == DTYPE_BF16 ? DTYPE_F32 : DTYPE_I64;
+
+    expect_part(view, layer, ".input_scale", one, FLOAT_DTYPES);
+    expect_part(view, layer, ".input_offset", one, FLOAT_DTYPES | DTYPE_BIT(DTYPE_I8));
+    expect_part(view, layer, ".quant_bias", per_row, DTYPE_BIT(DTYPE_I32));
+    expect_part(view, layer, ".deq_scale", per_row, DTYPE_BIT(DTYPE_F32) | DTYPE_BIT(DTYPE_I64));
+    if (deq && is_half(dtype) && deq->dtype != wanted)
+        problem(view->findings,
+                "%s is %s, but a %s model needs %s, and would give garbage; restore the dtype in "
+                "config.json, or repack with `requant quantize --dtype`",
+                deq->name, dtype_name(deq->dtype), torch_dtype_name(dtype), dtype_name(wanted));
+}
+
+void check_ascend_layer(const struct folder_view *view, const struct stored_layer *layer)
+{
+    const struct claim *claim = &layer->claim;
+    struct shape column = { 2, (uint64_t[]){ layer->weight->shape.dims[0], 1 } };
+
+    if (!claim->is_listed)
+        return; /* reported with the other unlisted tensors */
+    if (claim->scheme ? layer->weight->dtype != DTYPE_I8 : layer->is_quantized) {
+        problem(view->findings, "%s is stored as %s, but described as %s; correct the description",
+                layer->name, dtype_name(layer->weight->dtype), ascend_type(claim->scheme));
+        return;
+    }
+    if (claim->is_static)
+        check_static_parts(view, layer);
+    if (!claim->scheme ||
+        (claim->is_static && !shards_find(view->stored, layer->name, ".weight_scale")))
+        return;
+    /* W8A16 may have a scale for each group of columns. */
+    const struct stored_tensor *scale = shards_find(view->stored, layer->name, ".weight_scale");
+    if (claim->scheme == SCHEME_W8A16 && scale && scale->shape.rank == 2)
+        column =
+            (struct shape){ 2, (uint64_t[]){ layer->weight->shape.dims[0], scale->shape.dims[1] } };
+    expect_part(view, layer, ".weight_scale", column, FLOAT_DTYPES);
+    expect_part(view, layer, ".weight_offset", column, FLOAT_DTYPES);
+}
+
+void check_ascend_folder(const struct folder_view *view)
+{
+    const struct dialect *dialect = view->dialect;
+    const char *description = last_part(dialect->path, '/');
+
+    for (size_t i = 0; i < view->stored->tensors.count; i++)
+        if (!table_get(&dialect->types, view->stored->tensors.items[i].name))
+            problem(view->findings, "%s does not list %s; add it, with its layer's type or FLOAT",
+                    description, view->stored->tensors.items[i].name);
+    for (size_t i = 0; i < dialect->described.count; i++) {
+        const char *name = dialect->described.items[i];
+        if (!table_get(&view->stored->by_name, name) && ends_with(name, ".weight") &&
+            !text_is(name, "lm_head.weight"))
+            problem(view->findings, "%s lists %s, which no shard holds" REQUANTIZE, description,
+                    name);
+    }
+    json_object *stale = config_quantization(view->config);
+    if (stale && (dialect->format == FORMAT_ASCEND || json_member(stale, "quant_method")))
+        problem(view->findings,
+                "config.json has a quantization_config, which vllm-ascend would read in place of "
+                "%s; remove it",
+                description);
+    if (view->config && !is_half(config_dtype(view->config)))
+        problem(view->findings, "config.json does not give float16 or bfloat16 as torch_dtype; set "
+                                "the one that the model was quantized for");
+}
+
+/* `stated` is the config's word for a part of the model whose layers have `schemes`. */
+static void check_part(const struct folder_view *view, const char *part, const char *key,
+                       const char *stated, unsigned schemes)
+{
+    if (schemes & (schemes - 1)) {
+        problem(view->findings,
+                "the %s layers have more than one scheme, which MindIE cannot mix; give them one "
+                "(--scheme, --layer), --skip some, or use --engine vllm-ascend",
+                part);
+        return;
+    }
+    const char *wanted = schemes ? ascend_config_type(__builtin_ctz(schemes)) : stated;
+    if (stated && !text_is(stated, wanted) && !text_is(stated, "w8a8_mix") &&
+        !text_is(stated, "w8a8s"))
+        problem(view->findings,
+                "MindIE takes the %s layers to be %s, and they are %s; set \"%s\" in config.json",
+                part, stated, wanted, key);
+}
+
+static void check_mindie_schemes(const struct folder_view *view, const unsigned schemes[2])
+{
+    json_object *config = view->config;
+    const char *key = mindie_attention_key(config), *stated = json_string(config, "quantize");
+
+    if (!stated)
+        doubt(view->findings, "config.json has no \"quantize\", without which only a recent MindIE "
+                              "finds the scheme; add it");
+    if (!key) {
+        check_part(view, "quantized", "quantize", stated, schemes[0] | schemes[1]);
+        return;
+    }
+    bool is_assumed = text_is(stated, "w8a8_dynamic") && mindie_assumes_static_attention(config);
+    const char *of_attention = json_string(config, key);
+    check_part(view, "MLP", "quantize", stated, schemes[0]);
+    check_part(view, "attention", key,
+               of_attention ? of_attention
+               : is_assumed ? "w8a8"
+                            : stated,
+               schemes[1]);
+}
+
+void check_mindie_config(const struct folder_view *view, const unsigned schemes[2])
+{
+    const char *model_type = json_string(view->config, "model_type");
+
+    if (!json_string(view->config, "torch_dtype"))
+        problem(view->findings,
+                "config.json has no torch_dtype, the only spelling that MindIE reads; add it");
+    if (model_type && starts_with(model_type, "qwen") &&
+        !json_member(view->config, "transformers_version"))
+        doubt(view->findings, "config.json has no transformers_version, and MindIE fails on Qwen "
+                              "without one; add that of the model's release");
+    if (view->dialect->format)
+        check_mindie_schemes(view, schemes);
+}

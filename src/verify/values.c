@@ -1,0 +1,157 @@
+#include "src/verify/values.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "src/source/activations.h"
+
+#define REQUANTIZE "; quantize the model again"
+
+/* msModelSlim computes in the model's dtype, so its figures are off by a few BF16 roundings. */
+#define TOLERANCE 0x1p-6
+
+enum { CHUNK = 4096 };
+
+struct value_check {
+    const struct checkpoint *checkpoint;
+    const struct layer_set *layers;
+    struct input_rounding *roundings; /* for each layer */
+    struct findings *findings;
+};
+
+/* A worker's findings arrive as errors. */
+static int pass_on(const struct value_check *check, struct worker *worker)
+{
+#pragma omp critical(value_findings)
+    findings_take(check->findings, FINDING_PROBLEM, &worker->err);
+    return 0;
+}
+
+static int check_scale(void *context, struct worker *worker, size_t index)
+{
+    const struct value_check *check = context;
+    const struct stored_tensor *scale = check->checkpoint->tensors.items[index].scale;
+    uint64_t count = scale ? shape_elements(scale->shape) : 0;
+
+    for (uint64_t first = 0; first < count && !has_error(&worker->err); first += CHUNK) {
+        size_t n = MIN(count - first, (uint64_t)CHUNK);
+        if (read_numbers(scale, first, worker->scratch, n, &worker->err))
+            break;
+        for (size_t i = 0; i < n && !has_error(&worker->err); i++)
+            if (!(isfinite(worker->scratch[i]) && worker->scratch[i] > 0))
+                error_add(&worker->err, BLAME_INPUT,
+                          "%s: %s holds %g at element %" PRIu64
+                          ", and a scale must be finite and positive" REQUANTIZE,
+                          scale->file->path, scale->name, worker->scratch[i], first + i);
+    }
+    return pass_on(check, worker);
+}
+
+/* The tensors of a static Ascend layer that say the same thing twice. */
+struct static_parts {
+    const struct stored_tensor *deq_scale, *quant_bias, *bias, *weight_scale;
+    struct affine grid;
+};
+
+static int check_static_row(const struct layer *layer, const struct static_parts *parts,
+                            uint64_t row, struct worker *worker)
+{
+    struct error *err = &worker->err;
+    float deq, bias = 0, weight_scale;
+    int32_t stored;
+
+    if (read_numbers(parts->deq_scale, row, &deq, 1, err) ||
+        (parts->bias && read_numbers(parts->bias, row, &bias, 1, err)) ||
+        (parts->weight_scale && read_numbers(parts->weight_scale, row, &weight_scale, 1, err)) ||
+        input_read(parts->quant_bias->file, parts->quant_bias->offset + row * sizeof stored,
+                   &stored, sizeof stored, err) ||
+        input_read(layer->tensor->data->file, element_offset(layer->tensor, row * layer->cols),
+                   worker->scratch, layer->cols, err))
+        return -1;
+    double product = parts->weight_scale ? (double)parts->grid.scale * weight_scale : deq;
+    if (!(deq > 0 && fabs(deq - product) <= TOLERANCE * product + 0x1p-24))
+        return refuse(err,
+                      "%s is %g in row %" PRIu64 ", not input_scale x weight_scale = %g" REQUANTIZE,
+                      parts->deq_scale->name, deq, row, product);
+
+    double shift =
+        (double)parts->grid.zero_point * sum_of_codes((const int8_t *)worker->scratch, layer->cols);
+    double wanted = (double)bias / deq - shift;
+    if (!(fabs(stored - wanted) <= 2 + TOLERANCE * (fabs((double)bias / deq) + fabs(shift))))
+        return refuse(err,
+                      "%s is %" PRId32 " in row %" PRIu64
+                      ", but the bias, the codes and input_offset make it %.0f" REQUANTIZE,
+                      parts->quant_bias->name, stored, row, wanted);
+    return 0;
+}
+
+static bool has_rows(const struct stored_tensor *tensor, uint64_t rows)
+{
+    return tensor && shape_elements(tensor->shape) == rows;
+}
+
+static int check_static_layer(void *context, struct worker *worker, size_t index)
+{
+    const struct value_check *check = context;
+    const struct shard_set *shards = &check->checkpoint->shards;
+    const struct layer *layer = &check->layers->all.items[index];
+    struct static_parts parts = { shards_find(shards, layer->name, ".deq_scale"),
+                                  shards_find(shards, layer->name, ".quant_bias"),
+                                  shards_find(shards, layer->name, ".bias"),
+                                  shards_find(shards, layer->name, ".weight_scale"),
+                                  check->roundings[index].grid };
+
+    /* The rules report parts that are missing or misshapen. */
+    if (!check->roundings[index].is_static || !has_rows(parts.deq_scale, layer->rows) ||
+        !has_rows(parts.quant_bias, layer->rows) || parts.quant_bias->dtype != DTYPE_I32 ||
+        layer->cols > VALUES_SCRATCH)
+        return 0;
+    parts.weight_scale = has_rows(parts.weight_scale, layer->rows) ? parts.weight_scale : NULL;
+    for (uint64_t row = 0; row < layer->rows && !check_static_row(layer, &parts, row, worker);)
+        row++;
+    return pass_on(check, worker);
+}
+
+/* Ascend servers keep one input grid for a fused group; vLLM takes the widest of its members'. */
+static void check_input_grids(const struct value_check *check)
+{
+    const struct layer *layers = check->layers->all.items;
+    bool must_agree = is_ascend_format(check->checkpoint->dialect.format);
+    struct arena arena = { 0 };
+    struct table firsts = { 0 };
+    struct error err = { 0 };
+
+    for (size_t i = 0; i < check->layers->all.count; i++) {
+        struct input_rounding *own = &check->roundings[i];
+        bool has_scale = shards_find(&check->checkpoint->shards, layers[i].name, ".input_scale");
+        if (has_scale && activations_describe(own, &layers[i], check->checkpoint, &err))
+            own->is_static = false;
+        findings_take(check->findings, FINDING_PROBLEM, &err);
+
+        const char *group =
+            own->is_static && must_agree ? fused_group_of(layers[i].name, &arena) : NULL;
+        const struct layer *first = group ? table_add(&firsts, group, &layers[i]) : NULL;
+        if (first && !same_rounding(own, &check->roundings[first - layers]))
+            problem(
+                check->findings,
+                "%s and %s differ in input_scale or input_offset, but servers fuse them" REQUANTIZE,
+                first->name, layers[i].name);
+    }
+    table_free(&firsts);
+    arena_free(&arena);
+}
+
+void check_values(const struct checkpoint *checkpoint, const struct layer_set *layers,
+                  const struct team *team, struct findings *findings)
+{
+    struct value_check check = { checkpoint, layers,
+                                 allocate(layers->all.count, sizeof *check.roundings), findings };
+    struct error unused = { 0 };
+
+    team_run(team, checkpoint->tensors.count, check_scale, &check, &unused);
+    check_input_grids(&check);
+    if (is_ascend_format(checkpoint->dialect.format))
+        team_run(team, layers->all.count, check_static_layer, &check, &unused);
+    free(check.roundings);
+}

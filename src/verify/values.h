@@ -1,0 +1,12 @@
+/* Checks the numbers that go with quantized weights: scales, input grids and integer biases. */
+#pragma once
+
+#include "src/model/team.h"
+#include "src/source/layers.h"
+#include "src/target/findings.h"
+
+/* A worker's scratch must hold this many values. */
+enum { VALUES_SCRATCH = 1 << 20 };
+
+void check_values(const struct checkpoint *checkpoint, const struct layer_set *layers,
+                  const struct team *team, struct findings *findings);
