@@ -83,8 +83,9 @@ static const struct limit {
     { "vllm-ascend notes an open accuracy problem with dynamic W8A8 on the 310P; w8a8-static "
       "avoids it",
       .engines = VLLM_ASCEND, .chips = BIT(CHIP_310P), .features = DYNAMIC, .is_doubt = true },
-    { "W8A16 experts are unconfirmed in MindIE: its newer loader has none", .engines = MINDIE,
-      .features = HAS_W8A16_EXPERTS, .is_doubt = true },
+    { "W8A16 needs MindIE's ATB backend, where W8A16 experts are unconfirmed: its newer loader "
+      "takes the codes for floats. --scheme w8a8 suits both",
+      .engines = MINDIE, .features = W8A16, .is_doubt = true },
     { "MindIE takes GLM's attention to be static, so dynamic is unconfirmed; --scheme w8a8-static "
       "is what it expects",
       .engines = MINDIE, .features = HAS_DYNAMIC_GLM_ATTENTION, .is_doubt = true },
