@@ -72,6 +72,9 @@ static const struct limit {
       .formats = ASCEND, .features = HAS_W8A16_EXPERTS },
     { "Ascend servers need kv_b_proj in float; quantize the model again without it",
       .engines = MINDIE | VLLM_ASCEND, .features = HAS_QUANTIZED_KV_B },
+    { "MindIE takes this family's attention only as static W8A8 or float; use --scheme "
+      "w8a8-static, --skip '*.self_attn.*', or --engine vllm-ascend",
+      .engines = MINDIE, .features = LACKS_STATIC_ATTENTION },
 
     { "plain INT8 under MindIE on the 310P is unconfirmed: Huawei's recipes for it use sparse "
       "W8A8SC, which needs the device to make, though one uses W8A8 on the 300I Duo. FP16 "
@@ -86,9 +89,6 @@ static const struct limit {
     { "W8A16 needs MindIE's ATB backend, where W8A16 experts are unconfirmed: its newer loader "
       "takes the codes for floats. --scheme w8a8 suits both",
       .engines = MINDIE, .features = W8A16, .is_doubt = true },
-    { "MindIE takes GLM's attention to be static, so dynamic is unconfirmed; --scheme w8a8-static "
-      "is what it expects",
-      .engines = MINDIE, .features = HAS_DYNAMIC_GLM_ATTENTION, .is_doubt = true },
     { "SGLang on Ascend declares these tensors, but loading them is unconfirmed", .engines = SGLANG,
       .chips = ASCEND_CHIPS | BIT(CHIP_NONE), .formats = BIT(FORMAT_ASCEND), .is_doubt = true },
     { "static INT8 compressed-tensors is unconfirmed in SGLang; --scheme w8a8 is what it documents",

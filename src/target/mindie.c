@@ -11,11 +11,17 @@ bool mindie_assumes_static_attention(json_object *config)
     return is_family(config, (const char *[]){ "qwen*moe*", "ernie*moe*", NULL });
 }
 
+bool mindie_refuses_attention(json_object *config, enum scheme scheme)
+{
+    if (is_family(config, (const char *[]){ "glm4_moe", NULL }))
+        return scheme != SCHEME_W8A8_STATIC;
+    return scheme == SCHEME_W8A8 && is_family(config, (const char *[]){ "qwen3_vl_moe", NULL });
+}
+
 const char *mindie_attention_key(json_object *config)
 {
     if (is_family(config, (const char *[]){ "deepseek*", "kimi_k2", NULL }))
         return "mla_quantize";
-    /* GLM's loader ignores the key, but has static attention built in. */
     return mindie_assumes_static_attention(config) ||
                    is_family(config, (const char *[]){ "glm4_moe", NULL })
                ? "attn_quantize"

@@ -12,5 +12,9 @@ const char *mindie_attention_key(json_object *config);
  */
 bool mindie_assumes_static_attention(json_object *config);
 
+/* Some families build their attention as static whatever the config says, and fail on other parts.
+ */
+bool mindie_refuses_attention(json_object *config, enum scheme scheme);
+
 /* Adds transformers 4's spellings of keys that transformers 5 has renamed. */
 void mindie_adapt_config(json_object *config, enum dtype dtype);

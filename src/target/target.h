@@ -70,7 +70,7 @@ enum feature {
     HAS_STATIC_EXPERTS = HAS_BF16 << 2,
     HAS_W8A16_EXPERTS = HAS_BF16 << 3,
     HAS_QUANTIZED_KV_B = HAS_BF16 << 4,
-    HAS_DYNAMIC_GLM_ATTENTION = HAS_BF16 << 5,
+    LACKS_STATIC_ATTENTION = HAS_BF16 << 5, /* where MindIE demands it */
 };
 
 /* Adds what is known not to load as problems, and what is unconfirmed as warnings. */

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "src/source/roles.h"
+#include "src/target/mindie.h"
 
 struct survey {
     struct arena arena;
@@ -85,9 +86,8 @@ static void note_features(const struct folder_view *view, struct survey *survey,
                                                          : 0;
     if (ends_with(layer->name, ".kv_b_proj"))
         survey->features |= HAS_QUANTIZED_KV_B;
-    if (scheme == SCHEME_W8A8 && is_attention(layer->name) &&
-        text_is(json_string(view->config, "model_type"), "glm4_moe"))
-        survey->features |= HAS_DYNAMIC_GLM_ATTENTION;
+    if (is_attention(layer->name) && mindie_refuses_attention(view->config, scheme))
+        survey->features |= LACKS_STATIC_ATTENTION;
 }
 
 static void check_layers(const struct folder_view *view, struct survey *survey)
