@@ -88,11 +88,43 @@ static void check_part(const struct folder_view *view, const char *part, const c
         return;
     }
     const char *wanted = schemes ? ascend_config_type(__builtin_ctz(schemes)) : stated;
-    if (stated && !text_is(stated, wanted) && !text_is(stated, "w8a8_mix") &&
-        !text_is(stated, "w8a8s"))
+    if (stated &&
+        !matches_any(stated, (const char *[]){ wanted, "w8a8_mix", "w8a8_pdmix", "w8a8s", NULL }))
         problem(view->findings,
                 "MindIE takes the %s layers to be %s, and they are %s; set \"%s\" in config.json",
                 part, stated, wanted, key);
+}
+
+/* DeepSeek's prediction layer is taken to be float unless "mtp_quantize" is set. Every other layer
+ * of a dynamic model sends INT8 to its experts. */
+static void check_deepseek_layers(const struct folder_view *view, bool is_dynamic)
+{
+    bool has_key = json_member(view->config, "mtp_quantize");
+    const char *unannounced = NULL, *float_expert = NULL;
+    char prefix[64];
+
+    snprintf(prefix, sizeof prefix, "model.layers.%d.",
+             (int)json_integer(view->config, "num_hidden_layers", -1));
+    for (size_t i = 0; i < view->stored->tensors.count; i++) {
+        const struct stored_tensor *tensor = &view->stored->tensors.items[i];
+        bool is_taken_as_float = !has_key && starts_with(tensor->name, prefix);
+        if (!ends_with(tensor->name, ".weight"))
+            continue;
+        if (is_taken_as_float && tensor->dtype == DTYPE_I8)
+            unannounced = tensor->name;
+        if (!is_taken_as_float && tensor->dtype != DTYPE_I8 && experts_prefix(tensor->name))
+            float_expert = tensor->name;
+    }
+    if (unannounced)
+        problem(view->findings,
+                "%s is INT8, but MindIE takes the prediction layer to be float; set "
+                "\"mtp_quantize\" in config.json",
+                unannounced);
+    if (float_expert && is_dynamic)
+        doubt(view->findings,
+              "%s is float, which is unconfirmed in MindIE: it sends INT8 to a dynamic model's "
+              "experts. Quantize them, or --skip the whole prediction layer if they are in it",
+              float_expert);
 }
 
 static void check_mindie_schemes(const struct folder_view *view, const unsigned schemes[2])
@@ -109,6 +141,8 @@ static void check_mindie_schemes(const struct folder_view *view, const unsigned 
     }
     bool is_assumed = text_is(stated, "w8a8_dynamic") && mindie_assumes_static_attention(config);
     const char *of_attention = json_string(config, key);
+    if (text_is(key, "mla_quantize"))
+        check_deepseek_layers(view, text_is(stated, "w8a8_dynamic"));
     check_part(view, "MLP", "quantize", stated, schemes[0]);
     check_part(view, "attention", key,
                of_attention ? of_attention
