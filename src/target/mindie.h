@@ -16,5 +16,8 @@ bool mindie_assumes_static_attention(json_object *config);
  */
 bool mindie_refuses_attention(json_object *config, enum scheme scheme);
 
+/* A key of rope_scaling on which the ATB loader's common parser fails, or NULL. */
+const char *mindie_unknown_rope_key(json_object *config);
+
 /* Adds transformers 4's spellings of keys that transformers 5 has renamed. */
 void mindie_adapt_config(json_object *config, enum dtype dtype);

@@ -154,6 +154,7 @@ static void check_mindie_schemes(const struct folder_view *view, const unsigned 
 void check_mindie_config(const struct folder_view *view, const unsigned schemes[2])
 {
     const char *model_type = json_string(view->config, "model_type");
+    const char *rope_key = mindie_unknown_rope_key(view->config);
 
     if (!json_string(view->config, "torch_dtype"))
         problem(view->findings,
@@ -162,6 +163,11 @@ void check_mindie_config(const struct folder_view *view, const unsigned schemes[
         !json_member(view->config, "transformers_version"))
         doubt(view->findings, "config.json has no transformers_version, and MindIE fails on Qwen "
                               "without one; add that of the model's release");
+    if (rope_key)
+        doubt(view->findings,
+              "config.json has rope_scaling.%s, and for most families MindIE fails on a key that "
+              "it does not know there; remove it if the model can do without",
+              rope_key);
     if (view->dialect->format)
         check_mindie_schemes(view, schemes);
 }
