@@ -34,6 +34,7 @@ if not get_option('kernels_only')
       'matrix.c',
       'rope.c',
       'rounding.c',
+      'routing.c',
       'smoothing.c',
       # Neither changes a result: we read no errno and no exception flags. Loops then vectorise.
       c_args: ['-fno-math-errno', '-fno-trapping-math'],

@@ -57,7 +57,7 @@ struct run_cost calibration_cost_of(const struct model *model, const struct samp
     enum { SEARCH_PRODUCTS = 24 * 384 * KEPT_TOKENS }; /* for each channel, about */
     const struct architecture *sizes = &model->architecture;
     struct forward_size size = size_with_search(model, samples, 0);
-    size_t tallied = tally_values(sizes->hidden + widest_place(model));
+    size_t tallied = tally_values(sizes->hidden + sizes->q_rank + widest_place(model));
     double products = (double)model_active_parameters(model) * (double)samples->ids.count;
 
     for (size_t i = 0; i < model->places.count; i++)
@@ -70,7 +70,7 @@ struct run_cost calibration_cost_of(const struct model *model, const struct samp
                        8 * samples->ids.count + KIB * model->places.count,
         .worker_bytes =
             team_worker_bytes(size.scratch_values + search_scratch(0, 1) - search_scratch(0, 0)),
-        .state_bytes = samples->ids.count * sizes->hidden * sizeof(float),
+        .state_bytes = samples->ids.count * sizes->hidden * sizeof(float) + size.normed_bytes,
         .operations = 2 * products,
     };
 }
@@ -174,6 +174,7 @@ int calibration_run(const struct calibration *calibration, struct error *err)
     };
 
     calibrator.forward.observer = &calibrator.observer;
+    calibrator.forward.spill_folder = calibration->spill_folder;
     for (size_t i = 0; i < samples->all.count; i++)
         calibrator.is_leader[samples->all.items[i].first] = true;
     bool failed = statistics_create(&calibrator.writer, calibration->path, model,

@@ -12,9 +12,24 @@ enum { MOST_TENSORS_READ = 8192 };
 static uint64_t hash_architecture(const struct architecture *sizes)
 {
     const struct rope *rope = &sizes->rope;
-    double numbers[] = { (double)sizes->depth, (double)sizes->heads, (double)sizes->window,
-                         sizes->epsilon,       rope->theta,          rope->factor,
-                         rope->scaling };
+    double numbers[] = { (double)sizes->depth,
+                         (double)sizes->heads,
+                         (double)sizes->window,
+                         sizes->epsilon,
+                         rope->theta,
+                         rope->factor,
+                         rope->scaling,
+                         rope->amplitude,
+                         rope->slow_turns,
+                         rope->fast_turns,
+                         rope->scaling ? rope->original_length : 0,
+                         (double)rope->width,
+                         sizes->attention_scale,
+                         (double)sizes->first_windowed,
+                         (double)sizes->routing.picks,
+                         (double)sizes->routing.kept_groups,
+                         sizes->routing.scale,
+                         sizes->routing.normalizes };
 
     return XXH3_64bits_withSeed(numbers, sizeof numbers,
                                 XXH3_64bits(sizes->model_type, strlen(sizes->model_type)));

@@ -16,7 +16,7 @@ struct weight_sample {
 
 size_t search_scratch(size_t width, unsigned threads)
 {
-    return round_up((GOAL_COUNT + SAMPLED_ROWS) * width, 16) +
+    return round_up(GOAL_COUNT * width, 16) + round_up(SAMPLED_ROWS * width, 16) +
            smoothing_scratch(KEPT_TOKENS, SAMPLED_ROWS, width, threads);
 }
 
@@ -26,7 +26,9 @@ static void plan_sample(struct weight_sample *sample, const struct place *place,
 
     sample->count = MIN(place->consumer_count, (size_t)MAX_SAMPLED_CONSUMERS);
     for (size_t i = 0; i < sample->count; i++) {
-        sample->layers[i] = place->consumers[i * place->consumer_count / sample->count]->layer;
+        /* An odd step, so that the gates and ups of experts both have their turn. */
+        size_t step = place->consumer_count / sample->count;
+        sample->layers[i] = place->consumers[i * (step - (step % 2 == 0))]->layer;
         rows += MIN(sample->layers[i]->rows, SAMPLED_ROWS / sample->count);
         sample->ends[i] = rows;
     }
@@ -85,33 +87,48 @@ static void summarize(struct place_summary *summary, const struct smoothing_prob
     }
 }
 
+static int search_divisors(const struct place *place, struct smoothing_problem problem,
+                           const struct team *team, float *scratch,
+                           struct smoothing_result *results, struct error *err)
+{
+    struct weight_sample sample;
+
+    plan_sample(&sample, place, scratch);
+    if (team_run(team, sample.rows.rows, read_sampled_row, &sample, err))
+        return -1;
+    size_t run_width = place->map.period - place->map.skip;
+    problem.weights = sample.rows;
+    problem.consumer_ends = sample.ends;
+    problem.consumer_count = sample.count;
+    problem.run_width = run_width;
+    problem.tied_runs = place->map.stride / run_width;
+    problem.threads = team->size;
+    problem.scratch = scratch + round_up(SAMPLED_ROWS * place->width, 16);
+    smoothing_search(&problem, results);
+    return 0;
+}
+
 int search_place(struct tally *tally, const struct team *team, float *scratch,
                  struct place_summary *summary, struct matrix *divisors, struct error *err)
 {
     const struct place *place = tally->place;
-    struct weight_sample sample;
+    size_t values = GOAL_COUNT * place->width;
     struct smoothing_result results[GOAL_COUNT];
+    struct smoothing_problem problem = { 0 };
 
     *divisors = matrix_of(scratch, GOAL_COUNT, place->width);
-    plan_sample(&sample, place, row_of(*divisors, GOAL_COUNT));
-    if (team_run(team, sample.rows.rows, read_sampled_row, &sample, err))
-        return -1;
-
-    size_t run_width = place->map.period - place->map.skip;
-    struct smoothing_problem problem = {
-        .weights = sample.rows,
-        .consumer_ends = sample.ends,
-        .consumer_count = sample.count,
-        .run_width = run_width,
-        .tied_runs = place->map.stride / run_width,
-        .threads = team->size,
-        .scratch = scratch + round_up((GOAL_COUNT + SAMPLED_ROWS) * place->width, 16),
-    };
-    tally_conclude(tally, &problem);
+    for (size_t i = 0; i < values; i++)
+        scratch[i] = 1;
     for (enum goal goal = 0; goal < GOAL_COUNT; goal++)
         results[goal] = (struct smoothing_result){ .divisors = row_of(*divisors, goal) };
-    smoothing_search(&problem, results);
-    if (place->norm && snap_to_norm(place->norm->weight, &team->workers[0], *divisors, err))
+    if (place->is_routed)
+        results[GOAL_STATIC].divisors = NULL; /* no server has static experts */
+    tally_conclude(tally, &problem);
+
+    bool is_starved = place->is_routed && tally->leaders + tally->others < LEAST_EXPERT_TOKENS;
+    if ((!is_starved &&
+         search_divisors(place, problem, team, scratch + round_up(values, 16), results, err)) ||
+        (place->norm && snap_to_norm(place->norm->weight, &team->workers[0], *divisors, err)))
         return -1;
     summarize(summary, &problem, results);
     summary->tokens = (float)(tally->leaders + tally->others);

@@ -234,3 +234,39 @@ void statistics_close(struct statistics *statistics)
         checkpoint_close(statistics->file);
     free(statistics);
 }
+
+static int by_value(const void *left, const void *right)
+{
+    float a = *(const float *)left, b = *(const float *)right;
+    return (a > b) - (a < b);
+}
+
+void statistics_report_experts(const struct statistics *statistics, struct reporter *reporter)
+{
+    const struct model *model = statistics->model;
+    float *tokens = allocate(model->places.count, sizeof *tokens);
+    struct name_list starved = { 0 };
+    size_t count = 0;
+    char text[256];
+
+    for (size_t i = 0; i < model->places.count; i++) {
+        const char *name = model->places.items[i]->name;
+        if (!model->places.items[i]->is_routed)
+            continue;
+        tokens[count++] = statistics->summaries[i].tokens;
+        snprintf(text, sizeof text, "%.*s (%.0f)", (int)(last_part(name, '.') - 1 - name), name,
+                 tokens[count - 1]);
+        if (tokens[count - 1] < LEAST_EXPERT_TOKENS)
+            name_list_add(&starved, text);
+    }
+    qsort(tokens, count, sizeof *tokens, by_value);
+    if (count)
+        report_note(reporter, "tokens per expert: least %.0f, median %.0f, most %.0f", tokens[0],
+                    tokens[count / 2], tokens[count - 1]);
+    if (starved.count)
+        report_note(reporter,
+                    "%zu of %zu experts saw under %d tokens, so their down_proj is rounded without "
+                    "smoothing: %s",
+                    starved.count, count, LEAST_EXPERT_TOKENS, starved.text);
+    free(tokens);
+}

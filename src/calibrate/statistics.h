@@ -2,10 +2,15 @@
  * docs/formats.md has the layout. */
 #pragma once
 
+#include "base/report.h"
 #include "quant/smoothing.h"
 #include "src/model/model.h"
 
 #define STATISTICS_VERSION "1"
+
+/* An expert that saw fewer tokens keeps divisors of 1: its down_proj is only rounded. Its inputs
+ * are scaled at run time, so it needs no range. */
+enum { LEAST_EXPERT_TOKENS = 64 };
 
 /* A place's input under one goal's divisors, or under none. */
 struct outcome {
@@ -65,3 +70,6 @@ void statistics_close(struct statistics *statistics);
 
 /* Whether a file is statistics, of any model. */
 bool is_statistics_file(const char *path);
+
+/* Says how many tokens the routed experts saw, if there are any. */
+void statistics_report_experts(const struct statistics *statistics, struct reporter *reporter);

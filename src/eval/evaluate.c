@@ -33,7 +33,9 @@ static struct forward_size size_for_all(const struct evaluation *evaluation)
         struct forward_size size = forward_size_of(evaluation->models[i], evaluation->samples);
         most = (struct forward_size){ MAX(most.pool_values, size.pool_values),
                                       MAX(most.scratch_values, size.scratch_values),
-                                      MAX(most.turn_values, size.turn_values) };
+                                      MAX(most.turn_values, size.turn_values),
+                                      MAX(most.routing_bytes, size.routing_bytes),
+                                      MAX(most.normed_bytes, size.normed_bytes) };
     }
     return most;
 }
@@ -47,7 +49,8 @@ struct run_cost evaluation_cost_of(const struct evaluation *evaluation)
                       PROBE_COUNT * samples->all.items[0].length * first->hidden;
     struct run_cost cost = { .fixed_bytes = forward_fixed_bytes(size) + values * sizeof(float) +
                                             8 * samples->ids.count,
-                             .worker_bytes = team_worker_bytes(size.scratch_values) };
+                             .worker_bytes = team_worker_bytes(size.scratch_values),
+                             .state_bytes = size.normed_bytes };
 
     for (size_t i = 0; i < evaluation->count; i++)
         cost.state_bytes +=
@@ -231,6 +234,7 @@ int evaluation_run(const struct evaluation *evaluation, struct score *scores, st
         .progress = { "running", "blocks", 0, 0 },
     };
 
+    evaluator.forward.spill_folder = evaluation->spill_folder;
     for (size_t i = 0; i < samples->all.count; i++)
         evaluator.is_last[samples->all.items[i].first + samples->all.items[i].length - 1] = true;
     int status = run(&evaluator, err);

@@ -28,7 +28,8 @@ static int check_path(struct job *job, struct error *err)
     return check_outside_source(path, job->source, err);
 }
 
-static bool is_finished(const struct job *job)
+/* Whether the file holds this job's result. If so, says what the user should know of it. */
+static bool review_result(const struct job *job)
 {
     const struct provenance *wanted = &job->step.calibration.provenance;
     struct error ignored = { 0 };
@@ -36,6 +37,8 @@ static bool is_finished(const struct job *job)
         statistics_open(job->request->statistics_path, job->model, wanted->model_hash, &ignored);
     bool is_same = found && found->text_hash == wanted->text_hash;
 
+    if (is_same)
+        statistics_report_experts(found, job->resources->reporter);
     statistics_close(found);
     return is_same;
 }
@@ -51,7 +54,7 @@ static int run(struct job *job, struct calibrate_result *result, struct error *e
     if (!job->model || check_path(job, err) || model_fingerprint(job->model, &hash, err) ||
         calibration_step_prepare(&job->step, job->model, hash, &request->text, job->resources, err))
         return -1;
-    result->was_finished = is_finished(job);
+    result->was_finished = review_result(job);
     if (result->was_finished)
         return 0;
     if (request->is_dry_run) {
@@ -59,9 +62,12 @@ static int run(struct job *job, struct calibrate_result *result, struct error *e
         return 0;
     }
     if (check_space(folder, job->step.report.disk_bytes, free_bytes_at(folder), err) ||
-        make_folders(folder, err))
+        make_folders(folder, err) ||
+        calibration_step_run(&job->step, request->statistics_path, err))
         return -1;
-    return calibration_step_run(&job->step, request->statistics_path, err);
+    return review_result(job)
+               ? 0
+               : fail(err, "%s: does not read back; check the disk", request->statistics_path);
 }
 
 int calibrate_model(const struct calibrate_request *request, const struct resources *resources,

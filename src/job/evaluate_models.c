@@ -21,6 +21,11 @@ static int open_model(struct job *job, size_t index, struct error *err)
 
     if (!model || model_simulate(model, err))
         return -1;
+    if (json_member(checkpoint->dialect.rules, "kv_cache_scheme") ||
+        json_member(checkpoint->dialect.rules, "kv_cache_type"))
+        report_warning(job->resources->reporter,
+                       "%s: its KV cache is quantized too, which is not simulated",
+                       checkpoint->path);
     uint64_t own = model->architecture.vocabulary, first = job->models[0]->architecture.vocabulary;
     if (own != first)
         return refuse(err,

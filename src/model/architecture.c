@@ -2,149 +2,157 @@
 
 #include <math.h>
 
-#include "base/report.h"
+#include "src/model/settings.h"
 
-enum { MAX_WIDTH = 1 << 19, MAX_VOCABULARY = 1 << 24, MAX_DEPTH = 4096 };
+#define KEYS(...) ((const char *const[]){ __VA_ARGS__, NULL })
 
-enum windowing { WINDOW_NEVER, WINDOW_IF_SET, WINDOW_IF_SWITCHED_ON };
+enum { MAX_WIDTH = 1 << 19, MAX_VOCABULARY = 1 << 24, MAX_DEPTH = 4096, MAX_EXPERTS = 65536 };
 
-/* A family selects among shared parts. Biases need no entry: a layer has one if the files do. */
+enum windowing { WINDOW_NEVER, WINDOW_IF_SET, WINDOW_IF_SWITCHED_ON, WINDOW_ALL_IF_SWITCHED_ON };
+
+/* The routers, as far as their configs do not say. */
+static const struct routing qwen_router = { .least_sum = 1e-20f };
+static const struct routing deepseek_v2_router = { .group_score = GROUPS_BY_BEST };
+static const struct routing deepseek_v3_router = {
+    .is_sigmoid = true, .group_score = GROUPS_BY_BEST_TWO, .normalizes = true, .least_sum = 1e-20f
+};
+static const struct routing ernie_router = { .normalizes = true, .least_sum = 1e-12f };
+
+/* A family selects among shared parts. A linear has a bias if the files have one. */
 static const struct family {
     const char *model_type;
-    bool has_head_norms;
+    const struct routing *router; /* NULL for a dense model */
+    uint64_t head_width;          /* if the config has none; 0 for hidden / heads */
+    double rotary_share, theta;   /* likewise; 0 for all of a head, and for 10000 */
     enum windowing windowing;
-    uint64_t head_width; /* if the config has none; 0 for hidden / heads */
+    bool has_head_norms, is_latent, is_interleaved, has_router_bias;
 } families[] = {
     { "llama", .windowing = WINDOW_NEVER },
     { "mistral", .windowing = WINDOW_IF_SET },
     { "qwen2", .windowing = WINDOW_IF_SWITCHED_ON },
     { "qwen3", .has_head_norms = true, .windowing = WINDOW_IF_SWITCHED_ON, .head_width = 128 },
+    { "qwen3_moe", &qwen_router, .has_head_norms = true, .windowing = WINDOW_ALL_IF_SWITCHED_ON },
+    { "deepseek_v2", &deepseek_v2_router, .is_latent = true, .is_interleaved = true },
+    { "deepseek_v3", &deepseek_v3_router, .is_latent = true, .is_interleaved = true,
+      .has_router_bias = true },
+    { "kimi_k2", &deepseek_v3_router, .is_latent = true, .is_interleaved = true,
+      .has_router_bias = true },
+    { "ernie4_5_moe", &ernie_router, .is_interleaved = true, .has_router_bias = true,
+      .theta = 500000 },
+    { "glm4_moe", &deepseek_v3_router, .has_router_bias = true, .rotary_share = 0.5 },
 };
-
-/* Reading goes on after a bad value, so that one message lists them all. */
-struct settings {
-    json_object *config;
-    const char *folder;
-    struct error *err;
-};
-
-/* `otherwise` is 0 for a key that must be there. */
-static uint64_t read_size(const struct settings *settings, const char *key, uint64_t otherwise,
-                          int64_t most)
-{
-    int64_t value = json_member(settings->config, key) ? json_integer(settings->config, key, 0)
-                                                       : (int64_t)otherwise;
-
-    if (value >= 1 && value <= most)
-        return value;
-    error_add(settings->err, BLAME_INPUT,
-              "%s/" CONFIG_NAME ": %s must be a whole number from 1 to %d; correct it",
-              settings->folder, key, (int)most);
-    return 1;
-}
-
-/* A number in quotes would otherwise be taken for an absent one. */
-static double read_number(const struct settings *settings, json_object *object, const char *key,
-                          double otherwise, double above)
-{
-    double value = json_member(object, key) ? json_number(object, key, NAN) : otherwise;
-
-    if (isfinite(value) && value > above)
-        return value;
-    error_add(settings->err, BLAME_INPUT,
-              "%s/" CONFIG_NAME ": %s must be a number above %g; correct it", settings->folder, key,
-              above);
-    return otherwise;
-}
-
-static void not_implemented(const struct settings *settings, const char *key, const char *value)
-{
-    error_add(settings->err, BLAME_INPUT,
-              "%s/" CONFIG_NAME ": running a model whose %s is %s is not implemented",
-              settings->folder, key, value);
-}
-
-static double yarn_amplitude(double factor, double strength)
-{
-    return factor > 1 ? 1 + 0.1 * strength * log(factor) : 1;
-}
-
-static void read_yarn(struct rope *rope, json_object *scaling)
-{
-    double own = json_number(scaling, "mscale", 0), all = json_number(scaling, "mscale_all_dim", 0);
-    double amplitude = own && all
-                           ? yarn_amplitude(rope->factor, own) / yarn_amplitude(rope->factor, all)
-                           : yarn_amplitude(rope->factor, 1);
-
-    rope->scaling = ROPE_YARN;
-    rope->fast_turns = json_number(scaling, "beta_fast", 32);
-    rope->slow_turns = json_number(scaling, "beta_slow", 1);
-    rope->rounds_ramp = json_flag(scaling, "truncate", true);
-    rope->amplitude = json_number(scaling, "attention_factor", amplitude);
-}
-
-/* transformers 5 keeps all of these under rope_parameters. */
-static void read_rope(struct rope *rope, const struct settings *settings)
-{
-    json_object *config = settings->config, *scaling = json_member(config, "rope_scaling");
-
-    scaling = scaling ? scaling : json_member(config, "rope_parameters");
-    const char *type =
-        json_string(scaling, json_member(scaling, "rope_type") ? "rope_type" : "type");
-    rope->theta = read_number(settings, json_member(scaling, "rope_theta") ? scaling : config,
-                              "rope_theta", 10000, 1);
-    rope->factor = read_number(settings, scaling, "factor", 1, 0);
-    rope->original_length =
-        read_number(settings, scaling, "original_max_position_embeddings",
-                    read_number(settings, config, "max_position_embeddings", 2048, 0), 0);
-    rope->amplitude = 1;
-
-    if (text_is(type, "yarn")) {
-        read_yarn(rope, scaling);
-    } else if (text_is(type, "llama3")) {
-        rope->scaling = ROPE_LLAMA3;
-        rope->slow_turns = json_number(scaling, "low_freq_factor", 1);
-        rope->fast_turns = json_number(scaling, "high_freq_factor", 4);
-    } else if (text_is(type, "linear")) {
-        rope->scaling = ROPE_LINEAR;
-    } else if (type && !text_is(type, "default") && !text_is(type, "dynamic")) {
-        not_implemented(settings, "RoPE type", type); /* dynamic is plain within the context */
-    }
-    if (rope->width % 2 && !has_error(settings->err))
-        not_implemented(settings, "head_dim", "odd");
-}
 
 static void read_window(struct architecture *architecture, const struct family *family,
                         json_object *config)
 {
-    bool is_switched = family->windowing == WINDOW_IF_SWITCHED_ON;
+    bool is_switched = family->windowing >= WINDOW_IF_SWITCHED_ON;
     int64_t unset = json_object_object_get_ex(config, "sliding_window", NULL) ? 0 : 4096;
 
     if (family->windowing == WINDOW_NEVER ||
         (is_switched && !json_flag(config, "use_sliding_window", false)))
         return;
     architecture->window = MAX(json_integer(config, "sliding_window", unset), 0);
-    if (is_switched) {
+    if (family->windowing == WINDOW_IF_SWITCHED_ON) {
         architecture->first_windowed = json_integer(config, "max_window_layers", 28);
         architecture->layer_types = json_member(config, "layer_types");
     }
+}
+
+/* A head is [plain channels, rotary ones], and there are as many key heads as query heads. */
+static void read_latent_heads(struct architecture *out, const struct settings *settings)
+{
+    out->kv_heads = out->heads;
+    out->kv_rank = read_size(settings, "kv_lora_rank", 0, MAX_WIDTH);
+    if (json_member(settings->config, "q_lora_rank"))
+        out->q_rank = read_size(settings, "q_lora_rank", 0, MAX_WIDTH);
+    out->rope.width = read_size(settings, "qk_rope_head_dim", 0, MAX_WIDTH);
+    out->head_width = read_size(settings, "qk_nope_head_dim", 0, MAX_WIDTH) + out->rope.width;
+    out->value_width = read_size(settings, "v_head_dim", 0, MAX_WIDTH);
+}
+
+static void read_plain_heads(struct architecture *out, const struct family *family,
+                             const struct settings *settings)
+{
+    json_object *config = settings->config, *rope = json_member(config, "rope_parameters");
+    uint64_t usual_width =
+        family->head_width ? family->head_width : MAX(out->hidden / out->heads, 1);
+
+    out->kv_heads = read_size(settings, "num_key_value_heads", out->heads, (int64_t)out->heads);
+    out->value_width = out->rope.width = out->head_width =
+        read_size(settings, "head_dim", usual_width, MAX_WIDTH);
+    if (family->rotary_share) {
+        double share =
+            read_real(settings, json_member(rope, "partial_rotary_factor") ? rope : config,
+                      "partial_rotary_factor", family->rotary_share, 0);
+        out->rope.width = (size_t)((double)out->head_width * fmin(share, 1));
+    }
+    out->has_head_norms =
+        family->has_head_norms || (family->rotary_share && json_flag(config, "use_qk_norm", false));
+    if (out->heads % out->kv_heads)
+        not_implemented(settings, "num_key_value_heads", "no divisor of the heads");
 }
 
 static void read_attention(struct architecture *out, const struct family *family,
                            const struct settings *settings)
 {
     out->heads = read_size(settings, "num_attention_heads", 0, MAX_WIDTH);
-    out->kv_heads = read_size(settings, "num_key_value_heads", out->heads, (int64_t)out->heads);
-    out->head_width = read_size(
-        settings, "head_dim",
-        family->head_width ? family->head_width : MAX(out->hidden / out->heads, 1), MAX_WIDTH);
-    out->value_width = out->rope.width = out->head_width;
-    out->attention_scale = 1 / sqrt((double)out->head_width);
-    out->has_head_norms = family->has_head_norms;
-    if (out->heads % out->kv_heads)
-        not_implemented(settings, "num_key_value_heads", "no divisor of the heads");
-    read_rope(&out->rope, settings);
+    if (family->is_latent)
+        read_latent_heads(out, settings);
+    else
+        read_plain_heads(out, family, settings);
+    out->rope.is_interleaved =
+        family->is_interleaved && json_flag(settings->config, "rope_interleave", true);
+
+    double boost = read_rope(&out->rope, settings, family->theta ? family->theta : 10000);
+    out->attention_scale = (family->is_latent ? boost * boost : 1) / sqrt((double)out->head_width);
     read_window(out, family, settings->config);
+}
+
+static void read_routing(struct routing *out, const struct family *family,
+                         const struct settings *settings)
+{
+    json_object *config = settings->config;
+    const char *count = first_key(
+        settings, KEYS("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"));
+
+    *out = *family->router;
+    out->experts = read_size(settings, count, 0, MAX_EXPERTS);
+    out->picks = read_size(settings, first_key(settings, KEYS("num_experts_per_tok", "moe_k")), 0,
+                           (int64_t)out->experts);
+    out->scale = (float)read_real(settings, config, "routed_scaling_factor", 1, 0);
+    out->least_sum = (float)json_number(config, "moe_norm_min", out->least_sum);
+    /* transformers ignores the flag in DeepSeek V2, and ERNIE has none. */
+    if (family->router == &qwen_router || family->router == &deepseek_v3_router)
+        out->normalizes = json_flag(config, "norm_topk_prob", out->normalizes);
+    if (out->group_score == GROUPS_BY_BEST &&
+        !text_is(json_string(config, "topk_method"), "group_limited_greedy"))
+        out->group_score = GROUPS_NONE;
+    if (out->group_score == GROUPS_NONE)
+        return;
+    out->groups = read_size(settings, "n_group", 1, (int64_t)out->experts);
+    out->kept_groups = read_size(settings, "topk_group", 1, (int64_t)out->groups);
+    if (out->experts % out->groups || out->experts / out->groups * out->kept_groups < out->picks)
+        not_implemented(settings, "n_group", "at odds with its experts");
+}
+
+static void read_experts(struct architecture *out, const struct family *family,
+                         const struct settings *settings)
+{
+    json_object *config = settings->config;
+    int64_t shared = json_integer(
+        config, first_key(settings, KEYS("n_shared_experts", "moe_num_shared_experts")), 0);
+
+    read_routing(&out->routing, family, settings);
+    out->has_router_bias = family->has_router_bias;
+    out->expert_width = read_size(settings, "moe_intermediate_size", 0, MAX_WIDTH);
+    out->shared_width = out->expert_width * MIN(MAX(shared, 0), MAX_EXPERTS);
+    out->first_sparse = json_integer(
+        config, first_key(settings, KEYS("first_k_dense_replace", "moe_layer_start_index")), 0);
+    out->last_sparse = json_integer(config, "moe_layer_end_index", -1); /* -1 wraps to no end */
+    out->sparse_step =
+        read_size(settings, first_key(settings, KEYS("decoder_sparse_step", "moe_layer_interval")),
+                  1, MAX_DEPTH);
+    out->dense_layers = json_member(config, "mlp_only_layers");
 }
 
 static const struct family *find_family(const struct checkpoint *checkpoint, struct error *err)
@@ -179,7 +187,7 @@ int architecture_read(struct architecture *architecture, const struct checkpoint
         return -1;
     *architecture = (struct architecture){
         .model_type = family->model_type,
-        .epsilon = read_number(&settings, checkpoint->config, "rms_norm_eps", 1e-6, 0),
+        .epsilon = read_real(&settings, checkpoint->config, "rms_norm_eps", 1e-6, 0),
         .is_tied = config_ties_embeddings(checkpoint->config),
     };
     architecture->vocabulary = read_size(&settings, "vocab_size", 0, MAX_VOCABULARY);
@@ -187,6 +195,8 @@ int architecture_read(struct architecture *architecture, const struct checkpoint
     architecture->intermediate = read_size(&settings, "intermediate_size", 0, MAX_WIDTH);
     architecture->depth = read_size(&settings, "num_hidden_layers", 0, MAX_DEPTH);
     read_attention(architecture, family, &settings);
+    if (family->router)
+        read_experts(architecture, family, &settings);
     if (activation && !text_is(activation, "silu") && !text_is(activation, "swish"))
         not_implemented(&settings, "hidden_act", activation);
     return has_error(err) ? -1 : 0;
@@ -200,4 +210,14 @@ uint64_t attention_window(const struct architecture *architecture, size_t layer)
             ? text_is(json_text(json_object_array_get_idx(types, layer)), "sliding_attention")
             : layer >= architecture->first_windowed;
     return slides ? architecture->window : 0;
+}
+
+bool is_sparse_layer(const struct architecture *architecture, size_t layer)
+{
+    for (size_t i = 0; i < json_length(architecture->dense_layers); i++)
+        if (json_object_get_int64(json_object_array_get_idx(architecture->dense_layers, i)) ==
+            (int64_t)layer)
+            return false;
+    return architecture->routing.experts && layer >= architecture->first_sparse &&
+           layer <= architecture->last_sparse && (layer + 1) % architecture->sparse_step == 0;
 }

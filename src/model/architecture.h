@@ -3,6 +3,7 @@
 
 #include "formats/checkpoint.h"
 #include "quant/rope.h"
+#include "quant/routing.h"
 
 struct architecture {
     const char *model_type;
@@ -15,6 +16,16 @@ struct architecture {
     bool is_tied;
     uint64_t window, first_windowed; /* a sliding window, or 0; and the layer that it starts at */
     json_object *layer_types;        /* overrides first_windowed; the config's */
+
+    /* Latent attention (MLA), if kv_rank is not 0. Queries have a latent if q_rank is not. */
+    uint64_t q_rank, kv_rank;
+
+    /* A mixture of experts, if routing.experts is not 0. */
+    struct routing routing;
+    bool has_router_bias;
+    uint64_t expert_width, shared_width; /* the shared experts are one MLP */
+    uint64_t first_sparse, last_sparse, sparse_step;
+    json_object *dense_layers; /* exceptions to those; the config's */
 };
 
 /* Refuses, by name, a family or a setting that the forward pass does not implement. */
@@ -23,3 +34,5 @@ int architecture_read(struct architecture *architecture, const struct checkpoint
 
 /* How many tokens back, itself included, a token of this layer attends; 0 for all. */
 uint64_t attention_window(const struct architecture *architecture, size_t layer);
+
+bool is_sparse_layer(const struct architecture *architecture, size_t layer);

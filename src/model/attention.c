@@ -13,7 +13,11 @@ struct heads {
 
 size_t attention_pool_width(const struct architecture *sizes)
 {
-    return (sizes->heads + sizes->kv_heads) * (sizes->head_width + sizes->value_width);
+    size_t heads = (sizes->heads + sizes->kv_heads) * (sizes->head_width + sizes->value_width);
+    size_t latents = sizes->q_rank + sizes->kv_rank + sizes->rope.width +
+                     sizes->heads * (sizes->head_width + sizes->value_width);
+
+    return heads + (sizes->kv_rank ? latents : 0);
 }
 
 /* Turns each run of `stride` channels, from its channel `offset` on. */
@@ -97,6 +101,60 @@ static int project_heads(struct forward *forward, const struct attention *attent
     return 0;
 }
 
+/* `expanded` has, for each head, the plain channels of its key and then its value. All heads share
+ * the rotary channels of their keys. */
+static void split_expanded(const struct forward *forward, const struct heads *heads,
+                           struct matrix expanded, struct matrix rotary)
+{
+    const struct architecture *sizes = heads->architecture;
+    size_t plain = sizes->head_width - rotary.cols, value = sizes->value_width;
+
+#pragma omp parallel for num_threads(forward->team.size)
+    for (size_t token = 0; token < expanded.rows; token++)
+        for (size_t head = 0; head < sizes->heads; head++) {
+            const float *from = row_of(expanded, token) + head * (plain + value);
+            float *key = row_of(heads->k, token) + head * sizes->head_width;
+            memcpy(key, from, plain * sizeof *from);
+            memcpy(key + plain, row_of(rotary, token), rotary.cols * sizeof *from);
+            memcpy(row_of(heads->v, token) + head * value, from + plain, value * sizeof *from);
+        }
+}
+
+static int project_latents(struct forward *forward, const struct attention *attention,
+                           const struct heads *heads, struct matrix x, struct matrix spare,
+                           struct error *err)
+{
+    const double epsilon = 1e-6; /* fixed for these two norms, whatever the config says */
+    const struct architecture *sizes = heads->architecture;
+    const struct team *team = &forward->team;
+    struct matrix q = sizes->q_rank ? forward_take(forward, x.rows, sizes->q_rank) : heads->q;
+    struct matrix kv = forward_take(forward, x.rows, sizes->kv_rank + sizes->rope.width);
+    struct matrix latent = cols_of(kv, 0, sizes->kv_rank),
+                  rotary = cols_of(kv, sizes->kv_rank, sizes->rope.width);
+    struct matrix expanded = forward_take(forward, x.rows, attention->kv_b.layer->rows);
+    struct projection first[] = { { sizes->q_rank ? &attention->q_a : &attention->q, q },
+                                  { &attention->kv_a, kv } };
+
+    if (project(team, x, spare, first, COUNT_OF(first), err) ||
+        apply_norm(team, &attention->k_norm, epsilon, latent, latent, err) ||
+        project(team, latent, latent, &(struct projection){ &attention->kv_b, expanded }, 1, err))
+        return -1;
+    if (sizes->q_rank) {
+        if (apply_norm(team, &attention->q_norm, epsilon, q, q, err))
+            return -1;
+        forward_see(forward, attention->q_latent, q, forward->tokens + heads->batch->first);
+        if (project(team, q, q, &(struct projection){ &attention->q, heads->q }, 1, err))
+            return -1;
+    }
+    forward_see_output(forward, heads->q);
+    forward_see_output(forward, expanded);
+    rotate(forward, &sizes->rope, heads->batch, heads->q, sizes->head_width,
+           sizes->head_width - rotary.cols);
+    rotate(forward, &sizes->rope, heads->batch, rotary, rotary.cols, 0);
+    split_expanded(forward, heads, expanded, rotary);
+    return 0;
+}
+
 int run_attention(struct forward *forward, const struct model *model, const struct block *block,
                   const struct batch *batch, struct matrix x, struct matrix out, struct error *err)
 {
@@ -108,7 +166,8 @@ int run_attention(struct forward *forward, const struct model *model, const stru
     heads.k = forward_take(forward, x.rows, sizes->kv_heads * sizes->head_width);
     heads.v = forward_take(forward, x.rows, sizes->kv_heads * sizes->value_width);
     heads.mixed = forward_take(forward, x.rows, sizes->heads * sizes->value_width);
-    if (project_heads(forward, attention, &heads, x, out, err) ||
+    if ((sizes->kv_rank ? project_latents : project_heads)(forward, attention, &heads, x, out,
+                                                           err) ||
         team_run(&forward->team, batch->sample_count * sizes->heads, attend, &heads, err))
         return -1;
     forward_see(forward, attention->mixed, heads.mixed, forward->tokens + batch->first);

@@ -33,16 +33,23 @@ struct forward_size forward_size_of(const struct model *model, const struct samp
     const struct architecture *sizes = &model->architecture;
     size_t longest = longest_of(samples);
     size_t tokens = MAX(longest, MIN(samples->ids.count, (size_t)BATCH_TOKENS));
-    size_t width = 3 * sizes->hidden + MAX(attention_pool_width(sizes), 2 * sizes->intermediate);
+    size_t inner = MAX(sizes->intermediate, MAX(sizes->expert_width, sizes->shared_width));
+    size_t width =
+        3 * sizes->hidden + MAX(attention_pool_width(sizes), 2 * inner + sizes->routing.experts);
 
-    return (struct forward_size){ tokens * width + (size_t)POOL_ALIGNMENT * MAX_POOL_MATRICES,
-                                  MAX((size_t)LINEAR_SCRATCH, QUERY_TILE * longest),
-                                  longest * sizes->rope.width };
+    return (struct forward_size){
+        .pool_values = tokens * width + (size_t)POOL_ALIGNMENT * MAX_POOL_MATRICES,
+        .scratch_values = MAX((size_t)LINEAR_SCRATCH, QUERY_TILE * longest),
+        .turn_values = longest * sizes->rope.width,
+        .routing_bytes = samples->ids.count * experts_bytes_per_token(sizes),
+        .normed_bytes =
+            sizes->routing.experts ? samples->ids.count * sizes->hidden * sizeof(float) : 0,
+    };
 }
 
 uint64_t forward_fixed_bytes(struct forward_size size)
 {
-    return (size.pool_values + size.turn_values) * sizeof(float);
+    return (size.pool_values + size.turn_values) * sizeof(float) + size.routing_bytes;
 }
 
 struct forward forward_make(struct forward_size size, const struct sample_set *samples,
@@ -68,6 +75,7 @@ struct forward forward_make(struct forward_size size, const struct sample_set *s
                                (struct batch){ .samples = sample, .first = sample->first });
         batch->sample_count++;
         batch->tokens += sample->length;
+        forward.batch_tokens = MAX(forward.batch_tokens, batch->tokens);
     }
     return forward;
 }
@@ -105,7 +113,8 @@ void forward_see_output(struct forward *forward, struct matrix values)
 
 int forward_finish(struct forward *forward, const struct place *place, struct error *err)
 {
-    return forward->observer ? forward->observer->finish(forward->observer, place, err) : 0;
+    return forward->observer && place ? forward->observer->finish(forward->observer, place, err)
+                                      : 0;
 }
 
 static int embed_token(void *context, struct worker *worker, size_t token)
@@ -130,6 +139,16 @@ int forward_embed(struct forward *forward, const struct model *model, struct sta
     return 0;
 }
 
+static int run_kind(struct forward *forward, const struct model *model, const struct block *block,
+                    const struct batch *batch, struct matrix x, struct matrix out,
+                    struct error *err)
+{
+    if (block->kind == BLOCK_MLP)
+        return run_mlp(forward, &block->mlp, forward->tokens + batch->first, x, out, err);
+    return (block->kind == BLOCK_ATTENTION ? run_attention : run_router)(forward, model, block,
+                                                                         batch, x, out, err);
+}
+
 static int run_batch(struct forward *forward, const struct model *model, const struct block *block,
                      const struct batch *batch, struct states *states, struct error *err)
 {
@@ -143,8 +162,7 @@ static int run_batch(struct forward *forward, const struct model *model, const s
         apply_norm(&forward->team, &block->norm, model->architecture.epsilon, hidden, x, err))
         return -1;
     forward_see(forward, block->input, x, tokens);
-    if (block->kind == BLOCK_ATTENTION ? run_attention(forward, model, block, batch, x, out, err)
-                                       : run_mlp(forward, &block->mlp, tokens, x, out, err))
+    if (run_kind(forward, model, block, batch, x, out, err))
         return -1;
 #pragma omp parallel for num_threads(forward->team.size)
     for (size_t token = 0; token < hidden.rows; token++)
@@ -154,20 +172,42 @@ static int run_batch(struct forward *forward, const struct model *model, const s
     return states_store(states, batch->first, hidden, err);
 }
 
+static int run_batches(struct forward *forward, const struct model *model,
+                       const struct block *block, const struct batch *batches, size_t count,
+                       struct states *states, struct error *err)
+{
+    const struct place *places[] = { block->input, block->attention.q_latent,
+                                     block->attention.mixed, block->mlp.inner };
+
+    for (size_t i = 0; i < count; i++)
+        if (run_batch(forward, model, block, &batches[i], states, err))
+            return -1;
+    for (size_t i = 0; i < COUNT_OF(places); i++)
+        if (forward_finish(forward, places[i], err))
+            return -1;
+    return 0;
+}
+
 int forward_block(struct forward *forward, const struct model *model, const struct block *block,
                   const struct batch *batches, size_t count, struct states *states,
                   struct error *err)
 {
+    size_t tokens = batches[count - 1].first + batches[count - 1].tokens;
+
     if (forward->turns_model != model)
         rope_fill_table(&model->architecture.rope, forward->turns, forward->longest_sample);
     forward->turns_model = model;
-    for (size_t i = 0; i < count; i++)
-        if (run_batch(forward, model, block, &batches[i], states, err))
-            return -1;
-    if (forward_finish(forward, block->input, err))
-        return -1;
-    return forward_finish(
-        forward, block->kind == BLOCK_ATTENTION ? block->attention.mixed : block->mlp.inner, err);
+    if (block->kind != BLOCK_EXPERTS)
+        return run_batches(forward, model, block, batches, count, states, err);
+
+    forward->picks = allocate(tokens * model->architecture.routing.picks, sizeof *forward->picks);
+    bool failed =
+        states_open(&forward->normed, tokens, states->width, forward->spill_folder, err) ||
+        run_batches(forward, model, block, batches, count, states, err) ||
+        run_experts(forward, model, block, tokens, states, err);
+    states_close(&forward->normed);
+    free(forward->picks);
+    return failed ? -1 : 0;
 }
 
 int forward_logits(struct forward *forward, const struct model *model, const struct states *states,

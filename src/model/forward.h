@@ -27,15 +27,20 @@ struct forward {
     struct team team;
     const struct sample_set *samples;
     ARRAY(struct batch) batches;
-    size_t longest_sample;
-    uint32_t *tokens;          /* 0, 1, 2... */
-    struct observer *observer; /* or NULL */
+    size_t longest_sample, batch_tokens; /* the most in any */
+    uint32_t *tokens;                    /* 0, 1, 2... */
+    struct observer *observer;           /* or NULL */
 
     /* A batch's activations are taken from here, and dropped together. */
     float *pool;
     size_t pool_size, pool_used;
     float *turns; /* the RoPE table of the model being run */
     const struct model *turns_model;
+
+    /* While a mixture of experts runs: each token's input to it, and its experts. */
+    struct states normed;
+    struct pick *picks;
+    const char *spill_folder; /* or NULL */
 };
 
 /* What a job that runs models takes. */
@@ -48,6 +53,7 @@ struct run_cost {
 /* What running needs of memory; take the larger of each for several models. */
 struct forward_size {
     size_t pool_values, scratch_values, turn_values;
+    size_t routing_bytes, normed_bytes; /* the second spills with the states */
 };
 
 struct forward_size forward_size_of(const struct model *model, const struct sample_set *samples);
@@ -60,7 +66,7 @@ void forward_free(struct forward *forward);
 int forward_embed(struct forward *forward, const struct model *model, struct states *states,
                   struct error *err);
 
-/* Adds the block's output to the states of the given batches. */
+/* Adds the block's output to the states of the given batches, which start at the first token. */
 int forward_block(struct forward *forward, const struct model *model, const struct block *block,
                   const struct batch *batches, size_t count, struct states *states,
                   struct error *err);

@@ -67,8 +67,8 @@ static struct linear bind_linear(struct binder *binder, const char *module, uint
                             &model->roundings[layer - model->layers.all.items] };
 }
 
-static const struct place *add_place(struct binder *binder, struct place place,
-                                     const struct linear *const *consumers, size_t count)
+static struct place *add_place(struct binder *binder, struct place place,
+                               const struct linear *const *consumers, size_t count)
 {
     const struct layer *first = consumers[0]->layer;
 
@@ -80,7 +80,9 @@ static const struct place *add_place(struct binder *binder, struct place place,
     place.consumer_count = count;
     if (!place.map.period)
         place.map = (struct channel_map){ place.width, 0, place.width };
-    return *array_push(&binder->model->places, arena_copy(binder->arena, &place, sizeof place));
+    struct place *kept = arena_copy(binder->arena, &place, sizeof place);
+    array_push(&binder->model->places, kept);
+    return kept;
 }
 
 static void bind_attention(struct binder *binder, struct block *block, size_t index)
@@ -111,15 +113,92 @@ static void bind_attention(struct binder *binder, struct block *block, size_t in
                                  (const struct linear *[]){ &attention->o }, 1);
 }
 
-static void bind_mlp(struct binder *binder, struct mlp *mlp, const char *name, uint64_t inner)
+/* Servers keep kv_b_proj in float, so its input is no place. */
+static void bind_latent_attention(struct binder *binder, struct block *block)
+{
+    const struct architecture *sizes = binder->architecture;
+    struct attention *attention = &block->attention;
+    uint64_t hidden = sizes->hidden, plain = sizes->head_width - sizes->rope.width,
+             value = sizes->value_width;
+    const char *name = block->name;
+
+    if (sizes->q_rank) {
+        attention->q_a = bind_linear(binder, join(binder, name, "q_a_proj"), sizes->q_rank, hidden);
+        attention->q_norm = bind_norm(binder, join(binder, name, "q_a_layernorm"), sizes->q_rank);
+    }
+    attention->q =
+        bind_linear(binder, join(binder, name, sizes->q_rank ? "q_b_proj" : "q_proj"),
+                    sizes->heads * sizes->head_width, sizes->q_rank ? sizes->q_rank : hidden);
+    attention->kv_a = bind_linear(binder, join(binder, name, "kv_a_proj_with_mqa"),
+                                  sizes->kv_rank + sizes->rope.width, hidden);
+    attention->k_norm = bind_norm(binder, join(binder, name, "kv_a_layernorm"), sizes->kv_rank);
+    attention->kv_b = bind_linear(binder, join(binder, name, "kv_b_proj"),
+                                  sizes->heads * (plain + value), sizes->kv_rank);
+    attention->o = bind_linear(binder, join(binder, name, "o_proj"), hidden, sizes->heads * value);
+
+    block->input =
+        add_place(binder, (struct place){ .norm = &block->norm },
+                  (const struct linear *[]){ sizes->q_rank ? &attention->q_a : &attention->q,
+                                             &attention->kv_a },
+                  2);
+    if (sizes->q_rank)
+        attention->q_latent = add_place(binder, (struct place){ .norm = &attention->q_norm },
+                                        (const struct linear *[]){ &attention->q }, 1);
+    attention->mixed = add_place(
+        binder,
+        (struct place){ .linear = &attention->kv_b, .map = { plain + value, plain, value } },
+        (const struct linear *[]){ &attention->o }, 1);
+}
+
+static void bind_mlp(struct binder *binder, struct mlp *mlp, const char *name, uint64_t inner,
+                     bool is_routed)
 {
     uint64_t hidden = binder->architecture->hidden;
 
     mlp->gate = bind_linear(binder, join(binder, name, "gate_proj"), inner, hidden);
     mlp->up = bind_linear(binder, join(binder, name, "up_proj"), inner, hidden);
     mlp->down = bind_linear(binder, join(binder, name, "down_proj"), hidden, inner);
-    mlp->inner = add_place(binder, (struct place){ .linear = &mlp->up },
+    mlp->inner = add_place(binder, (struct place){ .linear = &mlp->up, .is_routed = is_routed },
                            (const struct linear *[]){ &mlp->down }, 1);
+}
+
+static const struct tensor *bind_router_bias(struct binder *binder, const char *name)
+{
+    static const char *const owners[] = { "moe_statics", "gate.moe_statics", "gate" };
+    const struct tensor *bias = NULL;
+
+    for (size_t i = 0; i < COUNT_OF(owners) && !bias; i++)
+        bias = bind_vector(binder,
+                           join(binder, join(binder, name, owners[i]), "e_score_correction_bias"),
+                           binder->architecture->routing.experts, i + 1 == COUNT_OF(owners));
+    return bias;
+}
+
+/* Every reader of the norm is a consumer, the router too: it stays float, but must be rescaled. */
+static void bind_experts(struct binder *binder, struct block *block)
+{
+    const struct architecture *sizes = binder->architecture;
+    struct experts *experts = &block->experts;
+    size_t routed = sizes->routing.experts, count = 0;
+    const struct linear **readers = allocate(2 * routed + 3, sizeof(const struct linear *));
+
+    experts->routed = arena_allocate(binder->arena, routed, sizeof *experts->routed);
+    for (size_t i = 0; i < routed + (sizes->shared_width > 0) && !has_error(binder->err); i++) {
+        struct mlp *mlp = i < routed ? &experts->routed[i] : &block->mlp;
+        const char *name = i < routed
+                               ? arena_printf(binder->arena, "%s.experts.%zu", block->name, i)
+                               : join(binder, block->name, "shared_experts");
+        bind_mlp(binder, mlp, name, i < routed ? sizes->expert_width : sizes->shared_width,
+                 i < routed);
+        readers[count++] = &mlp->gate;
+        readers[count++] = &mlp->up;
+    }
+    experts->router = bind_linear(binder, join(binder, block->name, "gate"), routed, sizes->hidden);
+    if (sizes->has_router_bias)
+        experts->router_bias = bind_router_bias(binder, block->name);
+    readers[count++] = &experts->router;
+    block->input = add_place(binder, (struct place){ .norm = &block->norm }, readers, count);
+    free(readers);
 }
 
 static void bind_layer(struct binder *binder, size_t index)
@@ -131,12 +210,19 @@ static void bind_layer(struct binder *binder, size_t index)
     first->name = join(binder, name, "self_attn");
     first->kind = BLOCK_ATTENTION;
     first->norm = bind_norm(binder, join(binder, name, "input_layernorm"), hidden);
-    bind_attention(binder, first, index);
+    if (binder->architecture->kv_rank)
+        bind_latent_attention(binder, first);
+    else
+        bind_attention(binder, first, index);
 
     second->name = join(binder, name, "mlp");
-    second->kind = BLOCK_MLP;
+    second->kind = is_sparse_layer(binder->architecture, index) ? BLOCK_EXPERTS : BLOCK_MLP;
     second->norm = bind_norm(binder, join(binder, name, "post_attention_layernorm"), hidden);
-    bind_mlp(binder, &second->mlp, second->name, binder->architecture->intermediate);
+    if (second->kind == BLOCK_EXPERTS) {
+        bind_experts(binder, second);
+        return;
+    }
+    bind_mlp(binder, &second->mlp, second->name, binder->architecture->intermediate, false);
     second->input = add_place(binder, (struct place){ .norm = &second->norm },
                               (const struct linear *[]){ &second->mlp.gate, &second->mlp.up }, 2);
 }
@@ -156,16 +242,22 @@ static void bind_ends(struct binder *binder)
                       : bind_linear(binder, "lm_head", sizes->vocabulary, sizes->hidden);
 }
 
+/* Layers past the last are for multi-token prediction. */
+static bool is_run(const struct model *model, const char *name)
+{
+    return starts_with(name, LAYERS) &&
+           strtoull(name + strlen(LAYERS), NULL, 10) < model->architecture.depth;
+}
+
 /* A stray tensor in a layer means a variant of the family that we would run, and smooth, wrongly.
- * Layers past the last are for multi-token prediction, and are not run. */
+ */
 static void check_all_bound(const struct binder *binder)
 {
     const struct checkpoint *checkpoint = binder->model->checkpoint;
 
     for (size_t i = 0; i < checkpoint->tensors.count && !has_error(binder->err); i++) {
         const char *name = checkpoint->tensors.items[i].name;
-        if (starts_with(name, LAYERS) && !ends_with(name, ".inv_freq") &&
-            strtoull(name + strlen(LAYERS), NULL, 10) < binder->architecture->depth &&
+        if (is_run(binder->model, name) && !ends_with(name, ".inv_freq") &&
             !table_get(&binder->bound, name))
             error_add(binder->err, BLAME_INPUT,
                       "%s: tensor %s is no part of a %s model, so it cannot be run",
@@ -231,11 +323,13 @@ int model_simulate(struct model *model, struct error *err)
 
 uint64_t model_active_parameters(const struct model *model)
 {
-    uint64_t count = 0;
+    const struct architecture *sizes = &model->architecture;
+    uint64_t routed = 0, others = 0;
 
-    for (size_t i = 0; i < model->places.count; i++)
-        for (size_t k = 0; k < model->places.items[i]->consumer_count; k++)
-            count +=
-                model->places.items[i]->consumers[k]->layer->rows * model->places.items[i]->width;
-    return count;
+    for (size_t i = 0; i < model->layers.all.count; i++) {
+        const struct layer *layer = &model->layers.all.items[i];
+        if (is_run(model, layer->name))
+            *(experts_prefix(layer->name) ? &routed : &others) += layer->rows * layer->cols;
+    }
+    return others + routed / MAX(sizes->routing.experts, 1) * sizes->routing.picks;
 }

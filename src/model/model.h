@@ -30,11 +30,16 @@ struct place {
     struct channel_map map;
     const struct linear **consumers;
     size_t consumer_count;
+    bool is_routed; /* it is an expert's, so only some tokens reach it */
 };
 
+/* Latent attention has no k or v. It makes both by `kv_b`, from a latent that `kv_a` makes, and
+ * `q` may take a latent from `q_a`. The norms are then those of the latents, not of the heads. */
 struct attention {
     struct linear q, k, v, o;
+    struct linear q_a, kv_a, kv_b;
     struct norm q_norm, k_norm;
+    const struct place *q_latent; /* or NULL */
     uint64_t window;
     const struct place *mixed; /* o's input */
 };
@@ -44,7 +49,13 @@ struct mlp {
     const struct place *inner; /* down's input */
 };
 
-enum block_kind { BLOCK_ATTENTION, BLOCK_MLP };
+struct experts {
+    struct linear router;
+    const struct tensor *router_bias; /* or NULL */
+    struct mlp *routed;
+};
+
+enum block_kind { BLOCK_ATTENTION, BLOCK_MLP, BLOCK_EXPERTS };
 
 /* Half of a layer: it norms the hidden state, and adds its output to it. */
 struct block {
@@ -53,7 +64,8 @@ struct block {
     struct norm norm;
     const struct place *input;
     struct attention attention;
-    struct mlp mlp;
+    struct mlp mlp; /* beside experts, the shared ones; with no `inner` if there are none */
+    struct experts experts;
 };
 
 struct model {

@@ -66,6 +66,7 @@ void assign_folds(struct plan *plan, struct reporter *reporter)
     const struct model *model = statistics->model;
     struct name_list near_limit = { 0 };
 
+    statistics_report_experts(statistics, reporter);
     for (size_t i = 0; i < model->block_count; i++)
         note_peak(&near_limit, model->blocks[i].name, statistics->peaks[i]);
     for (size_t i = 0; i < model->places.count; i++) {

@@ -1,0 +1,26 @@
+/* Reads the values of a config. Reading goes on after a bad one, so that one message lists all. */
+#pragma once
+
+#include "formats/json.h"
+#include "quant/rope.h"
+
+struct settings {
+    json_object *config;
+    const char *folder;
+    struct error *err;
+};
+
+/* `otherwise` is 0 for a key that must be there. */
+uint64_t read_size(const struct settings *settings, const char *key, uint64_t otherwise,
+                   int64_t most);
+double read_real(const struct settings *settings, json_object *object, const char *key,
+                 double otherwise, double above);
+
+/* Of a key's spellings, which end in NULL: the one that the config has, or else the first. */
+const char *first_key(const struct settings *settings, const char *const *spellings);
+
+/* Fills in all but the width and the pairing. Returns the factor by which latent attention scales
+ * each of its queries and keys, over and above the rope's amplitude. */
+double read_rope(struct rope *rope, const struct settings *settings, double usual_theta);
+
+void not_implemented(const struct settings *settings, const char *key, const char *value);
