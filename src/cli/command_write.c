@@ -1,4 +1,6 @@
 #include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "formats/config.h"
 #include "src/cli/commands.h"
@@ -30,6 +32,9 @@ static void print_json(const struct write_request *request, const struct write_r
         json_set_string(out, "method", method_names[result->method]);
     if (result->format)
         json_set_string(out, "format", format_names[result->format]);
+    json_object *demoted = result->method ? json_set_array(out, "not_static") : NULL;
+    for (size_t i = 0; i < result->demoted.count; i++)
+        json_object_array_add(demoted, json_object_new_string(result->demoted.items[i]));
     if (result->calibration.tokens)
         describe_calibration(json_set_object(out, "calibration"), &result->calibration);
     print_result(out);
@@ -53,6 +58,38 @@ static void print_layers(const struct write_result *result)
                100.0 * (double)tally->parameters / (double)result->parameters);
         label = "";
     }
+}
+
+static int by_name(const void *a, const void *b)
+{
+    return strverscmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+/* Few enough are named whole. More are grouped: "down_proj in layers 1, 2, 7". */
+static void print_demoted(const struct write_result *result)
+{
+    enum { NAMED_WHOLE = 8 };
+    const char **names = result->demoted.items, *label = "  not static   ",
+               *indent = "               ";
+    struct arena arena = { 0 };
+    struct table printed = { 0 };
+
+    for (size_t i = 0; i < result->demoted.count; i++) {
+        const char *kind = last_part(names[i], '.');
+        if (result->demoted.count <= NAMED_WHOLE) {
+            print_lines(stdout, i ? indent : label, names[i]);
+        } else if (!table_add(&printed, kind, kind)) {
+            struct text_stream line;
+            fprintf(text_stream_open(&line), "%s in layers", kind);
+            for (size_t k = i; k < result->demoted.count; k++)
+                if (text_is(last_part(names[k], '.'), kind))
+                    fprintf(line.file, "%s %ld", k > i ? "," : "",
+                            strtol(names[k] + strcspn(names[k], "0123456789"), NULL, 10));
+            print_lines(stdout, i ? indent : label, text_stream_close(&line, &arena));
+        }
+    }
+    table_free(&printed);
+    arena_free(&arena);
 }
 
 void print_headline(const char *path, bool was_finished, bool is_dry_run)
@@ -81,8 +118,7 @@ static void print_summary(const struct write_request *request, const struct writ
     if (result->calibration.tokens)
         print_calibration(&result->calibration, result->is_upper_bound);
     print_layers(result);
-    if (result->demoted.count && !result->is_upper_bound)
-        print_lines(stdout, "  not static   ", result->demoted.text);
+    print_demoted(result);
     if (result->is_upper_bound && result->by_scheme[SCHEME_W8A8_STATIC].layers)
         puts("               (a guess: calibration will show which layers can be static)");
     if (request->is_dry_run)
@@ -103,12 +139,14 @@ int command_write(const struct invocation *invocation, struct error *err)
 
     request.source = arguments->operands.items[0];
     request.destination = arguments->operands.items[1];
-    if (write_model(&request, &invocation->resources, &result, err))
-        return -1;
+    int status = write_model(&request, &invocation->resources, &result, err);
     console_clear(invocation->console);
-    if (arguments->wants_json)
+    if (result.demoted.count)
+        qsort(result.demoted.items, result.demoted.count, sizeof(const char *), by_name);
+    if (!status && arguments->wants_json)
         print_json(&request, &result);
-    else if (!arguments->is_quiet || request.is_dry_run)
+    else if (!status && (!arguments->is_quiet || request.is_dry_run))
         print_summary(&request, &result);
-    return 0;
+    write_result_free(&result);
+    return status;
 }

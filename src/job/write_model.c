@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <limits.h>
+#include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
@@ -75,6 +76,7 @@ static void describe_plan(const struct job *job)
     const struct plan *plan = job->plan;
     struct write_result *result = job->result;
 
+    write_result_free(result);
     *result =
         (struct write_result){ .workers = result->workers, .memory_bytes = result->memory_bytes };
     result->dtype = plan->dtype;
@@ -94,8 +96,8 @@ static void describe_plan(const struct job *job)
         add_to_tally(&result->by_scheme[plan->decisions[i].scheme], layer);
         if (plan->decisions[i].scheme == SCHEME_FLOAT)
             add_to_tally(&result->float_by_role[layer->role], layer);
-        if (plan->decisions[i].is_demoted)
-            name_list_add(&result->demoted, layer->name);
+        if (plan->decisions[i].is_demoted && !plan->awaits_statistics)
+            array_push(&result->demoted, arena_printf(&result->arena, "%s", layer->name));
     }
 }
 
@@ -299,4 +301,10 @@ int write_model(const struct write_request *request, const struct resources *res
     side_files_close(&job.side);
     checkpoint_close(job.source);
     return status;
+}
+
+void write_result_free(struct write_result *result)
+{
+    free(result->demoted.items);
+    arena_free(&result->arena);
 }

@@ -26,7 +26,8 @@ struct write_result {
     uint64_t tensors, shards, side_files, parameters;
     struct layer_tally by_scheme[SCHEME_COUNT];
     struct layer_tally float_by_role[ROLE_COUNT];
-    struct name_list demoted;              /* from static */
+    ARRAY(const char *) demoted; /* from static */
+    struct arena arena;
     bool is_upper_bound;                   /* a dry run that stopped short of calibration */
     struct calibration_report calibration; /* no tokens if the job has no calibration of its own */
     unsigned workers;
@@ -34,5 +35,7 @@ struct write_result {
     double seconds;
 };
 
+/* Free the result even after a failure. */
 int write_model(const struct write_request *request, const struct resources *resources,
                 struct write_result *result, struct error *err);
+void write_result_free(struct write_result *result);
