@@ -43,9 +43,10 @@ void settle_static_layers(struct plan *plan)
         if (decision->scheme == SCHEME_W8A8_STATIC && is_moe && !is_attention(name) &&
             !decision->is_chosen)
             decision->scheme = SCHEME_W8A8;
+        /* A guess errs towards the larger output: static, unless the fallback is float. */
         decision->is_demoted =
             decision->scheme == SCHEME_W8A8_STATIC && !decision->input_grid.scale &&
-            (!is_guess || (ends_with(name, ".down_proj") && !decision->is_chosen));
+            (!is_guess || (!can_mix && ends_with(name, ".down_proj") && !decision->is_chosen));
     }
     if (plan->statistics)
         spare_measured_layers(plan);
