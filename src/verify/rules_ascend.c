@@ -95,12 +95,22 @@ static void check_part(const struct folder_view *view, const char *part, const c
                 part, stated, wanted, key);
 }
 
-/* DeepSeek's prediction layer is taken to be float unless "mtp_quantize" is set. Every other layer
- * of a dynamic model sends INT8 to its experts. */
-static void check_deepseek_layers(const struct folder_view *view, bool is_dynamic)
+/* Whether MindIE feeds this DeepSeek weight to a kernel that it chooses for the whole model. */
+static bool meets_int8_kernel(json_object *config, const char *weight)
+{
+    if (experts_prefix(weight))
+        return text_is(json_string(config, "quantize"), "w8a8_dynamic");
+    return matches_any(weight,
+                       (const char *[]){ "*.q_[ab]_proj.*", "*.kv_a_proj_with_mqa.*", NULL }) &&
+           text_is(json_string(config, "mla_quantize"), "w8a8") &&
+           config_dtype(config) == DTYPE_F16 && json_integer(config, "hidden_size", 0) == 7168;
+}
+
+/* The prediction layer is taken to be float unless "mtp_quantize" is set. */
+static void check_deepseek_layers(const struct folder_view *view)
 {
     bool has_key = json_member(view->config, "mtp_quantize");
-    const char *unannounced = NULL, *float_expert = NULL;
+    const char *unannounced = NULL, *left_float = NULL;
     char prefix[64];
 
     snprintf(prefix, sizeof prefix, "model.layers.%d.",
@@ -112,19 +122,20 @@ static void check_deepseek_layers(const struct folder_view *view, bool is_dynami
             continue;
         if (is_taken_as_float && tensor->dtype == DTYPE_I8)
             unannounced = tensor->name;
-        if (!is_taken_as_float && tensor->dtype != DTYPE_I8 && experts_prefix(tensor->name))
-            float_expert = tensor->name;
+        if (!is_taken_as_float && tensor->dtype != DTYPE_I8 &&
+            meets_int8_kernel(view->config, tensor->name))
+            left_float = tensor->name;
     }
     if (unannounced)
         problem(view->findings,
                 "%s is INT8, but MindIE takes the prediction layer to be float; set "
                 "\"mtp_quantize\" in config.json",
                 unannounced);
-    if (float_expert && is_dynamic)
+    if (left_float)
         doubt(view->findings,
-              "%s is float, which is unconfirmed in MindIE: it sends INT8 to a dynamic model's "
-              "experts. Quantize them, or --skip the whole prediction layer if they are in it",
-              float_expert);
+              "%s is float, which is unconfirmed in MindIE: it picks INT8 kernels for all such "
+              "layers. Quantize it, or if it is in the prediction layer, --skip all of that",
+              left_float);
 }
 
 static void check_mindie_schemes(const struct folder_view *view, const unsigned schemes[2])
@@ -142,7 +153,7 @@ static void check_mindie_schemes(const struct folder_view *view, const unsigned 
     bool is_assumed = text_is(stated, "w8a8_dynamic") && mindie_assumes_static_attention(config);
     const char *of_attention = json_string(config, key);
     if (text_is(key, "mla_quantize"))
-        check_deepseek_layers(view, text_is(stated, "w8a8_dynamic"));
+        check_deepseek_layers(view);
     check_part(view, "MLP", "quantize", stated, schemes[0]);
     check_part(view, "attention", key,
                of_attention ? of_attention
