@@ -26,7 +26,8 @@ static void check_static_parts(const struct folder_view *view, const struct stor
 void check_ascend_layer(const struct folder_view *view, const struct stored_layer *layer)
 {
     const struct claim *claim = &layer->claim;
-    struct shape column = { 2, (uint64_t[]){ layer->weight->shape.dims[0], 1 } };
+    uint64_t dims[] = { layer->weight->shape.dims[0], 1 };
+    struct shape column = { 2, dims };
 
     if (!claim->is_listed)
         return; /* reported with the other unlisted tensors */
@@ -43,8 +44,7 @@ void check_ascend_layer(const struct folder_view *view, const struct stored_laye
     /* W8A16 may have a scale for each group of columns. */
     const struct stored_tensor *scale = shards_find(view->stored, layer->name, ".weight_scale");
     if (claim->scheme == SCHEME_W8A16 && scale && scale->shape.rank == 2)
-        column =
-            (struct shape){ 2, (uint64_t[]){ layer->weight->shape.dims[0], scale->shape.dims[1] } };
+        dims[1] = scale->shape.dims[1];
     expect_part(view, layer, ".weight_scale", column, FLOAT_DTYPES);
     expect_part(view, layer, ".weight_offset", column, FLOAT_DTYPES);
 }
