@@ -105,6 +105,21 @@ static void check_layers(const struct folder_view *view, struct survey *survey)
     (is_ascend ? check_ascend_folder : check_compressed_tensors_folder)(view);
 }
 
+/* Loaders would cast the codes to floats, and never apply their scales. */
+static void check_undescribed(const struct folder_view *view)
+{
+    for (size_t i = 0; i < view->stored->tensors.count; i++) {
+        const struct stored_tensor *tensor = &view->stored->tensors.items[i];
+        if (!ends_with(tensor->name, ".weight") || dtype_bits(tensor->dtype) != 8)
+            continue;
+        problem(view->findings,
+                "%s is %s, but nothing says that the model is quantized; restore config.json's "
+                "quantization_config or the Ascend description, or for FP8 run `requant convert`",
+                tensor->name, dtype_name(tensor->dtype));
+        return;
+    }
+}
+
 void check_rules(const struct folder_view *view)
 {
     enum dtype dtype = config_dtype(view->config);
@@ -118,6 +133,8 @@ void check_rules(const struct folder_view *view)
         check_layers(view, &survey);
     else if (view->dialect->name)
         survey.features |= 1u << SCHEME_FP8;
+    else
+        check_undescribed(view);
     if (target.engine == ENGINE_MINDIE && view->config && format != FORMAT_COMPRESSED_TENSORS)
         check_mindie_config(view, survey.schemes);
     /* Whichever server takes an Ascend folder, it is one on Ascend. */
