@@ -23,6 +23,15 @@ static int by_text(const void *a, const void *b)
     return strverscmp(*(const char *const *)a, *(const char *const *)b);
 }
 
+/* Threads find problems in any order. */
+static void sort_problems(struct findings *findings, size_t first)
+{
+    size_t count = findings->of[FINDING_PROBLEM].count - first;
+
+    if (count)
+        qsort(findings->of[FINDING_PROBLEM].items + first, count, sizeof(const char *), by_text);
+}
+
 /* For the families that we know: every tensor that the config calls for, in its shape. */
 static void check_against_config(const struct job *job)
 {
@@ -47,16 +56,15 @@ static void check_tensors(const struct job *job)
             findings_take(job->findings, FINDING_DOUBT, &err);
         else if (!known)
             findings_take(job->findings, FINDING_PROBLEM, &err);
+        size_t first = job->findings->of[FINDING_PROBLEM].count;
+        check_scales_by_name(checkpoint, &job->team, job->findings);
+        sort_problems(job->findings, first);
         return;
     }
-    layers_find(&layers, checkpoint,
-                &err); /* transposed experts load, though we cannot split them */
-    size_t first = job->findings->of[FINDING_PROBLEM].count;
+    /* Transposed experts load, though we cannot split them. */
+    layers_find(&layers, checkpoint, &err);
     check_values(checkpoint, &layers, &job->team, job->findings);
-    size_t count = job->findings->of[FINDING_PROBLEM].count - first;
-    if (count) /* threads found them in any order */
-        qsort(job->findings->of[FINDING_PROBLEM].items + first, count, sizeof(const char *),
-              by_text);
+    sort_problems(job->findings, known);
     check_against_config(job);
     layers_free(&layers);
 }

@@ -28,10 +28,9 @@ static int pass_on(const struct value_check *check, struct worker *worker)
     return 0;
 }
 
-static int check_scale(void *context, struct worker *worker, size_t index)
+static int check_scale(const struct value_check *check, const struct stored_tensor *scale,
+                       struct worker *worker)
 {
-    const struct value_check *check = context;
-    const struct stored_tensor *scale = check->checkpoint->tensors.items[index].scale;
     uint64_t count = scale ? shape_elements(scale->shape) : 0;
 
     for (uint64_t first = 0; first < count && !has_error(&worker->err); first += CHUNK) {
@@ -46,6 +45,32 @@ static int check_scale(void *context, struct worker *worker, size_t index)
                           scale->file->path, scale->name, worker->scratch[i], first + i);
     }
     return pass_on(check, worker);
+}
+
+static int check_paired_scale(void *context, struct worker *worker, size_t index)
+{
+    const struct value_check *check = context;
+    return check_scale(check, check->checkpoint->tensors.items[index].scale, worker);
+}
+
+static int check_named_scale(void *context, struct worker *worker, size_t index)
+{
+    static const char *const names[] = { "*.weight_scale", "*.weight_scale_inv", "*.input_scale",
+                                         "*.deq_scale", NULL };
+    const struct value_check *check = context;
+    const struct stored_tensor *tensor = &check->checkpoint->shards.tensors.items[index];
+    bool is_readable = is_plain_float(tensor->dtype) || tensor->dtype == DTYPE_I64;
+
+    return is_readable && matches_any(tensor->name, names) ? check_scale(check, tensor, worker) : 0;
+}
+
+void check_scales_by_name(const struct checkpoint *checkpoint, const struct team *team,
+                          struct findings *findings)
+{
+    struct value_check check = { .checkpoint = checkpoint, .findings = findings };
+    struct error unused = { 0 };
+
+    team_run(team, checkpoint->shards.tensors.count, check_named_scale, &check, &unused);
 }
 
 /* The tensors of a static Ascend layer that say the same thing twice. */
@@ -149,7 +174,7 @@ void check_values(const struct checkpoint *checkpoint, const struct layer_set *l
                                  allocate(layers->all.count, sizeof *check.roundings), findings };
     struct error unused = { 0 };
 
-    team_run(team, checkpoint->tensors.count, check_scale, &check, &unused);
+    team_run(team, checkpoint->tensors.count, check_paired_scale, &check, &unused);
     check_input_grids(&check);
     if (is_ascend_format(checkpoint->dialect.format))
         team_run(team, layers->all.count, check_static_layer, &check, &unused);

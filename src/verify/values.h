@@ -10,3 +10,7 @@ enum { VALUES_SCRATCH = 1 << 20 };
 
 void check_values(const struct checkpoint *checkpoint, const struct layer_set *layers,
                   const struct team *team, struct findings *findings);
+
+/* For a folder whose tensors could not be paired with their scales. */
+void check_scales_by_name(const struct checkpoint *checkpoint, const struct team *team,
+                          struct findings *findings);
