@@ -48,11 +48,14 @@ faults = shared_module(
 
 suite = executable(
   'suite',
+  'support/ascend.c',
   'support/calibration.c',
   'support/expect.c',
   'support/output.c',
   'support/run.c',
   'suite/arguments.c',
+  'suite/ascend_output.c',
+  'suite/ascend_sources.c',
   'suite/calibration.c',
   'suite/calibration_memory.c',
   'suite/calibration_rerun.c',
@@ -66,6 +69,7 @@ suite = executable(
   'suite/headers.c',
   'suite/layers.c',
   'suite/memory.c',
+  'suite/mixtures.c',
   'suite/random_models.c',
   'suite/refused_encodings.c',
   'suite/reporting.c',
@@ -77,7 +81,10 @@ suite = executable(
   'suite/side_files.c',
   'suite/statistics.c',
   'suite/storage.c',
+  'suite/targets.c',
   'suite/text.c',
+  'suite/verify_files.c',
+  'suite/verify_rules.c',
   'suite/windows.c',
   c_args: [
     '-DREQUANT_PATH="@0@"'.format(requant.full_path()),

@@ -9,10 +9,19 @@
 
 SUITE(dialects);
 
+/* INT8 rows keep their codes, which ascend_sources.c checks. Other INT8 keeps its scheme unless
+ * one is named. */
 static void check_both_commands(const struct model *source)
 {
+    struct encoding encoding = source->first->encoding;
+
     check_convert(source);
-    check_quantize(source, PROJECTIONS);
+    if (encoding.dtype != I8) {
+        check_quantize(source, PROJECTIONS);
+    } else if (encoding.block_cols) {
+        expect_success(REQUANT(QUANTIZE("--scheme", "w8a8", "--force")));
+        expect_quantized(source, "out", "w8a8", BF16, PROJECTIONS);
+    }
 }
 
 /* Both axes of the weight end in a short block. */

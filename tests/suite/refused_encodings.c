@@ -44,7 +44,6 @@ Test(refused_encodings, dialects_by_name)
 Test(refused_encodings, dialects_described_beside_the_config)
 {
     static const char *const cases[][2] = { { "quantize_config.json", "gptq" },
-                                            { "quant_model_description.json", "ascend" },
                                             { "hf_quant_config.json", "NVFP4" } };
 
     EACH (item, cases) {

@@ -48,16 +48,30 @@ static size_t read_shard(struct model *model, const char *path)
     return offset;
 }
 
-static void check_index(const struct model *model, const char *folder, size_t bytes)
+struct naming {
+    const char *stem;
+    bool numbers_lone_shard;
+    int count;
+};
+
+static const char *file_of(struct naming naming, int shard)
 {
-    json_object *index = read_json(text("%s/" INDEX_NAME, folder));
+    return naming.count > 1 || naming.numbers_lone_shard
+               ? text("%s-%05d-of-%05d.safetensors", naming.stem, shard + 1, naming.count)
+               : text("%s.safetensors", naming.stem);
+}
+
+static void check_index(const struct model *model, const char *folder, struct naming naming,
+                        size_t bytes)
+{
+    json_object *index = read_json(text("%s/%s.safetensors.index.json", folder, naming.stem));
     json_object *map = json_at(index, "/weight_map");
     int count = 0;
 
     cr_assert_eq(count_at(index, "/metadata/total_size"), bytes);
     EACH_TENSOR (tensor, model) {
         cr_assert_str_eq(string_at(json_object_object_get(map, tensor->name), ""),
-                         shard_name(model, tensor->shard));
+                         file_of(naming, tensor->shard));
         count++;
     }
     cr_assert_eq(json_object_object_length(map), count);
@@ -79,7 +93,7 @@ static void check_record(json_object *record, const char *folder)
     cr_assert_eq(json_object_array_length(json_at(record, "/xxh3")), window);
 }
 
-static void check_manifest(const struct model *model, const char *folder)
+static void check_manifest(const char *folder, struct naming naming)
 {
     json_object *manifest = read_json(text("%s/" MANIFEST_NAME, folder));
     json_object *files = json_at(manifest, "/files");
@@ -88,29 +102,35 @@ static void check_manifest(const struct model *model, const char *folder)
     cr_assert_eq(count_at(manifest, "/window_bytes"), WINDOW_BYTES);
     for (size_t i = 0; i < json_object_array_length(files); i++)
         check_record(json_object_array_get_idx(files, i), folder);
-    for (int shard = 0; shard <= model->shard; shard++)
-        expect_text(json_object_to_json_string(files), shard_name(model, shard));
+    for (int shard = 0; shard < naming.count; shard++)
+        expect_text(json_object_to_json_string(files), file_of(naming, shard));
 }
 
-struct model *read_output(const char *folder)
+struct model *read_output_named(const char *folder, const char *stem, bool numbers_lone_shard)
 {
-    struct model *model = zeroed(sizeof *model), names = { .shard = -1 };
+    struct model *model = zeroed(sizeof *model);
+    struct naming naming = { stem, numbers_lone_shard, 0 };
     const char *config = text("%s/config.json", folder);
     size_t bytes = 0;
 
     for (const char **name = list_files(folder); *name; name++) {
         cr_assert(!matches("*.partial", *name), "%s was left behind", *name);
-        names.shard += matches("*.safetensors", *name) && !strchr(*name, '/');
+        naming.count += matches("*.safetensors", *name) && !strchr(*name, '/');
     }
-    cr_assert(names.shard >= 0, "%s%s has no shards", current_case(), folder);
-    for (int shard = 0; shard <= names.shard; shard++) {
+    cr_assert(naming.count, "%s%s has no shards", current_case(), folder);
+    for (int shard = 0; shard < naming.count; shard++) {
         model->shard = shard;
-        bytes += read_shard(model, text("%s/%s", folder, shard_name(&names, shard)));
+        bytes += read_shard(model, text("%s/%s", folder, file_of(naming, shard)));
     }
-    check_index(model, folder, bytes);
-    check_manifest(model, folder);
+    check_index(model, folder, naming, bytes);
+    check_manifest(folder, naming);
     model->config = exists(config) ? read_json(config) : NULL;
     return model;
+}
+
+struct model *read_output(const char *folder)
+{
+    return read_output_named(folder, "model", false);
 }
 
 struct tensor *get_tensor(const struct model *model, const char *name)

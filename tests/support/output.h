@@ -8,6 +8,7 @@
 
 /* Also checks the headers, the index, and the manifest against every file. */
 struct model *read_output(const char *folder);
+struct model *read_output_named(const char *folder, const char *stem, bool numbers_lone_shard);
 
 /* Fails if there is none. */
 struct tensor *get_tensor(const struct model *model, const char *name);
