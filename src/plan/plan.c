@@ -134,7 +134,7 @@ static int decide(struct plan *plan, struct reporter *reporter, struct error *er
     plan->decisions = arena_allocate(&plan->arena, plan->layers.all.count, sizeof *plan->decisions);
     if (schemes_choose(plan, reporter, err))
         return -1;
-    settle_static_layers(plan);
+    settle_static_layers(plan, reporter);
     if (plan->statistics)
         assign_folds(plan, reporter);
     return 0;

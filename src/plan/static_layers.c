@@ -1,6 +1,8 @@
 #include "src/plan/static_layers.h"
 
 #include <math.h>
+#include <stdlib.h>
+#include <string.h>
 
 /* A static grid ruins a layer if its output error is over this, and this many times what dynamic
  * scales leave. */
@@ -13,6 +15,41 @@ static bool has_experts(const struct plan *plan)
         if (experts_prefix(plan->layers.all.items[i].name))
             return true;
     return false;
+}
+
+/* Whether a layer is for multi-token prediction, which calibration does not run. */
+static bool is_predictor(const struct plan *plan, const char *name)
+{
+    static const char layers[] = "model.layers.";
+
+    if (!starts_with(name, layers))
+        return matches_any(name, (const char *[]){ "model.mtp_*", "mtp.*", NULL });
+    return strtoll(name + strlen(layers), NULL, 10) >=
+           json_integer(plan->source->config, "num_hidden_layers", INT64_MAX);
+}
+
+/* MindIE gives all attention one scheme, and takes a prediction layer either like the others or
+ * wholly in float. With no ranges for it, that leaves float. */
+static void leave_predictor_float(struct plan *plan, struct reporter *reporter)
+{
+    const struct plan_options *options = plan->options;
+    bool may_be_mindie = options->target.engine ? options->target.engine == ENGINE_MINDIE
+                                                : is_ascend_format(options->format);
+    bool is_changed = false;
+
+    if (!may_be_mindie || options->scheme != SCHEME_W8A8_STATIC || plan->is_repack)
+        return;
+    for (size_t i = 0; i < plan->layers.all.count; i++) {
+        struct decision *decision = &plan->decisions[i];
+        if (decision->scheme && !decision->is_chosen &&
+            is_predictor(plan, plan->layers.all.items[i].name)) {
+            decision->scheme = SCHEME_FLOAT;
+            is_changed = true;
+        }
+    }
+    if (is_changed)
+        report_note(reporter, "the prediction layer stays float: it is not calibrated, and MindIE "
+                              "cannot mix dynamic attention with static");
 }
 
 static void spare_measured_layers(struct plan *plan)
@@ -31,14 +68,16 @@ static void spare_measured_layers(struct plan *plan)
     }
 }
 
-void settle_static_layers(struct plan *plan)
+void settle_static_layers(struct plan *plan, struct reporter *reporter)
 {
     bool is_moe = has_experts(plan), can_mix = plan->options->target.engine != ENGINE_MINDIE;
-    bool is_guess = plan->awaits_statistics;
 
+    if (is_moe)
+        leave_predictor_float(plan, reporter);
     for (size_t i = 0; i < plan->layers.all.count; i++) {
         struct decision *decision = &plan->decisions[i];
         const char *name = plan->layers.all.items[i].name;
+        bool is_guess = plan->awaits_statistics && !is_predictor(plan, name);
         /* Huawei's recipe. Experts cannot be static, and MindIE gives all MLPs one scheme. */
         if (decision->scheme == SCHEME_W8A8_STATIC && is_moe && !is_attention(name) &&
             !decision->is_chosen)

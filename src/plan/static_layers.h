@@ -5,4 +5,4 @@
 
 /* A layer that a static grid would ruin, or that has none, becomes dynamic; or float, where the
  * server cannot mix the two. Before calibration, each down_proj is taken to be such a layer. */
-void settle_static_layers(struct plan *plan);
+void settle_static_layers(struct plan *plan, struct reporter *reporter);
