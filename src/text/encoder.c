@@ -10,7 +10,7 @@
 /* Cutting a text changes only its last few tokens; this many are distrusted. */
 enum { UNSETTLED_TOKENS = 1024, USUAL_TOKEN_BYTES = 5 };
 
-int encoder_try_open(struct encoder *encoder, struct error *err)
+static int encoder_try_open(struct encoder *encoder, struct error *err)
 {
     struct arena arena = { 0 };
 

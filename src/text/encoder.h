@@ -13,9 +13,6 @@ struct encoder {
     id_list ids; /* of the latest text */
 };
 
-/* Says only what is wrong, and not how to do without a tokenizer. */
-int encoder_try_open(struct encoder *encoder, struct error *err);
-
 /* Does nothing the second time. */
 int encoder_open(struct encoder *encoder);
 void encoder_close(struct encoder *encoder);

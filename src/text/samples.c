@@ -111,8 +111,8 @@ int samples_load(struct sample_set *samples, const struct text_request *request,
 
 bool tokenizer_is_usable(const char *model_folder, struct error *why)
 {
-    struct encoder encoder = { .folder = model_folder };
-    bool is_usable = encoder_try_open(&encoder, why) == 0;
+    struct encoder encoder = { .folder = model_folder, .err = why };
+    bool is_usable = encoder_open(&encoder) == 0;
 
     encoder_close(&encoder);
     return is_usable;
