@@ -1,6 +1,7 @@
 """Small random models of each family that requant can run, and what PyTorch measures on them."""
 
 import json
+from copy import deepcopy
 from dataclasses import dataclass, field
 
 import torch
@@ -41,6 +42,9 @@ class Variant:
     def config(self):
         return {"model_type": self.model_type, **COMMON, **self.settings}
 
+    def changed(self, **settings):
+        return Variant(self.model_type, self.settings | settings)
+
 
 # One of each family, with every bias that it can have.
 FAMILIES = {
@@ -75,6 +79,87 @@ VARIANTS = FAMILIES | {
 }
 
 
+def deepseek_yarn(factor, beta_fast, mscale):
+    ramp = {"original_max_position_embeddings": 4096, "beta_fast": beta_fast, "beta_slow": 1}
+    return {"type": "yarn", "factor": factor, **ramp, "mscale": mscale, "mscale_all_dim": mscale}
+
+
+# Mixtures of experts: the published configs, with smaller sizes and fewer experts.
+SPARSE = {"num_hidden_layers": 3, "moe_intermediate_size": 48}
+ROUTED = SPARSE | {
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.0,
+}
+LATENT = ROUTED | {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 56,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 20,
+    "rope_theta": 10000,
+    "max_position_embeddings": 163840,
+}
+GROUPS = {"n_group": 4, "topk_group": 2}
+V2 = Variant("deepseek_v2", LATENT).changed(
+    n_shared_experts=2, norm_topk_prob=False, rope_scaling=deepseek_yarn(40, 32, 0.707)
+)
+V3 = Variant("deepseek_v3", LATENT).changed(scoring_func="sigmoid", topk_method="noaux_tc")
+MIXTURES = {
+    "deepseek-v2-lite": V2.changed(q_lora_rank=None, topk_method="greedy"),
+    "deepseek-v2": V2.changed(
+        **GROUPS, topk_method="group_limited_greedy", routed_scaling_factor=16.0
+    ),
+    "deepseek-r1": V3.changed(
+        **GROUPS, routed_scaling_factor=2.5, rope_scaling=deepseek_yarn(40, 32, 1.0)
+    ),
+    "kimi-k2": Variant("kimi_k2", V3.settings).changed(
+        routed_scaling_factor=2.827,
+        rope_theta=50000,
+        rope_scaling=deepseek_yarn(32, 1, 1.0),
+        max_position_embeddings=131072,
+    ),
+    "ernie": Variant("ernie4_5_moe", SPARSE | TIED).changed(
+        moe_num_experts=12,
+        moe_k=3,
+        moe_num_shared_experts=2,
+        moe_layer_start_index=1,
+        moe_layer_end_index=2,
+        moe_layer_interval=1,
+        moe_norm_min=1e-12,
+        rope_theta=500000,
+        use_bias=False,
+    ),
+    "qwen3-moe": Variant("qwen3_moe", SPARSE).changed(
+        num_experts=12, num_experts_per_tok=3, norm_topk_prob=True, head_dim=32, rope_theta=1e6
+    ),
+    "glm-air": Variant("glm4_moe", ROUTED).changed(
+        attention_bias=True, head_dim=32, partial_rotary_factor=0.5, rope_theta=1e6
+    ),
+}
+MIXTURE_VARIANTS = MIXTURES | {
+    "glm": MIXTURES["glm-air"].changed(use_qk_norm=True, routed_scaling_factor=2.5),
+    "ernie-interval": MIXTURES["ernie"].changed(
+        num_hidden_layers=4, moe_layer_interval=2, moe_num_shared_experts=0, moe_norm_min=0.5
+    ),
+    "qwen3-moe-unnormed": MIXTURES["qwen3-moe"].changed(norm_topk_prob=False, mlp_only_layers=[1]),
+    "qwen3-moe-step": MIXTURES["qwen3-moe"].changed(decoder_sparse_step=2, **WINDOW),
+    "deepseek-half-rope": MIXTURES["deepseek-r1"].changed(rope_interleave=False),
+}
+ROUTER_BIAS = "e_score_correction_bias"
+
+
+def known_to_transformers(config):
+    """Kimi-K2 is DeepSeek-V3 under another name."""
+    return config | {"model_type": config["model_type"].replace("kimi_k2", "deepseek_v3")}
+
+
 def randomize(name, tensor):
     """Ones, zeros and transformers' small weights would hide a wrong norm, bias or attention."""
     if name.endswith("norm.weight"):
@@ -89,19 +174,27 @@ def add_outliers(name, tensor):
     """Makes a few input channels of each projection 30 times the rest, and its weights as small."""
     if name.endswith(("layernorm.weight", "up_proj.weight", "up_proj.bias")):
         tensor[3::40] *= 30
-    if name.endswith("_proj.weight") and "o_proj" not in name:
-        tensor[:, 3::40] /= 30
+    if name.endswith("gate_up_proj"):
+        tensor.chunk(2, dim=1)[1][:, 3::40] *= 30
+    readers = ("_proj.weight", "_mqa.weight", ".gate.weight", "_proj")
+    if name.endswith(readers) and "o_proj" not in name:
+        tensor[..., 3::40] /= 30
 
 
-def write_model(folder, variant, *, outliers=False, spelling=4):
+def write_model(folder, variant, *, outliers=False, spelling=4, fused=False):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**json.loads(json.dumps(variant.config())))  # It edits its input.
+    config = AutoConfig.for_model(**deepcopy(known_to_transformers(variant.config())))
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for name, parameter in model.named_parameters():
         randomize(name, parameter.data)
         if outliers:
             add_outliers(name, parameter.data)
-    model.save_pretrained(folder)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if name.endswith(ROUTER_BIAS):  # Enough to change choices, but not to make them all.
+            tensor.data = torch.randn(tensor.shape) * 0.05
+        if name.endswith(".gate.weight") and variant.model_type == "ernie4_5_moe":
+            tensor.data = tensor.data.float() * 1.001
+    model.save_pretrained(folder, save_original_format=not fused)
     assert "rope_parameters" in read_config(folder)
     if spelling == 4:
         (folder / "config.json").write_text(json.dumps(variant.config()))
@@ -111,7 +204,7 @@ def write_model(folder, variant, *, outliers=False, spelling=4):
 def write_fp8_twins(source, folder):
     """The source in block FP8, and the same values as plain F32."""
     stored, decoded = read_tensors(source), read_tensors(source)
-    for name in [name for name in stored if name.endswith("_proj.weight")]:
+    for name in [name for name in stored if name.endswith(("_proj.weight", "_mqa.weight"))]:
         stored |= to_block_fp8(name, stored[name])
         decoded[name] = dequantize(stored[name], stored[f"{name}_scale_inv"], (BLOCK, BLOCK))
     config = read_config(source)

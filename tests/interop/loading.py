@@ -1,11 +1,20 @@
 """Running folders in transformers."""
 
+from llmcompressor.modeling.moe.conversion_mappings import ARCH_TO_IMPORT_PATHS
 from llmcompressor.modeling.moe.linearize import load_quantizable_moe
 from transformers import AutoConfig, conversion_mapping
 
 from benchmarks.models import StrictLoader, load_model, logits_of
 
 __all__ = ["load_model", "load_with_separate_experts", "logits_of"]
+
+# llm-compressor does not list these two families, whose experts are laid out as the others'.
+for family, prefix in ("deepseek_v2", "DeepseekV2"), ("ernie4_5_moe", "Ernie4_5_Moe"):
+    package = f"transformers.models.{family}"
+    ARCH_TO_IMPORT_PATHS[family] = (
+        f"{package}.configuration_{family}.{prefix}Config",
+        f"{package}.modeling_{family}.{prefix}Experts",
+    )
 
 
 def load_with_separate_experts(folder):
