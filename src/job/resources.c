@@ -28,6 +28,7 @@ unsigned workers_within(const struct resources *resources, struct memory_need ne
     uint64_t fixed = host_peak_memory() + UNTOUCHED_BYTES + need.fixed;
 
     if (fixed + need.per_worker > resources->max_memory) {
+        *peak = fixed + need.per_worker;
         error_add(err, BLAME_INPUT,
                   "the memory cap of %s is too low for this job; the least that would do is "
                   "--max-memory %" PRIu64 "M",

@@ -21,7 +21,7 @@ struct memory_need {
 bool add_if_it_fits(const struct resources *resources, struct memory_need *need, uint64_t bytes);
 
 /* How many workers fit under the cap, or 0 with a refusal that names the least cap that would do.
- * `peak` gets the most memory that the process would then hold. */
+ * `peak` gets the most memory that the process would then hold, or that least cap. */
 unsigned workers_within(const struct resources *resources, struct memory_need need, uint64_t *peak,
                         struct error *err);
 

@@ -182,6 +182,24 @@ static int check_memory(struct job *job, struct error *err)
     return job->result->workers ? 0 : -1;
 }
 
+/* A cap too low for calibration may be further still from what writing needs: name the larger. */
+static int gather_evidence(struct job *job, struct error *err)
+{
+    struct calibration_step *step = &job->evidence.step;
+    struct error later = { 0 };
+
+    if (!evidence_gather(&job->evidence, job->source, &job->options, &job->request->evidence,
+                         job->resources, err))
+        return 0;
+    if (step->report.memory_bytes <= job->resources->max_memory)
+        return -1;
+    step->calibration.workers = 1;
+    if (!make_plan(job, &later) && check_memory(job, &later) &&
+        job->result->memory_bytes > step->report.memory_bytes)
+        *err = later;
+    return -1;
+}
+
 /* Everything that can be refused without long work, and without writing a byte. */
 static int prepare(struct job *job, struct error *err)
 {
@@ -190,9 +208,7 @@ static int prepare(struct job *job, struct error *err)
     if (resolve_target(&job->options, job->resources->reporter, err) || open_source(job, err) ||
         check_no_overlap(request->destination, job->source, &job->side, err) ||
         check_outside_output(request->evidence.statistics_path, request->destination, err) ||
-        evidence_gather(&job->evidence, job->source, &job->options, &request->evidence,
-                        job->resources, err) ||
-        make_plan(job, err))
+        gather_evidence(job, err) || make_plan(job, err))
         return -1;
     job->identity = identity_make(job->plan, &job->side, evidence_hash(&job->evidence));
     if (destination_open(&job->destination, request->destination, job->identity, request->force,

@@ -62,7 +62,9 @@ Test(calibration_memory, the_least_cap_for_a_small_job_works_at_once)
     skip_if_sanitized();
     write_inputs(LLAMA(.layers = 8));
     size_t least = least_mib(SMOOTH("--max-memory", "1M"));
-    WITHIN(least, SMOOTH(CAP(least)));
+    /* So small a job leaves most of its buffers untouched, so the peak has no lower bound. */
+    struct run *run = expect_success(REQUANT(SMOOTH(CAP(least)), .measures_memory = true));
+    cr_assert_leq(run->peak_memory, least * MIB);
 }
 
 Test(calibration_memory, eval_spills_to_the_temporary_folder)
