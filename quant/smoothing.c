@@ -9,7 +9,7 @@
 #include "quant/layer_math.h"
 
 /* Every later token attends to the first of its sequence, whose activations are unlike the rest. */
-#define LEADER_SHARE 0.5f
+#define LEADER_SHARE 0.25f
 
 /* Rounded weights shift the outputs of all tokens alike. Attention averages other noise away but
  * not that, so the mean error counts this many times over. */

@@ -4,10 +4,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A static grid ruins a layer if its output error is over this, and this many times what dynamic
- * scales leave. */
-#define RUINOUS_ERROR 0.03f
-#define RUINOUS_RATIO 2.0f
+/* By the measured errors of the place's outputs. Those cannot show the clipping of what other text
+ * will bring, and down_proj's input has by far the longest tail, so there static must be all but
+ * free. */
+static bool is_ruined(const struct place *place, const struct outcome *outcomes)
+{
+    float fixed = outcomes[GOAL_STATIC].error, dynamic = outcomes[GOAL_DYNAMIC].error;
+
+    return ends_with(place->name, ".down_proj") ? fixed > 1.1f * dynamic
+                                                : fixed > fmaxf(0.08f, 2 * dynamic);
+}
 
 static bool has_experts(const struct plan *plan)
 {
@@ -58,12 +64,10 @@ static void spare_measured_layers(struct plan *plan)
 
     for (size_t i = 0; i < model->places.count; i++) {
         const struct place *place = model->places.items[i];
-        const struct outcome *outcomes = outcomes_at(plan, i);
-        bool is_ruined = outcomes[GOAL_STATIC].error >
-                         fmaxf(RUINOUS_ERROR, RUINOUS_RATIO * outcomes[GOAL_DYNAMIC].error);
+        bool is_lost = is_ruined(place, outcomes_at(plan, i));
         for (size_t k = 0; k < place->consumer_count; k++) {
             struct decision *decision = decision_for(plan, place->consumers[k]);
-            decision->is_demoted &= is_ruined && !decision->is_chosen;
+            decision->is_demoted &= is_lost && !decision->is_chosen;
         }
     }
 }
