@@ -5,10 +5,16 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks import accuracy, calibrate, scale, speed
+from benchmarks import accuracy, calibrate, experts, scale, speed
 
 # Each module has a docstring, add_options(parser) and run(options).
-BENCHMARKS = {"speed": speed, "scale": scale, "accuracy": accuracy, "calibrate": calibrate}
+BENCHMARKS = {
+    "speed": speed,
+    "scale": scale,
+    "accuracy": accuracy,
+    "calibrate": calibrate,
+    "experts": experts,
+}
 DEFAULT = "speed"
 
 

@@ -103,9 +103,9 @@ def inputs_of(case: Case, options: argparse.Namespace) -> Iterator[Inputs]:
 
 def calibrate_row(inputs: Inputs) -> dict[str, str]:
     """The forward pass is taken at the faster of the two rates."""
-    before = sgemm_rate(inputs)
+    before = sgemm_rate(inputs.case.tokens, inputs.config["hidden_size"])
     done = inputs.run_requant("calibrate")
-    after = sgemm_rate(inputs)
+    after = sgemm_rate(inputs.case.tokens, inputs.config["hidden_size"])
     operations = 2 * projection_parameters(inputs.config) * inputs.case.tokens
     forward = operations / max(before, after)
     return {
@@ -117,9 +117,9 @@ def calibrate_row(inputs: Inputs) -> dict[str, str]:
     }
 
 
-def sgemm_rate(inputs: Inputs) -> float:
+def sgemm_rate(tokens: int, hidden: int) -> float:
     """On all the tokens and one square projection."""
-    shape = inputs.case.tokens, inputs.config["hidden_size"], inputs.config["hidden_size"]
+    shape = tokens, hidden, hidden
     return float(output_of([sys.executable, "-m", "benchmarks.sgemm", *map(str, shape)]))
 
 

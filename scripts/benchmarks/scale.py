@@ -1,4 +1,4 @@
-"""Plans all of DeepSeek-R1, and compares time and memory at 1x and 10x size, on sparse files."""
+"""Plans all of R1 and ERNIE, and compares time and memory at 1x and 10x size, on sparse files."""
 
 import argparse
 import json
@@ -9,13 +9,8 @@ from tempfile import TemporaryDirectory
 from benchmarks.jobs import JOBS, Job, add_jobs_option
 from benchmarks.markdown import gigabytes, print_table
 from benchmarks.measure import measure
-from benchmarks.shapes import R1
+from benchmarks.plans import R1_RELEASE, plan_rows, sparse_copy
 from benchmarks.sources import slice_of, write_sparse
-
-# The totals of the published checkpoint's headers.
-R1_SHARDS = 163
-R1_TENSORS = 91_991
-R1_BYTES = 688_574_839_360
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -27,22 +22,24 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     jobs = [JOBS[name] for name in options.jobs]
-    print(f"Dry runs on DeepSeek-R1: {R1_TENSORS:,} tensors in {R1_SHARDS} shards.\n")
+    print(
+        f"Dry runs on DeepSeek-R1: {R1_RELEASE.tensors:,} tensors in {R1_RELEASE.shards} shards.\n"
+    )
     print_table(planning_rows([job for job in jobs if job.model == "r1"], options.work))
+    print("\nDry runs in each format, with every tensor accounted for.\n")
+    print_table(plan_rows(options.work))
     if not options.plan_only:
         print("\nFrom a sparse source to disk, output synced.\n")
         print_table(growth_row(job, times, options) for job in jobs for times in (1, 10))
 
 
 def planning_rows(jobs: list[Job], work: Path) -> Iterator[dict[str, str]]:
-    with TemporaryDirectory(dir=work) as folder:
-        source, output = Path(folder, "source"), Path(folder, "output")
-        entries = write_sparse(source, R1, R1_SHARDS)
-        assert (len(entries), sum(entry.size for entry in entries)) == (R1_TENSORS, R1_BYTES)
+    with sparse_copy(R1_RELEASE, work) as folder:
+        source, output = folder / "source", folder / "output"
         for job in jobs:
             dry_run = measure(job.dry_run(source, output))
             plan = json.loads(dry_run.stdout)
-            assert plan["input_bytes"] == R1_BYTES, plan
+            assert plan["input_bytes"] == R1_RELEASE.size, plan
             yield {
                 "Job": job.title,
                 "Output": f"{plan['tensors']:,} tensors, {gigabytes(plan['output_bytes'])}",

@@ -1,4 +1,4 @@
-"""The configs and tensor lists of DeepSeek-R1 and QwQ-32B, at any depth and width."""
+"""The configs and tensor lists of DeepSeek-R1, ERNIE-4.5-21B-A3B and QwQ-32B, at any size."""
 
 import math
 from collections.abc import Iterator
@@ -28,13 +28,44 @@ R1: Config = {
     "first_k_dense_replace": 3,
     "n_routed_experts": 256,
     "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
     "num_attention_heads": 128,
     "q_lora_rank": 1536,
     "kv_lora_rank": 512,
     "qk_nope_head_dim": 128,
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40,
+        "original_max_position_embeddings": 4096,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
     "quantization_config": BLOCK_FP8,
+}
+ERNIE: Config = {
+    "architectures": ["Ernie4_5_MoeForCausalLM"],
+    "model_type": "ernie4_5_moe",
+    "torch_dtype": "bfloat16",
+    "tie_word_embeddings": True,
+    "vocab_size": 103424,
+    "hidden_size": 2560,
+    "intermediate_size": 12288,
+    "moe_intermediate_size": 1536,
+    "num_hidden_layers": 28,
+    "num_nextn_predict_layers": 1,
+    "moe_layer_start_index": 1,
+    "moe_layer_end_index": 27,
+    "moe_num_experts": 64,
+    "moe_num_shared_experts": 2,
+    "moe_k": 6,
+    "num_attention_heads": 20,
+    "num_key_value_heads": 4,
 }
 QWQ: Config = {
     "architectures": ["Qwen2ForCausalLM"],
@@ -66,13 +97,13 @@ class Entry:
 
 def entries_of(config: Config) -> list[Entry]:
     """Every weight of the model; `with_scales` adds the scales of those in FP8."""
-    family = {"deepseek_v3": deepseek_layers, "qwen2": qwen2_layers}[config["model_type"]]
+    families = {"deepseek_v3": deepseek_layers, "ernie4_5_moe": ernie_layers, "qwen2": qwen2_layers}
     vocabulary, hidden = config["vocab_size"], config["hidden_size"]
     return [
         bf16("model.embed_tokens", vocabulary, hidden),
-        *family(config),
+        *families[config["model_type"]](config),
         bf16("model.norm", hidden),
-        bf16("lm_head", vocabulary, hidden),
+        *([] if config["tie_word_embeddings"] else [bf16("lm_head", vocabulary, hidden)]),
     ]
 
 
@@ -103,17 +134,51 @@ def mlp(module: str, dtype: str, hidden: int, width: int) -> Iterator[Entry]:
     yield Entry(f"{module}.down_proj.weight", dtype, (hidden, width))
 
 
-def qwen2_layers(config: Config) -> Iterator[Entry]:
+def attention(module: str, config: Config, has_biases: bool) -> Iterator[Entry]:
     hidden = config["hidden_size"]
     kv_rows = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    for name, rows in ("q_proj", hidden), ("k_proj", kv_rows), ("v_proj", kv_rows):
+        yield bf16(f"{module}.{name}", rows, hidden)
+        if has_biases:
+            yield Entry(f"{module}.{name}.bias", "BF16", (rows,))
+    yield bf16(f"{module}.o_proj", hidden, hidden)
+
+
+def dense_layer(layer: str, config: Config, has_biases: bool) -> Iterator[Entry]:
+    yield from norms(layer, config["hidden_size"])
+    yield from attention(f"{layer}.self_attn", config, has_biases)
+    yield from mlp(f"{layer}.mlp", "BF16", config["hidden_size"], config["intermediate_size"])
+
+
+def qwen2_layers(config: Config) -> Iterator[Entry]:
+    for number in range(config["num_hidden_layers"]):
+        yield from dense_layer(f"model.layers.{number}", config, has_biases=True)
+
+
+def ernie_layers(config: Config) -> Iterator[Entry]:
+    hidden = config["hidden_size"]
     for number in range(config["num_hidden_layers"]):
         layer = f"model.layers.{number}"
-        yield from norms(layer, hidden)
-        for name, rows in ("q_proj", hidden), ("k_proj", kv_rows), ("v_proj", kv_rows):
-            yield bf16(f"{layer}.self_attn.{name}", rows, hidden)
-            yield Entry(f"{layer}.self_attn.{name}.bias", "BF16", (rows,))
-        yield bf16(f"{layer}.self_attn.o_proj", hidden, hidden)
-        yield from mlp(f"{layer}.mlp", "BF16", hidden, config["intermediate_size"])
+        if number < config["moe_layer_start_index"]:
+            yield from dense_layer(layer, config, has_biases=False)
+        else:
+            yield from norms(layer, hidden)
+            yield from attention(f"{layer}.self_attn", config, has_biases=False)
+            yield from ernie_experts(f"{layer}.mlp", config)
+    yield from dense_layer("model.mtp_block.0", config, has_biases=False)
+    yield bf16("model.mtp_emb_norm.0", hidden)
+    yield bf16("model.mtp_hidden_norm.0", hidden)
+    yield bf16("model.mtp_linear_proj.0", hidden, 2 * hidden)
+
+
+def ernie_experts(module: str, config: Config) -> Iterator[Entry]:
+    hidden, width = config["hidden_size"], config["moe_intermediate_size"]
+    count, shared = config["moe_num_experts"], config["moe_num_shared_experts"]
+    yield Entry(f"{module}.gate.weight", "F32", (count, hidden))
+    yield Entry(f"{module}.moe_statics.e_score_correction_bias", "F32", (1, count))
+    yield from mlp(f"{module}.shared_experts", "BF16", hidden, width * shared)
+    for number in range(count):
+        yield from mlp(f"{module}.experts.{number}", "BF16", hidden, width)
 
 
 def deepseek_layers(config: Config) -> Iterator[Entry]:

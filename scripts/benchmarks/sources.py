@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import os
+import random
 import shutil
 import sys
 from collections.abc import Callable, Iterator
@@ -11,10 +13,17 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.block_fp8 import to_block_fp8
-from benchmarks.folders import Tensors, write_folder, write_sparse_folder
+from benchmarks.block_fp8 import E4M3_MAX, to_block_fp8
+from benchmarks.folders import (
+    Tensors,
+    finish_folder,
+    start_folder,
+    write_folder,
+    write_sparse_folder,
+    write_sparse_shard,
+)
 from benchmarks.models import SIDE_FILES
-from benchmarks.shapes import QWQ, R1, Config, Entry, entries_of, with_scales
+from benchmarks.shapes import BLOCK, QWQ, R1, Config, Entry, entries_of, with_scales
 
 # A little over 2 GB each. The vocabulary is cut because whole embeddings, which are only
 # copied, would outweigh two layers.
@@ -35,6 +44,9 @@ TINY: Config = {
     "moe_intermediate_size": 128,
     "num_attention_heads": 8,
 }
+
+POOL_BYTES = 16 << 20
+CODE_DEVIATION = 100
 
 
 def slice_of(model: str, tiny: bool, times: int = 1) -> Config:
@@ -79,6 +91,48 @@ def write_repeated(folder: Path, config: Config) -> None:
         for number in range(1, config["num_hidden_layers"])
     ]
     write_folder(folder, config, [tensors, *copies], 1 + len(copies))
+
+
+def write_pooled(folder: Path, config: Config) -> None:
+    """As quick as the disk: all FP8 codes are stretches of one random pool."""
+    torch.manual_seed(0)
+    random.seed(0)
+    codes = (torch.randn(POOL_BYTES) * CODE_DEVIATION).clamp_(-E4M3_MAX, E4M3_MAX)
+    pool = memoryview(bytes_of(codes.to(torch.float8_e4m3fn)))
+    entries = list(with_scales(entries_of(config)))
+    (path,) = start_folder(folder, 1)
+    write_sparse_shard(path, entries)
+    with path.open("r+b") as file:
+        file.seek(-sum(entry.size for entry in entries), os.SEEK_END)
+        for entry in entries:
+            is_fp8 = entry.dtype == "F8_E4M3"
+            file.writelines(stretches(pool, entry.size) if is_fp8 else [unit_gain_bytes(entry)])
+    finish_folder(folder, config, [path])
+
+
+def stretches(pool: memoryview, size: int) -> Iterator[memoryview]:
+    step = len(pool) // 4
+    for done in range(0, size, step):
+        start = random.randrange(len(pool) - step)
+        yield pool[start : start + min(step, size - done)]
+
+
+def unit_gain_bytes(entry: Entry) -> bytes:
+    """Values that keep activations near 1, so that the router spreads the tokens."""
+    values, columns = torch.randn(entry.shape), entry.shape[-1]
+    if entry.name.endswith("_scale_inv"):
+        values = (0.3 * values).exp() / (CODE_DEVIATION * (columns * BLOCK) ** 0.5)
+    elif entry.name.endswith("norm.weight"):
+        values = (0.3 * values).exp()
+    elif entry.name.endswith("bias"):
+        values *= 0.002
+    elif "embed_tokens" not in entry.name:
+        values /= columns**0.5
+    return bytes_of(values.bfloat16() if entry.dtype == "BF16" else values)
+
+
+def bytes_of(tensor: torch.Tensor) -> bytes:
+    return bytes(tensor.view(torch.uint8).numpy().data)
 
 
 def write_first_layer(folder: Path, model: Path) -> Path:

@@ -1,0 +1,134 @@
+"""Calibrates and writes one full-size layer of DeepSeek-R1, and estimates the whole model."""
+
+import argparse
+import json
+import math
+import random
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from safetensors.torch import load_file
+
+from benchmarks.calibrate import sgemm_rate
+from benchmarks.jobs import THREADS, requant_command
+from benchmarks.markdown import gigabytes, print_table
+from benchmarks.measure import Measurement, evict, measure, read_all, time_dd
+from benchmarks.samples import write_samples
+from benchmarks.shapes import R1, Config, entries_of, with_scales
+from benchmarks.sources import TINY, generated, write_pooled
+
+LENGTH = 512
+DEFAULT_TOKENS = 32 * LENGTH  # requant's own default.
+LAYER = R1 | {
+    "vocab_size": 4096,
+    "num_hidden_layers": 1,
+    "first_k_dense_replace": 0,
+    "num_nextn_predict_layers": 0,
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the machine needs for the layer at best, in seconds."""
+
+    products: float
+    reading: float
+    writing: float
+    rate: float  # Of sgemm, in FLOP per second.
+
+    @property
+    def total(self) -> float:
+        return self.products + self.reading + self.writing
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--samples", type=int, default=4, help=f"of {LENGTH} tokens each (default: %(default)s)")
+    add("--keep", action="store_true", help="keep the generated source, 11.6 GB, for the next run")
+
+
+def run(options: argparse.Namespace) -> None:
+    config = LAYER | TINY if options.tiny else LAYER
+    tokens = options.samples * LENGTH
+    print(
+        f"A random layer of {'a tiny' if options.tiny else 'the full'} R1 shape, "
+        f"{gigabytes(size_of(config))} in block FP8, not cached. "
+        f"{tokens:,} tokens, {THREADS} threads.\n"
+    )
+    with generated("r1-layer", config, write_pooled, options) as source:
+        before = sgemm_rate(tokens, config["hidden_size"])
+        done, loads = quantize(source, config, options)
+        rate = max(before, sgemm_rate(tokens, config["hidden_size"]))
+        evict(source)
+        reading = read_all(source)
+    writing = time_writing(json.loads(done.stdout)["output_bytes"], options.work)
+    limits = Limits(operations(config, tokens) / rate, reading, writing, rate)
+    print_table([layer_row(done, limits, loads)])
+    print(f"\nAn estimate from that, for all of R1 and the default {DEFAULT_TOKENS:,} tokens.\n")
+    print_table([estimate_row(done, limits, config)])
+
+
+def quantize(
+    source: Path, config: Config, options: argparse.Namespace
+) -> tuple[Measurement, list[float]]:
+    """Also returns how many tokens each expert saw."""
+    generator, vocabulary = random.Random(0), range(config["vocab_size"])
+    samples = (generator.choices(vocabulary, k=LENGTH) for _ in range(options.samples))
+    with TemporaryDirectory(dir=options.work) as scratch:
+        text, output = write_samples(Path(scratch, "text.jsonl"), samples), Path(scratch, "output")
+        evict(source)
+        flags = ["--calib", str(text), "--samples", str(options.samples)]
+        done = measure(requant_command("quantize", source, output, *flags))
+        found = load_file(output / ".requant" / "statistics.safetensors")
+    assert json.loads(done.stdout)["calibration"]["tokens"] == options.samples * LENGTH
+    experts = range(config["n_routed_experts"])
+    names = (f"model.layers.0.mlp.experts.{number}.down_proj.summary" for number in experts)
+    return done, [found[name][-1].item() for name in names]
+
+
+def time_writing(size: int, work: Path) -> float:
+    """The faster way."""
+    times = []
+    for direct in (False, True):
+        with TemporaryDirectory(dir=work) as scratch:
+            times.append(time_dd(Path(scratch, "zeros"), size, direct))
+    return min(times)
+
+
+def size_of(config: Config) -> int:
+    return sum(entry.size for entry in with_scales(entries_of(config)))
+
+
+def operations(config: Config, tokens: int) -> float:
+    """Of the linear layers that a token passes. The prediction layer is not run."""
+    share: float = config["num_experts_per_tok"] / config["n_routed_experts"]
+    active = sum(
+        math.prod(entry.shape) * (share if ".experts." in entry.name else 1)
+        for entry in entries_of(config | {"num_nextn_predict_layers": 0})
+        if entry.name.startswith("model.layers.") and len(entry.shape) == 2
+    )
+    return 2 * active * tokens
+
+
+def layer_row(done: Measurement, limits: Limits, loads: list[float]) -> dict[str, str]:
+    spread = min(loads), statistics.median(loads), max(loads)
+    return {
+        "Tokens per expert: least, median, most": ", ".join(f"{load:.0f}" for load in spread),
+        "GEMM": f"{limits.products:.1f} s at {limits.rate / 1e9:.0f} GFLOP/s",
+        "Read": f"{limits.reading:.1f} s",
+        "Write": f"{limits.writing:.1f} s",
+        "`requant quantize`": f"{done.seconds:.1f} s",
+        "Of that, calibration": f"{json.loads(done.stdout)['calibration']['seconds']:.1f} s",
+        "Peak RSS": f"{done.peak_mib:.0f} MiB",
+        "quantize / (GEMM + read + write)": f"{done.seconds / limits.total:.2f}",
+    }
+
+
+def estimate_row(done: Measurement, limits: Limits, config: Config) -> dict[str, str]:
+    """All but GEMM is taken to grow with the bytes. No cache holds R1, so it is read twice."""
+    products = operations(R1, DEFAULT_TOKENS) / limits.rate
+    rest = (done.seconds - limits.products + limits.reading) * size_of(R1) / size_of(config)
+    parts = {"GEMM": products, "The rest": rest, "Estimated time": products + rest}
+    return {title: f"{seconds / 3600:.1f} h" for title, seconds in parts.items()}
