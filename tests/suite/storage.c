@@ -107,7 +107,7 @@ Test(storage, faults_in_the_middle_of_a_large_shard)
     struct model *source = write_large_model();
 
     EACH (fault, faults) {
-        EXPECT_FAILURE(REQUANT(CONVERT("--threads", "2"), .fault = *fault),
+        EXPECT_FAILURE(REQUANT(CONVERT("--threads", "1"), .fault = *fault),
                        "out/model.safetensors");
         expect_fingerprint("out", "");
         for (const char **name = list_files("out"); *name; name++)
