@@ -2,7 +2,6 @@
 
 #include <inttypes.h>
 #include <limits.h>
-#include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
@@ -65,42 +64,6 @@ static int open_source(struct job *job, struct error *err)
     return side_files_open(&job->side, job->source->folder, &job->source->shards, reporter, err);
 }
 
-static void add_to_tally(struct layer_tally *tally, const struct layer *layer)
-{
-    tally->layers++;
-    tally->parameters += layer->rows * layer->cols;
-}
-
-static void describe_plan(const struct job *job)
-{
-    const struct plan *plan = job->plan;
-    struct write_result *result = job->result;
-
-    write_result_free(result);
-    *result =
-        (struct write_result){ .workers = result->workers, .memory_bytes = result->memory_bytes };
-    result->dtype = plan->dtype;
-    result->method = job->options.method;
-    result->format = job->options.format;
-    result->target = job->options.target;
-    result->input_bytes = checkpoint_bytes(job->source);
-    result->output_bytes = plan->tensor_bytes;
-    result->disk_bytes = plan_bytes(plan);
-    result->tensors = plan->tensor_count;
-    result->shards = plan->shard_count;
-    result->side_files = job->side.count;
-    for (size_t i = 0; i < job->source->tensors.count; i++)
-        result->parameters += shape_elements(job->source->tensors.items[i].shape);
-    for (size_t i = 0; i < plan->layers.all.count; i++) {
-        const struct layer *layer = &plan->layers.all.items[i];
-        add_to_tally(&result->by_scheme[plan->decisions[i].scheme], layer);
-        if (plan->decisions[i].scheme == SCHEME_FLOAT)
-            add_to_tally(&result->float_by_role[layer->role], layer);
-        if (plan->decisions[i].is_demoted && !plan->awaits_statistics)
-            array_push(&result->demoted, arena_printf(&result->arena, "%s", layer->name));
-    }
-}
-
 static bool awaits_calibration(const struct job *job)
 {
     return job->evidence.is_own && !job->evidence.statistics;
@@ -116,7 +79,7 @@ static int make_plan(struct job *job, struct error *err)
     if (!job->plan ||
         check_plan(job->plan, job->request->destination, job->resources->reporter, err))
         return -1;
-    describe_plan(job);
+    write_result_describe(job->result, job->plan, job->side.count);
     return 0;
 }
 
@@ -317,10 +280,4 @@ int write_model(const struct write_request *request, const struct resources *res
     side_files_close(&job.side);
     checkpoint_close(job.source);
     return status;
-}
-
-void write_result_free(struct write_result *result)
-{
-    free(result->demoted.items);
-    arena_free(&result->arena);
 }

@@ -7,8 +7,8 @@
 #include <xxhash.h>
 
 #include "base/host.h"
+#include "src/stream/maker.h"
 #include "src/stream/output.h"
-#include "src/stream/window.h"
 
 /* How many items beyond those being worked on are read ahead. */
 enum { READ_AHEAD = 8, NON_FINITE_WARNINGS = 20 };

@@ -1,0 +1,42 @@
+#include "src/job/write_result.h"
+
+#include <stdlib.h>
+
+static void add_to_tally(struct layer_tally *tally, const struct layer *layer)
+{
+    tally->layers++;
+    tally->parameters += layer->rows * layer->cols;
+}
+
+void write_result_describe(struct write_result *result, const struct plan *plan, size_t side_files)
+{
+    write_result_free(result);
+    *result =
+        (struct write_result){ .workers = result->workers, .memory_bytes = result->memory_bytes };
+    result->dtype = plan->dtype;
+    result->method = plan->options->method;
+    result->format = plan->options->format;
+    result->target = plan->options->target;
+    result->input_bytes = checkpoint_bytes(plan->source);
+    result->output_bytes = plan->tensor_bytes;
+    result->disk_bytes = plan_bytes(plan);
+    result->tensors = plan->tensor_count;
+    result->shards = plan->shard_count;
+    result->side_files = side_files;
+    for (size_t i = 0; i < plan->source->tensors.count; i++)
+        result->parameters += shape_elements(plan->source->tensors.items[i].shape);
+    for (size_t i = 0; i < plan->layers.all.count; i++) {
+        const struct layer *layer = &plan->layers.all.items[i];
+        add_to_tally(&result->by_scheme[plan->decisions[i].scheme], layer);
+        if (plan->decisions[i].scheme == SCHEME_FLOAT)
+            add_to_tally(&result->float_by_role[layer->role], layer);
+        if (plan->decisions[i].is_demoted && !plan->awaits_statistics)
+            array_push(&result->demoted, arena_printf(&result->arena, "%s", layer->name));
+    }
+}
+
+void write_result_free(struct write_result *result)
+{
+    free(result->demoted.items);
+    arena_free(&result->arena);
+}
