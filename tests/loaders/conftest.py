@@ -1,0 +1,63 @@
+"""Fixtures that make each folder when it is first asked for. Tests must not change them."""
+
+from functools import cache
+
+import pytest
+
+from benchmarks.program import requant
+from models import CALIBRATION, load_model, logits_of, write_model, write_samples
+from references import make_references
+from server import Server
+
+
+@pytest.fixture(scope="session")
+def source_of(tmp_path_factory):
+    @cache
+    def make(model, dtype):
+        folder = tmp_path_factory.mktemp("source")
+        write_model(folder, model, dtype)
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def output_of(tmp_path_factory, source_of):
+    text = write_samples(tmp_path_factory.mktemp("text") / "calibration.jsonl", CALIBRATION)
+
+    @cache
+    def make(case):
+        folder = tmp_path_factory.mktemp("ours") / "output"
+        is_calibrated = any("static" in flag or flag == "smooth" for flag in case.flags)
+        calibration = ["--calib", text] if is_calibrated else []
+        requant("quantize", source_of(case.model, case.dtype), folder, *case.flags, *calibration)
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def reference_of(source_of):
+    home = make_references(source_of)
+    return lambda reference: home / str(reference)
+
+
+@pytest.fixture(scope="session")
+def servers(tmp_path_factory):
+    with (
+        Server("vllm", tmp_path_factory.mktemp("vllm")) as vllm,
+        Server("vllm-ascend", tmp_path_factory.mktemp("vllm")) as ascend,
+    ):
+        yield {"vllm": vllm, "vllm-ascend": ascend}
+
+
+@pytest.fixture(scope="session")
+def error_of(source_of):
+    """The relative L2 error of the median token's logits: a few change experts, and move far."""
+    exact = cache(lambda source: logits_of(load_model(source)))
+
+    def measure(logits, case):
+        expected = exact(source_of(case.model, case.dtype))
+        return float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
+
+    return measure
