@@ -6,9 +6,9 @@
 #include "quant/layer_math.h"
 #include "src/model/blocks.h"
 
-/* Weights are decoded once for each batch. A little over two tiles, so that a few short samples
- * do not cost a pass of their own. A longer sample is a batch by itself. */
-enum { BATCH_TOKENS = 2 * TILE_TOKENS + TILE_TOKENS / 4 };
+/* A little over 2,048, so that a few short samples do not cost a pass of their own. A longer sample
+ * is a batch by itself. */
+enum { BATCH_TOKENS = 2 * TILE_TOKENS };
 
 /* Each matrix in the pool starts on a cache line. */
 enum { POOL_ALIGNMENT = 16, MAX_POOL_MATRICES = 16 };

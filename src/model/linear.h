@@ -6,7 +6,7 @@
 #include "src/model/team.h"
 
 /* The unit of work. Its size decides the bits of the result, so it is the same for any team. */
-enum { TILE_TOKENS = 1024, TILE_ROWS = 256, TILE_DEPTH = 4096 };
+enum { TILE_TOKENS = 1152, TILE_ROWS = 256, TILE_DEPTH = 4096 };
 
 /* What a worker's scratch must hold: a tile of weights and its biases, or a norm's two vectors. */
 enum { LINEAR_SCRATCH = TILE_ROWS * TILE_DEPTH + TILE_ROWS };

@@ -70,6 +70,10 @@ static const struct limit {
       .features = HAS_STATIC_EXPERTS },
     { "this engine has no W8A16 experts; use --scheme w8a8", .engines = VLLM_ASCEND | SGLANG,
       .formats = ASCEND, .features = HAS_W8A16_EXPERTS },
+    { "vLLM takes per-channel W8A16 experts only in its Marlin kernels, which this device lacks; "
+      "use --scheme w8a8",
+      .engines = VLLM, .chips = HYGON_CHIPS | BIT(CHIP_CDNA2) | BIT(CHIP_CDNA3),
+      .features = HAS_W8A16_EXPERTS },
     { "Ascend servers need kv_b_proj in float; quantize the model again without it",
       .engines = MINDIE | VLLM_ASCEND, .features = HAS_QUANTIZED_KV_B },
     { "MindIE takes this family's attention only as static W8A8 or float; use --scheme "
