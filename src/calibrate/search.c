@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "quant/floats.h"
 
@@ -105,6 +106,12 @@ static int search_divisors(const struct place *place, struct smoothing_problem p
     problem.threads = team->size;
     problem.scratch = scratch + round_up(SAMPLED_ROWS * place->width, 16);
     smoothing_search(&problem, results);
+
+    /* The last MLPs cancel the first token's huge activations, which magnifies its error there far
+     * beyond what the outputs show. The static divisors flatten its peaks, and so protect it. */
+    if (place->feeds_late_mlp)
+        memcpy(results[GOAL_DYNAMIC].divisors, results[GOAL_STATIC].divisors,
+               place->width * sizeof(float));
     return 0;
 }
 

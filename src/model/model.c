@@ -175,7 +175,7 @@ static const struct tensor *bind_router_bias(struct binder *binder, const char *
 }
 
 /* Every reader of the norm is a consumer, the router too: it stays float, but must be rescaled. */
-static void bind_experts(struct binder *binder, struct block *block)
+static void bind_experts(struct binder *binder, struct block *block, struct place input)
 {
     const struct architecture *sizes = binder->architecture;
     struct experts *experts = &block->experts;
@@ -197,7 +197,7 @@ static void bind_experts(struct binder *binder, struct block *block)
     if (sizes->has_router_bias)
         experts->router_bias = bind_router_bias(binder, block->name);
     readers[count++] = &experts->router;
-    block->input = add_place(binder, (struct place){ .norm = &block->norm }, readers, count);
+    block->input = add_place(binder, input, readers, count);
     free(readers);
 }
 
@@ -205,7 +205,8 @@ static void bind_layer(struct binder *binder, size_t index)
 {
     const char *name = arena_printf(binder->arena, LAYERS "%zu", index);
     struct block *first = &binder->model->blocks[2 * index], *second = first + 1;
-    uint64_t hidden = binder->architecture->hidden;
+    uint64_t hidden = binder->architecture->hidden, depth = binder->architecture->depth;
+    struct place input = { .norm = &second->norm, .feeds_late_mlp = index >= depth - depth / 10 };
 
     first->name = join(binder, name, "self_attn");
     first->kind = BLOCK_ATTENTION;
@@ -219,11 +220,11 @@ static void bind_layer(struct binder *binder, size_t index)
     second->kind = is_sparse_layer(binder->architecture, index) ? BLOCK_EXPERTS : BLOCK_MLP;
     second->norm = bind_norm(binder, join(binder, name, "post_attention_layernorm"), hidden);
     if (second->kind == BLOCK_EXPERTS) {
-        bind_experts(binder, second);
+        bind_experts(binder, second, input);
         return;
     }
     bind_mlp(binder, &second->mlp, second->name, binder->architecture->intermediate, false);
-    second->input = add_place(binder, (struct place){ .norm = &second->norm },
+    second->input = add_place(binder, input,
                               (const struct linear *[]){ &second->mlp.gate, &second->mlp.up }, 2);
 }
 

@@ -30,7 +30,8 @@ struct place {
     struct channel_map map;
     const struct linear **consumers;
     size_t consumer_count;
-    bool is_routed; /* it is an expert's, so only some tokens reach it */
+    bool is_routed;      /* it is an expert's, so only some tokens reach it */
+    bool feeds_late_mlp; /* in the last tenth of the layers */
 };
 
 /* Latent attention has no k or v. It makes both by `kv_b`, from a latent that `kv_a` makes, and
