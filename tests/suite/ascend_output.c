@@ -268,7 +268,7 @@ Test(ascend_output, a_ruined_static_layer_is_float_only_under_mindie)
     EACH (item, cases) {
         struct run *run = REQUANT(SMOOTH("--method", "rtn", "--scheme", "w8a8-static", "--engine",
                                          (*item)[0], "--force"));
-        expect_text(expect_success(run)->out, "not static   " K_PROJ);
+        expect_text(expect_success(run)->out, "  " K_PROJ "\n");
         json_object *description = read_json("out/" DESCRIPTION);
         cr_assert_str_eq(string_at(description, "/" Q_PROJ ".weight"), (*item)[1]);
         cr_assert_str_eq(string_at(description, "/" K_PROJ ".weight"), (*item)[1]);

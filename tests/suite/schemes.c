@@ -38,9 +38,10 @@ Test(schemes, a_layer_that_static_scales_would_ruin_is_dynamic_and_listed)
     struct model *output = read_output("out");
     double demoted = kl_of_output();
 
-    expect_text(run->out, "not static   model." SPIKED "\n");
+    expect_text(run->out, "not static");
+    expect_text(run->out, "  model." SPIKED "\n");
     cr_assert_str_eq(stored_scheme(output, SPIKED), "w8a8");
-    cr_assert_str_eq(stored_scheme(output, "layers.0.mlp.down_proj"), "w8a8-static");
+    cr_assert_str_eq(stored_scheme(output, "layers.0.mlp.up_proj"), "w8a8-static");
 
     run =
         REQUANT(SMOOTH("--scheme", "w8a8-static", "--layer", "*.down_proj=w8a8-static", "--force"));
@@ -57,8 +58,9 @@ Test(schemes, a_static_dry_run_is_an_upper_bound)
     json_object *done = json_result(REQUANT(SMOOTH("--scheme", "w8a8-static", "--json")));
 
     cr_assert_eq(count_at(plan, "/layers/w8a8-static"), 14);
-    cr_assert_eq(count_at(done, "/layers/w8a8-static"), 13);
-    cr_assert_eq(count_at(done, "/layers/w8a8"), 1);
+    cr_assert_eq(count_at(done, "/layers/w8a8-static"), 12);
+    cr_assert_eq(count_at(done, "/layers/w8a8"), 2);
+    cr_assert_str_eq(string_at(done, "/not_static/1"), "model." SPIKED);
     cr_assert_lt(count_at(done, "/output_bytes"), count_at(plan, "/output_bytes"));
 }
 
