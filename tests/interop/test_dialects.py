@@ -1,6 +1,7 @@
 """Every source dialect decodes to PyTorch's bits, for `convert` and for `quantize`."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -53,12 +54,31 @@ def test_convert(tmp_path, dialect, dtype):
     assert (result["tensors"], result["output_bytes"]) == (len(expected), total_bytes(expected))
 
 
-@pytest.mark.parametrize("dialect", DIALECTS)
+# INT8 with one scale for a whole row is repacked, not rounded again.
+REPACKED = [name for name in DIALECTS if re.match(r"ct-(int8|packed)-(tensor|channel)", name)]
+
+
+@pytest.mark.parametrize("dialect", REPACKED)
+def test_quantize_keeps_the_values_of_int8_rows(tmp_path, dialect):
+    source, output = tmp_path / "source", tmp_path / "output"
+    weights, _ = write_dialect(source, DIALECTS[dialect])
+
+    requant("quantize", source, output, "--scheme", "w8a8")
+
+    written = read_tensors(output)
+    for name, values in weights.items():
+        scale = written[f"{name}_scale"].float()
+        # A scale may round to BF16. Only rows with a zero point may get new codes.
+        allowed = values.abs() * 2**-8 + (scale * 0.501 if "zeros" in dialect else 0)
+        assert ((written[name] * scale - values).abs() <= allowed).all()
+
+
+@pytest.mark.parametrize("dialect", [name for name in DIALECTS if name not in REPACKED])
 def test_quantize_starts_from_the_f32_values(tmp_path, dialect):
     source, output = tmp_path / "source", tmp_path / "output"
     weights, floats = write_dialect(source, DIALECTS[dialect])
 
-    requant("quantize", source, output, "--method", "rtn")
+    requant("quantize", source, output, "--method", "rtn", "--scheme", "w8a8")
 
     assert_same_bytes(read_tensors(output), quantize_all(weights, "w8a8", torch.bfloat16) | floats)
 

@@ -108,7 +108,7 @@ def test_demoted_layers_are_dynamic(tmp_path, text):
 
     requant("quantize", source, output, "--calib", *text.flags, "--scheme", "w8a8-static")
 
-    assert_schemes(output, {"*": "w8a8-static", "*.1.mlp.down_proj": "w8a8"})
+    assert_schemes(output, {"*": "w8a8-static", "*.down_proj": "w8a8"})
 
 
 def test_layer_1_is_not_layer_11(tmp_path):
