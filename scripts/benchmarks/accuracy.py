@@ -1,40 +1,27 @@
-"""Compares the error of requant's W8A8 with llm-compressor's on two SmolLM2 models."""
+"""Compares the error of requant's W8A8 with its peers' on two SmolLM2 models."""
 
 import argparse
 import json
-import shutil
-import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from functools import cached_property
-from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.jobs import THREADS, measure_peer, requant_command
-from benchmarks.judge import Judge, Verdict, WindowScore, digest, mean_kl, perplexity, top1
+from benchmarks.jobs import THREADS, requant_command
+from benchmarks.judge import Judge, Verdict, WindowScore, mean_kl, perplexity, top1
+from benchmarks.maker import PEER_SAMPLES, Maker, Output
 from benchmarks.markdown import print_table
-from benchmarks.measure import Measurement, measure
+from benchmarks.measure import Measurement
 from benchmarks.models import download, load_tokenizer
-from benchmarks.program import Command, output_of
-from benchmarks.recipes import RECIPES, Ours
+from benchmarks.program import output_of
+from benchmarks.recipes import RECIPES, rivals_of
 from benchmarks.samples import Sample, built_in_texts, is_chinese, spread_windows, write_samples
 from benchmarks.sources import write_first_layer
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 ENGLISH_WINDOWS = 4
 CHINESE_WINDOWS = 2
-PEER_SAMPLES = 16
 PARTS = [slice(ENGLISH_WINDOWS), slice(ENGLISH_WINDOWS, None), slice(None)]
-
-
-@dataclass(frozen=True)
-class Output:
-    """A quantized folder, and what it took to make."""
-
-    folder: Path
-    cost: Measurement
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -51,8 +38,10 @@ def run(options: argparse.Namespace) -> None:
     print(
         f"Judged by transformers in F32, on {ENGLISH_WINDOWS} English and {CHINESE_WINDOWS} Chinese"
         f" windows of {length} tokens; cells give English / Chinese / both. KL is from the source,"
-        f" in thousandths of a nat per token. llm-compressor calibrates on the first {PEER_SAMPLES}"
-        f" samples of the built-in text. {THREADS} threads."
+        " in thousandths of a nat per token, and each is divided by the lowest among the peers,"
+        f" dynamic or static. The peers calibrate on the first {PEER_SAMPLES} samples of the"
+        " built-in text. Time and memory include calibration, and the peers' CPU time their"
+        f" imports. {THREADS} threads."
     )
     for size in options.models:
         print(f"\n### {MODELS[size]}\n")
@@ -81,7 +70,7 @@ def compare(size: str, scratch: Path, options: argparse.Namespace) -> None:
 
 
 def with_rivals(names: list[str]) -> list[str]:
-    rivals = [recipe.rival for recipe in map(RECIPES.get, names) if isinstance(recipe, Ours)]
+    rivals = [rival for name in names for rival in rivals_of(name)]
     return [name for name in RECIPES if name in names + rivals]
 
 
@@ -96,74 +85,27 @@ def measuring_windows(tokenizer: Any, options: argparse.Namespace) -> list[Sampl
     return english + windows_of(options.chinese, CHINESE_WINDOWS, chinese=True)
 
 
-@dataclass
-class Maker:
-    """Quantizes one model. The peer's folders are kept; ours are made anew in `scratch`."""
-
-    source: Path
-    kept: Path
-    scratch: Path
-    sample_length: int
-
-    def make(self, name: str) -> Output:
-        recipe = RECIPES[name]
-        return self.ours(name, recipe) if isinstance(recipe, Ours) else self.peers(name)
-
-    def ours(self, name: str, recipe: Ours) -> Output:
-        folder = self.scratch / name
-        stats: Command = ["--stats", self.stats] if recipe.uses_stats else []
-        command = requant_command("quantize", self.source, folder, *recipe.flags, *stats)
-        return Output(folder, measure(command))
-
-    @cached_property
-    def stats(self) -> Path:
-        file = self.scratch / "stats"
-        length = ("--seq-len", str(self.sample_length))
-        done = measure(requant_command("calibrate", self.source, file, *length))
-        print(
-            f"`requant calibrate` on {json.loads(done.stdout)['tokens']:,} tokens:"
-            f" {done.seconds:.1f} s ({done.cpu_seconds:.0f} s of CPU), {done.peak_mib:.0f} MiB."
-            " The calibrated rows share it, and leave it out of their time and memory.\n",
-            flush=True,
-        )
-        return file
-
-    def peers(self, name: str) -> Output:
-        tokenizer = load_tokenizer(self.source)
-        texts = built_in_texts("calibration", tokenizer)
-        samples = [tokenizer.encode(text)[: self.sample_length] for text in texts[:PEER_SAMPLES]]
-        folder = self.kept / f"{name}-{digest([samples, version('llmcompressor')])}"
-        record = folder / "cost.json"  # Written last: a folder that has it is whole.
-        if not record.exists():
-            print(f"Making {folder}", file=sys.stderr)
-            shutil.rmtree(folder, ignore_errors=True)
-            text = write_samples(self.scratch / "calibration.jsonl", samples)
-            record.write_text(json.dumps(asdict(measure_peer(name, self.source, folder, text))))
-        return Output(folder, Measurement(**json.loads(record.read_text())))
-
-
 def judged_rows(judge: Judge, outputs: dict[str, Output]) -> list[dict[str, str]]:
-    rows = [table_row("Source", judge.verdict_on(judge.source), None, None)]
+    rows = [table_row("Source", judge.verdict_on(judge.source), [], None)]
     verdicts = {name: judge.verdict_on(output.folder) for name, output in outputs.items()}
     for name, output in outputs.items():
-        recipe = RECIPES[name]
-        rival = verdicts[recipe.rival] if isinstance(recipe, Ours) else None
-        rows.append(table_row(recipe.title, verdicts[name], rival, output.cost))
+        rivals = [verdicts[rival] for rival in rivals_of(name)]
+        rows.append(table_row(RECIPES[name].title, verdicts[name], rivals, output.cost))
     return rows
 
 
 def table_row(
-    title: str, verdict: Verdict, rival: Verdict | None, cost: Measurement | None
+    title: str, verdict: Verdict, rivals: list[Verdict], cost: Measurement | None
 ) -> dict[str, str]:
     counts = sorted(verdict["projections"].items())
     return {
         "Recipe": title,
         "Projections": ", ".join(f"{count} {kind}" for kind, count in counts),
         "KL": cell([kl * 1000 for kl in by_language(mean_kl, verdict)], ".1f"),
-        "KL / peer's": cell(kl_ratios(verdict, rival), ".2f") if rival else "",
+        "KL / best peer's": cell(kl_ratios(verdict, rivals), ".2f") if rivals else "",
         "Perplexity": cell(by_language(perplexity, verdict), ".2f"),
         "Top-1, %": cell([share * 100 for share in by_language(top1, verdict)], ".1f"),
-        "Time": f"{cost.seconds:.1f} s" if cost else "",
+        "CPU time": f"{cost.cpu_seconds:.1f} s" if cost else "",
         "Peak RSS": f"{cost.peak_mib:.0f} MiB" if cost else "",
     }
 
@@ -172,9 +114,9 @@ def by_language(metric: Callable[[list[WindowScore]], float], verdict: Verdict) 
     return [metric(verdict["windows"][part]) for part in PARTS]
 
 
-def kl_ratios(verdict: Verdict, rival: Verdict) -> list[float]:
-    pairs = zip(by_language(mean_kl, verdict), by_language(mean_kl, rival), strict=True)
-    return [ours / theirs for ours, theirs in pairs]
+def kl_ratios(verdict: Verdict, rivals: list[Verdict]) -> list[float]:
+    parts = zip(*(by_language(mean_kl, each) for each in [verdict, *rivals]), strict=True)
+    return [ours / min(theirs) for ours, *theirs in parts]
 
 
 def cell(values: list[float], style: str) -> str:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.measure import Measurement, measure
-from benchmarks.program import REQUANT, Command
+from benchmarks.program import REQUANT, Command, output_of
 
 THREADS = 2
+SCRIPTS = Path(__file__).parents[1]
 
 
 def requant_command(*arguments: str | Path) -> Command:
@@ -16,9 +17,27 @@ def requant_command(*arguments: str | Path) -> Command:
 
 
 def measure_peer(job: str, *paths: Path) -> Measurement:
+    return measure_self_timed([sys.executable, "-m", "benchmarks.peer", job, *paths])
+
+
+def measure_modelslim(job: str, *paths: Path) -> Measurement:
+    """Installs its environment if that is missing."""
+    script = 'source "$0" && use_python modelslim && command -v python'
+    python = output_of(["bash", "-c", script, SCRIPTS / "setup.sh"]).strip()
+    return measure_self_timed([python, "-m", "benchmarks.modelslim", job, *paths])
+
+
+def measure_self_timed(command: Command) -> Measurement:
     """Its `seconds` are the peer's own count, which leaves out the imports."""
-    done = measure([sys.executable, "-m", "benchmarks.peer", job, *paths])
+    done = measure(command)
     return replace(done, seconds=float(done.stdout.splitlines()[-1]), stdout="")
+
+
+def pinned_version(package: str) -> str:
+    files = (SCRIPTS / "requirements").glob("*.txt")
+    lines = {line for file in files for line in file.read_text().splitlines()}
+    (pin,) = (line for line in lines if line.startswith(f"{package}=="))
+    return pin.partition("==")[2]
 
 
 def peer_cells(peer: Measurement, our_seconds: float) -> dict[str, str]:

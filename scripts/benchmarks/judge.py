@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -12,7 +13,10 @@ from statistics import mean
 from typing import Any, TypedDict
 
 import torch
+from safetensors.torch import load_file, save_file
 
+from benchmarks.ascend import is_ascend, load_ascend_model
+from benchmarks.folders import Tensors
 from benchmarks.models import load_model, logits_of
 from benchmarks.samples import Sample
 
@@ -39,33 +43,54 @@ class Judge:
     cache: Path
 
     def verdict_on(self, folder: Path) -> Verdict:
-        libraries = [version("transformers"), version("compressed-tensors")]
-        key = digest([self.source_digest, folder_digest(folder), self.windows, libraries])
-        file = self.cache / f"{key}.json"
+        file = self.cache_file(folder, ".json")
         if not file.exists():
-            self.cache.mkdir(parents=True, exist_ok=True)
             file.write_text(json.dumps(self.examine(folder)))
         verdict: Verdict = json.loads(file.read_text())
         return verdict
 
+    def cache_file(self, folder: Path, suffix: str) -> Path:
+        libraries = [version("transformers"), version("compressed-tensors")]
+        content = self.source_digest if folder == self.source else folder_digest(folder)
+        self.cache.mkdir(parents=True, exist_ok=True)
+        return self.cache / (
+            digest([self.source_digest, content, self.windows, libraries]) + suffix
+        )
+
     def examine(self, folder: Path) -> Verdict:
-        model = load_model(folder)
-        actual = self.expected if folder == self.source else self.predictions_of(model)
+        model = load_ascend_model(folder) if is_ascend(folder) else load_model(folder)
+        ending = self.source_ending if folder == self.source else ending_of(model, self.windows)
+        expected, actual = predictions_of(**self.source_ending), predictions_of(**ending)
         return {
-            "windows": list(map(score_window, self.windows, self.expected, actual)),
+            "windows": list(map(score_window, self.windows, expected, actual)),
             "projections": count_projections(model),
         }
 
-    def predictions_of(self, model: Any) -> list[torch.Tensor]:
-        return [logits_of(model, torch.tensor([ids]))[0].log_softmax(-1) for ids in self.windows]
-
     @cached_property
-    def expected(self) -> list[torch.Tensor]:
-        return self.predictions_of(load_model(self.source))
+    def source_ending(self) -> Tensors:
+        file = self.cache_file(self.source, ".safetensors")
+        if not file.exists():
+            partial = file.with_suffix(".partial")
+            save_file(ending_of(load_model(self.source), self.windows), partial)
+            partial.replace(file)
+        ending: Tensors = load_file(file)
+        return ending
 
     @cached_property
     def source_digest(self) -> str:
         return folder_digest(self.source)
+
+
+def ending_of(model: Any, windows: list[Sample]) -> Tensors:
+    """The last hidden states and the head, which are far smaller than the logits."""
+    assert activation_kind(model.lm_head) == "float"
+    head, model.lm_head = model.lm_head, torch.nn.Identity()
+    states = [logits_of(model, torch.tensor([ids])) for ids in windows]
+    return {"states": torch.cat(states), "head": head.weight.detach()}
+
+
+def predictions_of(states: torch.Tensor, head: torch.Tensor) -> Iterator[torch.Tensor]:
+    return (torch.nn.functional.linear(window, head).log_softmax(-1) for window in states)
 
 
 def score_window(window: Sample, expected: torch.Tensor, actual: torch.Tensor) -> WindowScore:

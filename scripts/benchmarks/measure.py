@@ -18,6 +18,14 @@ class Measurement:
     peak_mib: float
     stdout: str
 
+    def followed_by(self, later: "Measurement") -> "Measurement":
+        return Measurement(
+            self.seconds + later.seconds,
+            self.cpu_seconds + later.cpu_seconds,
+            max(self.peak_mib, later.peak_mib),
+            later.stdout,
+        )
+
 
 def measure(command: Command) -> Measurement:
     """Runs the command and waits until all that it wrote is on disk."""

@@ -39,6 +39,11 @@ def bf16_to_w8a8(source: Path, output: Path) -> None:
     model_free_ptq(source, output, "W8A8", ignore=FLOAT_MODULES, device="cpu")
 
 
+def gptq(source: Path, output: Path, text: Path) -> None:
+    rounding = GPTQModifier(targets="Linear", scheme="W8A8", ignore=["lm_head"])
+    run_steps(source, output, text, [rounding])
+
+
 def smoothquant(source: Path, output: Path, text: Path) -> None:
     rounding = QuantizationModifier(targets="Linear", scheme="W8A8", ignore=["lm_head"])
     smooth_and_round(source, output, text, rounding)
@@ -67,6 +72,11 @@ def smoothquant_static(source: Path, output: Path, text: Path) -> None:
 def smooth_and_round(
     source: Path, output: Path, text: Path, rounding: Any, **settings: Any
 ) -> None:
+    steps = [SmoothQuantModifier(smoothing_strength=0.8), rounding]
+    run_steps(source, output, text, steps, **settings)
+
+
+def run_steps(source: Path, output: Path, text: Path, steps: list[Any], **settings: Any) -> None:
     """Loads the model as F32, which the peer rounds more finely than BF16."""
     model = load_model(source)
     samples = [{"input_ids": torch.tensor(sample)} for sample in read_samples(text)]
@@ -74,7 +84,7 @@ def smooth_and_round(
         model=model,
         processor=object(),  # Unused with token ids, but without one it looks for a tokenizer.
         dataset=torch.utils.data.DataLoader(samples),
-        recipe=[SmoothQuantModifier(smoothing_strength=0.8), rounding],
+        recipe=steps,
         **settings,
     )
     model.save_pretrained(output, save_compressed=True)
@@ -84,6 +94,7 @@ RECIPES: dict[str, Callable[..., None]] = {
     "fp8-bf16": fp8_to_bf16,
     "fp8-w8a8": fp8_to_w8a8,
     "bf16-w8a8": bf16_to_w8a8,
+    "gptq": gptq,
     "smoothquant": smoothquant,
     "smoothquant-gptq": smoothquant_gptq,
     "smoothquant-static": smoothquant_static,

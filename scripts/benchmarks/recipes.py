@@ -1,35 +1,62 @@
 """The rows of the accuracy table."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+# Our KL is divided by the lowest of the group's peers.
+Group = Literal["dynamic", "static"]
 
 
 @dataclass(frozen=True)
 class Peer:
-    """Its name is that of a job in `benchmarks.peer`."""
+    """Its name is that of a job in `benchmarks.peer` or `benchmarks.modelslim`."""
 
     title: str
+    group: Group
+    package: Literal["llmcompressor", "msmodelslim"] = "llmcompressor"
 
 
 @dataclass(frozen=True)
 class Ours:
-    title: str
-    rival: str  # The row that its KL is divided by.
+    group: Group
+    method: str
     flags: tuple[str, ...] = ()
-    uses_stats: bool = True
+    remark: str = ""
+
+    @property
+    def title(self) -> str:
+        return f"requant: `--method {self.method}`{self.remark}"
 
 
-STATIC = ("--scheme", "w8a8-static")
+def static_down_float(method: str) -> Ours:
+    flags = ("--scheme", "w8a8-static", "--layer", "*_proj=w8a8-static", "--skip", "*.down_proj")
+    return Ours("static", method, flags, ", static, down_proj float")
+
+
+def static(method: str) -> Ours:
+    return Ours("static", method, ("--scheme", "w8a8-static"), ", `--scheme w8a8-static`")
+
+
+QWQ_STEPS = "msModelSlim: `quarot` + `iter_smooth` 0.5"
 RECIPES: dict[str, Peer | Ours] = {
-    "smoothquant-gptq": Peer("llm-compressor: SmoothQuant 0.8 + GPTQ"),
-    "rtn": Ours(
-        "requant: `--method rtn`", "smoothquant-gptq", ("--method", "rtn"), uses_stats=False
+    "smoothquant-gptq": Peer("llm-compressor: SmoothQuant 0.8 + GPTQ", "dynamic"),
+    "modelslim": Peer(QWQ_STEPS, "dynamic", "msmodelslim"),
+    "rtn": Ours("dynamic", "rtn"),
+    "smooth": Ours("dynamic", "smooth"),
+    "best": Ours("dynamic", "best"),
+    "smoothquant-static": Peer(
+        "llm-compressor: SmoothQuant 0.8, static, down_proj float", "static"
     ),
-    "default": Ours("requant: default", "smoothquant-gptq"),
-    "smoothquant-static": Peer("llm-compressor: SmoothQuant 0.8, static, down_proj float"),
-    "static-down-float": Ours(
-        "requant: static, down_proj float",
-        "smoothquant-static",
-        (*STATIC, "--layer", "*_proj=w8a8-static", "--skip", "*.down_proj"),
-    ),
-    "static": Ours("requant: `--scheme w8a8-static`", "smoothquant-static", STATIC),
+    "modelslim-static": Peer(f"{QWQ_STEPS}, static, down_proj float", "static", "msmodelslim"),
+    "smooth-static-down-float": static_down_float("smooth"),
+    "best-static-down-float": static_down_float("best"),
+    "smooth-static": static("smooth"),
+    "best-static": static("best"),
 }
+
+
+def rivals_of(name: str) -> list[str]:
+    """The peers of a recipe's group. A peer has no rivals."""
+    recipe = RECIPES[name]
+    peers = [key for key, other in RECIPES.items() if isinstance(other, Peer)]
+    return [] if name in peers else [key for key in peers if RECIPES[key].group == recipe.group]
