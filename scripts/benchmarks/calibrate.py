@@ -19,7 +19,7 @@ from benchmarks.samples import write_samples
 from benchmarks.shapes import Config, entries_of
 from benchmarks.sources import generated, slice_of, write_repeated
 
-PARTS = ["speed", "memory"]
+PARTS = ["speed", "memory", "best"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ SPEED_CASE = Case(2, 4)
 # The default samples on one layer, and the effect of depth on few tokens.
 MEMORY_CASES = [Case(1, 32), Case(2, 1, 256), Case(8, 1, 256)]
 FULL_MEMORY_CASES = [Case(2, 32), Case(8, 32)]
+BEST_CASE = Case(1, 4)
+BEST = ("--method", "best")
 
 
 @dataclass(frozen=True)
@@ -48,16 +50,16 @@ class Inputs:
     source: Path
     text: Path
 
-    def run_requant(self, verb: str) -> Measurement:
+    def run_requant(self, verb: str, *flags: str) -> Measurement:
         with self.new_output() as output:
-            done = measure(requant_command(verb, self.source, output, "--calib", self.text))
+            done = measure(requant_command(verb, self.source, output, "--calib", self.text, *flags))
         result = json.loads(done.stdout)
         assert result.get("calibration", result)["tokens"] == self.case.tokens, result
         return done
 
-    def run_peer(self) -> Measurement:
+    def run_peer(self, job: str) -> Measurement:
         with self.new_output() as output:
-            return measure_peer("smoothquant", self.source, output, self.text)
+            return measure_peer(job, self.source, output, self.text)
 
     @contextmanager
     def new_output(self) -> Iterator[Path]:
@@ -68,9 +70,17 @@ class Inputs:
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: both")
+    add("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: all")
     add("--full", action="store_true", help="measure memory on 32 x 512 tokens at 2 and 8 layers")
-    add("--no-peer", action="store_true", help="leave out the peer, which needs 10 GB of memory")
+    add(
+        "--best-depths",
+        nargs="+",
+        type=int,
+        default=[],
+        metavar="LAYERS",
+        help="also measure the memory of `--method best` at these depths; minutes a layer",
+    )
+    add("--no-peer", action="store_true", help="leave out the peer, which needs 10 GB or more")
     add("--keep", action="store_true", help="keep the generated sources, 11 GB, for the next run")
 
 
@@ -82,11 +92,21 @@ def run(options: argparse.Namespace) -> None:
         with inputs_of(SPEED_CASE, options) as inputs:
             print_table([calibrate_row(inputs)])
             print()
-            print_table([quantize_row(inputs, options)])
+            print_table([quantize_row(inputs, "smoothquant", options)])
     if "memory" in options.parts:
         print("\n`requant quantize`, calibration included. The default samples are 32 x 512.\n")
         cases = FULL_MEMORY_CASES if options.full else MEMORY_CASES
         print_table([memory_row(case, options) for case in cases])
+    if "best" in options.parts:
+        print(
+            f"\n`--method best` and llm-compressor's GPTQ: 1 layer, {BEST_CASE.tokens:,} tokens.\n"
+        )
+        with inputs_of(BEST_CASE, options) as inputs:
+            print_table([quantize_row(inputs, "gptq", options, *BEST)])
+    if options.best_depths:
+        print("\n`--method best` by depth.\n")
+        cases = [Case(layers, 1, 256) for layers in options.best_depths]
+        print_table(memory_row(case, options, *BEST) for case in cases)
 
 
 @contextmanager
@@ -128,15 +148,17 @@ def projection_parameters(config: Config) -> int:
     return sum(math.prod(entry.shape) for entry in weights)
 
 
-def quantize_row(inputs: Inputs, options: argparse.Namespace) -> dict[str, str]:
-    ours = inputs.run_requant("quantize")
+def quantize_row(
+    inputs: Inputs, peer_job: str, options: argparse.Namespace, *flags: str
+) -> dict[str, str]:
+    ours = inputs.run_requant("quantize", *flags)
     row = {"`requant quantize`": f"{ours.seconds:.1f} s", "Peak RSS": f"{ours.peak_mib:.0f} MiB"}
-    return row if options.no_peer else row | peer_cells(inputs.run_peer(), ours.seconds)
+    return row if options.no_peer else row | peer_cells(inputs.run_peer(peer_job), ours.seconds)
 
 
-def memory_row(case: Case, options: argparse.Namespace) -> dict[str, str]:
+def memory_row(case: Case, options: argparse.Namespace, *flags: str) -> dict[str, str]:
     with inputs_of(case, options) as inputs:
-        done = inputs.run_requant("quantize")
+        done = inputs.run_requant("quantize", *flags)
     return {
         "Layers": str(case.layers),
         "Samples": f"{case.samples} x {case.length}",
