@@ -1,6 +1,7 @@
 """Small random models of each family that requant can run, and what PyTorch measures on them."""
 
 import json
+import shutil
 from copy import deepcopy
 from dataclasses import dataclass, field
 
@@ -160,6 +161,13 @@ def known_to_transformers(config):
     return config | {"model_type": config["model_type"].replace("kimi_k2", "deepseek_v3")}
 
 
+def loadable(folder):
+    """A copy under a model_type that transformers has."""
+    copy = shutil.copytree(folder, folder.with_name(f"{folder.name}-copy"), dirs_exist_ok=True)
+    (copy / "config.json").write_text(json.dumps(known_to_transformers(read_config(folder))))
+    return copy
+
+
 def randomize(name, tensor):
     """Ones, zeros and transformers' small weights would hide a wrong norm, bias or attention."""
     if name.endswith("norm.weight"):
@@ -181,10 +189,15 @@ def add_outliers(name, tensor):
         tensor[..., 3::40] /= 30
 
 
-def write_model(folder, variant, *, outliers=False, spelling=4, fused=False):
+def new_model(variant):
+    """With transformers' own initial weights."""
     torch.manual_seed(0)
     config = AutoConfig.for_model(**deepcopy(known_to_transformers(variant.config())))
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def write_model(folder, variant, *, outliers=False, spelling=4, fused=False):
+    model = new_model(variant)
     for name, parameter in model.named_parameters():
         randomize(name, parameter.data)
         if outliers:

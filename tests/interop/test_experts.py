@@ -8,38 +8,17 @@ import pytest
 import torch
 from compressed_tensors.quantization import QuantizationConfig
 from compressed_tensors.utils.match import match_name
-from transformers import AutoModelForCausalLM, DeepseekV3Config, Qwen3MoeConfig
 
 from benchmarks.program import requant
 from checkpoints import read_config, read_tensors
+from families import MIXTURES, V3, VOCABULARY, new_model
 from loading import load_model, load_with_separate_experts, logits_of
 
-COMMON = {
-    "vocab_size": 256,
-    "hidden_size": 128,
-    "intermediate_size": 192,
-    "moe_intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_experts_per_tok": 2,
-    "initializer_range": 0.06,
-}
-QWEN = Qwen3MoeConfig(**COMMON, num_experts=4, num_key_value_heads=2, norm_topk_prob=True)
-DEEPSEEK = DeepseekV3Config(
-    **COMMON,
-    num_key_value_heads=4,
-    first_k_dense_replace=1,
-    n_routed_experts=4,
-    n_group=1,
-    topk_group=1,
-    q_lora_rank=64,
-    kv_lora_rank=32,
-    qk_nope_head_dim=16,
-    qk_rope_head_dim=16,
-    v_head_dim=16,
-)
+SMALL = {"num_hidden_layers": 2, "num_experts_per_tok": 2, "initializer_range": 0.06}
+QWEN = MIXTURES["qwen3-moe"].changed(**SMALL, num_experts=4)
+DEEPSEEK = V3.changed(**SMALL, n_routed_experts=4)
 MODELS = {"qwen": (QWEN, False), "qwen-fused": (QWEN, True), "deepseek": (DEEPSEEK, False)}
-TOKENS = torch.arange(256).reshape(4, 64)
+TOKENS = torch.arange(VOCABULARY).reshape(4, -1)
 
 ALWAYS_FLOAT = r"lm_head|.*\.(embed_tokens|mlp\.gate|kv_b_proj)"
 # --skip patterns, and the modules that they leave in float once widened to what servers fuse.
@@ -63,9 +42,8 @@ class Source:
     logits: torch.Tensor
 
 
-def write_random_model(folder, config, fused):
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+def write_random_model(folder, variant, fused):
+    model = new_model(variant)
     for name, tensor in model.state_dict().items():
         if tensor.ndim == 1:  # Ones and zeros would hide a lost norm or bias.
             tensor.normal_(1 if "norm" in name else 0, 0.2)

@@ -1,11 +1,11 @@
 """Folders that llm-compressor wrote convert to the weights that transformers reads from them."""
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, CompressedTensorsConfig, LlamaConfig
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from benchmarks.program import requant
 from checkpoints import assert_same_bytes, read_tensors
+from families import Variant, write_model
 from loading import load_model
 from peer_rounding import write_rounded
 
@@ -22,23 +22,18 @@ RECIPES = {
 }
 
 
-def write_quantized_llama(folder, recipe):
-    config = LlamaConfig(
-        vocab_size=64,
-        hidden_size=256,
-        intermediate_size=384,
-        num_hidden_layers=1,
-        num_attention_heads=4,
-    )
-    original = folder.with_name("original")  # The peer takes only models that came from a folder.
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(original)
-    write_rounded(load_model(original, dtype="auto"), folder, **recipe)
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    """Its sizes are whole numbers of FP8 blocks."""
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4}
+    variant = Variant("llama", sizes).changed(num_hidden_layers=1)
+    return write_model(tmp_path_factory.mktemp("original"), variant)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_convert(tmp_path, recipe):
+def test_convert(tmp_path, original, recipe):
     source, output = tmp_path / "source", tmp_path / "output"
-    write_quantized_llama(source, RECIPES[recipe])
+    write_rounded(load_model(original, dtype="auto"), source, **RECIPES[recipe])
     assert any(name.endswith("weight_scale") for name in read_tensors(source))
     model = AutoModelForCausalLM.from_pretrained(
         source, quantization_config=CompressedTensorsConfig(dequantize=True)

@@ -1,15 +1,13 @@
 """Mixtures of experts run, are smoothed and are quantized as transformers would have them."""
 
-import json
 import re
-import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from benchmarks.program import requant
-from checkpoints import assert_same_bytes, read_config, read_tensors, write_source
+from checkpoints import assert_same_bytes, read_tensors, write_source
 from families import (
     MIXTURE_VARIANTS,
     MIXTURES,
@@ -17,6 +15,7 @@ from families import (
     Text,
     divergence,
     known_to_transformers,
+    loadable,
     perplexity,
     write_fp8_twins,
     write_model,
@@ -26,13 +25,6 @@ from test_smoothing import GOALS, steps_from
 
 SCHEMES = ["w8a8", "w8a8-static"]
 ALWAYS_FLOAT = r"lm_head|.*(norm|\.embed_tokens|\.gate|\.moe_statics|\.kv_b_proj)"
-
-
-def loadable(folder):
-    """A copy under a model_type that transformers has."""
-    copy = shutil.copytree(folder, folder.with_name(f"{folder.name}-copy"), dirs_exist_ok=True)
-    (copy / "config.json").write_text(json.dumps(known_to_transformers(read_config(folder))))
-    return copy
 
 
 def assert_same_perplexity(tmp_path, folder, reference, lengths=(150, 2, 40)):
