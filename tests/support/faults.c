@@ -7,6 +7,7 @@
  *   FAULT_LOG=PATH        is created once the fault has struck
  *   FAKE_FREE_BYTES=N     the free space of every file system
  *   FAKE_CLOCK=1          time passes by a second whenever it is read
+ *   MAPPING_LOG=PATH      gets a line with the offset and size of each mapping of a file
  *   PEAK_MEMORY_LOG=PATH  gets the peak RSS in KiB. The figure from wait4() would be no use: it
  *                         starts at that of the test. */
 #include <dlfcn.h>
@@ -112,10 +113,24 @@ int close(int fd)
     return is_written && meet("close") == FAIL ? -1 : status;
 }
 
+static void log_mapping(off64_t offset, size_t size)
+{
+    const char *path = getenv("MAPPING_LOG");
+
+    if (!path)
+        return;
+    int log = open(path, O_WRONLY | O_CREAT | O_APPEND, 0666);
+    if (dprintf(log, "%lld %zu\n", (long long)offset, size) < 0)
+        abort();
+    REAL(close)(log);
+}
+
 void *mmap64(void *address, size_t size, int protection, int flags, int fd, off64_t offset)
 {
     if (fd >= 0 && meet("mmap") == FAIL)
         return MAP_FAILED;
+    if (fd >= 0)
+        log_mapping(offset, size);
     return REAL(mmap64)(address, size, protection, flags, fd, offset);
 }
 
