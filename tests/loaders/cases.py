@@ -112,5 +112,6 @@ TABLE = [
     ("ascend", "qwen2", "w8a8 w8a8-static w8a16", "bf16 fp16"),
     ("ascend", MOE, "w8a8 mixed", "bf16 fp16"),
     ("vllm-ascend-ct", f"qwen2 {MOE}", "w8a8 skip", "bf16"),
+    ("vllm vllm-ascend", "deepseek-v2 kimi-k2 ernie glm", "smooth", "bf16"),
 ]
 CASES = [Case(*values) for row in TABLE for values in product(*map(str.split, row))]

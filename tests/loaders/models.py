@@ -23,38 +23,60 @@ COMMON = {
     "transformers_version": "4.57.6",
 }
 EXPERTS = {"moe_intermediate_size": 96, "num_experts_per_tok": 2, "norm_topk_prob": True}
-QWEN2 = COMMON | {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+ROUTED = EXPERTS | {
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 1.0,
+}
+LATENT = ROUTED | {
+    "num_key_value_heads": 4,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "q_lora_rank": 64,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+}
+V2_LITE = LATENT | {
+    "q_lora_rank": None,
+    "n_shared_experts": 2,
+    "topk_method": "greedy",
+    "scoring_func": "softmax",
+    "norm_topk_prob": False,
+}
+ERNIE = {
+    "moe_intermediate_size": 96,
+    "moe_num_experts": 4,
+    "moe_k": 2,
+    "moe_num_shared_experts": 2,
+    "moe_layer_start_index": 1,
+    "moe_layer_end_index": 1,
+    "moe_layer_interval": 1,
+    "use_bias": False,
+}
+GLM = ROUTED | {"attention_bias": True, "head_dim": 32, "partial_rotary_factor": 0.5}
+TIED = {"tie_word_embeddings": True}
+
+
+def config_of(model_type, architecture, settings):
+    return COMMON | settings | {"model_type": model_type, "architectures": [architecture]}
+
+
 MODELS = {
-    "qwen2": QWEN2,
-    "qwen2-tied": QWEN2 | {"tie_word_embeddings": True},
-    "qwen3-moe": {
-        **COMMON,
-        **EXPERTS,
-        "model_type": "qwen3_moe",
-        "architectures": ["Qwen3MoeForCausalLM"],
-        "head_dim": 32,
-        "num_experts": 4,
-    },
-    "deepseek-v3": {
-        **COMMON,
-        **EXPERTS,
-        "model_type": "deepseek_v3",
-        "architectures": ["DeepseekV3ForCausalLM"],
-        "num_key_value_heads": 4,
-        "first_k_dense_replace": 1,
-        "n_routed_experts": 4,
-        "n_shared_experts": 1,
-        "n_group": 1,
-        "topk_group": 1,
-        "topk_method": "noaux_tc",
-        "scoring_func": "sigmoid",
-        "routed_scaling_factor": 1.0,
-        "q_lora_rank": 64,
-        "kv_lora_rank": 32,
-        "qk_nope_head_dim": 16,
-        "qk_rope_head_dim": 16,
-        "v_head_dim": 32,
-    },
+    "qwen2": config_of("qwen2", "Qwen2ForCausalLM", {}),
+    "qwen2-tied": config_of("qwen2", "Qwen2ForCausalLM", TIED),
+    "qwen3-moe": config_of(
+        "qwen3_moe", "Qwen3MoeForCausalLM", EXPERTS | {"head_dim": 32, "num_experts": 4}
+    ),
+    "deepseek-v2": config_of("deepseek_v2", "DeepseekV2ForCausalLM", V2_LITE),
+    "deepseek-v3": config_of("deepseek_v3", "DeepseekV3ForCausalLM", LATENT),
+    "kimi-k2": config_of("kimi_k2", "DeepseekV3ForCausalLM", LATENT),
+    "ernie": config_of("ernie4_5_moe", "Ernie4_5_MoeForCausalLM", ERNIE | TIED),
+    "glm": config_of("glm4_moe", "Glm4MoeForCausalLM", GLM),
 }
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -63,12 +85,20 @@ CALIBRATION = torch.randint(VOCABULARY, (4, 64), generator=_generator)
 PROMPT = torch.randint(VOCABULARY, (128,), generator=_generator)
 
 
+def transformers_config(config):
+    """transformers knows Kimi-K2 only as DeepSeek-V3."""
+    model_type = config["model_type"].replace("kimi_k2", "deepseek_v3")
+    return AutoConfig.for_model(**config | {"model_type": model_type})
+
+
 def write_model(folder, name, dtype):
     config = MODELS[name] | {"torch_dtype": str(DTYPES[dtype]).removeprefix("torch.")}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=DTYPES[dtype])
+    model = AutoModelForCausalLM.from_config(transformers_config(config), dtype=DTYPES[dtype])
     for key, tensor in model.state_dict().items():
-        if tensor.ndim == 1:  # Ones and zeros would hide a lost norm or bias.
+        if tensor.ndim == 1 or key.endswith(
+            "_bias"
+        ):  # Ones and zeros would hide a lost norm or bias.
             tensor.normal_(1 if "norm" in key else 0, 0.2)
     model.save_pretrained(folder)
     # Spelt as in released models, which every version of transformers reads.
@@ -91,7 +121,8 @@ def write_samples(path, samples):
 
 
 def load_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    config = transformers_config(json.loads((folder / "config.json").read_text()))
+    return AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32)
 
 
 @torch.no_grad()

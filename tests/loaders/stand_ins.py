@@ -45,21 +45,21 @@ def expert_product(experts, name, number, x):
     return x.float() @ (weight.float() * (1 if scales is None else scales[number].float())).T
 
 
-def expert_shares(gate, top_k, x):
-    """[tokens, experts], normalized. DeepSeek's router is the one with a bias."""
+def expert_shares(gate, experts, x):
+    """[tokens, experts], by the routing that the model's class asked vLLM for."""
     logits = x.float() @ gate.weight.float().T
     bias = getattr(gate, "e_score_correction_bias", None)
-    scores = logits.softmax(-1) if bias is None else logits.sigmoid()
-    chosen = (scores if bias is None else scores + bias).topk(top_k).indices
+    scores = logits.softmax(-1) if experts.scoring_func == "softmax" else logits.sigmoid()
+    chosen = (scores if bias is None else scores + bias).topk(experts.top_k).indices
     shares = torch.zeros_like(scores).scatter(1, chosen, scores.gather(1, chosen))
-    return shares / shares.sum(-1, keepdim=True)
+    return shares / shares.sum(-1, keepdim=True) if experts.renormalize else shares
 
 
 def mixture(block, x, **_):
     experts = next(layer for layer in block.modules() if isinstance(layer, RoutedExperts))
     shared = getattr(block, "shared_experts", None)
     y = shared(x).float() if shared else 0
-    for number, share in enumerate(expert_shares(block.gate, experts.top_k, x).T):
+    for number, share in enumerate(expert_shares(block.gate, experts, x).T):
         gate, up = expert_product(experts, "w13_weight", number, x).chunk(2, -1)
         y += share[:, None] * expert_product(
             experts, "w2_weight", number, functional.silu(gate) * up
