@@ -6,8 +6,9 @@
 
 #include "quant/floats.h"
 
-/* Rows of weights that stand for all of a place's consumers. */
-enum { SAMPLED_ROWS = 384, MAX_SAMPLED_CONSUMERS = 16 };
+/* Rows of weights that stand for all of a place's consumers. An expert has few tokens to
+ * share the cost of its search, and one consumer. */
+enum { SAMPLED_ROWS = 384, SAMPLED_EXPERT_ROWS = 128, MAX_SAMPLED_CONSUMERS = 16 };
 
 struct weight_sample {
     struct matrix rows;
@@ -23,14 +24,14 @@ size_t search_scratch(size_t width, unsigned threads)
 
 static void plan_sample(struct weight_sample *sample, const struct place *place, float *values)
 {
-    size_t rows = 0;
+    size_t rows = 0, most = place->is_routed ? SAMPLED_EXPERT_ROWS : SAMPLED_ROWS;
 
     sample->count = MIN(place->consumer_count, (size_t)MAX_SAMPLED_CONSUMERS);
     for (size_t i = 0; i < sample->count; i++) {
         /* An odd step, so that the gates and ups of experts both have their turn. */
         size_t step = place->consumer_count / sample->count;
         sample->layers[i] = place->consumers[i * (step - (step % 2 == 0))]->layer;
-        rows += MIN(sample->layers[i]->rows, SAMPLED_ROWS / sample->count);
+        rows += MIN(sample->layers[i]->rows, most / sample->count);
         sample->ends[i] = rows;
     }
     sample->rows = matrix_of(values, rows, place->width);

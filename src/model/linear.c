@@ -1,10 +1,16 @@
 #include "src/model/linear.h"
 
+#include <fcntl.h>
+
 #include <string.h>
 
 #include "quant/layer_math.h"
 
 enum { NORM_TOKENS = 64 };
+
+/* With few tokens, moving the weights costs as much as multiplying them, so the tile is cut to
+ * stay in the cache. */
+enum { FEW_TOKENS = 256, SHALLOW_DEPTH = 1024 };
 
 struct product {
     struct matrix x;
@@ -30,6 +36,16 @@ static int read_tile(struct worker *worker, const struct layer *layer, size_t fi
     return 0;
 }
 
+/* An expert takes about as long to read as to run. Each tile asks for its counterpart in the next
+ * expert: a request for all of that at once would block while the disk's queue is full. */
+static void read_ahead(const struct layer *layer, size_t first_row, size_t rows)
+{
+    struct span span = span_of_rows(layer->tensor, layer->first_row + first_row, rows);
+
+    input_advise(span.tensor->data->file, element_offset(span.tensor, span.next),
+                 element_offset(span.tensor, span.end), POSIX_FADV_WILLNEED);
+}
+
 static size_t tile_count(const struct projection *projection)
 {
     return divide_up(projection->out.cols, TILE_ROWS) *
@@ -51,7 +67,11 @@ static int multiply_tile(void *context, struct worker *worker, size_t item)
     struct matrix x =
         rows_of(product->x, first_token, MIN(product->x.rows - first_token, (size_t)TILE_TOKENS));
     struct matrix out = cols_of(rows_of(projection->out, first_token, x.rows), first_row, rows);
-    size_t depth = round_up(divide_up(x.cols, divide_up(x.cols, TILE_DEPTH)), 128);
+    size_t most = x.rows < FEW_TOKENS ? SHALLOW_DEPTH : TILE_DEPTH;
+    size_t depth = round_up(divide_up(x.cols, divide_up(x.cols, most)), 128);
+
+    if (linear->next && !first_token)
+        read_ahead(linear->next->layer, first_row, rows);
 
     for (size_t col = 0; col < x.cols; col += depth) {
         struct matrix tile = matrix_of(worker->scratch, rows, MIN(x.cols - col, depth));

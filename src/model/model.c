@@ -64,7 +64,7 @@ static struct linear bind_linear(struct binder *binder, const char *module, uint
         return (struct linear){ 0 };
     table_add(&binder->bound, layer->tensor->name, layer);
     return (struct linear){ layer, bind_vector(binder, join(binder, module, "bias"), rows, false),
-                            &model->roundings[layer - model->layers.all.items] };
+                            &model->roundings[layer - model->layers.all.items], NULL };
 }
 
 static struct place *add_place(struct binder *binder, struct place place,
@@ -192,6 +192,11 @@ static void bind_experts(struct binder *binder, struct block *block, struct plac
                  i < routed);
         readers[count++] = &mlp->gate;
         readers[count++] = &mlp->up;
+        if (i + 1 < routed) {
+            mlp->gate.next = &mlp[1].gate;
+            mlp->up.next = &mlp[1].up;
+            mlp->down.next = &mlp[1].down;
+        }
     }
     experts->router = bind_linear(binder, join(binder, block->name, "gate"), routed, sizes->hidden);
     if (sizes->has_router_bias)

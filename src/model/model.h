@@ -12,6 +12,7 @@ struct linear {
     const struct layer *layer;
     const struct tensor *bias; /* or NULL */
     const struct input_rounding *rounding;
+    const struct linear *next; /* of a routed expert: the same one in the expert that runs next */
 };
 
 /* Which channel of a place a row of its producer makes. Rows come in groups of `period`, whose
