@@ -219,6 +219,14 @@ int write_at(int fd, uint64_t offset, const void *bytes, size_t size)
     return 0;
 }
 
+int sync_and_evict(int fd)
+{
+    if (fsync(fd))
+        return -1;
+    posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
+    return 0;
+}
+
 int sync_folder(const char *path, struct error *err)
 {
     int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);

@@ -60,6 +60,9 @@ const char **list_folder(const char *path, struct arena *arena, struct error *er
 /* Writes all `size` bytes; -1 and errno otherwise. */
 int write_at(int fd, uint64_t offset, const void *bytes, size_t size);
 
+/* Makes a file durable, and takes it out of the page cache; -1 and errno otherwise. */
+int sync_and_evict(int fd);
+
 /* Renames, and makes the new name durable. */
 int rename_durably(const char *from, const char *to, struct error *err);
 int sync_folder(const char *path, struct error *err);

@@ -25,7 +25,8 @@ VECTORIZED static void add_token(struct channel_figures figures, const float *x,
     }
 }
 
-bool channels_add(struct channel_figures figures, struct matrix x, float *scratch, unsigned threads)
+bool channels_add(struct channel_figures figures, struct matrix x, const float *weights,
+                  float *scratch, unsigned threads)
 {
     bool is_finite = true;
 
@@ -35,7 +36,8 @@ bool channels_add(struct channel_figures figures, struct matrix x, float *scratc
         for (size_t row = 0; row < x.rows; row++) {
             float mean = sum_of_squares(row_of(x, row), x.cols) / (float)x.cols;
             is_finite = is_finite && isfinite(mean);
-            scratch[row] = 1 / (mean + 1e-30f);
+            scratch[row] =
+                weights ? sqrtf(weights[row]) / sqrtf(mean + 1e-30f) : 1 / (mean + 1e-30f);
         }
 #pragma omp for
         for (size_t first = 0; first < x.cols; first += STRIP)

@@ -44,3 +44,14 @@ void multiply_transposed(struct matrix out, struct matrix a, struct matrix b, bo
 
 /* out = a b */
 void multiply(struct matrix out, struct matrix a, struct matrix b);
+
+/* For symmetric matrices, kept as lower triangles. Where b is a, `out` is such a matrix, and its
+ * upper triangle is left alone. The first is out += a^T b, and the second out -= a b^T. */
+void add_column_products(struct matrix out, struct matrix a, struct matrix b);
+void subtract_transposed(struct matrix out, struct matrix a, struct matrix b);
+
+/* Replaces a by L of a = L L^T; false unless a is positive definite. */
+bool cholesky_lower(struct matrix a);
+
+/* a = a L^-T */
+void divide_by_transposed_lower(struct matrix a, struct matrix lower);

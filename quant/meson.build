@@ -30,9 +30,12 @@ if not get_option('kernels_only')
     link_with: static_library(
       'calibration_math',
       'channels.c',
+      'gptq.c',
+      'hessian.c',
       'layer_math.c',
       'matrix.c',
       'rope.c',
+      'rotation.c',
       'rounding.c',
       'routing.c',
       'smoothing.c',

@@ -15,6 +15,9 @@
  * not that, so the mean error counts this many times over. */
 #define SHIFT_WEIGHT 8
 
+/* GPTQ cancels that shift, and leaves about this share of the other error. */
+#define FEEDBACK_STEP 0.6f
+
 /* Keeps rescaled norms, weights and scales well inside FP16's range. */
 #define LEAST_DIVISOR 0x1p-6f
 #define MOST_DIVISOR 0x1p10f
@@ -41,7 +44,13 @@ static const struct candidate {
     { GOAL_WEIGHTS, false, 0.45f, 0.45f },
 };
 
-enum { CANDIDATES = sizeof candidates / sizeof candidates[0] };
+/* A few inputs are far larger than the rest. Clipping those can cost less than a coarser grid. */
+static const float trims[] = { 0.9f, 0.8f };
+
+enum {
+    CANDIDATES = sizeof candidates / sizeof candidates[0],
+    TRIMS = sizeof trims / sizeof trims[0]
+};
 
 struct search {
     const struct smoothing_problem *problem;
@@ -192,6 +201,19 @@ static void round_columns(struct matrix out, struct matrix x, size_t first, cons
     }
 }
 
+static void lessen_errors(struct matrix rounded, struct matrix x, size_t first,
+                          const float *factors)
+{
+    float kept = FEEDBACK_STEP;
+
+    for (size_t row = 0; row < x.rows; row++) {
+        const float *exact = row_of(x, row) + first;
+        float *out = row_of(rounded, row);
+        for (size_t j = 0; j < rounded.cols; j++)
+            out[j] = kept * out[j] + (1 - kept) * exact[j] * factors[first + j];
+    }
+}
+
 /* `shift` is scratch, as wide as the outputs. */
 static float relative_error(const struct search *search, struct matrix out, float *shift)
 {
@@ -209,13 +231,14 @@ static float relative_error(const struct search *search, struct matrix out, floa
             shift_importance += importance;
         }
     }
-    return (float)sqrt((error + SHIFT_WEIGHT * sum_of_squares(shift, out.cols) / shift_importance) /
-                       energy);
+    if (!search->problem->has_feedback)
+        error += SHIFT_WEIGHT * sum_of_squares(shift, out.cols) / shift_importance;
+    return (float)sqrt(error / energy);
 }
 
 /* Rounds both sides as a server would, and compares the outputs with the exact ones. */
 static float measure(const struct search *search, enum goal goal, const float *divisors,
-                     const float *inverses, float *scratch)
+                     const float *inverses, float kept_range, float *scratch)
 {
     const struct smoothing_problem *problem = search->problem;
     struct matrix x = problem->inputs, w = problem->weights;
@@ -223,6 +246,8 @@ static float measure(const struct search *search, enum goal goal, const float *d
     struct affine *x_grids = (struct affine *)row_of(out, out.rows), *w_grids = x_grids + x.rows;
     struct affine fixed =
         asymmetric_grid(smoothed_range(problem->low, problem->high, divisors, x.cols));
+
+    fixed.scale *= kept_range;
 
     for (size_t row = 0; row < x.rows; row++)
         x_grids[row] = goal == GOAL_DYNAMIC
@@ -236,6 +261,8 @@ static float measure(const struct search *search, enum goal goal, const float *d
         struct matrix w_part = matrix_of(scratch + x.rows * DEPTH, w.rows, depth);
         round_columns(x_part, x, first, inverses, goal == GOAL_WEIGHTS ? NULL : x_grids);
         round_columns(w_part, w, first, divisors, w_grids);
+        if (problem->has_feedback)
+            lessen_errors(w_part, w, first, divisors);
         multiply_transposed(out, x_part, w_part, first > 0);
     }
     return relative_error(search, out, scratch);
@@ -250,7 +277,7 @@ static float try_candidate(const struct search *search, size_t index, float *scr
     make_divisors(search, candidate, divisors);
     for (size_t j = 0; j < search->width; j++)
         inverses[j] = 1 / divisors[j];
-    return measure(search, candidate->goal, divisors, inverses, scratch);
+    return measure(search, candidate->goal, divisors, inverses, 1, scratch);
 }
 
 static void choose(const struct search *search, const float *errors,
@@ -265,6 +292,23 @@ static void choose(const struct search *search, const float *errors,
             result->plain_error = errors[i];
         result->smoothed_error = errors[i];
         memcpy(result->divisors, row_of(search->divisors, 2 * i), search->width * sizeof(float));
+    }
+}
+
+static void trim_range(const struct search *search, struct smoothing_result *result,
+                       float *thread_scratch, size_t per_thread)
+{
+    float *inverses = row_of(search->divisors, 0), errors[TRIMS];
+
+    for (size_t j = 0; j < search->width; j++)
+        inverses[j] = 1 / result->divisors[j];
+#pragma omp parallel for num_threads(search->problem->threads)
+    for (size_t i = 0; i < TRIMS; i++)
+        errors[i] = measure(search, GOAL_STATIC, result->divisors, inverses, trims[i],
+                            thread_scratch + omp_get_thread_num() * per_thread);
+    for (size_t i = 0; i < TRIMS && errors[i] < result->smoothed_error; i++) {
+        result->smoothed_error = errors[i];
+        result->kept_range = trims[i];
     }
 }
 
@@ -304,4 +348,6 @@ void smoothing_search(const struct smoothing_problem *problem,
             errors[i] =
                 try_candidate(&search, i, thread_scratch + omp_get_thread_num() * per_thread);
     choose(&search, errors, results);
+    if (problem->may_trim && results[GOAL_STATIC].divisors)
+        trim_range(&search, &results[GOAL_STATIC], thread_scratch, per_thread);
 }

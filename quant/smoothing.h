@@ -29,6 +29,8 @@ struct smoothing_problem {
 
     /* Each `tied_runs` consecutive runs of `run_width` channels must share their divisors. */
     size_t run_width, tied_runs;
+    bool has_feedback; /* the weights will be rounded by GPTQ */
+    bool may_trim;     /* a static grid may leave out the rarest inputs */
     unsigned threads;
     float *scratch; /* smoothing_scratch() values */
 };
@@ -36,6 +38,7 @@ struct smoothing_problem {
 struct smoothing_result {
     float *divisors;                   /* the caller's, as wide as the inputs */
     float plain_error, smoothed_error; /* RMS, relative to the output */
+    float kept_range; /* the share of the smoothed range that a static grid should cover */
 };
 
 /* Searches for each goal whose `divisors` is not NULL. Rescales problem->weights, so that

@@ -4,11 +4,14 @@ job_needs = [formats, calibration_math]
 job = declare_dependency(
   link_with: static_library(
     'job',
+    'best/finisher.c',
+    'best/rework.c',
     'calibrate/calibrate.c',
     'calibrate/fingerprint.c',
     'calibrate/search.c',
     'calibrate/statistics.c',
     'calibrate/tally.c',
+    'calibrate/work_file.c',
     'eval/evaluate.c',
     'job/calibrate_model.c',
     'job/calibration_step.c',
@@ -20,6 +23,7 @@ job = declare_dependency(
     'job/write_result.c',
     'model/architecture.c',
     'model/attention.c',
+    'model/bases.c',
     'model/experts.c',
     'model/forward.c',
     'model/linear.c',

@@ -1,17 +1,20 @@
 #include "src/calibrate/calibrate.h"
 
 #include <math.h>
+#include <omp.h>
 #include <stdlib.h>
 #include <xxhash.h>
 
-#include "src/calibrate/search.h"
+#include "quant/layer_math.h"
 
 /* A block has at most this many places being tallied at once. */
-enum { OPEN_TALLIES = 4, EXTRA_LEADERS = 128, OPENER_REPEATS = 16 };
+enum { OPEN_TALLIES = 4, EXTRA_LEADERS = 128, OPENER_REPEATS = 16, STRANGER_LENGTH = 64 };
 
 struct calibrator {
     struct observer observer; /* first, so that its callbacks find the rest */
     const struct calibration *calibration;
+    struct refiner *refiner;
+    const struct bases *bases; /* the refiner's */
     struct forward forward;
     struct states states;
     struct statistics_writer writer;
@@ -30,6 +33,22 @@ void calibration_add_leaders(struct sample_set *samples)
     for (uint64_t i = samples->opener_count * OPENER_REPEATS; i < EXTRA_LEADERS; i++) {
         uint32_t id = samples->ids.items[XXH3_64bits(&i, sizeof i) % tokens];
         samples_add(samples, &id, 1);
+    }
+}
+
+void calibration_add_strangers(struct sample_set *samples, uint64_t vocabulary)
+{
+    size_t tokens = samples->ids.count;
+    uint32_t ids[STRANGER_LENGTH];
+
+    for (uint64_t n = 0; n < tokens / 4 / STRANGER_LENGTH * STRANGER_LENGTH; n++) {
+        uint64_t random = XXH3_64bits(&n, sizeof n), at = n % STRANGER_LENGTH;
+        double share = (double)(random >> 11) * 0x1p-53;
+        /* Tokenizers number the commoner tokens first. The leader is a usual one. */
+        ids[at] = at ? (uint32_t)((double)vocabulary * share * sqrt(share))
+                     : samples->ids.items[random % tokens];
+        if (at + 1 == STRANGER_LENGTH)
+            samples_add(samples, ids, STRANGER_LENGTH);
     }
 }
 
@@ -67,7 +86,7 @@ struct run_cost calibration_cost_of(const struct model *model, const struct samp
                     (double)(sizes->depth * sizes->heads * sizes->head_width);
     return (struct run_cost){
         .fixed_bytes = forward_fixed_bytes(size) + tallied * sizeof(float) +
-                       8 * samples->ids.count + KIB * model->places.count,
+                       16 * samples->ids.count + KIB * model->places.count,
         .worker_bytes =
             team_worker_bytes(size.scratch_values + search_scratch(0, 1) - search_scratch(0, 0)),
         .state_bytes = samples->ids.count * sizes->hidden * sizeof(float) + size.normed_bytes,
@@ -90,13 +109,54 @@ static struct tally *tally_of(struct calibrator *calibrator, const struct place 
     return unused;
 }
 
-static void see(struct observer *observer, const struct place *place, struct matrix x,
-                const uint32_t *tokens)
+static bool wants_bare(struct observer *observer, const struct place *place)
+{
+    return rotation_of(((struct calibrator *)observer)->bases, place->space) != NULL;
+}
+
+static void rotate_rows(const struct team *team, const struct rotation *rotation, struct matrix x)
+{
+#pragma omp parallel for num_threads(team->size)
+    for (size_t row = 0; row < x.rows; row++)
+        rotate_runs(rotation, row_of(x, row), x.cols, team->workers[omp_get_thread_num()].scratch);
+}
+
+/* The next norm divides a token's error by the size of its state. The caller frees the weights. */
+static float *weigh_tokens(const struct forward *forward, const struct sighting *sighting)
+{
+    struct matrix out = sighting->out;
+    float *weights = allocate_floats(out.rows);
+
+#pragma omp parallel for num_threads(forward->team.size)
+    for (size_t row = 0; row < out.rows; row++)
+        weights[row] = 1 / (forward->energies[sighting->tokens[row]] +
+                            sum_of_squares(row_of(out, row), out.cols) / (float)out.cols + 1e-20f);
+    return weights;
+}
+
+static void scale_rows(const struct team *team, struct matrix x, const float *weights)
+{
+#pragma omp parallel for num_threads(team->size)
+    for (size_t row = 0; row < x.rows; row++)
+        scale_all(row_of(x, row), x.cols, sqrtf(weights[row]));
+}
+
+static void see(struct observer *observer, const struct sighting *sighting)
 {
     struct calibrator *calibrator = (struct calibrator *)observer;
+    const struct team *team = &calibrator->forward.team;
+    const struct rotation *rotation = rotation_of(calibrator->bases, sighting->place->space);
+    float *weights = sighting->out.values ? weigh_tokens(&calibrator->forward, sighting) : NULL;
 
-    tally_add(tally_of(calibrator, place), x, tokens, calibrator->is_leader,
-              calibrator->forward.team.size);
+    if (rotation)
+        rotate_rows(team, rotation, sighting->x);
+    tally_add(tally_of(calibrator, sighting->place), sighting->x, weights, sighting->tokens,
+              calibrator->is_leader, team->size);
+    if (calibrator->refiner && weights)
+        scale_rows(team, sighting->x, weights);
+    if (calibrator->refiner)
+        calibrator->refiner->see(calibrator->refiner, sighting->place, sighting->x);
+    free(weights);
 }
 
 static void see_output(struct observer *observer, struct matrix values)
@@ -125,40 +185,45 @@ static int finish(struct observer *observer, const struct place *place, struct e
 {
     struct calibrator *calibrator = (struct calibrator *)observer;
     struct tally *tally = tally_of(calibrator, place);
-    struct place_summary summary;
-    struct matrix divisors;
+    struct refiner *refiner = calibrator->refiner;
+    struct search_result found;
 
     if (!tally->is_finite || !isfinite(calibrator->peak))
         return not_finite(calibrator, place->name, err);
-    if (search_place(tally, &calibrator->forward.team, calibrator->forward.pool, &summary,
-                     &divisors, err))
+    if (search_place(tally, calibrator->bases, &calibrator->forward.team, calibrator->forward.pool,
+                     &found, err))
         return -1;
     tally_end(tally);
-    return statistics_write_place(&calibrator->writer, place, &summary, divisors, err);
+    if (statistics_write_place(&calibrator->writer, place, &found.summary, found.divisors, err))
+        return -1;
+    return refiner ? refiner->finish_place(refiner, place, &found, err) : 0;
 }
 
 static int run_blocks(struct calibrator *calibrator, struct error *err)
 {
     const struct model *model = calibrator->calibration->model;
     struct reporter *reporter = calibrator->calibration->reporter;
+    struct refiner *refiner = calibrator->refiner;
     struct forward *forward = &calibrator->forward;
     struct progress progress = { "calibrating", "layers", 0, model->architecture.depth };
 
     reporter->progress(reporter, &progress);
-    if (forward_embed(forward, model, &calibrator->states, err))
+    if (forward_embed(forward, model, &calibrator->states, err) ||
+        (refiner && refiner->begin(refiner, &forward->team, err)))
         return -1;
     for (const struct block *block = model->blocks; block < model->blocks + model->block_count;
          block++) {
         calibrator->peak = 0;
         if (forward_block(forward, model, block, forward->batches.items, forward->batches.count,
                           &calibrator->states, err) ||
-            statistics_write_peak(&calibrator->writer, block, calibrator->peak, err))
+            statistics_write_peak(&calibrator->writer, block, calibrator->peak, err) ||
+            (refiner && refiner->finish_block(refiner, block, err)))
             return -1;
         progress.done += block->kind != BLOCK_ATTENTION;
         if (block->kind != BLOCK_ATTENTION)
             reporter->progress(reporter, &progress);
     }
-    return 0;
+    return refiner ? refiner->end(refiner, err) : 0;
 }
 
 int calibration_run(const struct calibration *calibration, struct error *err)
@@ -166,8 +231,10 @@ int calibration_run(const struct calibration *calibration, struct error *err)
     const struct model *model = calibration->model;
     const struct sample_set *samples = calibration->samples;
     struct calibrator calibrator = {
-        .observer = { see, finish, see_output },
+        .observer = { wants_bare, see, finish, see_output },
         .calibration = calibration,
+        .refiner = calibration->refiner,
+        .bases = calibration->refiner ? calibration->refiner->bases : NULL,
         .forward = forward_make(size_with_search(model, samples, calibration->workers), samples,
                                 calibration->workers, calibration->kernels),
         .is_leader = allocate(samples->ids.count, sizeof(bool)),

@@ -1,17 +1,34 @@
 /* Runs a model over samples, and writes its statistics file. */
 #pragma once
 
-#include "src/calibrate/statistics.h"
+#include "src/calibrate/search.h"
 #include "src/model/forward.h"
 
 /* Adds one-token samples: the usual openers, and tokens from all over the text. The first token of
  * a sequence behaves unlike any other and matters most, and a few long samples have few of them. */
 void calibration_add_leaders(struct sample_set *samples);
 
+/* Adds samples of random tokens, a quarter as many as there are. Many neurons of the first layers
+ * fire for one rare token only, which no short text has. */
+void calibration_add_strangers(struct sample_set *samples, uint64_t vocabulary);
+
+/* What --method best adds to calibration. It gets each input in the place's new basis. */
+struct refiner {
+    const struct bases *bases;
+    int (*begin)(struct refiner *self, const struct team *team, struct error *err);
+    /* Each row of x is scaled so that its squared error is what matters. */
+    void (*see)(struct refiner *self, const struct place *place, struct matrix x);
+    int (*finish_place)(struct refiner *self, const struct place *place,
+                        const struct search_result *found, struct error *err);
+    int (*finish_block)(struct refiner *self, const struct block *block, struct error *err);
+    int (*end)(struct refiner *self, struct error *err);
+};
+
 struct calibration {
     const struct model *model;
     const struct sample_set *samples;
     struct provenance provenance;
+    struct refiner *refiner; /* or NULL */
     const char *path;
     const char *spill_folder; /* NULL keeps the hidden states in memory */
     unsigned workers;

@@ -11,6 +11,7 @@
 enum { SAMPLED_ROWS = 384, SAMPLED_EXPERT_ROWS = 128, MAX_SAMPLED_CONSUMERS = 16 };
 
 struct weight_sample {
+    const struct basis *basis;
     struct matrix rows;
     const struct layer *layers[MAX_SAMPLED_CONSUMERS];
     size_t ends[MAX_SAMPLED_CONSUMERS], count;
@@ -50,18 +51,24 @@ static int read_sampled_row(void *context, struct worker *worker, size_t item)
     /* One from each stretch of rows; not always its first, or heads would line up with them. */
     uint64_t stretch = layer->rows / count;
     uint64_t row = (item - begin) * layer->rows / count + item * 7919 % stretch;
-    return reader_read_at(&worker->reader, layer->tensor, (layer->first_row + row) * layer->cols,
-                          row_of(sample->rows, item), layer->cols, &worker->err);
+    float *out = row_of(sample->rows, item);
+    if (reader_read_at(&worker->reader, layer->tensor, (layer->first_row + row) * layer->cols, out,
+                       layer->cols, &worker->err))
+        return -1;
+    basis_turn_row(sample->basis, out, layer->cols, worker->scratch);
+    return 0;
 }
 
 /* Moves each divisor a little, so that the norm's new weight is exactly a BF16 number, and so an
  * FP16 one: rounding it later would be an error that no consumer makes up for. */
-static int snap_to_norm(const struct tensor *norm, struct worker *worker, struct matrix divisors,
-                        struct error *err)
+static int snap_to_norm(const struct tensor *norm, const struct basis *basis, struct worker *worker,
+                        struct matrix divisors, struct error *err)
 {
     float *weights = worker->scratch;
 
-    if (reader_read_at(&worker->reader, norm, 0, weights, divisors.cols, err))
+    for (size_t j = 0; j < divisors.cols; j++)
+        weights[j] = 1;
+    if (!basis->absorbed && reader_read_at(&worker->reader, norm, 0, weights, divisors.cols, err))
         return -1;
     for (size_t goal = 0; goal < divisors.rows; goal++)
         for (size_t j = 0; j < divisors.cols; j++) {
@@ -82,18 +89,19 @@ static void summarize(struct place_summary *summary, const struct smoothing_prob
         summary->outcomes[0][goal] =
             (struct outcome){ smoothed_range(problem->low, problem->high, NULL, width),
                               results[goal].plain_error };
-        summary->outcomes[1][goal] =
-            (struct outcome){ smoothed_range(problem->low, problem->high, results[goal].divisors,
-                                             width),
-                              results[goal].smoothed_error };
+        struct range range =
+            smoothed_range(problem->low, problem->high, results[goal].divisors, width);
+        range.low *= results[goal].kept_range;
+        range.high *= results[goal].kept_range;
+        summary->outcomes[1][goal] = (struct outcome){ range, results[goal].smoothed_error };
     }
 }
 
-static int search_divisors(const struct place *place, struct smoothing_problem problem,
-                           const struct team *team, float *scratch,
-                           struct smoothing_result *results, struct error *err)
+static int search_divisors(const struct place *place, const struct basis *basis,
+                           struct smoothing_problem problem, const struct team *team,
+                           float *scratch, struct smoothing_result *results, struct error *err)
 {
-    struct weight_sample sample;
+    struct weight_sample sample = { .basis = basis };
 
     plan_sample(&sample, place, scratch);
     if (team_run(team, sample.rows.rows, read_sampled_row, &sample, err))
@@ -104,41 +112,47 @@ static int search_divisors(const struct place *place, struct smoothing_problem p
     problem.consumer_count = sample.count;
     problem.run_width = run_width;
     problem.tied_runs = place->map.stride / run_width;
+    /* After a norm the extremes are common values, and before down_proj they matter too much. */
+    problem.may_trim = place->space == SPACE_VALUES;
     problem.threads = team->size;
     problem.scratch = scratch + round_up(SAMPLED_ROWS * place->width, 16);
     smoothing_search(&problem, results);
 
     /* The last MLPs cancel the first token's huge activations, which magnifies its error there far
      * beyond what the outputs show. The static divisors flatten its peaks, and so protect it. */
-    if (place->feeds_late_mlp)
+    if (place->feeds_late_mlp && !basis->rotation)
         memcpy(results[GOAL_DYNAMIC].divisors, results[GOAL_STATIC].divisors,
                place->width * sizeof(float));
     return 0;
 }
 
-int search_place(struct tally *tally, const struct team *team, float *scratch,
-                 struct place_summary *summary, struct matrix *divisors, struct error *err)
+int search_place(struct tally *tally, const struct bases *bases, const struct team *team,
+                 float *scratch, struct search_result *result, struct error *err)
 {
     const struct place *place = tally->place;
     size_t values = GOAL_COUNT * place->width;
     struct smoothing_result results[GOAL_COUNT];
-    struct smoothing_problem problem = { 0 };
+    struct smoothing_problem problem = { .has_feedback = bases != NULL };
+    struct basis basis;
 
-    *divisors = matrix_of(scratch, GOAL_COUNT, place->width);
+    result->divisors = matrix_of(scratch, GOAL_COUNT, place->width);
     for (size_t i = 0; i < values; i++)
         scratch[i] = 1;
     for (enum goal goal = 0; goal < GOAL_COUNT; goal++)
-        results[goal] = (struct smoothing_result){ .divisors = row_of(*divisors, goal) };
+        results[goal] = (struct smoothing_result){ .divisors = row_of(result->divisors, goal),
+                                                   .kept_range = 1 };
     if (place->is_routed)
         results[GOAL_STATIC].divisors = NULL; /* no server has static experts */
     tally_conclude(tally, &problem);
 
     bool is_starved = place->is_routed && tally->leaders + tally->others < LEAST_EXPERT_TOKENS;
-    if ((!is_starved &&
-         search_divisors(place, problem, team, scratch + round_up(values, 16), results, err)) ||
-        (place->norm && snap_to_norm(place->norm->weight, &team->workers[0], *divisors, err)))
-        return -1;
-    summarize(summary, &problem, results);
-    summary->tokens = (float)(tally->leaders + tally->others);
-    return 0;
+    bool failed = basis_open(&basis, bases, place, &team->workers[0].reader, err) ||
+                  (!is_starved && search_divisors(place, &basis, problem, team,
+                                                  scratch + round_up(values, 16), results, err)) ||
+                  (place->norm && snap_to_norm(place->norm->weight, &basis, &team->workers[0],
+                                               result->divisors, err));
+    basis_close(&basis);
+    summarize(&result->summary, &problem, results);
+    result->summary.tokens = (float)(tally->leaders + tally->others);
+    return failed ? -1 : 0;
 }

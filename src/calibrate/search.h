@@ -3,11 +3,17 @@
 
 #include "src/calibrate/statistics.h"
 #include "src/calibrate/tally.h"
+#include "src/model/bases.h"
 #include "src/model/team.h"
 
 /* How many values of scratch a search takes. */
 size_t search_scratch(size_t width, unsigned threads);
 
-/* `divisors` gets a view, into `scratch`, of a row for each goal. */
-int search_place(struct tally *tally, const struct team *team, float *scratch,
-                 struct place_summary *summary, struct matrix *divisors, struct error *err);
+struct search_result {
+    struct place_summary summary;
+    struct matrix divisors; /* a view, into the scratch, of a row for each goal */
+};
+
+/* With `bases`, the search is for --method best, and the tally is in the place's new basis. */
+int search_place(struct tally *tally, const struct bases *bases, const struct team *team,
+                 float *scratch, struct search_result *result, struct error *err);

@@ -35,8 +35,8 @@ static size_t slot_for(size_t *seen, size_t kept)
     return n < kept ? n : XXH3_64bits(&n, sizeof n) % (n + 1);
 }
 
-void tally_add(struct tally *tally, struct matrix x, const uint32_t *tokens, const bool *is_leader,
-               unsigned threads)
+void tally_add(struct tally *tally, struct matrix x, const float *weights, const uint32_t *tokens,
+               const bool *is_leader, unsigned threads)
 {
     struct matrix all = rows(tally);
     struct channel_figures figures = { row_of(all, ROW_LOW), row_of(all, ROW_HIGH),
@@ -44,7 +44,7 @@ void tally_add(struct tally *tally, struct matrix x, const uint32_t *tokens, con
     float *scratch = allocate_floats(x.rows);
     size_t sources[KEPT_TOKENS] = { 0 }; /* for each slot: 1 + the row of x that ends up there */
 
-    tally->is_finite &= channels_add(figures, x, scratch, threads);
+    tally->is_finite &= channels_add(figures, x, weights, scratch, threads);
     free(scratch);
     for (size_t row = 0; row < x.rows; row++) {
         bool leads = is_leader[tokens[row]];

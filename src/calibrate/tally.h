@@ -19,8 +19,8 @@ size_t tally_values(size_t width);
 struct tally tally_start(const struct place *place);
 
 /* `is_leader` is indexed by the entries of `tokens`. */
-void tally_add(struct tally *tally, struct matrix x, const uint32_t *tokens, const bool *is_leader,
-               unsigned threads);
+void tally_add(struct tally *tally, struct matrix x, const float *weights, const uint32_t *tokens,
+               const bool *is_leader, unsigned threads);
 
 /* Fills in the inputs and channel figures of `problem`. They live until tally_end(). */
 void tally_conclude(struct tally *tally, struct smoothing_problem *problem);

@@ -171,7 +171,8 @@ static const struct flag {
       "fp8: FP8 weights and activations",
       .set = set_scheme },
     { "--method", QUANTIZE, "NAME",
-      "smooth: calibrate and smooth (default, if the model can be run)\nrtn: only round to nearest",
+      "smooth: calibrate and smooth (default, if the model can be run)\nbest: also rotate, and "
+      "round by GPTQ; slower, with the least error\nrtn: only round to nearest",
       .set = set_method },
     { "--engine", WRITERS | VERIFY, "NAME", "vllm, sglang, vllm-ascend or mindie: obey its rules",
       .set = set_engine },

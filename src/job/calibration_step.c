@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/host.h"
+#include "src/best/finisher.h"
 #include "src/calibrate/fingerprint.h"
 
 /* The share of the time that goes to matrix products at full speed. */
@@ -23,11 +24,16 @@ int calibration_step_prepare(struct calibration_step *step, const struct model *
     report->samples = samples->all.count;
     report->tokens = samples->ids.count;
     calibration_add_leaders(samples);
+    if (step->is_for_best)
+        calibration_add_strangers(samples, model->architecture.vocabulary);
 
     struct run_cost cost = calibration_cost_of(model, samples);
-    struct memory_need need = { cost.fixed_bytes, cost.worker_bytes, MAX_BLAS_CALLERS };
+    struct run_cost extra =
+        step->is_for_best ? finisher_cost_of(model, samples) : (struct run_cost){ 0 };
+    struct memory_need need = { cost.fixed_bytes + extra.fixed_bytes, cost.worker_bytes,
+                                MAX_BLAS_CALLERS };
     step->spills = !add_if_it_fits(resources, &need, cost.state_bytes);
-    step->operations = cost.operations;
+    step->operations = cost.operations + extra.operations;
     report->disk_bytes = statistics_bytes(model) + (step->spills ? cost.state_bytes : 0);
     step->calibration = (struct calibration){
         .model = model,

@@ -6,7 +6,7 @@
 
 /* What it takes, or took. */
 struct calibration_report {
-    uint64_t samples, tokens; /* of the text, without the one-token samples that we add */
+    uint64_t samples, tokens; /* of the text, without the samples that we add */
     uint64_t memory_bytes;    /* an upper bound */
     uint64_t disk_bytes;      /* the statistics, and any spilled hidden states */
     double seconds;
@@ -16,6 +16,7 @@ struct calibration_report {
 struct calibration_step {
     struct sample_set samples;
     struct calibration calibration;
+    bool is_for_best; /* set before it is prepared */
     bool spills;
     double operations;
     struct calibration_report report;

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "src/best/finisher.h"
 #include "src/calibrate/fingerprint.h"
 #include "src/plan/repack.h"
 
@@ -46,6 +47,17 @@ static int open_model(struct evidence *evidence, const struct checkpoint *source
     return 0;
 }
 
+static void choose_bases(struct evidence *evidence, struct reporter *reporter)
+{
+    evidence->step.is_for_best = true;
+    evidence->bases = bases_choose(evidence->model);
+    if (evidence->bases.obstacle)
+        report_note(reporter, "the residual stream is not rotated: with %s that would not be exact",
+                    evidence->bases.obstacle);
+    /* The statistics are of the rotated model, and must never pass for the source's. */
+    evidence->model_hash = ~evidence->model_hash;
+}
+
 int evidence_gather(struct evidence *evidence, const struct checkpoint *source,
                     struct plan_options *options, const struct evidence_request *request,
                     const struct resources *resources, struct error *err)
@@ -53,6 +65,9 @@ int evidence_gather(struct evidence *evidence, const struct checkpoint *source,
     bool is_static = wants_static_scales(options);
     bool has_data = request->statistics_path || request->text.path;
 
+    if (request->statistics_path && options->method == METHOD_BEST)
+        return refuse(err, "--method best cannot use --stats: it rounds each layer by that layer's "
+                           "inputs, which no statistics file holds; give it the text with --calib");
     if (request->statistics_path && request->has_text_flags)
         return refuse(err,
                       "--stats has its text already; leave out --calib, --samples and --seq-len");
@@ -80,9 +95,25 @@ int evidence_gather(struct evidence *evidence, const struct checkpoint *source,
         return -1;
     if (request->statistics_path)
         return evidence_load(evidence, request->statistics_path, err);
+    if (options->method == METHOD_BEST)
+        choose_bases(evidence, resources->reporter);
     evidence->is_own = true;
     return calibration_step_prepare(&evidence->step, evidence->model, evidence->model_hash,
                                     &request->text, resources, err);
+}
+
+int evidence_calibrate(struct evidence *evidence, const struct plan *plan,
+                       const char *statistics_path, const char *work_path, struct error *err)
+{
+    struct calibration *calibration = &evidence->step.calibration;
+    struct finisher finisher =
+        finisher_make(evidence->model, &evidence->bases, plan, work_path, calibration->reporter);
+
+    calibration->refiner = evidence->step.is_for_best ? &finisher.refiner : NULL;
+    int status = calibration_step_run(&evidence->step, statistics_path, err);
+    calibration->refiner = NULL;
+    finisher_free(&finisher);
+    return status;
 }
 
 uint64_t evidence_hash(const struct evidence *evidence)
@@ -95,6 +126,7 @@ uint64_t evidence_hash(const struct evidence *evidence)
 void evidence_free(struct evidence *evidence)
 {
     calibration_step_free(&evidence->step);
+    work_file_close(&evidence->work);
     statistics_close(evidence->statistics);
     model_close(evidence->model);
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "src/job/calibration_step.h"
-#include "src/plan/options.h"
+#include "src/plan/plan.h"
 
 struct evidence_request {
     const char *statistics_path;
@@ -18,6 +18,10 @@ struct evidence {
     struct statistics *statistics; /* NULL until there are some */
     struct calibration_step step;  /* unless the user gave them */
     bool is_own;                   /* whether that step is prepared */
+
+    /* For --method best. */
+    struct bases bases;
+    struct work_file work; /* open once it is whole, unless the output is */
 };
 
 /* Settles options->method, and checks all that calibration would need. Free the evidence even
@@ -26,6 +30,10 @@ int evidence_gather(struct evidence *evidence, const struct checkpoint *source,
                     struct plan_options *options, const struct evidence_request *request,
                     const struct resources *resources, struct error *err);
 int evidence_load(struct evidence *evidence, const char *path, struct error *err);
+
+/* Runs the step. `plan` is the one from before calibration. */
+int evidence_calibrate(struct evidence *evidence, const struct plan *plan,
+                       const char *statistics_path, const char *work_path, struct error *err);
 
 /* Identifies the statistics, even before they are made; 0 if none are used. */
 uint64_t evidence_hash(const struct evidence *evidence);

@@ -71,8 +71,16 @@ static bool awaits_calibration(const struct job *job)
 
 static int make_plan(struct job *job, struct error *err)
 {
-    struct plan_inputs inputs = { job->source, &job->side, &job->options, job->evidence.statistics,
-                                  awaits_calibration(job) };
+    const struct evidence *evidence = &job->evidence;
+    struct plan_inputs inputs = {
+        .source = job->source,
+        .side = &job->side,
+        .options = &job->options,
+        .statistics = evidence->statistics,
+        .work = evidence->work.file.path ? &evidence->work : NULL,
+        .turns_stream = rotation_of(&evidence->bases, SPACE_STREAM) != NULL,
+        .awaits_statistics = awaits_calibration(job),
+    };
 
     plan_free(job->plan);
     job->plan = plan_make(&inputs, job->resources->reporter, err);
@@ -87,8 +95,11 @@ static int make_plan(struct job *job, struct error *err)
 static int use_own_statistics(struct job *job, struct error *err)
 {
     const char *path = destination_run_path(&job->destination, STATISTICS_NAME);
+    const char *work = destination_run_path(&job->destination, WORK_NAME);
 
-    if (evidence_load(&job->evidence, path, err))
+    if (evidence_load(&job->evidence, path, err) ||
+        (job->options.method == METHOD_BEST && path_exists(work) &&
+         work_file_open(&job->evidence.work, work, err)))
         return err->blame == BLAME_INPUT ? refuse(err, "or delete %s to start again", path) : -1;
     return make_plan(job, err);
 }
@@ -113,6 +124,8 @@ static int check_room(struct job *job, struct error *err)
     uint64_t needed = awaits_calibration(job) ? job->evidence.step.report.disk_bytes : 0;
     struct rlimit limit = { RLIM_INFINITY, RLIM_INFINITY };
 
+    if (awaits_calibration(job) && job->options.method == METHOD_BEST)
+        needed += plan_bytes(job->plan); /* the work file */
     getrlimit(RLIMIT_FSIZE, &limit);
     for (size_t i = 0; i < job->plan->files.count; i++) {
         const struct delivery *delivery = &job->deliveries[i];
@@ -180,7 +193,13 @@ static int prepare(struct job *job, struct error *err)
     if (job->evidence.is_own && job->destination.state == DESTINATION_OURS &&
         use_own_statistics(job, err))
         return -1;
-    find_pending(job);
+    if (find_pending(job) && job->options.method == METHOD_BEST && job->evidence.statistics &&
+        !job->evidence.work.file.path)
+        return refuse(err,
+                      "%s: files are missing, and so is the work file that --method best made them "
+                      "from; delete %s to start again",
+                      request->destination,
+                      destination_run_path(&job->destination, STATISTICS_NAME));
     if (check_memory(job, err))
         return -1;
 
@@ -227,8 +246,9 @@ static int calibrate(struct job *job, struct error *err)
 {
     if (!awaits_calibration(job))
         return 0;
-    if (calibration_step_run(&job->evidence.step,
-                             destination_run_path(&job->destination, STATISTICS_NAME), err) ||
+    if (evidence_calibrate(&job->evidence, job->plan,
+                           destination_run_path(&job->destination, STATISTICS_NAME),
+                           destination_run_path(&job->destination, WORK_NAME), err) ||
         use_own_statistics(job, err))
         return -1;
     /* More layers may have stayed float than the first plan allowed for. */
@@ -267,6 +287,8 @@ int write_model(const struct write_request *request, const struct resources *res
     int status = prepare(&job, err);
     if (!status && !request->is_dry_run && result->pending_bytes)
         status = carry_out(&job, err);
+    if (!status && !request->is_dry_run)
+        status = remove_file(destination_run_path(&job.destination, WORK_NAME), err);
     result->is_upper_bound = !status && awaits_calibration(&job);
     if (result->is_upper_bound)
         calibration_step_estimate(&job.evidence.step);

@@ -14,7 +14,7 @@ struct heads {
 size_t attention_pool_width(const struct architecture *sizes)
 {
     size_t heads = (sizes->heads + sizes->kv_heads) * (sizes->head_width + sizes->value_width);
-    size_t latents = sizes->q_rank + sizes->kv_rank + sizes->rope.width +
+    size_t latents = 2 * sizes->q_rank + sizes->kv_rank + sizes->rope.width +
                      sizes->heads * (sizes->head_width + sizes->value_width);
 
     return heads + (sizes->kv_rank ? latents : 0);
@@ -140,10 +140,10 @@ static int project_latents(struct forward *forward, const struct attention *atte
         project(team, latent, latent, &(struct projection){ &attention->kv_b, expanded }, 1, err))
         return -1;
     if (sizes->q_rank) {
-        if (apply_norm(team, &attention->q_norm, epsilon, q, q, err))
-            return -1;
-        forward_see(forward, attention->q_latent, q, forward->tokens + heads->batch->first);
-        if (project(team, q, q, &(struct projection){ &attention->q, heads->q }, 1, err))
+        struct matrix normed = forward_take(forward, x.rows, q.cols);
+        if (forward_norm(forward, attention->q_latent, epsilon, q, normed,
+                         forward->tokens + heads->batch->first, err) ||
+            project(team, normed, normed, &(struct projection){ &attention->q, heads->q }, 1, err))
             return -1;
     }
     forward_see_output(forward, heads->q);
@@ -170,7 +170,8 @@ int run_attention(struct forward *forward, const struct model *model, const stru
                                                            err) ||
         team_run(&forward->team, batch->sample_count * sizes->heads, attend, &heads, err))
         return -1;
-    forward_see(forward, attention->mixed, heads.mixed, forward->tokens + batch->first);
-    return project(&forward->team, heads.mixed, heads.mixed,
-                   &(struct projection){ &attention->o, out }, 1, err);
+    return forward_project_out(
+        forward,
+        &(struct sighting){ attention->mixed, heads.mixed, forward->tokens + batch->first, out },
+        err);
 }

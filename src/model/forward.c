@@ -1,7 +1,9 @@
 #include "src/model/forward.h"
 
 #include <assert.h>
+#include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "quant/layer_math.h"
 #include "src/model/blocks.h"
@@ -60,6 +62,7 @@ struct forward forward_make(struct forward_size size, const struct sample_set *s
         .samples = samples,
         .longest_sample = longest_of(samples),
         .tokens = allocate(samples->ids.count, sizeof(uint32_t)),
+        .energies = allocate_floats(samples->ids.count),
         .pool = allocate_floats(size.pool_values),
         .pool_size = size.pool_values,
         .turns = allocate_floats(size.turn_values),
@@ -85,6 +88,7 @@ void forward_free(struct forward *forward)
     team_free(&forward->team);
     free(forward->batches.items);
     free(forward->tokens);
+    free(forward->energies);
     free(forward->pool);
     free(forward->turns);
 }
@@ -98,11 +102,43 @@ struct matrix forward_take(struct forward *forward, size_t rows, size_t cols)
     return taken;
 }
 
-void forward_see(struct forward *forward, const struct place *place, struct matrix x,
-                 const uint32_t *tokens)
+static void norm_bare(const struct forward *forward, double epsilon, struct matrix x,
+                      struct matrix out)
 {
+#pragma omp parallel for num_threads(forward->team.size)
+    for (size_t row = 0; row < x.rows; row++) {
+        float energy = sum_of_squares(row_of(x, row), x.cols) / (float)x.cols;
+        memcpy(row_of(out, row), row_of(x, row), x.cols * sizeof(float));
+        scale_all(row_of(out, row), x.cols, 1 / sqrtf(energy + (float)epsilon));
+    }
+}
+
+int forward_norm(struct forward *forward, const struct place *place, double epsilon,
+                 struct matrix x, struct matrix out, const uint32_t *tokens, struct error *err)
+{
+    struct observer *observer = forward->observer;
+    struct sighting sighting = { .place = place, .x = out, .tokens = tokens };
+    bool is_bare = observer && observer->wants_bare(observer, place);
+
+    if (is_bare) {
+        norm_bare(forward, epsilon, x, out);
+        observer->see(observer, &sighting);
+    }
+    if (apply_norm(&forward->team, place->norm, epsilon, x, out, err))
+        return -1;
+    if (observer && !is_bare)
+        observer->see(observer, &sighting);
+    return 0;
+}
+
+int forward_project_out(struct forward *forward, const struct sighting *input, struct error *err)
+{
+    if (project(&forward->team, input->x, input->x,
+                &(struct projection){ input->place->consumers[0], input->out }, 1, err))
+        return -1;
     if (forward->observer)
-        forward->observer->see(forward->observer, place, x, tokens);
+        forward->observer->see(forward->observer, input);
+    return 0;
 }
 
 void forward_see_output(struct forward *forward, struct matrix values)
@@ -130,7 +166,8 @@ int forward_embed(struct forward *forward, const struct model *model, struct sta
     for (size_t i = 0; i < forward->batches.count; i++) {
         const struct batch *batch = &forward->batches.items[i];
         forward->pool_used = 0;
-        struct embedding job = { model->embedding, forward->samples->ids.items + batch->first,
+        struct embedding job = { model->embedding.layer->tensor,
+                                 forward->samples->ids.items + batch->first,
                                  forward_take(forward, batch->tokens, states->width) };
         if (team_run(&forward->team, batch->tokens, embed_token, &job, err) ||
             states_store(states, batch->first, job.out, err))
@@ -158,11 +195,14 @@ static int run_batch(struct forward *forward, const struct model *model, const s
     struct matrix hidden = forward_take(forward, batch->tokens, states->width);
     struct matrix x = forward_take(forward, batch->tokens, states->width);
     struct matrix out = forward_take(forward, batch->tokens, states->width);
-    if (states_load(states, batch->first, hidden, err) ||
-        apply_norm(&forward->team, &block->norm, model->architecture.epsilon, hidden, x, err))
+    if (states_load(states, batch->first, hidden, err))
         return -1;
-    forward_see(forward, block->input, x, tokens);
-    if (run_kind(forward, model, block, batch, x, out, err))
+#pragma omp parallel for num_threads(forward->team.size)
+    for (size_t row = 0; row < hidden.rows; row++)
+        forward->energies[tokens[row]] =
+            sum_of_squares(row_of(hidden, row), hidden.cols) / (float)hidden.cols;
+    if (forward_norm(forward, block->input, model->architecture.epsilon, hidden, x, tokens, err) ||
+        run_kind(forward, model, block, batch, x, out, err))
         return -1;
 #pragma omp parallel for num_threads(forward->team.size)
     for (size_t token = 0; token < hidden.rows; token++)

@@ -12,11 +12,19 @@ struct batch {
     size_t first, tokens; /* in the sample set's ids, and in the states */
 };
 
+/* More of a place's input. */
+struct sighting {
+    const struct place *place;
+    struct matrix x;        /* the observer may overwrite it, if it is bare or has `out` */
+    const uint32_t *tokens; /* the index of each row's token */
+    struct matrix out;      /* what the consumer adds to the stream, if it does so itself */
+};
+
 /* Sees what flows through a block. */
 struct observer {
-    /* More of a place's input; `tokens` has the index of each row's token. */
-    void (*see)(struct observer *self, const struct place *place, struct matrix x,
-                const uint32_t *tokens);
+    /* Whether it wants a normed place's input bare: without the norm's weight. */
+    bool (*wants_bare)(struct observer *self, const struct place *place);
+    void (*see)(struct observer *self, const struct sighting *sighting);
     /* There will be no more for that place. */
     int (*finish)(struct observer *self, const struct place *place, struct error *err);
     /* Some other activations, which a 16-bit server would have to hold as well. */
@@ -30,6 +38,7 @@ struct forward {
     size_t longest_sample, batch_tokens; /* the most in any */
     uint32_t *tokens;                    /* 0, 1, 2... */
     struct observer *observer;           /* or NULL */
+    float *energies; /* for an observer: the mean square of each token's state, before the block */
 
     /* A batch's activations are taken from here, and dropped together. */
     float *pool;
@@ -77,7 +86,8 @@ int forward_logits(struct forward *forward, const struct model *model, const str
 
 /* For the blocks: room in the pool, and calls to the observer if there is one. */
 struct matrix forward_take(struct forward *forward, size_t rows, size_t cols);
-void forward_see(struct forward *forward, const struct place *place, struct matrix x,
-                 const uint32_t *tokens);
+int forward_norm(struct forward *forward, const struct place *place, double epsilon,
+                 struct matrix x, struct matrix out, const uint32_t *tokens, struct error *err);
+int forward_project_out(struct forward *forward, const struct sighting *input, struct error *err);
 void forward_see_output(struct forward *forward, struct matrix values);
 int forward_finish(struct forward *forward, const struct place *place, struct error *err);

@@ -13,6 +13,5 @@ int run_mlp(struct forward *forward, const struct mlp *mlp, const uint32_t *toke
 #pragma omp parallel for num_threads(forward->team.size)
     for (size_t token = 0; token < x.rows; token++)
         gate_by_silu(row_of(gate, token), row_of(up, token), gate.cols);
-    forward_see(forward, mlp->inner, gate, tokens);
-    return project(&forward->team, gate, gate, &(struct projection){ &mlp->down, out }, 1, err);
+    return forward_project_out(forward, &(struct sighting){ mlp->inner, gate, tokens, out }, err);
 }

@@ -104,13 +104,14 @@ static void bind_attention(struct binder *binder, struct block *block, size_t in
     }
     attention->window = attention_window(sizes, index);
     block->input =
-        add_place(binder, (struct place){ .norm = &block->norm },
+        add_place(binder, (struct place){ .space = SPACE_STREAM, .norm = &block->norm },
                   (const struct linear *[]){ &attention->q, &attention->k, &attention->v }, 3);
 
     /* A value head feeds several query heads, whose channels must then share their divisors. */
     struct channel_map map = { width, 0, sizes->heads / sizes->kv_heads * width };
-    attention->mixed = add_place(binder, (struct place){ .linear = &attention->v, .map = map },
-                                 (const struct linear *[]){ &attention->o }, 1);
+    attention->mixed = add_place(
+        binder, (struct place){ .space = SPACE_VALUES, .linear = &attention->v, .map = map },
+        (const struct linear *[]){ &attention->o }, 1);
 }
 
 /* Servers keep kv_b_proj in float, so its input is no place. */
@@ -137,17 +138,19 @@ static void bind_latent_attention(struct binder *binder, struct block *block)
     attention->o = bind_linear(binder, join(binder, name, "o_proj"), hidden, sizes->heads * value);
 
     block->input =
-        add_place(binder, (struct place){ .norm = &block->norm },
+        add_place(binder, (struct place){ .space = SPACE_STREAM, .norm = &block->norm },
                   (const struct linear *[]){ sizes->q_rank ? &attention->q_a : &attention->q,
                                              &attention->kv_a },
                   2);
     if (sizes->q_rank)
-        attention->q_latent = add_place(binder, (struct place){ .norm = &attention->q_norm },
-                                        (const struct linear *[]){ &attention->q }, 1);
-    attention->mixed = add_place(
-        binder,
-        (struct place){ .linear = &attention->kv_b, .map = { plain + value, plain, value } },
-        (const struct linear *[]){ &attention->o }, 1);
+        attention->q_latent = add_place(
+            binder, (struct place){ .space = SPACE_QUERY_LATENT, .norm = &attention->q_norm },
+            (const struct linear *[]){ &attention->q }, 1);
+    attention->mixed = add_place(binder,
+                                 (struct place){ .space = SPACE_VALUES,
+                                                 .linear = &attention->kv_b,
+                                                 .map = { plain + value, plain, value } },
+                                 (const struct linear *[]){ &attention->o }, 1);
 }
 
 static void bind_mlp(struct binder *binder, struct mlp *mlp, const char *name, uint64_t inner,
@@ -158,8 +161,9 @@ static void bind_mlp(struct binder *binder, struct mlp *mlp, const char *name, u
     mlp->gate = bind_linear(binder, join(binder, name, "gate_proj"), inner, hidden);
     mlp->up = bind_linear(binder, join(binder, name, "up_proj"), inner, hidden);
     mlp->down = bind_linear(binder, join(binder, name, "down_proj"), hidden, inner);
-    mlp->inner = add_place(binder, (struct place){ .linear = &mlp->up, .is_routed = is_routed },
-                           (const struct linear *[]){ &mlp->down }, 1);
+    mlp->inner =
+        add_place(binder, (struct place){ .linear = &mlp->up, .mlp = mlp, .is_routed = is_routed },
+                  (const struct linear *[]){ &mlp->down }, 1);
 }
 
 static const struct tensor *bind_router_bias(struct binder *binder, const char *name)
@@ -211,7 +215,9 @@ static void bind_layer(struct binder *binder, size_t index)
     const char *name = arena_printf(binder->arena, LAYERS "%zu", index);
     struct block *first = &binder->model->blocks[2 * index], *second = first + 1;
     uint64_t hidden = binder->architecture->hidden, depth = binder->architecture->depth;
-    struct place input = { .norm = &second->norm, .feeds_late_mlp = index >= depth - depth / 10 };
+    struct place input = { .space = SPACE_STREAM,
+                           .norm = &second->norm,
+                           .feeds_late_mlp = index >= depth - depth / 10 };
 
     first->name = join(binder, name, "self_attn");
     first->kind = BLOCK_ATTENTION;
@@ -237,14 +243,13 @@ static void bind_ends(struct binder *binder)
 {
     struct model *model = binder->model;
     const struct architecture *sizes = binder->architecture;
-    struct linear embedding =
-        bind_linear(binder, "model.embed_tokens", sizes->vocabulary, sizes->hidden);
+
     bool has_head = table_get(&model->layers.by_name, "lm_head") != NULL;
 
-    model->embedding = embedding.layer ? embedding.layer->tensor : NULL;
+    model->embedding = bind_linear(binder, "model.embed_tokens", sizes->vocabulary, sizes->hidden);
     model->final_norm = bind_norm(binder, "model.norm", sizes->hidden);
     model->head = sizes->is_tied && !has_head
-                      ? embedding
+                      ? model->embedding
                       : bind_linear(binder, "lm_head", sizes->vocabulary, sizes->hidden);
 }
 
@@ -262,9 +267,13 @@ static void check_all_bound(const struct binder *binder)
     const struct checkpoint *checkpoint = binder->model->checkpoint;
 
     for (size_t i = 0; i < checkpoint->tensors.count && !has_error(binder->err); i++) {
-        const char *name = checkpoint->tensors.items[i].name;
-        if (is_run(binder->model, name) && !ends_with(name, ".inv_freq") &&
-            !table_get(&binder->bound, name))
+        const struct tensor *tensor = &checkpoint->tensors.items[i];
+        const char *name = tensor->name;
+        if (ends_with(name, ".inv_freq") || table_get(&binder->bound, name))
+            continue;
+        if (!binder->model->unbound)
+            binder->model->unbound = tensor;
+        if (is_run(binder->model, name))
             error_add(binder->err, BLAME_INPUT,
                       "%s: tensor %s is no part of a %s model, so it cannot be run",
                       checkpoint->path, name, binder->architecture->model_type);

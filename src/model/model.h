@@ -21,18 +21,33 @@ struct channel_map {
     uint64_t period, skip, stride;
 };
 
+/* What a place's input is part of. Each but the first can be given another basis. */
+enum space { SPACE_FIXED, SPACE_STREAM, SPACE_VALUES, SPACE_QUERY_LATENT, SPACE_COUNT };
+
+static inline bool makes_channel(struct channel_map map, uint64_t row)
+{
+    return row % map.period >= map.skip;
+}
+
+static inline uint64_t channel_of(struct channel_map map, uint64_t row)
+{
+    return row / map.period * map.stride + row % map.period - map.skip;
+}
+
 /* An input that linears share, and whose channels can be rescaled without changing the model:
  * divide the producer's rows, and multiply the columns of every consumer. */
 struct place {
     const char *name; /* its first consumer's */
     uint64_t width;
+    enum space space;
     const struct norm *norm; /* the producer, unless that is `linear` */
     const struct linear *linear;
     struct channel_map map;
     const struct linear **consumers;
     size_t consumer_count;
-    bool is_routed;      /* it is an expert's, so only some tokens reach it */
-    bool feeds_late_mlp; /* in the last tenth of the layers */
+    const struct mlp *mlp; /* if it is the inside of one */
+    bool is_routed;        /* it is an expert's, so only some tokens reach it */
+    bool feeds_late_mlp;   /* in the last tenth of the layers */
 };
 
 /* Latent attention has no k or v. It makes both by `kv_b`, from a latent that `kv_a` makes, and
@@ -76,12 +91,13 @@ struct model {
     struct architecture architecture;
     struct layer_set layers;
     struct input_rounding *roundings; /* one for each layer; float unless simulated */
-    const struct tensor *embedding;
+    struct linear embedding;
     struct block *blocks;
     size_t block_count;
     struct norm final_norm;
     struct linear head;
     ARRAY(const struct place *) places;
+    const struct tensor *unbound; /* the first that has no part in all this, or NULL */
 };
 
 /* Checks that every tensor of every layer is there, has its shape, and is understood. The

@@ -1,15 +1,17 @@
 #include "src/plan/folds.h"
 
+#include "src/plan/static_layers.h"
+
 /* Other text will give larger activations than ours did. */
 #define NEAR_F16_LIMIT (65504.0f / 2)
 
-/* The goal of the consumer that is hardest to please; GOAL_COUNT if all are float. */
-static enum goal goal_at(const struct plan *plan, const struct place *place)
+enum goal goal_at(const struct plan *plan, const struct place *place,
+                  const struct outcome *outcomes)
 {
     enum goal goal = GOAL_COUNT;
 
     for (size_t i = 0; i < place->consumer_count; i++) {
-        enum scheme scheme = decision_for(plan, place->consumers[i])->scheme;
+        enum scheme scheme = settled_scheme(plan, place, place->consumers[i], outcomes);
         if (scheme == SCHEME_W8A8_STATIC)
             return GOAL_STATIC;
         if (scheme != SCHEME_FLOAT && goal != GOAL_DYNAMIC)
@@ -71,11 +73,11 @@ void assign_folds(struct plan *plan, struct reporter *reporter)
         note_peak(&near_limit, model->blocks[i].name, statistics->peaks[i]);
     for (size_t i = 0; i < model->places.count; i++) {
         const struct place *place = model->places.items[i];
-        enum goal goal = goal_at(plan, place);
+        enum goal goal = goal_at(plan, place, outcomes_at(plan, i));
         struct range range = goal == GOAL_COUNT ? statistics->summaries[i].outcomes[0][0].range
                                                 : outcomes_at(plan, i)[goal].range;
         const struct stored_tensor *stored = statistics->divisors[i]->data;
-        if (goal != GOAL_COUNT && plan->options->method != METHOD_RTN)
+        if (goal != GOAL_COUNT && plan->options->method == METHOD_SMOOTH)
             fold_place(plan, place,
                        (struct divisors){ stored->file,
                                           stored->offset + goal * place->width * sizeof(float),

@@ -33,6 +33,7 @@ struct piece *format_add_codes(struct plan *plan, const struct layer *layer, con
     struct piece *codes = format_add_companion(plan, layer, leaf, RECIPE_QUANTIZE, dtype, shape);
 
     codes->is_companion = false;
+    codes->keeps_codes = plan->is_repack;
     codes->fold = fold_of(plan, layer);
     return codes;
 }

@@ -3,7 +3,7 @@
 
 #include "src/target/target.h"
 
-enum method { METHOD_UNSET, METHOD_RTN, METHOD_SMOOTH, METHOD_COUNT };
+enum method { METHOD_UNSET, METHOD_RTN, METHOD_SMOOTH, METHOD_BEST, METHOD_COUNT };
 
 /* As on the command line. */
 extern const char *const method_names[METHOD_COUNT];

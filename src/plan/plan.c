@@ -11,7 +11,9 @@
 #include "src/plan/static_layers.h"
 #include "src/target/mindie.h"
 
-const char *const method_names[METHOD_COUNT] = { [METHOD_RTN] = "rtn", [METHOD_SMOOTH] = "smooth" };
+const char *const method_names[METHOD_COUNT] = {
+    [METHOD_RTN] = "rtn", [METHOD_SMOOTH] = "smooth", [METHOD_BEST] = "best"
+};
 
 static bool is_bias_of_quantized(struct plan *plan, const struct tensor *tensor)
 {
@@ -86,16 +88,43 @@ static void add_tensors(struct plan *plan)
     }
 }
 
-static void add_tied_head(struct plan *plan)
+static void add_tied_head(struct plan *plan, struct reporter *reporter)
 {
     const struct checkpoint *source = plan->source;
     const struct tensor *embedding = table_get(&source->by_name, "model.embed_tokens.weight");
 
-    if (embedding && !table_get(&source->by_name, "lm_head.weight") &&
-        config_ties_embeddings(source->config))
-        add_unquantized(plan, embedding,
-                        output_dtype(plan, embedding, checkpoint_dtype(source) == DTYPE_F32), NULL)
-            ->name = "lm_head.weight";
+    if (!embedding || table_get(&source->by_name, HEAD_WEIGHT) ||
+        !config_ties_embeddings(source->config))
+        return;
+    enum dtype dtype = output_dtype(plan, embedding, checkpoint_dtype(source) == DTYPE_F32);
+    add_unquantized(plan, embedding, dtype, NULL)->name = HEAD_WEIGHT;
+    if (plan->unties_head)
+        report_note(reporter, "rotation unties lm_head from the embedding, which adds %s",
+                    size_text(shape_elements(embedding->shape) * dtype_bytes(dtype)).text);
+}
+
+/* After the layout, which follows the source's shards. */
+static void use_work_file(struct plan *plan, const struct work_file *work)
+{
+    for (struct planned_file *file = plan->files.items;
+         file < plan->files.items + plan->shard_count; file++)
+        for (struct piece *piece = file->pieces; piece < file->pieces + file->piece_count;
+             piece++) {
+            const struct tensor *made =
+                piece->tensor
+                    ? work_file_find(work,
+                                     text_is(piece->name, HEAD_WEIGHT) ? HEAD_WEIGHT
+                                                                       : piece->tensor->name,
+                                     piece->first_row)
+                    : NULL;
+            if (!made)
+                continue;
+            piece->tensor = made;
+            piece->first_row = 0;
+            piece->keeps_codes = true;
+            if (piece->recipe == RECIPE_COPY)
+                piece->recipe = RECIPE_CAST;
+        }
 }
 
 static int check_names(const struct plan *plan, struct error *err)
@@ -118,6 +147,8 @@ static void add_config(struct plan *plan)
     json_object *config = config_for_floats(plan->source->config, plan->dtype);
     bool is_quantized = plan->options->scheme != SCHEME_FLOAT;
 
+    if (plan->unties_head && config_ties_embeddings(config))
+        json_set_flag(config, "tie_word_embeddings", false);
     if (is_quantized)
         format_of(plan)->describe(plan, config);
     if (plan->options->target.engine == ENGINE_MINDIE)
@@ -146,8 +177,8 @@ static int build(struct plan *plan, const struct side_files *side, struct report
     if (plan->options->scheme != SCHEME_FLOAT && decide(plan, reporter, err))
         return -1;
     add_tensors(plan);
-    if (format_of(plan)->stores_tied_head)
-        add_tied_head(plan);
+    if (format_of(plan)->stores_tied_head || plan->unties_head)
+        add_tied_head(plan, reporter);
     plan->shard_stem = format_of(plan)->shard_stem ? format_of(plan)->shard_stem(plan) : "model";
     if (!plan->tensors.count)
         return refuse(err, "%s: holds no weights; check the path", plan->source->path);
@@ -169,6 +200,7 @@ struct plan *plan_make(const struct plan_inputs *inputs, struct reporter *report
     plan->options = inputs->options;
     plan->statistics = inputs->statistics;
     plan->awaits_statistics = inputs->awaits_statistics;
+    plan->unties_head = inputs->turns_stream;
     plan->is_repack = plan->options->method == METHOD_RTN && is_int8_source(plan->source);
     plan->dtype = plan->options->dtype               ? plan->options->dtype
                   : has_bf16(&plan->options->target) ? checkpoint_half_dtype(plan->source)
@@ -177,6 +209,8 @@ struct plan *plan_make(const struct plan_inputs *inputs, struct reporter *report
         plan_free(plan);
         return NULL;
     }
+    if (inputs->work)
+        use_work_file(plan, inputs->work);
     return plan;
 }
 

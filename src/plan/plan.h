@@ -6,6 +6,7 @@
 #include "formats/side_files.h"
 #include "quant/scales.h"
 #include "src/calibrate/statistics.h"
+#include "src/calibrate/work_file.h"
 #include "src/plan/options.h"
 #include "src/source/layers.h"
 
@@ -62,7 +63,8 @@ struct piece {
     uint64_t first_row;
     const struct fold *fold; /* or NULL */
     const struct affine *input_grid;
-    bool sums_codes; /* for an integer bias */
+    bool sums_codes;  /* for an integer bias */
+    bool keeps_codes; /* those of `tensor`, where they are fit for it */
 
     /* Set by the layout. */
     uint64_t offset, size;
@@ -83,7 +85,7 @@ struct plan {
     const struct checkpoint *source;
     const struct plan_options *options;
     const struct statistics *statistics; /* or NULL */
-    bool awaits_statistics, is_repack;
+    bool awaits_statistics, is_repack, unties_head;
     const char *shard_stem;
     enum dtype dtype;
     struct layer_set layers;          /* empty for a conversion */
@@ -102,6 +104,8 @@ struct plan_inputs {
     const struct plan_options *options;
 
     const struct statistics *statistics; /* or NULL */
+    const struct work_file *work;        /* --method best's tensors, once they are made */
+    bool turns_stream;                   /* so the embedding cannot serve as the head */
 
     /* Calibration is still to come, so the plan is good only for its sizes and its checks. */
     bool awaits_statistics;

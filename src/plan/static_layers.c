@@ -58,23 +58,45 @@ static void leave_predictor_float(struct plan *plan, struct reporter *reporter)
                               "cannot mix dynamic attention with static");
 }
 
+static bool can_mix(const struct plan *plan)
+{
+    return plan->options->target.engine != ENGINE_MINDIE;
+}
+
+static enum scheme fallback_scheme(const struct plan *plan)
+{
+    return can_mix(plan) ? SCHEME_W8A8 : SCHEME_FLOAT;
+}
+
+enum scheme settled_scheme(const struct plan *plan, const struct place *place,
+                           const struct linear *consumer, const struct outcome *outcomes)
+{
+    const struct decision *decision = decision_for(plan, consumer);
+
+    if (!decision->is_demoted && decision->scheme != SCHEME_W8A8_STATIC)
+        return decision->scheme;
+    return !decision->is_chosen && is_ruined(place, outcomes) ? fallback_scheme(plan)
+                                                              : SCHEME_W8A8_STATIC;
+}
+
 static void spare_measured_layers(struct plan *plan)
 {
     const struct model *model = plan->statistics->model;
 
     for (size_t i = 0; i < model->places.count; i++) {
         const struct place *place = model->places.items[i];
-        bool is_lost = is_ruined(place, outcomes_at(plan, i));
+
         for (size_t k = 0; k < place->consumer_count; k++) {
             struct decision *decision = decision_for(plan, place->consumers[k]);
-            decision->is_demoted &= is_lost && !decision->is_chosen;
+            decision->is_demoted &= settled_scheme(plan, place, place->consumers[k],
+                                                   outcomes_at(plan, i)) != SCHEME_W8A8_STATIC;
         }
     }
 }
 
 void settle_static_layers(struct plan *plan, struct reporter *reporter)
 {
-    bool is_moe = has_experts(plan), can_mix = plan->options->target.engine != ENGINE_MINDIE;
+    bool is_moe = has_experts(plan);
 
     if (is_moe)
         leave_predictor_float(plan, reporter);
@@ -89,11 +111,12 @@ void settle_static_layers(struct plan *plan, struct reporter *reporter)
         /* A guess errs towards the larger output: static, unless the fallback is float. */
         decision->is_demoted =
             decision->scheme == SCHEME_W8A8_STATIC && !decision->input_grid.scale &&
-            (!is_guess || (!can_mix && ends_with(name, ".down_proj") && !decision->is_chosen));
+            (!is_guess ||
+             (!can_mix(plan) && ends_with(name, ".down_proj") && !decision->is_chosen));
     }
     if (plan->statistics)
         spare_measured_layers(plan);
     for (size_t i = 0; i < plan->layers.all.count; i++)
         if (plan->decisions[i].is_demoted)
-            plan->decisions[i].scheme = can_mix ? SCHEME_W8A8 : SCHEME_FLOAT;
+            plan->decisions[i].scheme = fallback_scheme(plan);
 }

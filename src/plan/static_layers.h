@@ -6,3 +6,8 @@
 /* A layer that a static grid would ruin, or that has none, becomes dynamic; or float, where the
  * server cannot mix the two. Before calibration, each down_proj is taken to be such a layer. */
 void settle_static_layers(struct plan *plan, struct reporter *reporter);
+
+/* What that makes of a consumer, given its place's outcomes. The plan may be from before
+ * calibration. */
+enum scheme settled_scheme(const struct plan *plan, const struct place *place,
+                           const struct linear *consumer, const struct outcome *outcomes);

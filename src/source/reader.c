@@ -58,6 +58,12 @@ void narrow(const struct kernels *kernels, enum dtype dtype, void *out, const fl
         (dtype == DTYPE_BF16 ? kernels->to_bf16 : kernels->to_f16)(out, in, n);
 }
 
+int overflows_f16(const struct tensor *tensor, float magnitude, struct error *err)
+{
+    return refuse(err, "%s: %s holds %.6g, which overflows FP16 (at most 65504); use --dtype bf16",
+                  tensor->data->file->path, tensor->name, magnitude);
+}
+
 static size_t code_bytes(const struct tensor *tensor)
 {
     return tensor->scale ? 1 : dtype_bytes(tensor->data->dtype);

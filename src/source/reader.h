@@ -60,3 +60,6 @@ int reader_copy(struct reader *reader, const struct input_file *file, uint64_t o
 /* Between F32 and any dtype for which is_plain_float() holds. */
 void widen(const struct kernels *kernels, enum dtype dtype, float *out, const void *in, size_t n);
 void narrow(const struct kernels *kernels, enum dtype dtype, void *out, const float *in, size_t n);
+
+/* Refuses a tensor that narrow() could not hold. */
+int overflows_f16(const struct tensor *tensor, float magnitude, struct error *err);

@@ -39,7 +39,7 @@ static int keep_row(struct window_maker *maker, const struct piece *piece, uint6
     uint64_t source_row = piece->first_row + row;
     struct affine grid;
 
-    if (!maker->plan->is_repack || piece->dtype == DTYPE_E4M3 || !has_row_codes(tensor))
+    if (!piece->keeps_codes || piece->dtype == DTYPE_E4M3 || !has_row_codes(tensor))
         return false;
     if (read_row_grid(tensor, source_row, &grid, err))
         return -1;
@@ -59,12 +59,12 @@ static int make_row(struct window_maker *maker, const struct piece *piece, struc
                     uint64_t row, uint8_t *out, struct row_slot *slot, struct error *err)
 {
     size_t cols = piece->tensor->cols;
-
-    if (read_values(maker, piece, span, cols, err) < 0)
-        return -1;
     int is_kept = keep_row(maker, piece, row, out, slot, err);
-    if (is_kept < 0 || (!is_kept && quantize_row(maker, piece, row, out, slot, err)))
+
+    if (is_kept < 0 || (!is_kept && (read_values(maker, piece, span, cols, err) < 0 ||
+                                     quantize_row(maker, piece, row, out, slot, err))))
         return -1;
+    span->next += is_kept ? cols : 0;
     memset(out + cols, 0, code_row_bytes(piece) - cols);
     slot->code_sum = piece->sums_codes ? sum_of_codes((const int8_t *)out, cols) : 0;
     return 0;

@@ -4,6 +4,7 @@
 #include "formats/manifest.h"
 
 #define STATISTICS_NAME "statistics.safetensors"
+#define WORK_NAME "best.work"
 
 enum destination_state {
     DESTINATION_NEW,      /* absent or empty */

@@ -65,18 +65,9 @@ ssize_t read_values(struct window_maker *maker, const struct piece *piece, struc
         return -1;
     if (fold && fold->columns.file)
         multiply_each(maker->values, maker->values, maker->column_factors + col, count);
-    if (fold && fold->rows.file && row % fold->map.period >= fold->map.skip) {
-        uint64_t channel =
-            row / fold->map.period * fold->map.stride + row % fold->map.period - fold->map.skip;
-        scale_all(maker->values, count, 1 / maker->row_divisors[channel]);
-    }
+    if (fold && fold->rows.file && makes_channel(fold->map, row))
+        scale_all(maker->values, count, 1 / maker->row_divisors[channel_of(fold->map, row)]);
     return (ssize_t)count;
-}
-
-int overflows_f16(const struct tensor *tensor, float magnitude, struct error *err)
-{
-    return refuse(err, "%s: %s holds %.6g, which overflows FP16 (at most 65504); use --dtype bf16",
-                  tensor->data->file->path, tensor->name, magnitude);
 }
 
 /* Looks for values that are not finite, or would not stay so in `dtype`. */

@@ -38,7 +38,6 @@ int window_fill(struct window_maker *maker, struct window window, struct row_slo
  * folded piece is read no further than the end of a row. Returns how many values, or -1. */
 ssize_t read_values(struct window_maker *maker, const struct piece *piece, struct span *span,
                     size_t most, struct error *err);
-int overflows_f16(const struct tensor *tensor, float magnitude, struct error *err);
 
 /* The recipes of quantized layers, in codes.c. */
 int fill_codes(struct window_maker *maker, struct overlap overlap, struct row_slot *slots,

@@ -1,0 +1,17 @@
+/* GPTQ: rounds weights a column at a time, and lets the columns still to come make up for the
+ * error. With H = L D L^T and E = W - rounded W, the cost is the sum over columns j of
+ * D[j] |E[j] + sum over i > j of E[i] L[i][j]|^2. So from the last column to the first, each is
+ * rounded after that inner sum is added. This form needs no inverse of H. */
+#pragma once
+
+#include <stdint.h>
+
+#include "quant/hessian.h"
+
+/* The most rows at a time, and the scratch that they take. */
+enum { GPTQ_ROWS = 128, GPTQ_COLUMNS = 64, GPTQ_SCRATCH = 3 * GPTQ_COLUMNS * GPTQ_ROWS };
+
+/* `factor` has been through hessian_factor(). Each row has a scale; its codes are from -127 to
+ * 127, one row after another. Leaves E in `weights`. */
+void gptq_round(struct matrix weights, const struct hessian *factor, const float *scales,
+                int8_t *codes, float *scratch);

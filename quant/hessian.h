@@ -1,0 +1,28 @@
+/* H = X^T X over a place's inputs X: weights that are wrong by E cost trace(E H E^T).
+ *
+ * Wide inputs are cut into segments, which are taken to be unrelated. That bounds time and memory,
+ * and calibration has too few tokens to know more. */
+#pragma once
+
+#include "quant/matrix.h"
+
+struct hessian {
+    float *values; /* the caller's: hessian_values() of them, zeroed */
+    size_t width;
+    size_t tokens;
+};
+
+size_t hessian_values(size_t width);
+
+/* The width of each segment but the last, which may be narrower. */
+size_t segment_width(size_t width);
+
+/* The square of the segment that starts at channel `first`. Only its lower triangle counts. */
+struct matrix hessian_segment(const struct hessian *hessian, size_t first);
+
+void hessian_add(struct hessian *hessian, struct matrix x, unsigned threads);
+
+/* Replaces H, taken for the inputs over their divisors, by L of H = L D L^T with a diagonal of
+ * ones. Returns false if no damping makes that possible. `scratch` is as wide as H. */
+bool hessian_factor(struct hessian *hessian, const float *divisors, unsigned threads,
+                    float *scratch);

@@ -1,0 +1,24 @@
+/* Fast orthogonal transforms, which spread each channel evenly over all of them.
+ *
+ * The width is blocks * 2^k, with `blocks` odd. Seeded signs come first, then a Hadamard transform
+ * of each block, then a Hartley transform across the blocks: k + blocks additions a value. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+struct rotation {
+    size_t width, blocks;
+    const float *signs; /* for each channel; with the factor that keeps lengths */
+    const float *waves; /* cos + sin of each multiple of a turn / blocks */
+};
+
+/* `storage` has 2 * width values, and must outlive the rotation. */
+struct rotation rotation_make(size_t width, uint64_t seed, float *storage);
+
+/* Turns `lanes` vectors in place; x[i * lanes + l] is channel i of vector l. `scratch` is as large
+ * as x. */
+void rotation_apply(const struct rotation *rotation, float *x, size_t lanes, float *scratch);
+
+/* Turns each run of the rotation's width among `n` values. */
+void rotate_runs(const struct rotation *rotation, float *x, size_t n, float *scratch);

@@ -1,0 +1,162 @@
+#include "src/calibrate/work_file.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { MAX_KEY = MAX_NAME_BYTES + 32 };
+
+/* As it lies in memory; RUN_VERSION covers it. A record of no rows ends the file. */
+struct record_header {
+    uint32_t dtype, key_size, rows, cols;
+};
+
+static size_t make_key(char key[MAX_KEY], const char *tensor, uint64_t first_row)
+{
+    return snprintf(key, MAX_KEY, "%s %" PRIu64, tensor, first_row);
+}
+
+static uint64_t value_bytes(const struct work_record *record)
+{
+    return record->rows * record->cols * dtype_bytes(record->dtype);
+}
+
+static uint64_t scale_bytes(const struct work_record *record)
+{
+    return record->dtype == DTYPE_I8 ? record->rows * sizeof(float) : 0;
+}
+
+int work_writer_open(struct work_writer *writer, const char *path, uint64_t size, struct error *err)
+{
+    *writer =
+        (struct work_writer){ path, open(path, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666),
+                              size };
+    if (writer->fd < 0 || ftruncate(writer->fd, (off_t)size))
+        return fail_errno(err, "%s: cannot write", path);
+    return 0;
+}
+
+void work_writer_close(struct work_writer *writer)
+{
+    if (writer->path && writer->fd >= 0)
+        close(writer->fd);
+    writer->fd = -1;
+}
+
+static int put(const struct work_writer *writer, uint64_t offset, const void *bytes, size_t size,
+               struct error *err)
+{
+    return write_at(writer->fd, offset, bytes, size)
+               ? fail_errno(err, "%s: cannot write", writer->path)
+               : 0;
+}
+
+int work_writer_add(struct work_writer *writer, const char *tensor, uint64_t first_row,
+                    struct work_record *record, struct error *err)
+{
+    char key[MAX_KEY];
+    struct record_header header = { record->dtype, make_key(key, tensor, first_row), record->rows,
+                                    record->cols };
+    uint64_t start = writer->size;
+
+    record->offset = start + sizeof header + header.key_size;
+    writer->size = record->offset + value_bytes(record) + scale_bytes(record);
+    if (put(writer, start, &header, sizeof header, err))
+        return -1;
+    return put(writer, start + sizeof header, key, header.key_size, err);
+}
+
+int work_writer_put(const struct work_writer *writer, const struct work_record *record,
+                    uint64_t first_row, size_t rows, const void *values, const float *scales,
+                    struct error *err)
+{
+    uint64_t row_bytes = record->cols * dtype_bytes(record->dtype);
+
+    if (put(writer, record->offset + first_row * row_bytes, values, rows * row_bytes, err))
+        return -1;
+    return scales ? put(writer, record->offset + value_bytes(record) + first_row * sizeof *scales,
+                        scales, rows * sizeof *scales, err)
+                  : 0;
+}
+
+int work_writer_sync(const struct work_writer *writer, struct error *err)
+{
+    return sync_and_evict(writer->fd) ? fail_errno(err, "%s: cannot sync", writer->path) : 0;
+}
+
+static const struct stored_tensor *store(struct work_file *work, struct stored_tensor stored)
+{
+    return arena_copy(&work->arena, &stored, sizeof stored);
+}
+
+static void add_tensor(struct work_file *work, const char *key, struct work_record record)
+{
+    struct tensor *tensor = arena_allocate(&work->arena, 1, sizeof *tensor);
+    const char *name = arena_copy(&work->arena, key, strcspn(key, " "));
+    struct shape shape = SHAPE(&work->arena, record.rows, record.cols);
+    uint64_t size = value_bytes(&record);
+
+    *tensor = (struct tensor){
+        .name = name,
+        .shape = shape,
+        .rows = record.rows,
+        .cols = record.cols,
+        .data = store(work, (struct stored_tensor){ name, record.dtype, shape, record.offset, size,
+                                                    &work->file }),
+        .row_bytes = size / record.rows,
+        .grid = { record.rows, { 1, record.cols }, record.rows, 1 },
+    };
+    if (record.dtype == DTYPE_I8)
+        tensor->scale = store(work, (struct stored_tensor){
+                                        name, DTYPE_F32, SHAPE(&work->arena, record.rows),
+                                        record.offset + size, scale_bytes(&record), &work->file });
+    table_add(&work->by_key, key, tensor);
+}
+
+static int damaged(const struct work_file *work, struct error *err)
+{
+    return refuse(err, "%s: is damaged or cut short", work->file.path);
+}
+
+int work_file_open(struct work_file *work, const char *path, struct error *err)
+{
+    struct record_header header;
+
+    if (input_open(&work->file, path, err))
+        return -1;
+    for (uint64_t at = 0; at + sizeof header <= work->file.size;) {
+        if (input_read(&work->file, at, &header, sizeof header, err))
+            return -1;
+        struct work_record record = { header.dtype, header.rows, header.cols,
+                                      at + sizeof header + header.key_size };
+        if (header.key_size >= MAX_KEY || record.offset > work->file.size ||
+            header.cols > INT32_MAX / 4 ||
+            (header.dtype != DTYPE_I8 && !is_plain_float(header.dtype)))
+            break;
+        if (!header.rows)
+            return record.offset == work->file.size ? 0 : damaged(work, err);
+        char *key = arena_allocate(&work->arena, header.key_size + 1, 1);
+        if (input_read(&work->file, at + sizeof header, key, header.key_size, err))
+            return -1;
+        add_tensor(work, key, record);
+        at = record.offset + value_bytes(&record) + scale_bytes(&record);
+    }
+    return damaged(work, err);
+}
+
+void work_file_close(struct work_file *work)
+{
+    input_close(&work->file);
+    table_free(&work->by_key);
+    arena_free(&work->arena);
+}
+
+const struct tensor *work_file_find(const struct work_file *work, const char *tensor,
+                                    uint64_t first_row)
+{
+    char key[MAX_KEY];
+
+    make_key(key, tensor, first_row);
+    return table_get(&work->by_key, key);
+}

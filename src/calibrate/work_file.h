@@ -1,0 +1,51 @@
+/* The tensors that --method best finishes during calibration, until they are copied to the shards.
+ *
+ * The file is a sequence of records: a header, a key, the values, and for INT8 an F32 scale for
+ * each row. The key names the source tensor and the row of it that the record starts at. */
+#pragma once
+
+#include "formats/tensor.h"
+
+#define HEAD_WEIGHT "lm_head.weight"
+
+/* Appends records. */
+struct work_writer {
+    const char *path;
+    int fd;
+    uint64_t size;
+};
+
+struct work_record {
+    enum dtype dtype; /* I8 or a plain float */
+    uint64_t rows, cols;
+    uint64_t offset; /* of the values; set by work_writer_add() */
+};
+
+/* Goes on after the first `size` bytes. Close the writer even after a failure. */
+int work_writer_open(struct work_writer *writer, const char *path, uint64_t size,
+                     struct error *err);
+void work_writer_close(struct work_writer *writer);
+
+int work_writer_add(struct work_writer *writer, const char *tensor, uint64_t first_row,
+                    struct work_record *record, struct error *err);
+
+/* Threads may write different rows. `scales` is NULL unless the record is INT8. */
+int work_writer_put(const struct work_writer *writer, const struct work_record *record,
+                    uint64_t first_row, size_t rows, const void *values, const float *scales,
+                    struct error *err);
+int work_writer_sync(const struct work_writer *writer, struct error *err);
+
+/* Starts zeroed. */
+struct work_file {
+    struct arena arena;
+    struct input_file file;
+    struct table by_key;
+};
+
+/* Close the file even after a failure. */
+int work_file_open(struct work_file *work, const char *path, struct error *err);
+void work_file_close(struct work_file *work);
+
+/* NULL if calibration left that part of the source as it is. */
+const struct tensor *work_file_find(const struct work_file *work, const char *tensor,
+                                    uint64_t first_row);

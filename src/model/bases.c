@@ -1,0 +1,70 @@
+#include "src/model/bases.h"
+
+#include <stdlib.h>
+
+#include "quant/layer_math.h"
+
+static const struct tensor *norm_bias_in(const struct model *model, enum space space)
+{
+    for (size_t i = 0; i < model->places.count; i++) {
+        const struct place *place = model->places.items[i];
+        if (place->space == space && place->norm && place->norm->bias)
+            return place->norm->bias;
+    }
+    return space == SPACE_STREAM ? model->final_norm.bias : NULL;
+}
+
+/* A tensor that we do not run may use the stream in a way that cannot be turned. A prediction
+ * layer does: it norms the final norm's output again, weight and all. */
+static const struct tensor *stream_obstacle(const struct model *model)
+{
+    return model->unbound ? model->unbound : norm_bias_in(model, SPACE_STREAM);
+}
+
+struct bases bases_choose(struct model *model)
+{
+    const struct architecture *sizes = &model->architecture;
+    const struct tensor *obstacle = stream_obstacle(model);
+    size_t widths[SPACE_COUNT] = {
+        [SPACE_STREAM] = obstacle ? 0 : sizes->hidden,
+        [SPACE_VALUES] = sizes->value_width,
+        [SPACE_QUERY_LATENT] = norm_bias_in(model, SPACE_QUERY_LATENT) ? 0 : sizes->q_rank,
+    };
+    struct bases bases = { .obstacle = obstacle ? obstacle->name : NULL };
+
+    for (enum space space = 0; space < SPACE_COUNT; space++)
+        if (widths[space])
+            bases.of[space] =
+                rotation_make(widths[space], space,
+                              arena_allocate(&model->arena, 2 * widths[space], sizeof(float)));
+    return bases;
+}
+
+const struct rotation *rotation_of(const struct bases *bases, enum space space)
+{
+    return bases && bases->of[space].width ? &bases->of[space] : NULL;
+}
+
+int basis_open(struct basis *basis, const struct bases *bases, const struct place *place,
+               struct reader *reader, struct error *err)
+{
+    *basis = (struct basis){ rotation_of(bases, place->space), NULL };
+    if (!basis->rotation || !place->norm)
+        return 0;
+    basis->absorbed = allocate_floats(place->width);
+    return reader_read_at(reader, place->norm->weight, 0, basis->absorbed, place->width, err);
+}
+
+void basis_close(struct basis *basis)
+{
+    free(basis->absorbed);
+    *basis = (struct basis){ 0 };
+}
+
+void basis_turn_row(const struct basis *basis, float *row, size_t width, float *scratch)
+{
+    if (basis->absorbed)
+        multiply_each(row, row, basis->absorbed, width);
+    if (basis->rotation)
+        rotate_runs(basis->rotation, row, width, scratch);
+}
