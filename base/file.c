@@ -11,6 +11,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "base/seekable.h"
 #include "base/text.h"
 
 int input_open(struct input_file *file, const char *path, struct error *err)
@@ -18,7 +19,8 @@ int input_open(struct input_file *file, const char *path, struct error *err)
     struct stat status;
 
     /* O_NONBLOCK, or a pipe would hang here before it could be refused. */
-    *file = (struct input_file){ path, open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK), 0, { 0 } };
+    *file =
+        (struct input_file){ .path = path, .fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK) };
     if (file->fd < 0 && errno == ENOENT && path_exists(path))
         return refuse(err, "%s: a link to a file that is missing; download it again", path);
     if (file->fd < 0 && (errno == ENOENT || errno == ENOTDIR))
@@ -38,7 +40,9 @@ void input_close(struct input_file *file)
 {
     if (file->path && file->fd >= 0)
         close(file->fd);
+    seekable_close(file->seekable);
     file->fd = -1;
+    file->seekable = NULL;
 }
 
 int input_fault(const struct input_file *file, uint64_t offset, struct error *err)
@@ -58,6 +62,8 @@ int input_fault(const struct input_file *file, uint64_t offset, struct error *er
 int input_read(const struct input_file *file, uint64_t offset, void *out, size_t size,
                struct error *err)
 {
+    if (file->seekable)
+        return seekable_read(file->seekable, offset, out, size, err);
     for (size_t done = 0; done < size;) {
         ssize_t got = pread(file->fd, (char *)out + done, size - done, (off_t)(offset + done));
         if (got == 0)
@@ -75,14 +81,19 @@ void input_advise(const struct input_file *file, uint64_t begin, uint64_t end, i
     /* Linux cuts each request to read ahead down to the device's usual size, often this. */
     uint64_t step = advice == POSIX_FADV_WILLNEED ? 128 * KIB : end - begin;
 
-    for (uint64_t at = begin; at < end; at += step)
-        posix_fadvise(file->fd, (off_t)at, (off_t)MIN(step, end - at), advice);
+    if (file->seekable)
+        seekable_advise(file->seekable, begin, end, advice);
+    else
+        for (uint64_t at = begin; at < end; at += step)
+            posix_fadvise(file->fd, (off_t)at, (off_t)MIN(step, end - at), advice);
 }
 
 int input_check_unchanged(const struct input_file *file, struct error *err)
 {
     struct stat now;
 
+    if (file->seekable)
+        file = seekable_stored(file->seekable);
     if (fstat(file->fd, &now))
         return fail_errno(err, "%s", file->path);
     if ((uint64_t)now.st_size < file->size)

@@ -14,6 +14,8 @@ struct input_file {
     int fd;
     uint64_t size;
     struct timespec modified;
+    struct seekable
+        *seekable; /* if it is compressed; then `fd` is -1, and `size` that of its contents */
 };
 
 int input_open(struct input_file *file, const char *path, struct error *err);

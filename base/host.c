@@ -1,16 +1,25 @@
 #include "base/host.h"
 
+#include <math.h>
+#include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
 
+#include "base/cgroup.h"
 #include "base/memory.h"
 #include "base/text.h"
 
 uint64_t host_memory(void)
 {
-    return (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    double installed = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
+    return (uint64_t)fmin(installed, cgroup_memory_bytes());
+}
+
+unsigned host_cores(void)
+{
+    return (unsigned)fmin(omp_get_num_procs(), ceil(cgroup_cores()));
 }
 
 uint64_t host_peak_memory(void)

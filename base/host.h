@@ -3,7 +3,9 @@
 
 #include <stdint.h>
 
+/* What this process may use, by its CPU affinity and its cgroups. */
 uint64_t host_memory(void);
+unsigned host_cores(void);
 
 /* The most memory that this process has held so far, mapped pages included. */
 uint64_t host_peak_memory(void);

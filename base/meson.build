@@ -1,14 +1,24 @@
-base_needs = [dependency('libxxhash', version: '>=0.8'), dependency('threads'), dependency('libpcre2-8')]
+base_needs = [
+  cc.find_library('m'),
+  dependency('libpcre2-8'),
+  dependency('libxxhash', version: '>=0.8'),
+  dependency('libzstd'),
+  dependency('openmp'),
+  dependency('threads'),
+]
 base = declare_dependency(
   link_with: static_library(
     'base',
+    'cgroup.c',
     'error.c',
     'file.c',
     'host.c',
+    'lock.c',
     'mapping.c',
     'memory.c',
     'pattern.c',
     'report.c',
+    'seekable.c',
     'table.c',
     'text.c',
     include_directories: top,

@@ -56,6 +56,17 @@ static size_t character_size(const unsigned char *at, size_t room)
     return point < least[following] || point > 0x10ffff || is_surrogate ? 0 : 1 + following;
 }
 
+static int by_name(const void *a, const void *b)
+{
+    return strverscmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+void sort_names(const char **names, size_t count)
+{
+    if (count)
+        qsort(names, count, sizeof *names, by_name);
+}
+
 size_t utf8_valid_size(const char *bytes, size_t size)
 {
     size_t at = 0;

@@ -21,6 +21,9 @@ const char *last_part(const char *text, char separator);
 /* Whether any of the shell globs, a list that ends in NULL, matches all of `text`. */
 bool matches_any(const char *text, const char *const *globs);
 
+/* With numbers in their order: "layers.2" comes before "layers.10". */
+void sort_names(const char **names, size_t count);
+
 /* How many bytes at the start are well formed. */
 size_t utf8_valid_size(const char *bytes, size_t size);
 

@@ -1,9 +1,11 @@
 #include "formats/checkpoint.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "formats/manifest.h"
+#include "base/host.h"
+#include "formats/run_folder.h"
 
 /* In a Hugging Face cache, models--ORG--NAME/refs/main names the snapshot that is the model. */
 static const char *find_folder(struct checkpoint *checkpoint, struct error *err)
@@ -22,20 +24,6 @@ static const char *find_folder(struct checkpoint *checkpoint, struct error *err)
     return path;
 }
 
-/* Of a folder without a config. That is published after the manifest, and is partial till then. */
-static bool is_unfinished_output(const char *folder, struct arena *arena)
-{
-    struct error ignored = { 0 };
-    const char **names =
-        list_folder(arena_printf(arena, "%s/" RUN_FOLDER, folder), arena, &ignored);
-
-    if (!names)
-        return false;
-    while (*names && !ends_with(*names, PARTIAL_SUFFIX))
-        names++;
-    return *names || !path_exists(arena_printf(arena, "%s/" MANIFEST_NAME, folder));
-}
-
 int checkpoint_read_config(struct checkpoint *checkpoint, struct error *err)
 {
     struct arena *arena = &checkpoint->arena;
@@ -46,10 +34,7 @@ int checkpoint_read_config(struct checkpoint *checkpoint, struct error *err)
         checkpoint->config = json_load(path, err);
         return checkpoint->config ? 0 : -1;
     }
-    if (is_unfinished_output(folder, arena))
-        return refuse(err, "%s: the run that writes it is unfinished; run that command again first",
-                      folder);
-    return 0;
+    return check_run_finished(folder, err);
 }
 
 struct checkpoint *checkpoint_locate(const char *path, struct error *err)
@@ -150,6 +135,21 @@ uint64_t checkpoint_bytes(const struct checkpoint *checkpoint)
     for (size_t i = 0; i < checkpoint->shards.tensors.count; i++)
         bytes += checkpoint->shards.tensors.items[i].size;
     return bytes;
+}
+
+bool checkpoint_exceeds_memory(const struct checkpoint *checkpoint)
+{
+    return checkpoint_bytes(checkpoint) > host_memory();
+}
+
+void checkpoint_spare_cache(const struct checkpoint *checkpoint)
+{
+    if (!checkpoint_exceeds_memory(checkpoint))
+        return;
+    for (size_t i = 0; i < checkpoint->shards.count; i++) {
+        const struct input_file *file = &checkpoint->shards.shards[i].file;
+        input_advise(file, 0, file->size, POSIX_FADV_DONTNEED);
+    }
 }
 
 int checkpoint_check_unchanged(const struct checkpoint *checkpoint, struct error *err)

@@ -34,5 +34,10 @@ enum dtype checkpoint_half_dtype(const struct checkpoint *checkpoint);
 /* Of all stored tensors. */
 uint64_t checkpoint_bytes(const struct checkpoint *checkpoint);
 
+/* One that fits in memory is left in the page cache, for the user's next command. A larger one
+ * would only push out what others need: the second function drops its pages. */
+bool checkpoint_exceeds_memory(const struct checkpoint *checkpoint);
+void checkpoint_spare_cache(const struct checkpoint *checkpoint);
+
 /* Fails if a shard has changed since it was opened. */
 int checkpoint_check_unchanged(const struct checkpoint *checkpoint, struct error *err);

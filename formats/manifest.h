@@ -7,12 +7,6 @@
 #define MANIFEST_NAME "requant-manifest.json"
 #define MANIFEST_VERSION 1
 
-/* In an output folder: the run's identity, its receipts and its unfinished files. */
-#define RUN_FOLDER ".requant"
-
-/* Ends the name of any file in the run folder that is still being written. */
-#define PARTIAL_SUFFIX ".partial"
-
 /* The unit of writing and of checking. */
 #define WINDOW_BYTES (4 * MIB)
 

@@ -18,6 +18,7 @@ formats = declare_dependency(
     'json.c',
     'manifest.c',
     'record_file.c',
+    'run_folder.c',
     'safetensors.c',
     'scale_grid.c',
     'scheme.c',

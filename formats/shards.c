@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/seekable.h"
 #include "formats/json.h"
 
 struct index_entry {
@@ -119,6 +120,9 @@ static int list_shards(struct listing *listing, struct error *err)
 
     if (!names)
         return -1;
+    for (const char **name = names; *name; name++)
+        if (ends_with(*name, ".safetensors" PACKED_SUFFIX))
+            *name = arena_copy(&listing->arena, *name, strlen(*name) - strlen(PACKED_SUFFIX));
     size_t index_count = find_files(listing, names, INDEX_SUFFIX, &indexes);
     size_t file_count = find_files(listing, names, ".safetensors", &files);
 
@@ -149,7 +153,7 @@ static int open_shard(struct shard_set *set, const char *name, const char *path,
     struct shard *shard = &set->shards[set->count++];
 
     shard->name = arena_printf(&set->arena, "%s", name);
-    if (input_open(&shard->file, path, err))
+    if (input_open_shard(&shard->file, path, err))
         return -1;
     return safetensors_read(&shard->file, &set->arena, &set->tensors, &shard->header, err);
 }
@@ -170,28 +174,29 @@ static int name_tensors(struct shard_set *set, const char *path, struct error *e
     return 0;
 }
 
-static int by_text(const void *a, const void *b)
-{
-    return strverscmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 static int open_listed(struct shard_set *set, struct listing *listing, struct error *err)
 {
     int status = 0;
 
     if (listing->names.count > MAX_SHARDS)
         return refuse(err, "%s: over the limit of %d shards", listing->folder, MAX_SHARDS);
-    qsort(listing->names.items, listing->names.count, sizeof *listing->names.items, by_text);
+    sort_names(listing->names.items, listing->names.count);
     set->shards = arena_allocate(&set->arena, listing->names.count, sizeof *set->shards);
     for (size_t i = 0; i < listing->names.count; i++) {
         const char *name = listing->names.items[i];
-        const char *path = arena_printf(&set->arena, "%s/%s", listing->folder, name);
+        const char *path =
+            plain_or_packed(arena_printf(&set->arena, "%s/%s", listing->folder, name), &set->arena);
         status |= path_exists(path) ? open_shard(set, name, path, err)
                                     : refuse(err, "%s: missing shard; download it", path);
         if (set->tensors.count > MAX_TENSORS)
             return refuse(err, "%s: over the limit of %d tensors", listing->folder, MAX_TENSORS);
     }
     return status;
+}
+
+static const struct shard *shard_of(const struct stored_tensor *tensor)
+{
+    return (const struct shard *)((const char *)tensor->file - offsetof(struct shard, file));
 }
 
 static int check_index(struct shard_set *set, const struct listing *listing, struct error *err)
@@ -203,8 +208,7 @@ static int check_index(struct shard_set *set, const struct listing *listing, str
         const struct index_entry *entry = &listing->entries.items[i];
         const struct stored_tensor *tensor = table_get(&set->by_name, entry->tensor);
         if (tensor)
-            is_indexed[tensor - set->tensors.items] =
-                text_is(tensor->file->path + strlen(listing->folder) + 1, entry->shard);
+            is_indexed[tensor - set->tensors.items] = text_is(shard_of(tensor)->name, entry->shard);
         else
             status = refuse(err, "%s: lists tensor %s, which %s lacks; download both again",
                             listing->index_path, entry->tensor, entry->shard);

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/seekable.h"
 #include "formats/config.h"
 #include "formats/download.h"
 #include "formats/manifest.h"
@@ -50,7 +51,8 @@ struct search {
 
 bool is_checkpoint_file(const char *name)
 {
-    return ends_with(name, ".safetensors") || matches_any(name, descriptions);
+    return ends_with(name, ".safetensors") || ends_with(name, ".safetensors" PACKED_SUFFIX) ||
+           matches_any(name, descriptions);
 }
 
 static void consider(struct search *search, const char *parent, const char *name)
@@ -121,8 +123,12 @@ int side_files_open(struct side_files *side, const char *folder, const struct sh
     struct search search = { .side = side, .folder = folder };
     int status = 0;
 
-    for (size_t i = 0; i < shards->count; i++)
-        table_add(&search.shards, shards->shards[i].name, &shards->shards[i]);
+    for (const struct shard *shard = shards->shards; shard < shards->shards + shards->count;
+         shard++) {
+        table_add(&search.shards, shard->name, shard);
+        table_add(&search.shards, arena_printf(&side->arena, "%s" PACKED_SUFFIX, shard->name),
+                  shard);
+    }
     array_push(&search.pending, "");
     while (search.pending.count && !status)
         status = search_folder(&search, search.pending.items[--search.pending.count], err);

@@ -43,6 +43,20 @@ struct run_cost finisher_cost_of(const struct model *model, const struct sample_
                               .operations = 2 * products };
 }
 
+uint64_t finisher_work_bytes(const struct plan *plan)
+{
+    uint64_t bytes = plan_bytes(plan);
+
+    /* What dtype_for() keeps wider than the output does. */
+    for (size_t i = 0; i < plan->layers.all.count; i++) {
+        const struct layer *layer = &plan->layers.all.items[i];
+        bytes += layer->rows * (2 + layer->cols * (layer->role == ROLE_ROUTER
+                                                       ? 2
+                                                       : plan->decisions[i].scheme == SCHEME_FP8));
+    }
+    return bytes;
+}
+
 static void site_close(struct site *site)
 {
     basis_close(&site->basis);
@@ -233,7 +247,8 @@ static int turn_ends(struct finisher *finisher, const struct rotation *rotation,
     return failed ? -1 : 0;
 }
 
-static int begin(struct refiner *refiner, const struct team *team, struct error *err)
+static int begin(struct refiner *refiner, const struct team *team, struct work_writer *work,
+                 struct error *err)
 {
     struct finisher *finisher = (struct finisher *)refiner;
     struct workshop *shop = &finisher->shop;
@@ -244,27 +259,17 @@ static int begin(struct refiner *refiner, const struct team *team, struct error 
     shop->capacity = largest_layer(finisher->model);
     shop->values = allocate_floats(shop->capacity);
     shop->bytes = allocate(shop->capacity, 2);
-    if (work_writer_open(&shop->writer, finisher->path, 0, err))
-        return -1;
-    return rotation ? turn_ends(finisher, rotation, err) : 0;
-}
-
-static int end(struct refiner *refiner, struct error *err)
-{
-    struct work_writer *writer = &((struct finisher *)refiner)->shop.writer;
-
-    if (work_writer_add(writer, "", 0, &(struct work_record){ .dtype = DTYPE_F32 }, err))
-        return -1;
-    return work_writer_sync(writer, err);
+    shop->writer = work;
+    return rotation && !work->size ? turn_ends(finisher, rotation, err) : 0;
 }
 
 struct finisher finisher_make(const struct model *model, const struct bases *bases,
                               const struct plan *plan, const char *path, struct reporter *reporter)
 {
-    return (struct finisher){ .refiner = { bases, begin, see, finish_place, finish_block, end },
+    return (struct finisher){ .refiner = { bases, path, begin, see, finish_place, finish_block },
                               .model = model,
                               .plan = plan,
-                              .path = path,
+
                               .reporter = reporter };
 }
 
@@ -272,7 +277,7 @@ void finisher_free(struct finisher *finisher)
 {
     for (size_t i = 0; i < OPEN_SITES; i++)
         site_close(&finisher->sites[i]);
-    work_writer_close(&finisher->shop.writer);
+
     free(finisher->shop.values);
     free(finisher->shop.bytes);
 }

@@ -13,7 +13,6 @@ struct finisher {
     struct refiner refiner; /* first, so that its callbacks find the rest */
     const struct model *model;
     const struct plan *plan;
-    const char *path;
     struct reporter *reporter;
     struct workshop shop;
     struct site sites[OPEN_SITES];
@@ -21,6 +20,9 @@ struct finisher {
 
 /* What it adds to calibration's cost. */
 struct run_cost finisher_cost_of(const struct model *model, const struct sample_set *samples);
+
+/* About how large the work file gets. */
+uint64_t finisher_work_bytes(const struct plan *plan);
 
 /* `plan` is the one from before calibration; `path` is the work file's. */
 struct finisher finisher_make(const struct model *model, const struct bases *bases,

@@ -108,8 +108,8 @@ static int store_rows(void *context, struct worker *worker, size_t item)
     else if (dtype == DTYPE_I8)
         for (size_t i = 0; i < rows.rows; i++)
             kernels->to_i8(out + i * cols, row_of(rows, i), cols, scales[i]);
-    return work_writer_put(&chunk->shop->writer, &chunk->record, chunk->first_row + first,
-                           rows.rows, out, dtype == DTYPE_I8 ? scales : NULL, &worker->err);
+    return work_writer_put(chunk->shop->writer, &chunk->record, chunk->first_row + first, rows.rows,
+                           out, dtype == DTYPE_I8 ? scales : NULL, &worker->err);
 }
 
 static int finish_chunk(struct chunk *chunk, struct error *err)
@@ -142,7 +142,7 @@ static int rework_vector(struct workshop *shop, struct rework rework, const stru
         shop->values[i] = 1;
     if ((!is_absorbed && reader_read_at(&shop->team->workers[0].reader, vector, 0, shop->values,
                                         vector->cols, err)) ||
-        work_writer_add(&shop->writer, vector->name, 0, &chunk.record, err))
+        work_writer_add(shop->writer, vector->name, 0, &chunk.record, err))
         return -1;
     return finish_chunk(&chunk, err);
 }
@@ -157,7 +157,7 @@ int rework_linear(struct workshop *shop, const struct rework *rework, struct err
 
     if (!rework->map.period)
         chunk.rework.map = (struct channel_map){ layer->rows, 0, layer->rows };
-    if (work_writer_add(&shop->writer, rework->key ? rework->key : layer->tensor->name,
+    if (work_writer_add(shop->writer, rework->key ? rework->key : layer->tensor->name,
                         layer->first_row, &chunk.record, err))
         return -1;
     for (; chunk.first_row < layer->rows; chunk.first_row += chunk.values.rows) {

@@ -29,7 +29,7 @@ struct rework {
 
 struct workshop {
     const struct team *team;
-    struct work_writer writer;
+    struct work_writer *writer;
     enum dtype model_dtype; /* which scales must be exact in */
     float *values;
     size_t capacity; /* of `values`: a whole layer, unless its rows are not rotated */

@@ -3,9 +3,11 @@
 #include <math.h>
 #include <omp.h>
 #include <stdlib.h>
+#include <unistd.h>
 #include <xxhash.h>
 
 #include "quant/layer_math.h"
+#include "src/calibrate/bookmark.h"
 
 /* A block has at most this many places being tallied at once. */
 enum { OPEN_TALLIES = 4, EXTRA_LEADERS = 128, OPENER_REPEATS = 16, STRANGER_LENGTH = 64 };
@@ -18,6 +20,8 @@ struct calibrator {
     struct forward forward;
     struct states states;
     struct statistics_writer writer;
+    struct work_writer work; /* the refiner's */
+    const char *bookmark_path;
     bool *is_leader; /* for each token */
     struct tally tallies[OPEN_TALLIES];
     float peak; /* in the current block */
@@ -199,38 +203,93 @@ static int finish(struct observer *observer, const struct place *place, struct e
     return refiner ? refiner->finish_place(refiner, place, &found, err) : 0;
 }
 
-static int run_blocks(struct calibrator *calibrator, struct error *err)
+/* The pool is idle between layers. */
+static struct matrix spare_rows(const struct calibrator *calibrator)
+{
+    const struct forward *forward = &calibrator->forward;
+    return matrix_of(forward->pool, forward->batch_tokens, calibrator->states.width);
+}
+
+/* Returns the first block that is still to be run, with the states and the work file ready for it.
+ */
+static ssize_t take_up(struct calibrator *calibrator, struct error *err)
+{
+    const struct calibration *calibration = calibrator->calibration;
+    struct refiner *refiner = calibrator->refiner;
+    struct bookmark mark = bookmark_load(calibrator->bookmark_path, &calibration->provenance,
+                                         &calibrator->states, spare_rows(calibrator));
+
+    if (mark.blocks > calibration->model->block_count ||
+        (refiner && work_file_size(refiner->work_path) < mark.work_bytes))
+        mark = (struct bookmark){ 0 };
+    if (mark.blocks)
+        report_note(calibration->reporter,
+                    "continuing an earlier calibration, which finished %zu of %zu layers",
+                    (size_t)mark.blocks / 2, calibration->model->block_count / 2);
+    else if (remove_file(calibrator->bookmark_path, err) ||
+             forward_embed(&calibrator->forward, calibration->model, &calibrator->states, err))
+        return -1;
+    if (refiner && (work_writer_open(&calibrator->work, refiner->work_path, mark.work_bytes, err) ||
+                    refiner->begin(refiner, &calibrator->forward.team, &calibrator->work, err)))
+        return -1;
+    return (ssize_t)mark.blocks;
+}
+
+static int save_progress(struct calibrator *calibrator, size_t blocks, struct error *err)
+{
+    const struct calibration *calibration = calibrator->calibration;
+
+    if (checkpoint_check_unchanged(calibration->model->checkpoint, err) ||
+        statistics_sync(&calibrator->writer, err) ||
+        (calibrator->refiner && work_writer_sync(&calibrator->work, err)) ||
+        bookmark_save(calibrator->bookmark_path, &calibration->provenance,
+                      (struct bookmark){ blocks, calibrator->work.size }, &calibrator->states,
+                      spare_rows(calibrator), err))
+        return -1;
+    calibrator->writer.is_kept = true;
+    return 0;
+}
+
+static int run_block(struct calibrator *calibrator, const struct block *block, struct error *err)
+{
+    struct forward *forward = &calibrator->forward;
+
+    calibrator->peak = 0;
+    if (forward_block(forward, calibrator->calibration->model, block, forward->batches.items,
+                      forward->batches.count, &calibrator->states, err) ||
+        statistics_write_peak(&calibrator->writer, block, calibrator->peak, err))
+        return -1;
+    return calibrator->refiner ? calibrator->refiner->finish_block(calibrator->refiner, block, err)
+                               : 0;
+}
+
+static int run_layers(struct calibrator *calibrator, struct error *err)
 {
     const struct model *model = calibrator->calibration->model;
     struct reporter *reporter = calibrator->calibration->reporter;
-    struct refiner *refiner = calibrator->refiner;
-    struct forward *forward = &calibrator->forward;
-    struct progress progress = { "calibrating", "layers", 0, model->architecture.depth };
+    ssize_t first = take_up(calibrator, err);
 
-    reporter->progress(reporter, &progress);
-    if (forward_embed(forward, model, &calibrator->states, err) ||
-        (refiner && refiner->begin(refiner, &forward->team, err)))
+    if (first < 0)
         return -1;
-    for (const struct block *block = model->blocks; block < model->blocks + model->block_count;
-         block++) {
-        calibrator->peak = 0;
-        if (forward_block(forward, model, block, forward->batches.items, forward->batches.count,
-                          &calibrator->states, err) ||
-            statistics_write_peak(&calibrator->writer, block, calibrator->peak, err) ||
-            (refiner && refiner->finish_block(refiner, block, err)))
+    struct progress progress = { "calibrating", "layers", first / 2, model->architecture.depth };
+    reporter->progress(reporter, &progress);
+    while (progress.done < progress.total) {
+        const struct block *blocks = &model->blocks[2 * progress.done++];
+        if (run_block(calibrator, blocks, err) || run_block(calibrator, blocks + 1, err) ||
+            (progress.done < progress.total && save_progress(calibrator, 2 * progress.done, err)))
             return -1;
-        progress.done += block->kind != BLOCK_ATTENTION;
-        if (block->kind != BLOCK_ATTENTION)
-            reporter->progress(reporter, &progress);
+        reporter->progress(reporter, &progress);
     }
-    return refiner ? refiner->end(refiner, err) : 0;
+    return calibrator->refiner ? work_writer_finish(&calibrator->work, err) : 0;
 }
 
 int calibration_run(const struct calibration *calibration, struct error *err)
 {
     const struct model *model = calibration->model;
     const struct sample_set *samples = calibration->samples;
+    struct arena arena = { 0 };
     struct calibrator calibrator = {
+        .bookmark_path = arena_printf(&arena, "%s" BOOKMARK_SUFFIX, calibration->path),
         .observer = { wants_bare, see, finish, see_output },
         .calibration = calibration,
         .refiner = calibration->refiner,
@@ -248,13 +307,18 @@ int calibration_run(const struct calibration *calibration, struct error *err)
                                     &calibration->provenance, err) ||
                   states_open(&calibrator.states, samples->ids.count, model->architecture.hidden,
                               calibration->spill_folder, err) ||
-                  run_blocks(&calibrator, err) ||
+                  run_layers(&calibrator, err) ||
                   checkpoint_check_unchanged(model->checkpoint, err) ||
                   statistics_commit(&calibrator.writer, err);
 
     for (size_t i = 0; i < OPEN_TALLIES; i++)
         tally_end(&calibrator.tallies[i]);
+    calibrator.writer.is_kept &= !failed || err->blame != BLAME_INPUT;
+    if (failed && calibrator.work.path && !calibrator.writer.is_kept)
+        unlink(calibrator.work.path);
     statistics_writer_close(&calibrator.writer);
+    work_writer_close(&calibrator.work);
+    arena_free(&arena);
     states_close(&calibrator.states);
     forward_free(&calibrator.forward);
     free(calibrator.is_leader);

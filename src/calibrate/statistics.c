@@ -4,8 +4,12 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 #include <xxhash.h>
+
+#include "base/lock.h"
+#include "formats/run_folder.h"
 
 #define VERSION_KEY OWN_METADATA "statistics"
 #define MODEL_KEY OWN_METADATA "model"
@@ -46,6 +50,42 @@ static void add_entry(struct statistics_writer *writer, struct header_writer *he
     header_add(header, arena_printf(&writer->arena, "%s.%s", owner, leaf), DTYPE_F32, shape);
 }
 
+/* Before we had the lock, its last holder may have given the file its final name. */
+static bool lock_partial(const struct statistics_writer *writer)
+{
+    struct stat opened, named;
+
+    return lock_try(writer->fd, 0, 0) != LOCK_BUSY && !fstat(writer->fd, &opened) &&
+           !stat(writer->partial_path, &named) && opened.st_ino == named.st_ino;
+}
+
+static int open_partial(struct statistics_writer *writer, const void *header, struct error *err)
+{
+    size_t size = writer->data_offset;
+
+    writer->is_kept = true;
+    writer->fd = open(writer->partial_path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
+    if (writer->fd < 0)
+        return fail_errno(err, "%s: cannot write", writer->path);
+    if (!lock_partial(writer))
+        return fail(err, "%s: another requant is writing this; wait for it, or stop it",
+                    writer->path);
+
+    void *found = allocate(size, 1);
+    writer->was_begun =
+        pread(writer->fd, found, size, 0) == (ssize_t)size && !memcmp(found, header, size);
+    writer->is_kept = writer->was_begun;
+    free(found);
+    if (writer->was_begun)
+        return 0;
+    /* A bookmark must never outlive the results that it vouches for. */
+    if (remove_file(arena_printf(&writer->arena, "%s" BOOKMARK_SUFFIX, writer->path), err))
+        return -1;
+    if (ftruncate(writer->fd, 0) || write_at(writer->fd, 0, header, size))
+        return fail_errno(err, "%s: cannot write", writer->path);
+    return 0;
+}
+
 int statistics_create(struct statistics_writer *writer, const char *path, const struct model *model,
                       const struct provenance *provenance, struct error *err)
 {
@@ -65,13 +105,8 @@ int statistics_create(struct statistics_writer *writer, const char *path, const 
         add_entry(writer, &header, model->blocks[i].name, "peak", SHAPE(arena, 1));
     const void *bytes = header_finish(&header, arena, &writer->data_offset);
 
-    writer->partial_path = arena_printf(arena, "%s.partial", path);
-    if (remove_file(writer->partial_path, err))
-        return -1;
-    writer->fd = open(writer->partial_path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-    if (writer->fd < 0 || write_at(writer->fd, 0, bytes, writer->data_offset))
-        return fail_errno(err, "%s: cannot write", path);
-    return 0;
+    writer->partial_path = arena_printf(arena, "%s" PARTIAL_SUFFIX, path);
+    return open_partial(writer, bytes, err);
 }
 
 static int write_values(const struct statistics_writer *writer, const char *owner, size_t skip,
@@ -101,18 +136,27 @@ int statistics_write_peak(const struct statistics_writer *writer, const struct b
     return write_values(writer, block->name, 0, &peak, 1, err);
 }
 
+int statistics_sync(const struct statistics_writer *writer, struct error *err)
+{
+    return fsync(writer->fd) ? fail_errno(err, "%s: cannot sync", writer->path) : 0;
+}
+
 int statistics_commit(struct statistics_writer *writer, struct error *err)
 {
-    if (fsync(writer->fd))
-        return fail_errno(err, "%s: cannot sync", writer->path);
-    return rename_durably(writer->partial_path, writer->path, err);
+    if (statistics_sync(writer, err) || rename_durably(writer->partial_path, writer->path, err))
+        return -1;
+    writer->is_kept = false;
+    return 0;
 }
 
 void statistics_writer_close(struct statistics_writer *writer)
 {
     if (writer->path && writer->fd >= 0) {
+        if (!writer->is_kept) {
+            unlink(arena_printf(&writer->arena, "%s" BOOKMARK_SUFFIX, writer->path));
+            unlink(writer->partial_path);
+        }
         close(writer->fd);
-        unlink(writer->partial_path);
     }
     table_free(&writer->offsets);
     arena_free(&writer->arena);

@@ -8,6 +8,9 @@
 
 #define STATISTICS_VERSION "1"
 
+/* Beside an unfinished file, and after its name: see bookmark.h. */
+#define BOOKMARK_SUFFIX ".resume"
+
 /* An expert that saw fewer tokens keeps divisors of 1: its down_proj is only rounded. Its inputs
  * are scaled at run time, so it needs no range. */
 enum { LEAST_EXPERT_TOKENS = 64 };
@@ -36,12 +39,15 @@ struct statistics_writer {
     int fd;
     uint64_t data_offset;
     struct table offsets; /* from there, by place or block name */
+    bool was_begun;       /* by an earlier run of this calibration */
+    bool is_kept;         /* for a later one, if this one stops */
 };
 
 /* The size of the file, without its header. */
 uint64_t statistics_bytes(const struct model *model);
 
-/* Close the writer even after a failure; that removes an unfinished file. */
+/* Locks the unfinished file. Close the writer even after a failure; that removes the file unless it
+ * is kept. */
 int statistics_create(struct statistics_writer *writer, const char *path, const struct model *model,
                       const struct provenance *provenance, struct error *err);
 int statistics_write_place(const struct statistics_writer *writer, const struct place *place,
@@ -49,6 +55,7 @@ int statistics_write_place(const struct statistics_writer *writer, const struct 
                            struct error *err);
 int statistics_write_peak(const struct statistics_writer *writer, const struct block *block,
                           float peak, struct error *err);
+int statistics_sync(const struct statistics_writer *writer, struct error *err);
 int statistics_commit(struct statistics_writer *writer, struct error *err);
 void statistics_writer_close(struct statistics_writer *writer);
 

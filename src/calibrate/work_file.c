@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { MAX_KEY = MAX_NAME_BYTES + 32 };
@@ -83,6 +84,19 @@ int work_writer_put(const struct work_writer *writer, const struct work_record *
 int work_writer_sync(const struct work_writer *writer, struct error *err)
 {
     return sync_and_evict(writer->fd) ? fail_errno(err, "%s: cannot sync", writer->path) : 0;
+}
+
+int work_writer_finish(struct work_writer *writer, struct error *err)
+{
+    if (work_writer_add(writer, "", 0, &(struct work_record){ .dtype = DTYPE_F32 }, err))
+        return -1;
+    return work_writer_sync(writer, err);
+}
+
+uint64_t work_file_size(const char *path)
+{
+    struct stat status;
+    return stat(path, &status) ? 0 : status.st_size;
 }
 
 static const struct stored_tensor *store(struct work_file *work, struct stored_tensor stored)

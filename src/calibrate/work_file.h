@@ -34,6 +34,10 @@ int work_writer_put(const struct work_writer *writer, const struct work_record *
                     uint64_t first_row, size_t rows, const void *values, const float *scales,
                     struct error *err);
 int work_writer_sync(const struct work_writer *writer, struct error *err);
+int work_writer_finish(struct work_writer *writer, struct error *err);
+
+/* 0 if there is none. */
+uint64_t work_file_size(const char *path);
 
 /* Starts zeroed. */
 struct work_file {

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "src/cli/part.h"
 #include "src/cli/values.h"
 
 enum { MAX_THREADS = 4096, CALIBRATION_SAMPLES = 32, EVALUATION_SAMPLES = 8, SAMPLE_TOKENS = 512 };
@@ -144,6 +145,12 @@ static int set_max_shard_size(struct arguments *out, struct given in)
     return parse_size(in.flag, in.value, &out->write.options.max_shard_size, in.err);
 }
 
+static int set_part(struct arguments *out, struct given in)
+{
+    out->write.evidence.is_split = true;
+    return parse_part(in.flag, in.value, &out->write.part, in.err);
+}
+
 static int set_threads(struct arguments *out, struct given in)
 {
     return parse_count(in.flag, in.value, 1, MAX_THREADS, &out->threads, in.err);
@@ -204,13 +211,20 @@ static const struct flag {
       .set = set_dtype },
     { "--max-shard-size", WRITERS, "SIZE",
       "cut shards anew (default: one for each of the source's)", .set = set_max_shard_size },
+    { "--compress", WRITERS, NULL, "write shards as .safetensors.zst, which `zstd -d` unpacks",
+      SWITCH(write.options.compresses) },
+    { "--part", WRITERS, "K/N",
+      "write only the K-th of N shares of the shards; auto takes K and N\nfrom Slurm or MPI, and "
+      "auto/N takes K from Kubernetes",
+      .set = set_part },
     { "--dry-run", WRITERS | CALIBRATE, NULL, "check and plan, but write nothing",
       SWITCH(write.is_dry_run) },
     { "--force", WRITERS, NULL, "replace the model that DST holds", SWITCH(write.force) },
     { "--threads", EVERY, "N", "default: all the cores that we may use", .set = set_threads },
-    { "--max-memory", EVERY, "SIZE", "a hard cap, such as 512M or 4G (default: half of the memory)",
-      .set = set_max_memory },
-    { "--json", EVERY, NULL, "print the result as one JSON object", SWITCH(wants_json) },
+    { "--max-memory", EVERY, "SIZE",
+      "a hard cap, such as 512M or 4G (default: half of what we may use)", .set = set_max_memory },
+    { "--json", EVERY, NULL, "print the result as one JSON object, and all else as JSON lines",
+      SWITCH(wants_json) },
     { "--quiet", EVERY, NULL, "no progress, notes or closing summary", SWITCH(is_quiet) },
     { "--help", EVERY, NULL, "print this text", SWITCH(wants_help) },
 };

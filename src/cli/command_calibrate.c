@@ -36,7 +36,7 @@ int command_calibrate(const struct invocation *invocation, struct error *err)
         json_object *out = must(json_object_new_object());
         json_set_flag(out, "dry_run", request.is_dry_run);
         describe_calibration(out, &result.calibration);
-        print_result(out);
+        print_result(invocation->console, out);
     } else if (!arguments->is_quiet || request.is_dry_run) {
         print_headline(request.statistics_path, result.was_finished, request.is_dry_run);
         print_calibration(&result.calibration, request.is_dry_run);

@@ -47,7 +47,8 @@ static json_object *model_json(const char *path, const struct model_result *mode
     return out;
 }
 
-static void print_json(const struct evaluate_request *request, const struct evaluate_result *result)
+static void print_json(struct console *console, const struct evaluate_request *request,
+                       const struct evaluate_result *result)
 {
     json_object *out = must(json_object_new_object());
 
@@ -56,7 +57,7 @@ static void print_json(const struct evaluate_request *request, const struct eval
     json_object *models = json_set_array(out, "models");
     for (size_t i = 0; i < request->count; i++)
         json_object_array_add(models, model_json(request->paths[i], &result->models[i]));
-    print_result(out);
+    print_result(console, out);
 }
 
 static void print_blocks(const struct model_result *model)
@@ -124,7 +125,10 @@ int command_eval(const struct invocation *invocation, struct error *err)
     int status = evaluate_models(&request, &invocation->resources, &result, err);
     if (!status) {
         console_clear(invocation->console);
-        (arguments->wants_json ? print_json : print_report)(&request, &result);
+        if (arguments->wants_json)
+            print_json(invocation->console, &request, &result);
+        else
+            print_report(&request, &result);
         status = check_results(&request, &result, arguments->max_kl, err);
     }
     arena_free(&result.arena);

@@ -17,7 +17,7 @@ static void add_findings(json_object *out, const char *key, const struct finding
     }
 }
 
-static void print_json(const struct verify_result *result)
+static void print_json(struct console *console, const struct verify_result *result)
 {
     json_object *out = must(json_object_new_object());
 
@@ -26,7 +26,7 @@ static void print_json(const struct verify_result *result)
     json_set_integer(out, "checked_bytes", (int64_t)result->checked_bytes);
     add_findings(out, "problems", &result->findings, FINDING_PROBLEM);
     add_findings(out, "warnings", &result->findings, FINDING_DOUBT);
-    print_result(out);
+    print_result(console, out);
 }
 
 static void print_findings(const struct findings *findings, enum finding_kind kind,
@@ -67,7 +67,7 @@ int command_verify(const struct invocation *invocation, struct error *err)
 
     console_clear(invocation->console);
     if (!status && arguments->wants_json)
-        print_json(&result);
+        print_json(invocation->console, &result);
     else if (!status)
         print_report(path, &result, target.engine);
     fflush(stdout);

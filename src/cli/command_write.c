@@ -5,7 +5,8 @@
 #include "formats/config.h"
 #include "src/cli/commands.h"
 
-static void print_json(const struct write_request *request, const struct write_result *result)
+static void print_json(struct console *console, const struct write_request *request,
+                       const struct write_result *result)
 {
     json_object *out = must(json_object_new_object());
 
@@ -37,7 +38,19 @@ static void print_json(const struct write_request *request, const struct write_r
         json_object_array_add(demoted, json_object_new_string(result->demoted.items[i]));
     if (result->calibration.tokens)
         describe_calibration(json_set_object(out, "calibration"), &result->calibration);
-    print_result(out);
+    json_set_flag(out, "published",
+                  result->was_finished || (!request->is_dry_run && !result->missing_shards));
+    if (request->part.count) {
+        json_set_integer(out, "part", request->part.number);
+        json_set_integer(out, "parts", request->part.count);
+        json_set_integer(out, "missing_shards", (int64_t)result->missing_shards);
+    }
+    if (result->packed_bytes) {
+        json_set_integer(out, "compressed_bytes", (int64_t)result->packed_bytes);
+        json_set_number(out, "compression_ratio",
+                        (double)result->packed_bytes / (double)result->unpacked_bytes);
+    }
+    print_result(console, out);
 }
 
 static void print_layers(const struct write_result *result)
@@ -58,11 +71,6 @@ static void print_layers(const struct write_result *result)
                100.0 * (double)tally->parameters / (double)result->parameters);
         label = "";
     }
-}
-
-static int by_name(const void *a, const void *b)
-{
-    return strverscmp(*(const char *const *)a, *(const char *const *)b);
 }
 
 /* Few enough are named whole. More are grouped: "down_proj in layers 1, 2, 7". */
@@ -105,11 +113,21 @@ static void print_summary(const struct write_request *request, const struct writ
 {
     double writing_seconds = result->seconds - result->calibration.seconds;
 
-    print_headline(request->destination, !result->pending_bytes, request->is_dry_run);
+    if (result->missing_shards)
+        print_lines(stdout, "Wrote this part's share of ", request->destination);
+    else
+        print_headline(request->destination, result->was_finished, request->is_dry_run);
+    if (request->part.count)
+        printf("  %-12s %u of %u, with %s to write\n", "part", request->part.number,
+               request->part.count, size_text(result->pending_bytes).text);
     printf("  %-12s %s, from %s\n", "size", size_text(result->output_bytes).text,
            size_text(result->input_bytes).text);
     printf("  %-12s tensors: %" PRIu64 ", shards: %" PRIu64 ", copied files: %" PRIu64 "\n",
            "contents", result->tensors, result->shards, result->side_files);
+    if (result->packed_bytes)
+        printf("  %-12s %s, %.1f%% of the shards' size\n", "compressed",
+               size_text(result->packed_bytes).text,
+               100.0 * (double)result->packed_bytes / (double)result->unpacked_bytes);
     printf("  %-12s %s\n", "dtype", torch_dtype_name(result->dtype));
     if (result->format)
         printf("  %-12s %s\n", "format", format_names[result->format]);
@@ -128,7 +146,12 @@ static void print_summary(const struct write_request *request, const struct writ
     else if (result->pending_bytes)
         printf("  %-12s %s, writing %s/s\n", "time", duration_text(result->seconds).text,
                size_text((uint64_t)((double)result->pending_bytes / writing_seconds)).text);
-    print_serving(request->destination, result);
+    if (result->missing_shards)
+        printf("  %-12s other parts have %" PRIu64
+               " shards to go; if the last does not publish, a run without --part will\n",
+               "unfinished", result->missing_shards);
+    else
+        print_serving(request, result);
 }
 
 int command_write(const struct invocation *invocation, struct error *err)
@@ -141,10 +164,9 @@ int command_write(const struct invocation *invocation, struct error *err)
     request.destination = arguments->operands.items[1];
     int status = write_model(&request, &invocation->resources, &result, err);
     console_clear(invocation->console);
-    if (result.demoted.count)
-        qsort(result.demoted.items, result.demoted.count, sizeof(const char *), by_name);
+    sort_names(result.demoted.items, result.demoted.count);
     if (!status && arguments->wants_json)
-        print_json(&request, &result);
+        print_json(invocation->console, &request, &result);
     else if (!status && (!arguments->is_quiet || request.is_dry_run))
         print_summary(&request, &result);
     write_result_free(&result);

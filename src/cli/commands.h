@@ -20,4 +20,4 @@ int command_verify(const struct invocation *invocation, struct error *err);
 void print_headline(const char *path, bool was_finished, bool is_dry_run);
 void describe_calibration(json_object *out, const struct calibration_report *report);
 void print_calibration(const struct calibration_report *report, bool is_estimate);
-void print_serving(const char *path, const struct write_result *result);
+void print_serving(const struct write_request *request, const struct write_result *result);

@@ -27,8 +27,9 @@ void print_lines(FILE *out, const char *prefix, const char *text)
     fputc('\n', out);
 }
 
-void print_result(json_object *result)
+void print_result(struct console *console, json_object *result)
 {
+    console->has_result = true;
     puts(json_compact(result));
     json_object_put(result);
 }
@@ -41,10 +42,35 @@ void console_clear(struct console *console)
     console->shows_bar = false;
 }
 
-void console_error(struct console *console, const struct error *err)
+static json_object *event_of(const char *type, const char *message)
+{
+    json_object *event = must(json_object_new_object());
+
+    json_set_string(event, "type", type);
+    if (message)
+        json_set_text(event, "message", message);
+    return event;
+}
+
+static void print_event(json_object *event)
+{
+    fprintf(stderr, "%s\n", json_compact(event));
+    json_object_put(event);
+}
+
+void console_error(struct console *console, const struct error *err, int exit_status)
 {
     console_clear(console);
-    print_lines(stderr, "requant: error: ", err->message);
+    if (!console->is_json) {
+        print_lines(stderr, "requant: error: ", err->message);
+        return;
+    }
+    json_object *event = event_of("error", err->message);
+    json_set_flag(event, "ok", false);
+    json_set_integer(event, "exit_status", exit_status);
+    if (!console->has_result)
+        print_result(console, json_object_get(event));
+    print_event(event);
 }
 
 /* A job that plans before calibration and again after it has the same things to say. */
@@ -66,7 +92,10 @@ static void show_message(struct reporter *reporter, enum report_level level, con
     if ((console->is_quiet && level == REPORT_NOTE) || is_repeat(console, text))
         return;
     console_clear(console);
-    print_lines(stderr, level == REPORT_NOTE ? "requant: note: " : "requant: warning: ", text);
+    if (console->is_json)
+        print_event(event_of(level == REPORT_NOTE ? "note" : "warning", text));
+    else
+        print_lines(stderr, level == REPORT_NOTE ? "requant: note: " : "requant: warning: ", text);
 }
 
 /* "1.20 GiB of 4.00 GiB, 850 MiB/s, 3.4 s left" */
@@ -101,6 +130,18 @@ static void draw_bar(const char *activity, double share, const char *details)
     fflush(stderr);
 }
 
+static void print_progress_event(const struct progress *progress, double seconds)
+{
+    json_object *event = event_of("progress", NULL);
+
+    json_set_string(event, "activity", progress->activity);
+    json_set_string(event, "unit", progress->unit ? progress->unit : "bytes");
+    json_set_integer(event, "done", (int64_t)progress->done);
+    json_set_integer(event, "total", (int64_t)progress->total);
+    json_set_number(event, "seconds", seconds);
+    print_event(event);
+}
+
 static void show_progress(struct reporter *reporter, const struct progress *progress)
 {
     struct console *console = (struct console *)reporter;
@@ -116,9 +157,15 @@ static void show_progress(struct reporter *reporter, const struct progress *prog
     /* A log gets lines often at first, and one a minute in the long run. */
     double elapsed = now - console->started;
     double interval = console->is_terminal ? 0.1 : MIN(MAX(elapsed / 5, 2), 60);
-    if (console->is_quiet || (!is_new && now - console->last_shown < interval))
+    /* A program that reads JSON gets every layer, and the end. */
+    bool is_awaited = console->is_json && (progress->unit || progress->done == progress->total);
+    if (console->is_quiet || (!is_new && !is_awaited && now - console->last_shown < interval))
         return;
     console->last_shown = now;
+    if (console->is_json) {
+        print_progress_event(progress, elapsed);
+        return;
+    }
 
     double share = (double)progress->done / (double)MAX(progress->total, 1);
     describe(details, sizeof details, progress,
@@ -130,10 +177,10 @@ static void show_progress(struct reporter *reporter, const struct progress *prog
     console->shows_bar = console->is_terminal;
 }
 
-struct console console_make(bool is_quiet)
+struct console console_make(bool is_json)
 {
     return (struct console){ .reporter = { show_message, show_progress },
-                             .is_quiet = is_quiet,
-                             .is_terminal =
-                                 isatty(STDERR_FILENO) && !text_is(getenv("TERM"), "dumb") };
+                             .is_json = is_json,
+                             .is_terminal = !is_json && isatty(STDERR_FILENO) &&
+                                            !text_is(getenv("TERM"), "dumb") };
 }

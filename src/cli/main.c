@@ -1,12 +1,8 @@
-#include <malloc.h>
-#include <omp.h>
-#include <signal.h>
 #include <stdlib.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
 #include "base/host.h"
 #include "src/cli/commands.h"
+#include "src/cli/process.h"
 #include "src/cli/values.h"
 
 enum { EXIT_BAD_INPUT = 2 };
@@ -90,30 +86,10 @@ static void print_help(enum command_id id)
     arguments_print_help(id);
 }
 
-static void exit_for_memory(void)
-{
-    fputs("\nrequant: error: out of memory; lower --threads or --max-memory\n", stderr);
-    _exit(EXIT_FAILURE);
-}
-
-static void prepare_process(void)
-{
-    struct rlimit files;
-
-    on_out_of_memory(exit_for_memory);
-    mallopt(M_MMAP_THRESHOLD, MIB); /* large buffers go back to the system when freed */
-    setvbuf(stderr, NULL, _IOLBF, 0);
-    signal(SIGXFSZ, SIG_IGN); /* a write then fails with EFBIG, which we report */
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0) { /* every shard stays open */
-        files.rlim_cur = files.rlim_max;
-        setrlimit(RLIMIT_NOFILE, &files);
-    }
-}
-
 static struct resources resources_for(const struct arguments *arguments, struct console *console)
 {
     return (struct resources){
-        .threads = arguments->threads ? arguments->threads : (unsigned)omp_get_num_procs(),
+        .threads = arguments->threads ? arguments->threads : host_cores(),
         .max_memory = arguments->max_memory ? arguments->max_memory : host_memory() / 2,
         .kernels = kernels_for(text_is(getenv("REQUANT_KERNELS"), "c") ? 0 : cpu_features()),
         .reporter = &console->reporter,
@@ -162,12 +138,20 @@ static int run(char **words, struct console *console, struct error *err)
     return failed ? -1 : 0;
 }
 
+/* Known before parsing, so that a bad flag is reported as JSON too. */
+static bool asks_for_json(char **words)
+{
+    while (*words && !text_is(*words, "--") && !text_is(*words, "--json"))
+        words++;
+    return text_is(*words, "--json");
+}
+
 int main(int argc, char **argv)
 {
-    struct console console = console_make(false);
+    struct console console = console_make(asks_for_json(argv));
     struct error err = { 0 };
 
-    prepare_process();
+    prepare_process(console.is_json);
     if (argc < 2) {
         print_overview(stderr);
         return EXIT_BAD_INPUT;
@@ -177,6 +161,7 @@ int main(int argc, char **argv)
         status = fail_errno(&err, "cannot print the result");
     if (!status)
         return EXIT_SUCCESS;
-    console_error(&console, &err);
-    return err.blame == BLAME_INPUT ? EXIT_BAD_INPUT : EXIT_FAILURE;
+    status = err.blame == BLAME_INPUT ? EXIT_BAD_INPUT : EXIT_FAILURE;
+    console_error(&console, &err, status);
+    return status;
 }

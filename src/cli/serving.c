@@ -42,10 +42,15 @@ static const char *how_to_serve(enum engine engine, const char *path,
                         is_ascend ? " --quantization ascend" : "");
 }
 
-void print_serving(const char *path, const struct write_result *result)
+void print_serving(const struct write_request *request, const struct write_result *result)
 {
+    const char *path = request->destination;
     struct arena arena = { 0 };
 
+    if (request->options.compresses)
+        print_lines(
+            stdout, "  unpack       ",
+            arena_printf(&arena, "zstd -d --rm %s/*.safetensors.zst", shell_quoted(path, &arena)));
     print_lines(stdout, "  serve        ",
                 how_to_serve(result->target.engine, path, result, &arena));
     if (result->target.is_engine_implied && result->format == FORMAT_ASCEND &&

@@ -34,7 +34,10 @@ int calibration_step_prepare(struct calibration_step *step, const struct model *
                                 MAX_BLAS_CALLERS };
     step->spills = !add_if_it_fits(resources, &need, cost.state_bytes);
     step->operations = cost.operations + extra.operations;
-    report->disk_bytes = statistics_bytes(model) + (step->spills ? cost.state_bytes : 0);
+    /* A bookmark is written before the last one is removed. */
+    report->disk_bytes = statistics_bytes(model) +
+                         2 * samples->ids.count * model->architecture.hidden * sizeof(float) +
+                         (step->spills ? cost.state_bytes : 0);
     step->calibration = (struct calibration){
         .model = model,
         .samples = samples,

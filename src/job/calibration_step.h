@@ -8,7 +8,7 @@
 struct calibration_report {
     uint64_t samples, tokens; /* of the text, without the samples that we add */
     uint64_t memory_bytes;    /* an upper bound */
-    uint64_t disk_bytes;      /* the statistics, and any spilled hidden states */
+    uint64_t disk_bytes;      /* the statistics, and hidden states that are saved or spilled */
     double seconds;
 };
 

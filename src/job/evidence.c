@@ -65,6 +65,9 @@ int evidence_gather(struct evidence *evidence, const struct checkpoint *source,
     bool is_static = wants_static_scales(options);
     bool has_data = request->statistics_path || request->text.path;
 
+    if (request->is_split && options->method == METHOD_BEST)
+        return refuse(err, "--method best cannot be split by --part: each layer needs the output "
+                           "of the one before; run it as one job, which resumes if it is stopped");
     if (request->statistics_path && options->method == METHOD_BEST)
         return refuse(err, "--method best cannot use --stats: it rounds each layer by that layer's "
                            "inputs, which no statistics file holds; give it the text with --calib");
@@ -95,6 +98,10 @@ int evidence_gather(struct evidence *evidence, const struct checkpoint *source,
         return -1;
     if (request->statistics_path)
         return evidence_load(evidence, request->statistics_path, err);
+    if (request->is_split)
+        return refuse(err, "calibration cannot be split by --part: each layer needs the output of "
+                           "the one before; run `requant calibrate SRC STATS` once and give every "
+                           "part --stats STATS, or use --method rtn with a dynamic scheme");
     if (options->method == METHOD_BEST)
         choose_bases(evidence, resources->reporter);
     evidence->is_own = true;

@@ -9,6 +9,7 @@ struct evidence_request {
     const char *statistics_path;
     struct text_request text;
     bool has_text_flags;
+    bool is_split; /* by --part */
 };
 
 /* Starts zeroed. */

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "base/host.h"
+#include "base/seekable.h"
 #include "base/text.h"
 
 /* Code and library pages that have not been touched yet. */
@@ -15,7 +16,7 @@ bool add_if_it_fits(const struct resources *resources, struct memory_need *need,
 {
     uint64_t workers = MIN(resources->threads, need->most_workers);
     bool fits = host_peak_memory() + UNTOUCHED_BYTES + JITTER_BYTES + need->fixed +
-                    workers * need->per_worker + bytes <=
+                    workers * (need->per_worker + seekable_thread_bytes()) + bytes <=
                 resources->max_memory;
 
     need->fixed += fits ? bytes : 0;
@@ -27,6 +28,7 @@ unsigned workers_within(const struct resources *resources, struct memory_need ne
 {
     uint64_t fixed = host_peak_memory() + UNTOUCHED_BYTES + need.fixed;
 
+    need.per_worker += seekable_thread_bytes();
     if (fixed + need.per_worker > resources->max_memory) {
         *peak = fixed + need.per_worker;
         error_add(err, BLAME_INPUT,

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/seekable.h"
 #include "src/model/model.h"
 #include "src/verify/checksums.h"
 #include "src/verify/files.h"
@@ -18,18 +19,13 @@ struct job {
     struct findings *findings;
 };
 
-static int by_text(const void *a, const void *b)
-{
-    return strverscmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 /* Threads find problems in any order. */
 static void sort_problems(struct findings *findings, size_t first)
 {
-    size_t count = findings->of[FINDING_PROBLEM].count - first;
+    size_t count = findings->of[FINDING_PROBLEM].count;
 
-    if (count)
-        qsort(findings->of[FINDING_PROBLEM].items + first, count, sizeof(const char *), by_text);
+    if (count > first)
+        sort_names(findings->of[FINDING_PROBLEM].items + first, count - first);
 }
 
 /* For the families that we know: every tensor that the config calls for, in its shape. */
@@ -97,6 +93,10 @@ static bool check_contents(struct job *job)
                                            job->findings });
         check_tensors(job);
     }
+    if (checkpoint->shards.shards[0].file.seekable)
+        doubt(job->findings,
+              "the shards are compressed; a server needs them unpacked with `zstd -d`");
+    checkpoint_spare_cache(checkpoint);
     if (checkpoint->shards.misindexed.count)
         problem(job->findings, "the index omits or misplaces %s; write it again from the shards",
                 checkpoint->shards.misindexed.text);
@@ -114,7 +114,10 @@ int verify_folder(const char *path, struct target target, const struct resources
         return refuse(err, "%s: %s; give a model's folder", path,
                       path_exists(path) ? "not a folder" : "no such folder");
     unsigned workers = workers_within(
-        resources, (struct memory_need){ 0, team_worker_bytes(scratch), UINT_MAX }, &peak, err);
+        resources,
+        (struct memory_need){
+            0, team_worker_bytes(scratch) + seekable_thread_bytes_for(WINDOW_BYTES), UINT_MAX },
+        &peak, err);
     job.checkpoint = workers ? checkpoint_locate(path, err) : NULL;
     if (!job.checkpoint)
         return -1;

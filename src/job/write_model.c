@@ -6,6 +6,8 @@
 #include <sys/stat.h>
 
 #include "base/host.h"
+
+#include "src/best/finisher.h"
 #include "src/stream/executor.h"
 #include "src/stream/identity.h"
 #include "src/stream/output.h"
@@ -104,45 +106,63 @@ static int use_own_statistics(struct job *job, struct error *err)
     return make_plan(job, err);
 }
 
-/* Returns how many files are still to be written. */
-static size_t find_pending(struct job *job)
+static void find_pending(struct job *job)
 {
-    size_t count = 0;
+    struct write_result *result = job->result;
 
     job->deliveries = deliveries_make(&job->destination, job->plan);
-    job->result->pending_bytes = 0;
-    for (size_t i = 0; i < job->plan->files.count; i++)
-        if (!job->deliveries[i].is_done) {
-            job->result->pending_bytes += job->deliveries[i].record.size;
-            count++;
-        }
-    return count;
+    result->pending_bytes = 0;
+    result->was_finished = true;
+    for (size_t i = 0; i < job->plan->files.count; i++) {
+        result->pending_bytes += job->deliveries[i].is_due ? job->deliveries[i].record.size : 0;
+        result->was_finished &= job->deliveries[i].is_done;
+    }
+}
+
+static int check_file_size(const char *path, uint64_t size, const char *other_remedy,
+                           struct error *err)
+{
+    struct rlimit limit = { RLIM_INFINITY, RLIM_INFINITY };
+
+    getrlimit(RLIMIT_FSIZE, &limit);
+    if (size <= limit.rlim_cur)
+        return 0;
+    return fail(err,
+                "%s: File too large: %" PRIu64 " bytes are over the file-size limit of %" PRIu64
+                "; raise the limit (ulimit -f), or use %s",
+                path, size, (uint64_t)limit.rlim_cur, other_remedy);
 }
 
 static int check_room(struct job *job, struct error *err)
 {
-    uint64_t needed = awaits_calibration(job) ? job->evidence.step.report.disk_bytes : 0;
-    struct rlimit limit = { RLIM_INFINITY, RLIM_INFINITY };
+    bool needs_work_file = awaits_calibration(job) && job->options.method == METHOD_BEST;
+    uint64_t needed = needs_work_file ? finisher_work_bytes(job->plan) : 0;
 
-    if (awaits_calibration(job) && job->options.method == METHOD_BEST)
-        needed += plan_bytes(job->plan); /* the work file */
-    getrlimit(RLIMIT_FSIZE, &limit);
+    if (check_file_size(destination_run_path(&job->destination, WORK_NAME), needed,
+                        "--method smooth", err))
+        return -1;
+    needed += awaits_calibration(job) ? job->evidence.step.report.disk_bytes : 0;
     for (size_t i = 0; i < job->plan->files.count; i++) {
         const struct delivery *delivery = &job->deliveries[i];
         uint64_t size = output_padded_size(delivery->record.size);
-        if (delivery->is_done)
+        if (!delivery->is_due)
             continue;
-        if (size > limit.rlim_cur)
-            return fail(err,
-                        "%s: File too large: %" PRIu64
-                        " bytes are over the file-size limit of %" PRIu64
-                        "; raise the limit (ulimit -f), or use a smaller --max-shard-size",
-                        delivery->path, size, (uint64_t)limit.rlim_cur);
+        if (check_file_size(delivery->path, size, "a smaller --max-shard-size", err))
+            return -1;
         /* Whole blocks, and its share of the receipts and the manifest. */
         needed += round_up(size, 4 * KIB) + 8 * KIB + 64 * window_count(size);
     }
-    return check_space(job->destination.path, needed, destination_free_bytes(&job->destination),
-                       err);
+    uint64_t room = destination_free_bytes(&job->destination);
+
+    /* No trained weights that we have seen compress by a third. */
+    if (job->options.compresses && needed > room &&
+        needed - job->result->pending_bytes / 3 <= room) {
+        report_warning(job->resources->reporter,
+                       "%s: %s are free, which will do only if %s compress that far",
+                       job->destination.path, size_text(room).text, size_text(needed).text);
+        return 0;
+    }
+    return check_space(job->destination.path, needed, room, err);
 }
 
 static int check_memory(struct job *job, struct error *err)
@@ -176,6 +196,39 @@ static int gather_evidence(struct job *job, struct error *err)
     return -1;
 }
 
+static int open_destination(struct job *job, struct error *err)
+{
+    const struct write_request *request = job->request;
+    struct run run = { .identity =
+                           identity_make(job->plan, &job->side, evidence_hash(&job->evidence)),
+                       .force = request->force,
+                       .needs_statistics = job->evidence.is_own,
+                       .part = request->part,
+                       .shard_count = job->plan->shard_count };
+
+    job->identity = run.identity;
+    if (run.part.count)
+        run.owners = shares_deal(job->plan, run.part.count, &job->plan->arena);
+    if (run.part.count > run.shard_count)
+        report_note(job->resources->reporter,
+                    "only %zu of the %u parts have a shard to write; a smaller --max-shard-size "
+                    "would give more",
+                    run.shard_count, run.part.count);
+    if (destination_open(&job->destination, request->destination, run, err) ||
+        (job->evidence.is_own && job->destination.state == DESTINATION_OURS &&
+         use_own_statistics(job, err)))
+        return -1;
+    find_pending(job);
+    if (job->options.method == METHOD_BEST && job->evidence.statistics &&
+        !job->evidence.work.file.path && !job->result->was_finished)
+        return refuse(err,
+                      "%s: files are missing, and so is the work file that --method best made them "
+                      "from; delete %s to start again",
+                      request->destination,
+                      destination_run_path(&job->destination, STATISTICS_NAME));
+    return 0;
+}
+
 /* Everything that can be refused without long work, and without writing a byte. */
 static int prepare(struct job *job, struct error *err)
 {
@@ -184,23 +237,8 @@ static int prepare(struct job *job, struct error *err)
     if (resolve_target(&job->options, job->resources->reporter, err) || open_source(job, err) ||
         check_no_overlap(request->destination, job->source, &job->side, err) ||
         check_outside_output(request->evidence.statistics_path, request->destination, err) ||
-        gather_evidence(job, err) || make_plan(job, err))
-        return -1;
-    job->identity = identity_make(job->plan, &job->side, evidence_hash(&job->evidence));
-    if (destination_open(&job->destination, request->destination, job->identity, request->force,
-                         job->evidence.is_own, err))
-        return -1;
-    if (job->evidence.is_own && job->destination.state == DESTINATION_OURS &&
-        use_own_statistics(job, err))
-        return -1;
-    if (find_pending(job) && job->options.method == METHOD_BEST && job->evidence.statistics &&
-        !job->evidence.work.file.path)
-        return refuse(err,
-                      "%s: files are missing, and so is the work file that --method best made them "
-                      "from; delete %s to start again",
-                      request->destination,
-                      destination_run_path(&job->destination, STATISTICS_NAME));
-    if (check_memory(job, err))
+        gather_evidence(job, err) || make_plan(job, err) || open_destination(job, err) ||
+        check_memory(job, err))
         return -1;
 
     struct error shortage = { 0 };
@@ -221,25 +259,52 @@ static bool source_has_changed(const struct job *job)
     return changed;
 }
 
+static int execute(struct job *job, struct error *err)
+{
+    struct execution execution = { job->plan, job->deliveries, &job->resources->kernels,
+                                   job->result->workers, job->resources->reporter };
+    return executor_run(&execution, err);
+}
+
+/* Whichever part finds every receipt publishes. */
+static int finish_part(struct job *job, struct error *err)
+{
+    destination_await_turn(&job->destination);
+    job->deliveries = deliveries_make(&job->destination, job->plan);
+    job->result->missing_shards = deliveries_take_rest(job->deliveries, job->plan);
+    if (!job->deliveries[job->plan->files.count - 1].is_due)
+        return 0;
+    return execute(job, err) ? -1 : publish(&job->destination, job->plan, job->deliveries, err);
+}
+
 static int write_files(struct job *job, struct error *err)
 {
     const struct write_result *result = job->result;
-    struct reporter *reporter = job->resources->reporter;
+    bool is_part = job->request->part.count;
 
-    if (!find_pending(job))
+    find_pending(job);
+    if (result->was_finished)
         return 0;
-    if (result->pending_bytes < result->disk_bytes)
-        report_note(reporter, "continuing an earlier run, which wrote %s of %s",
+    if (!is_part && result->pending_bytes < result->disk_bytes)
+        report_note(job->resources->reporter, "continuing an earlier run, which wrote %s of %s",
                     size_text(result->disk_bytes - result->pending_bytes).text,
                     size_text(result->disk_bytes).text);
-    if (job->destination.state == DESTINATION_OURS && destination_unpublish(&job->destination, err))
+    if (result->pending_bytes &&
+        (destination_unpublish(&job->destination, err) || execute(job, err)))
         return -1;
+    return is_part ? finish_part(job, err)
+                   : publish(&job->destination, job->plan, job->deliveries, err);
+}
 
-    struct execution execution = { job->plan, job->deliveries, &job->resources->kernels,
-                                   result->workers, reporter };
-    if (executor_run(&execution, err))
-        return -1;
-    return publish(&job->destination, job->plan, job->deliveries, err);
+static void measure_packing(const struct job *job)
+{
+    struct stat status;
+
+    for (size_t i = 0; i < job->plan->shard_count; i++)
+        if (job->deliveries[i].is_packed && stat(job->deliveries[i].path, &status) == 0) {
+            job->result->packed_bytes += status.st_size;
+            job->result->unpacked_bytes += job->deliveries[i].record.size;
+        }
 }
 
 static int calibrate(struct job *job, struct error *err)
@@ -265,6 +330,11 @@ static int carry_out(struct job *job, struct error *err)
         umask(027);
     if (destination_claim(&job->destination, err))
         return -1;
+    if (job->destination.lacks_locks)
+        report_warning(job->resources->reporter,
+                       "%s: this file system has no locks, so make sure that no other command "
+                       "writes here, but for the other parts of this one",
+                       job->destination.path);
     if (is_private && chmod(job->destination.path, 0750))
         report_warning(job->resources->reporter, "%s: cannot set mode 750, which MindIE may demand",
                        job->destination.path);
@@ -285,10 +355,12 @@ int write_model(const struct write_request *request, const struct resources *res
 
     *result = (struct write_result){ 0 };
     int status = prepare(&job, err);
-    if (!status && !request->is_dry_run && result->pending_bytes)
+    if (!status && !request->is_dry_run && !result->was_finished)
         status = carry_out(&job, err);
-    if (!status && !request->is_dry_run)
+    if (!status && !request->is_dry_run && job.evidence.work.file.path)
         status = remove_file(destination_run_path(&job.destination, WORK_NAME), err);
+    if (!status)
+        measure_packing(&job);
     result->is_upper_bound = !status && awaits_calibration(&job);
     if (result->is_upper_bound)
         calibration_step_estimate(&job.evidence.step);

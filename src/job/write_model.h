@@ -8,6 +8,7 @@ struct write_request {
     const char *source, *destination;
     struct plan_options options;
     struct evidence_request evidence;
+    struct part part;
     bool is_dry_run, force;
 };
 

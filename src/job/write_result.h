@@ -2,7 +2,7 @@
 #pragma once
 
 #include "src/job/calibration_step.h"
-#include "src/plan/plan.h"
+#include "src/stream/shares.h"
 
 struct layer_tally {
     uint64_t layers, parameters;
@@ -13,9 +13,12 @@ struct write_result {
     enum method method;
     enum format format;
     struct target target;
-    uint64_t input_bytes, output_bytes; /* of tensors */
-    uint64_t disk_bytes;                /* of all output files but the manifest */
-    uint64_t pending_bytes;             /* of those, what earlier runs had not written */
+    uint64_t input_bytes, output_bytes;    /* of tensors */
+    uint64_t disk_bytes;                   /* of all output files but the manifest */
+    uint64_t pending_bytes;                /* of those, what was left for this run to write */
+    uint64_t packed_bytes, unpacked_bytes; /* of the compressed shards that are there */
+    uint64_t missing_shards; /* when a part ends: those that others have yet to write */
+    bool was_finished;
     uint64_t tensors, shards, side_files, parameters;
     struct layer_tally by_scheme[SCHEME_COUNT];
     struct layer_tally float_by_role[ROLE_COUNT];

@@ -234,6 +234,8 @@ int forward_block(struct forward *forward, const struct model *model, const stru
 {
     size_t tokens = batches[count - 1].first + batches[count - 1].tokens;
 
+    if (block->kind == BLOCK_ATTENTION)
+        checkpoint_spare_cache(model->checkpoint);
     if (forward->turns_model != model)
         rope_fill_table(&model->architecture.rope, forward->turns, forward->longest_sample);
     forward->turns_model = model;

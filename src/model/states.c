@@ -18,9 +18,9 @@ int states_open(struct states *states, size_t tokens, size_t width, const char *
     char *path = arena_printf(&arena, "%s/requant-states-XXXXXX", spill_folder);
     struct input_file *file = &states->file;
 
-    *file = (struct input_file){
-        spill_folder, mkostemp(path, O_CLOEXEC), tokens * width * sizeof(float), { 0 }
-    };
+    *file = (struct input_file){ .path = spill_folder,
+                                 .fd = mkostemp(path, O_CLOEXEC),
+                                 .size = tokens * width * sizeof(float) };
     bool failed = file->fd < 0 || unlink(path) ||
                   (fallocate(file->fd, 0, 0, (off_t)file->size) && errno != EOPNOTSUPP);
     if (failed)

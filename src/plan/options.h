@@ -24,4 +24,5 @@ struct plan_options {
     struct target target;
     ARRAY(struct choice) choices;
     uint64_t max_shard_size; /* 0: a shard for each of the source's */
+    bool compresses;
 };

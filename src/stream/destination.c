@@ -1,18 +1,22 @@
 #include "src/stream/destination.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "formats/manifest.h"
+#include "base/lock.h"
 #include "src/stream/identity.h"
 
 #define IDENTITY_NAME "run.json"
 #define LOCK_NAME "lock"
 #define ABANDONED_NAME "abandoned"
+
+/* The bytes of the lock file. The first is held briefly, to claim or to publish. While it works, a
+ * part holds its own byte and those of its shards, and a plain run all but the first. */
+enum { TURN_BYTE, FIRST_SHARD_BYTE, FIRST_PART_BYTE = FIRST_SHARD_BYTE + MAX_SHARDS };
 
 const char *destination_path(struct destination *destination, const char *name)
 {
@@ -22,6 +26,12 @@ const char *destination_path(struct destination *destination, const char *name)
 const char *destination_run_path(struct destination *destination, const char *name)
 {
     return arena_printf(&destination->arena, "%s/%s", destination->run_folder, name);
+}
+
+const char *destination_partial_path(struct destination *destination, const char *stem)
+{
+    return arena_printf(&destination->arena, "%s/%s-%08x" PARTIAL_SUFFIX, destination->run_folder,
+                        stem, destination->token);
 }
 
 static bool is_link(const char *path)
@@ -44,7 +54,7 @@ static int check_links(struct destination *destination, struct error *err)
 {
     const char *blocked = is_link(destination->run_folder) ? RUN_FOLDER : NULL;
 
-    for (struct lh_entry *at = json_members(json_member(destination->identity, "copies")); at;
+    for (struct lh_entry *at = json_members(json_member(destination->run.identity, "copies")); at;
          at = at->next)
         if (passes_link(destination, lh_entry_k(at)))
             blocked = lh_entry_k(at);
@@ -66,17 +76,31 @@ static void mark_replaced(struct destination *destination, const char **names, j
             array_push(&destination->stale, destination_path(destination, lh_entry_k(at)));
 }
 
+/* A shard's temporary name starts with its number. */
+static bool is_stale(const struct destination *destination, const char *name)
+{
+    if (destination->state != DESTINATION_OURS)
+        return !text_is(name, LOCK_NAME) && !text_is(name, IDENTITY_NAME);
+    return text_is(name, ABANDONED_NAME) ||
+           (ends_with(name, PARTIAL_SUFFIX) &&
+            is_in_share(&destination->run, strtoul(name, NULL, 10) - 1));
+}
+
 static int mark_run_files(struct destination *destination, struct error *err)
 {
     if (!is_folder(destination->run_folder))
         return 0;
     const char **names = list_folder(destination->run_folder, &destination->arena, err);
+    struct stat status;
 
-    for (const char **name = names; name && *name; name++)
-        if (destination->state == DESTINATION_OURS
-                ? ends_with(*name, PARTIAL_SUFFIX) || text_is(*name, ABANDONED_NAME)
-                : !text_is(*name, LOCK_NAME) && !text_is(*name, IDENTITY_NAME))
-            array_push(&destination->stale, destination_run_path(destination, *name));
+    for (const char **name = names; name && *name; name++) {
+        const char *path = destination_run_path(destination, *name);
+        if (destination->keeps_calibration &&
+            (starts_with(*name, STATISTICS_NAME) || text_is(*name, WORK_NAME)))
+            destination->kept_bytes += lstat(path, &status) ? 0 : (uint64_t)status.st_blocks * 512;
+        else if (is_stale(destination, *name))
+            array_push(&destination->stale, path);
+    }
     return names ? 0 : -1;
 }
 
@@ -87,7 +111,7 @@ static int judge_foreign(struct destination *destination, const char **names, st
     for (const char **name = names; *name; name++)
         if (!text_is(*name, RUN_FOLDER) && !text_is(*name, "lost+found"))
             name_list_add(&foreign, *name);
-    if (foreign.count && !destination->force)
+    if (foreign.count && !destination->run.force)
         return refuse(err,
                       "%s: is not empty (it holds %s); choose another folder, or add --force to "
                       "replace the model in it",
@@ -100,16 +124,20 @@ static int judge_foreign(struct destination *destination, const char **names, st
 static int judge_run(struct destination *destination, const char **names, json_object *before,
                      struct error *err)
 {
-    struct name_list changes = identity_changes(before, destination->identity);
+    struct name_list changes = identity_changes(before, destination->run.identity);
     bool is_finished = path_exists(destination_path(destination, MANIFEST_NAME));
 
     /* Shards made with other statistics than the rest would load, and be wrong. */
-    bool has_lost_statistics = destination->needs_statistics &&
+    bool has_lost_statistics = destination->run.needs_statistics &&
                                !path_exists(destination_run_path(destination, STATISTICS_NAME));
 
-    if (!changes.count && !has_lost_statistics && !(is_finished && destination->force))
+    /* A part that starts late must not undo what the others have finished. */
+    bool starts_over = is_finished && destination->run.force && !destination->run.part.count;
+
+    destination->keeps_calibration = !changes.count && has_lost_statistics && !is_finished;
+    if (!changes.count && !has_lost_statistics && !starts_over)
         destination->state = DESTINATION_OURS;
-    else if (!changes.count || destination->force ||
+    else if (!changes.count || destination->run.force ||
              path_exists(destination_run_path(destination, ABANDONED_NAME)))
         mark_replaced(destination, names, before);
     else
@@ -129,6 +157,8 @@ static int survey(struct destination *destination, struct error *err)
 
     destination->state = DESTINATION_NEW;
     destination->stale.count = 0;
+    destination->keeps_calibration = false;
+    destination->kept_bytes = 0;
     if (!is_folder(existing))
         return refuse(err, "%s: is not a folder; the output needs one", existing);
     if (!path_exists(destination->path))
@@ -144,12 +174,12 @@ static int survey(struct destination *destination, struct error *err)
     return status ? -1 : mark_run_files(destination, err);
 }
 
-int destination_open(struct destination *destination, const char *path, json_object *identity,
-                     bool force, bool needs_statistics, struct error *err)
+int destination_open(struct destination *destination, const char *path, struct run run,
+                     struct error *err)
 {
-    *destination = (struct destination){
-        .identity = identity, .force = force, .needs_statistics = needs_statistics, .lock = -1
-    };
+    *destination = (struct destination){ .run = run, .lock = -1 };
+    if (getrandom(&destination->token, sizeof destination->token, GRND_NONBLOCK) < 0)
+        destination->token = getpid();
     destination->path = without_closing_slashes(path, &destination->arena);
     destination->run_folder = destination_path(destination, RUN_FOLDER);
     return survey(destination, err);
@@ -171,22 +201,34 @@ uint64_t destination_free_bytes(struct destination *destination)
     for (size_t i = 0; i < destination->stale.count && bytes != UINT64_MAX; i++)
         if (lstat(destination->stale.items[i], &status) == 0 && status.st_nlink == 1)
             bytes += (uint64_t)status.st_blocks * 512;
-    return bytes;
+    return bytes == UINT64_MAX ? bytes : bytes + destination->kept_bytes;
 }
 
-static int take_lock(struct destination *destination, struct error *err)
+void destination_await_turn(struct destination *destination)
 {
-    const char *path = destination_run_path(destination, LOCK_NAME);
-    struct flock whole = { .l_type = F_WRLCK, .l_whence = SEEK_SET };
+    destination->lacks_locks = lock_await(destination->lock, TURN_BYTE, 1) == LOCK_UNSUPPORTED;
+}
 
-    destination->lock = open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
-    if (destination->lock < 0)
-        return fail_errno(err, "%s: cannot create", path);
-    /* Other errors come from file systems without locks, such as Lustre mounted "noflock". */
-    if (fcntl(destination->lock, F_SETLK, &whole) && (errno == EAGAIN || errno == EACCES))
+static int lock_bytes(const struct destination *destination, uint64_t first, uint64_t count,
+                      struct error *err)
+{
+    if (lock_try(destination->lock, first, count) == LOCK_BUSY)
         return fail(err, "%s: another requant is writing here; wait for it, or stop it",
                     destination->path);
     return 0;
+}
+
+static int lock_share(const struct destination *destination, struct error *err)
+{
+    const struct run *run = &destination->run;
+
+    if (!run->part.count)
+        return lock_bytes(destination, FIRST_SHARD_BYTE, 0, err);
+    lock_release(destination->lock, FIRST_SHARD_BYTE, 0);
+    for (size_t i = 0; i < run->shard_count; i++)
+        if (is_in_share(run, i) && lock_bytes(destination, FIRST_SHARD_BYTE + i, 1, err))
+            return -1;
+    return lock_bytes(destination, FIRST_PART_BYTE + run->part.number, 1, err);
 }
 
 int destination_unpublish(struct destination *destination, struct error *err)
@@ -199,27 +241,59 @@ int destination_unpublish(struct destination *destination, struct error *err)
     return sync_folder(destination->path, err);
 }
 
-int destination_claim(struct destination *destination, struct error *err)
+static int remove_stale(const struct destination *destination, struct error *err)
 {
-    /* The folder may have changed between the first look and the lock. */
-    if (make_folders(destination->run_folder, err) || take_lock(destination, err) ||
-        survey(destination, err))
-        return -1;
-    if (destination->state == DESTINATION_REPLACED && destination_unpublish(destination, err))
-        return -1;
     for (size_t i = 0; i < destination->stale.count; i++)
         if (remove_file(destination->stale.items[i], err))
             return -1;
-    if (destination->state == DESTINATION_OURS)
-        return 0;
+    return 0;
+}
 
+static int write_run_file(struct destination *destination, const char *name, const char *text,
+                          struct error *err)
+{
+    return replace_file(destination_run_path(destination, name),
+                        destination_partial_path(destination, name), text, strlen(text), err);
+}
+
+static int take_over(struct destination *destination, struct error *err)
+{
+    if (lock_bytes(destination, FIRST_SHARD_BYTE, 0, err) ||
+        (destination->state == DESTINATION_REPLACED && destination_unpublish(destination, err)) ||
+        remove_stale(destination, err))
+        return -1;
     /* The old receipts must be gone for good before the new identity could vouch for them. */
-    const char *text = json_pretty(destination->identity);
     if (destination->stale.count && sync_folder(destination->run_folder, err))
         return -1;
-    return replace_file(destination_run_path(destination, IDENTITY_NAME),
-                        destination_run_path(destination, IDENTITY_NAME PARTIAL_SUFFIX), text,
-                        strlen(text), err);
+    destination->stale.count = 0;
+    destination->state = DESTINATION_OURS;
+    return write_run_file(destination, IDENTITY_NAME, json_pretty(destination->run.identity), err);
+}
+
+int destination_claim(struct destination *destination, struct error *err)
+{
+    const char *path = destination_run_path(destination, LOCK_NAME);
+    const struct run *run = &destination->run;
+
+    if (make_folders(destination->run_folder, err))
+        return -1;
+    destination->lock = open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
+    if (destination->lock < 0)
+        return fail_errno(err, "%s: cannot create", path);
+    destination_await_turn(destination);
+
+    /* The folder may have changed since the first look. */
+    if (survey(destination, err) ||
+        (destination->state != DESTINATION_OURS && take_over(destination, err)) ||
+        lock_share(destination, err) || remove_stale(destination, err))
+        return -1;
+    if (run->part.count &&
+        write_run_file(
+            destination, SHARES_NAME,
+            shares_text(run->owners, run->shard_count, run->part.count, &destination->arena), err))
+        return -1;
+    lock_release(destination->lock, TURN_BYTE, 1);
+    return 0;
 }
 
 void destination_abandon(struct destination *destination)

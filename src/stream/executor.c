@@ -6,7 +6,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "base/host.h"
+#include "src/stream/frames.h"
 #include "src/stream/maker.h"
 #include "src/stream/output.h"
 
@@ -24,7 +24,15 @@ struct task {
     pthread_mutex_t opening;
     bool is_open;
     struct output output;
+    struct frame_queue frames; /* used if it is compressed */
     struct row_slot *slots;
+};
+
+/* One thread's. */
+struct hand {
+    struct window_maker maker;
+    struct packer packer;
+    struct error err;
 };
 
 struct executor {
@@ -45,7 +53,7 @@ struct executor {
 uint64_t executor_fixed_bytes(const struct plan *plan)
 {
     /* The manifest's text is held up to four times over while it is built. */
-    enum { PER_WINDOW = 4 * 20, PER_FILE = 2048 };
+    enum { PER_WINDOW = 4 * 20 + 16, PER_FILE = 2048 };
     return window_count(plan_bytes(plan)) * PER_WINDOW + plan->files.count * PER_FILE;
 }
 
@@ -57,7 +65,8 @@ uint64_t executor_worker_bytes(const struct plan *plan)
     /* There are never more files open than workers, and one. */
     for (size_t i = 0; i < plan->shard_count; i++)
         slots = MAX(slots, plan->files.items[i].slot_count);
-    return window_maker_bytes(plan) + 2 * slots * sizeof(struct row_slot) + thread_bytes;
+    return window_maker_bytes(plan) + 2 * slots * sizeof(struct row_slot) + thread_bytes +
+           (plan->options->compresses ? packer_bytes(WINDOW_BYTES) : 0);
 }
 
 static struct task *task_of(const struct executor *executor, uint64_t item)
@@ -110,7 +119,7 @@ static int open_task(struct task *task, struct error *err)
     pthread_mutex_lock(&task->opening);
     if (!task->is_open) {
         status = output_create(&task->output, task->delivery->partial_path, task->delivery->path,
-                               task->file->size, err);
+                               task->delivery->is_packed ? 0 : task->file->size, err);
         task->is_open = !status;
         task->slots = status ? NULL : allocate(task->file->slot_count, sizeof *task->slots);
     }
@@ -118,20 +127,44 @@ static int open_task(struct task *task, struct error *err)
     return status;
 }
 
-static int write_window(struct executor *executor, struct window_maker *maker, struct task *task,
-                        uint64_t index, struct error *err)
+static int write_frame(struct hand *hand, struct task *task, uint64_t index, size_t size)
 {
+    struct frame_size frame = packer_run(&hand->packer, hand->maker.bytes, size);
+    uint64_t offset;
+
+    if (!frames_place(&task->frames, index, frame, &offset))
+        return -1; /* another thread has the reason */
+    return output_write(&task->output, offset, hand->packer.frame, frame.packed, &hand->err);
+}
+
+static int write_seek_table(struct task *task, struct error *err)
+{
+    const struct frame_queue *frames = &task->frames;
+    uint8_t *table = seek_table_make(frames->sizes, frames->placed);
+    int status =
+        output_write(&task->output, frames->end, table, seek_table_size(frames->placed), err);
+
+    free(table);
+    return status;
+}
+
+static int write_window(struct executor *executor, struct hand *hand, struct task *task,
+                        uint64_t index)
+{
+    struct window_maker *maker = &hand->maker;
     struct window window = window_of(task->file, index);
     size_t size = window.end - window.begin;
 
-    if (window_fill(maker, window, task->slots, err))
+    if (window_fill(maker, window, task->slots, &hand->err))
         return -1;
     if (executor->drops_source_pages) {
         reader_release(&maker->reader);
         window_advise(window, POSIX_FADV_DONTNEED);
     }
     task->delivery->record.checksums[index] = XXH3_64bits(maker->bytes, size);
-    if (output_write(&task->output, window.begin, maker->bytes, size, err))
+    if (task->delivery->is_packed
+            ? write_frame(hand, task, index, size)
+            : output_write(&task->output, window.begin, maker->bytes, size, &hand->err))
         return -1;
     count_progress(executor, size);
     return 0;
@@ -157,13 +190,15 @@ static int check_sources(const struct planned_file *file, struct error *err)
     return 0;
 }
 
-static int finish_task(struct executor *executor, struct window_maker *maker, struct task *task,
-                       struct error *err)
+static int finish_task(struct executor *executor, struct hand *hand, struct task *task)
 {
+    struct error *err = &hand->err;
+
     for (uint64_t i = task->item_count; i < window_count(task->file->size); i++)
-        if (write_window(executor, maker, task, i, err))
+        if (write_window(executor, hand, task, i))
             return -1;
-    if (check_sources(task->file, err))
+    if ((task->delivery->is_packed && write_seek_table(task, err)) ||
+        check_sources(task->file, err))
         return -1;
     free(task->slots);
     task->slots = NULL;
@@ -171,34 +206,34 @@ static int finish_task(struct executor *executor, struct window_maker *maker, st
     return output_finish(&task->output, err) ? -1 : deliver(task->delivery, err);
 }
 
-static int run_item(struct executor *executor, struct window_maker *maker, uint64_t item,
-                    struct error *err)
+static int run_item(struct executor *executor, struct hand *hand, struct task *task, uint64_t item)
 {
-    struct task *task = task_of(executor, item);
-
     read_ahead(executor, item + executor->execution->workers + READ_AHEAD);
-    if (open_task(task, err) || write_window(executor, maker, task, item - task->first_item, err))
+    if (open_task(task, &hand->err) || write_window(executor, hand, task, item - task->first_item))
         return -1;
-    return atomic_fetch_sub(&task->items_left, 1) == 1 ? finish_task(executor, maker, task, err)
-                                                       : 0;
+    return atomic_fetch_sub(&task->items_left, 1) == 1 ? finish_task(executor, hand, task) : 0;
 }
 
 static void work(struct executor *executor)
 {
     const struct execution *execution = executor->execution;
-    struct window_maker maker = window_maker_make(execution->plan, execution->kernels);
-    struct error err = { 0 };
+    struct hand hand = { .maker = window_maker_make(execution->plan, execution->kernels) };
 
-    maker.on_non_finite = warn_non_finite;
-    maker.context = executor;
+    hand.maker.on_non_finite = warn_non_finite;
+    hand.maker.context = executor;
     while (!atomic_load(&executor->has_failed)) {
         uint64_t item = atomic_fetch_add(&executor->next_item, 1);
         if (item >= executor->item_count)
             break;
-        if (run_item(executor, &maker, item, &err) && !atomic_exchange(&executor->has_failed, true))
-            *executor->err = err;
+        struct task *task = task_of(executor, item);
+        if (!run_item(executor, &hand, task, item))
+            continue;
+        if (!atomic_exchange(&executor->has_failed, true))
+            *executor->err = hand.err;
+        frames_break(&task->frames);
     }
-    window_maker_release(&maker);
+    window_maker_release(&hand.maker);
+    packer_release(&hand.packer);
 }
 
 static void add_task(struct executor *executor, const struct planned_file *file,
@@ -215,6 +250,7 @@ static void add_task(struct executor *executor, const struct planned_file *file,
         has_by_products ? MAX(file->by_product_offset / WINDOW_BYTES, 1) : window_count(file->size);
     atomic_init(&task->items_left, task->item_count);
     pthread_mutex_init(&task->opening, NULL);
+    frames_open(&task->frames, window_count(file->size));
     executor->item_count += task->item_count;
     executor->progress.total += file->size;
 }
@@ -229,6 +265,7 @@ static void release_tasks(struct executor *executor)
             unlink(task->delivery->partial_path);
         free(task->slots);
         pthread_mutex_destroy(&task->opening);
+        frames_close(&task->frames);
     }
     free(executor->tasks);
 }
@@ -239,15 +276,14 @@ int executor_run(const struct execution *execution, struct error *err)
     struct executor executor = {
         .execution = execution,
         .tasks = allocate(plan->files.count, sizeof *executor.tasks),
-        /* A source that fits in memory stays cached, for the user's next command. */
-        .drops_source_pages = checkpoint_bytes(plan->source) > host_memory(),
+        .drops_source_pages = checkpoint_exceeds_memory(plan->source),
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .progress = { .activity = "writing" },
         .err = err,
     };
 
     for (size_t i = 0; i < plan->files.count; i++)
-        if (!execution->deliveries[i].is_done)
+        if (execution->deliveries[i].is_due)
             add_task(&executor, &plan->files.items[i], &execution->deliveries[i]);
     count_progress(&executor, 0);
     for (uint64_t item = 0; item < execution->workers + READ_AHEAD; item++)

@@ -18,5 +18,5 @@ struct execution {
 uint64_t executor_fixed_bytes(const struct plan *plan);
 uint64_t executor_worker_bytes(const struct plan *plan);
 
-/* Writes and delivers each file that is not done yet. */
+/* Writes and delivers each file that is due. */
 int executor_run(const struct execution *execution, struct error *err);

@@ -14,6 +14,8 @@ static void add_options(json_object *out, const struct plan *plan)
         json_set_string(out, "engine", engine_names[options->target.engine]);
     if (options->max_shard_size)
         json_set_integer(out, "max-shard-size", (int64_t)options->max_shard_size);
+    if (options->compresses)
+        json_set_flag(out, "compress", true);
     if (options->scheme == SCHEME_FLOAT)
         return;
     json_set_string(out, "scheme", scheme_names[options->scheme]);

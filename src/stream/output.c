@@ -61,8 +61,10 @@ static int write_buffered(const struct output *output, uint64_t offset, const ui
 {
     if (write_at(output->fd, offset, bytes, size))
         return -1;
-    /* Starts the disk now, instead of at the closing sync. */
+    /* Starts the disk now, instead of at the closing sync; and drops what it has written by now. */
     sync_file_range(output->fd, (off_t)offset, (off_t)size, SYNC_FILE_RANGE_WRITE);
+    if (offset)
+        posix_fadvise(output->fd, 0, (off_t)offset, POSIX_FADV_DONTNEED);
     return 0;
 }
 
@@ -90,7 +92,8 @@ int output_write(struct output *output, uint64_t offset, uint8_t *bytes, size_t 
 
 int output_finish(struct output *output, struct error *err)
 {
-    if (ftruncate(output->fd, (off_t)output->size) || fsync(output->fd)) {
+    if ((output->size && ftruncate(output->fd, (off_t)output->size)) ||
+        sync_and_evict(output->fd)) {
         error_add_errno(err, "%s: cannot sync", output->label);
         output_discard(output);
         return -1;

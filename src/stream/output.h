@@ -1,4 +1,4 @@
-/* A file of known size, written in windows by many threads, past the page cache if possible. */
+/* A file that is written in windows by many threads, past the page cache if possible. */
 #pragma once
 
 #include <stdatomic.h>
@@ -9,7 +9,7 @@
 struct output {
     const char *path;  /* the temporary name */
     const char *label; /* the final name, for messages */
-    uint64_t size;
+    uint64_t size;     /* 0 if it is compressed, and so not known */
     int fd;
     atomic_bool is_direct;
 };
@@ -21,7 +21,7 @@ uint64_t output_padded_size(uint64_t size);
 int output_create(struct output *output, const char *path, const char *label, uint64_t size,
                   struct error *err);
 
-/* `bytes` is a window buffer, with room for padding. */
+/* If the size is known, `bytes` is a window buffer, with room for padding. */
 int output_write(struct output *output, uint64_t offset, uint8_t *bytes, size_t size,
                  struct error *err);
 

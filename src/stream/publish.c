@@ -2,22 +2,32 @@
 
 #include <libgen.h>
 #include <string.h>
-#include <sys/stat.h>
 
-/* A receipt counts only while its shard is still there, at its full size. */
+#include "base/seekable.h"
+
+/* The user may have unpacked a compressed one. */
+static bool is_at_full_size(struct destination *destination, const struct file_record *record)
+{
+    const char *path =
+        plain_or_packed(destination_path(destination, record->name), &destination->arena);
+    struct error ignored = { 0 };
+    struct input_file file;
+    bool is_whole = !input_open_shard(&file, path, &ignored) && file.size == record->size;
+
+    input_close(&file);
+    return is_whole;
+}
+
 static bool load_receipt(struct delivery *delivery, struct arena *arena)
 {
     struct error ignored = { 0 };
     struct file_record record;
-    struct stat status;
-
-    if (stat(delivery->path, &status) || (uint64_t)status.st_size != delivery->record.size)
-        return false;
     json_object *entry = json_load(delivery->receipt_path, &ignored);
     bool is_valid = manifest_parse_record(entry, arena, &record) &&
                     text_is(record.name, delivery->record.name) &&
                     record.size == delivery->record.size;
     json_object_put(entry);
+
     if (is_valid)
         delivery->record = record;
     return is_valid;
@@ -28,18 +38,20 @@ static struct delivery delivery_for(struct destination *destination, const struc
 {
     const struct planned_file *file = &plan->files.items[index];
     struct arena *arena = &destination->arena;
+    bool is_shard = index < plan->shard_count, is_packed = is_shard && plan->options->compresses;
     struct delivery delivery = {
-        .path = destination_path(destination, file->name),
+        .path = destination_path(
+            destination, arena_printf(arena, "%s%s", file->name, is_packed ? PACKED_SUFFIX : "")),
         .partial_path =
-            arena_printf(arena, "%s/%05zu" PARTIAL_SUFFIX, destination->run_folder, index + 1),
+            destination_partial_path(destination, arena_printf(arena, "%05zu", index + 1)),
+        .receipt_path = is_shard ? receipt_path(destination->path, index, arena) : NULL,
         .record = { file->name, file->size, NULL },
+        .is_packed = is_packed,
     };
 
-    if (index < plan->shard_count) {
-        delivery.receipt_path =
-            arena_printf(arena, "%s/%05zu.receipt", destination->run_folder, index + 1);
-        delivery.is_done = destination->state == DESTINATION_OURS && load_receipt(&delivery, arena);
-    }
+    delivery.is_done = is_shard && destination->state == DESTINATION_OURS &&
+                       is_at_full_size(destination, &delivery.record) &&
+                       load_receipt(&delivery, arena);
     if (!delivery.is_done)
         delivery.record.checksums =
             arena_allocate(arena, window_count(file->size), sizeof(uint64_t));
@@ -55,9 +67,22 @@ struct delivery *deliveries_make(struct destination *destination, const struct p
         all[i] = delivery_for(destination, plan, i);
         is_published &= all[i].receipt_path ? all[i].is_done : path_exists(all[i].path);
     }
-    for (size_t i = 0; i < plan->files.count && is_published; i++)
-        all[i].is_done = true;
+    for (size_t i = 0; i < plan->files.count; i++) {
+        all[i].is_done |= is_published;
+        all[i].is_due = !all[i].is_done && is_in_share(&destination->run, i);
+    }
     return all;
+}
+
+size_t deliveries_take_rest(struct delivery *deliveries, const struct plan *plan)
+{
+    size_t missing = 0;
+
+    for (size_t i = 0; i < plan->shard_count; i++)
+        missing += !deliveries[i].is_done;
+    for (size_t i = plan->shard_count; i < plan->files.count && !missing; i++)
+        deliveries[i].is_due = !deliveries[i].is_done;
+    return missing;
 }
 
 int deliver(struct delivery *delivery, struct error *err)
@@ -91,11 +116,10 @@ static int write_manifest(struct destination *destination, const struct delivery
 
     for (size_t i = 0; i < count; i++)
         records[i] = deliveries[i].record;
-    const char *text = manifest_text(records, count, json_member(destination->identity, "options"),
-                                     &destination->arena);
+    const char *text = manifest_text(
+        records, count, json_member(destination->run.identity, "options"), &destination->arena);
     return replace_file(destination_path(destination, MANIFEST_NAME),
-                        destination_run_path(destination, "manifest" PARTIAL_SUFFIX), text,
-                        strlen(text), err);
+                        destination_partial_path(destination, "manifest"), text, strlen(text), err);
 }
 
 int publish(struct destination *destination, const struct plan *plan,

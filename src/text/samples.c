@@ -9,6 +9,7 @@ enum {
     FEWEST_TO_EVALUATE = 2, /* one to predict from, and one to predict */
     FEWEST_TO_CALIBRATE = 32,
     ENOUGH_TO_CALIBRATE = 2048,
+    ENOUGH_KINDS = 32, /* of tokens */
 };
 
 void samples_add(struct sample_set *samples, const uint32_t *ids, size_t count)
@@ -63,6 +64,21 @@ static int check_amount(const struct sampling *sampling, enum text_purpose purpo
     return 0;
 }
 
+static bool is_varied(const struct sample_set *samples)
+{
+    uint32_t kinds[ENOUGH_KINDS];
+    size_t count = 0;
+
+    for (size_t i = 0; i < samples->ids.count && count < ENOUGH_KINDS; i++) {
+        size_t at = 0;
+        kinds[count] = samples->ids.items[i];
+        while (kinds[at] != kinds[count])
+            at++;
+        count += at == count;
+    }
+    return count == ENOUGH_KINDS;
+}
+
 static void report_amount(const struct sampling *sampling, enum text_purpose purpose,
                           const char *name, struct reporter *reporter)
 {
@@ -80,6 +96,11 @@ static void report_amount(const struct sampling *sampling, enum text_purpose pur
     if (purpose == TEXT_FOR_CALIBRATION && tokens < ENOUGH_TO_CALIBRATE)
         report_warning(reporter, "%s: only %zu tokens, and calibration is unreliable under %d; %s",
                        name, tokens, ENOUGH_TO_CALIBRATE, how_to_get_more(sampling));
+    else if (purpose == TEXT_FOR_CALIBRATION && !is_varied(sampling->samples))
+        report_warning(reporter,
+                       "%s: has under %d different tokens, so calibrating on it may do more harm "
+                       "than good; give real text",
+                       name, ENOUGH_KINDS);
 }
 
 int samples_load(struct sample_set *samples, const struct text_request *request,

@@ -5,6 +5,9 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
+#include "base/host.h"
+#include "base/seekable.h"
+
 #define RESTORE "; copy it again, or write the folder again with --force"
 
 enum { READ_AHEAD = 8 };
@@ -15,6 +18,7 @@ struct file_check {
     const struct file_record *record;
     struct input_file file;
     bool *is_damaged; /* for each window */
+    bool is_packed, spares_cache;
     unsigned workers;
     struct reporter *reporter;
     struct progress *progress;
@@ -74,7 +78,8 @@ static void check_file(struct file_check *check, const char *path, const struct 
         return;
     }
     check->is_damaged = allocate(windows + 1, sizeof(bool));
-    if (!input_open(&check->file, path, &err) && check->file.size != size)
+    if (!(check->is_packed ? input_open_shard : input_open)(&check->file, path, &err) &&
+        check->file.size != size)
         problem(findings,
                 "%s: damaged or edited; it has %" PRIu64
                 " bytes, and the manifest says %" PRIu64 RESTORE,
@@ -89,6 +94,8 @@ static void check_file(struct file_check *check, const char *path, const struct 
             report_damage(check, first * WINDOW_BYTES, MIN(end * WINDOW_BYTES, size), shards,
                           findings);
     }
+    if (check->spares_cache)
+        input_advise(&check->file, 0, size, POSIX_FADV_DONTNEED);
     free(check->is_damaged);
     input_close(&check->file);
 }
@@ -108,12 +115,15 @@ uint64_t check_checksums(const char *folder, const struct shard_set *shards,
     for (size_t i = 0; i < records.count; i++)
         progress.total += records.items[i].size;
     for (size_t i = 0; i < records.count; i++) {
+        const char *plain = arena_printf(&arena, "%s/%s", folder, records.items[i].name);
+        const char *path = plain_or_packed(plain, &arena);
         struct file_check check = { .record = &records.items[i],
+                                    .is_packed = path != plain,
+                                    .spares_cache = progress.total > host_memory(),
                                     .workers = team->size,
                                     .reporter = reporter,
                                     .progress = &progress };
-        check_file(&check, arena_printf(&arena, "%s/%s", folder, records.items[i].name), shards,
-                   team, findings);
+        check_file(&check, path, shards, team, findings);
     }
     free(records.items);
     arena_free(&arena);

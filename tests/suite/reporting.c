@@ -49,7 +49,7 @@ Test(reporting, quiet_prints_nothing_but_errors_and_json)
     struct run *run = expect_success(REQUANT(CONVERT("--quiet"), .columns = 80));
     cr_assert(!*run->out && !*run->err, "%s%s", run->out, run->err);
     cr_assert_eq(count_at(json_result(REQUANT(CONVERT("--quiet", "--json"))), "/tensors"), 21);
-    EXPECT_REFUSAL(REQUANT(QUANTIZE("--quiet", "--json")), "requant: error: ");
+    EXPECT_REFUSAL(REQUANT(QUANTIZE("--quiet", "--json")), "\"type\":\"error\"");
 }
 
 Test(reporting, a_result_that_cannot_be_printed_is_a_failure)

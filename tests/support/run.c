@@ -169,7 +169,10 @@ struct run *expect_exit(struct run *run, int status, const char *const *phrases)
     for (; phrases && *phrases; phrases++)
         cr_assert(strstr(run->err, *phrases), "%s: no \"%s\" in:\n%s", run->command, *phrases,
                   run->err);
-    cr_assert(status == 0 || !*run->out, "%s: failed, yet printed:\n%s", run->command, run->out);
+    bool is_json = strstr(run->command, "--json") != NULL;
+    cr_assert(status == 0 ||
+                  (is_json ? strstr(run->out, "\"type\":\"error\"") != NULL : !*run->out),
+              "%s: failed, yet printed:\n%s", run->command, run->out);
     return run;
 }
 

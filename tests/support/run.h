@@ -54,7 +54,8 @@ struct run *wait_until_stopped(struct run *run);
 #define QUANTIZE(...) \
     ((const char *const[16]){ "quantize", "src", "out", "--method", "rtn", __VA_ARGS__ })
 
-/* Checks the exit status, and that stderr has each of `phrases`. A failure prints no result. */
+/* Checks the exit status, and that stderr has each of `phrases`. A failure prints no result, only
+ * its JSON. */
 struct run *expect_exit(struct run *run, int status, const char *const *phrases);
 struct run *expect_success(struct run *run);
 #define EXPECT_REMARK(run, ...) expect_exit(run, 0, LIST(__VA_ARGS__))

@@ -1,0 +1,19 @@
+/* Where a calibration has got to: the hidden states after its last whole layer. */
+#pragma once
+
+#include "src/calibrate/statistics.h"
+#include "src/model/states.h"
+
+struct bookmark {
+    uint64_t blocks;     /* that are done */
+    uint64_t work_bytes; /* of --method best's work file, by then */
+};
+
+/* `buffer` has room for some tokens' states. */
+int bookmark_save(const char *path, const struct provenance *provenance, struct bookmark bookmark,
+                  const struct states *states, struct matrix buffer, struct error *err);
+
+/* Returns no blocks, and leaves the states undefined, unless the file is whole and from this very
+ * calibration. */
+struct bookmark bookmark_load(const char *path, const struct provenance *provenance,
+                              struct states *states, struct matrix buffer);

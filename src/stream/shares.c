@@ -1,0 +1,35 @@
+#include "src/stream/shares.h"
+
+#include <stdlib.h>
+
+static int largest_first(const void *left, const void *right)
+{
+    const struct planned_file *a = *(const struct planned_file *const *)left,
+                              *b = *(const struct planned_file *const *)right;
+
+    if (a->size != b->size)
+        return a->size > b->size ? -1 : 1;
+    return a < b ? -1 : 1;
+}
+
+/* Each shard, from the largest down, goes to the part that has the least so far. */
+unsigned *shares_deal(const struct plan *plan, unsigned parts, struct arena *arena)
+{
+    size_t count = plan->shard_count, busy = MIN(parts, count);
+    const struct planned_file **order =
+        arena_allocate(arena, count, sizeof(const struct planned_file *));
+    uint64_t *loads = arena_allocate(arena, busy, sizeof *loads);
+    unsigned *owners = arena_allocate(arena, count, sizeof *owners);
+
+    for (size_t i = 0; i < count; i++)
+        order[i] = &plan->files.items[i];
+    qsort(order, count, sizeof(const struct planned_file *), largest_first);
+    for (size_t i = 0; i < count; i++) {
+        size_t least = 0;
+        for (size_t part = 1; part < busy; part++)
+            least = loads[part] < loads[least] ? part : least;
+        loads[least] += order[i]->size;
+        owners[order[i] - plan->files.items] = least + 1;
+    }
+    return owners;
+}
