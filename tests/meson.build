@@ -46,8 +46,18 @@ faults = shared_module(
   override_options: unsanitized,
 )
 
+# Compiled again for the suite, which cannot link a sanitized library.
+best_math = files(
+  '../quant/gptq.c',
+  '../quant/hessian.c',
+  '../quant/layer_math.c',
+  '../quant/matrix.c',
+  '../quant/rotation.c',
+)
+
 suite = executable(
   'suite',
+  best_math,
   'support/ascend.c',
   'support/calibration.c',
   'support/expect.c',
@@ -57,6 +67,8 @@ suite = executable(
   'suite/arguments.c',
   'suite/ascend_output.c',
   'suite/ascend_sources.c',
+  'suite/best.c',
+  'suite/best_math.c',
   'suite/calibration.c',
   'suite/calibration_memory.c',
   'suite/calibration_rerun.c',
@@ -100,6 +112,8 @@ suite = executable(
     dependency('libpcre2-8'),
     dependency('libxxhash'),
     dependency('libzstd'),
+    dependency('openblas', include_type: 'system'),
+    dependency('openmp'),
   ],
   override_options: unsanitized + ['optimization=1'],
 )

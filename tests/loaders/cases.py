@@ -49,6 +49,13 @@ REQUESTS = {
         STATIC, {"*": "w8a8-static", "*.down_proj": "w8a8-static w8a8 float"}
     ),
     "default-static-moe": Request(STATIC, {"*": "w8a8", "*.self_attn.*": "w8a8-static"}),
+    "best": Request("--method best", {"*": "w8a8"}),
+    "best-static": Request(
+        f"--method best {STATIC} --layer *_proj=w8a8-static", {"*": "w8a8-static"}
+    ),
+    "best-static-moe": Request(
+        f"--method best {STATIC}", {"*": "w8a8", "*.self_attn.*": "w8a8-static"}
+    ),
     # In these, the patterns name only part of a fused group.
     "skip": Request(
         r"--method rtn --skip re:.*\.0\.self_attn\.(k|q_a)_proj --skip *.1.mlp.*up_proj",
@@ -113,5 +120,8 @@ TABLE = [
     ("ascend", MOE, "w8a8 mixed", "bf16 fp16"),
     ("vllm-ascend-ct", f"qwen2 {MOE}", "w8a8 skip", "bf16"),
     ("vllm vllm-ascend", "deepseek-v2 kimi-k2 ernie glm", "smooth", "bf16"),
+    ("vllm vllm-ascend", "qwen2-tied ernie", "best", "bf16"),
+    ("vllm ascend", "qwen2-tied", "best-static", "bf16 fp16"),
+    ("vllm vllm-ascend", MOE, "best-static-moe", "bf16"),
 ]
 CASES = [Case(*values) for row in TABLE for values in product(*map(str.split, row))]

@@ -28,7 +28,7 @@ def output_of(tmp_path_factory, source_of):
     @cache
     def make(case):
         folder = tmp_path_factory.mktemp("ours") / "output"
-        is_calibrated = any("static" in flag or flag == "smooth" for flag in case.flags)
+        is_calibrated = any("static" in flag or flag in ("smooth", "best") for flag in case.flags)
         calibration = ["--calib", text] if is_calibrated else []
         requant("quantize", source_of(case.model, case.dtype), folder, *case.flags, *calibration)
         return folder
