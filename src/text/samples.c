@@ -96,7 +96,8 @@ static void report_amount(const struct sampling *sampling, enum text_purpose pur
     if (purpose == TEXT_FOR_CALIBRATION && tokens < ENOUGH_TO_CALIBRATE)
         report_warning(reporter, "%s: only %zu tokens, and calibration is unreliable under %d; %s",
                        name, tokens, ENOUGH_TO_CALIBRATE, how_to_get_more(sampling));
-    else if (purpose == TEXT_FOR_CALIBRATION && !is_varied(sampling->samples))
+    else if (purpose == TEXT_FOR_CALIBRATION && sampling->encoder->vocabulary > 8 * ENOUGH_KINDS &&
+             !is_varied(sampling->samples))
         report_warning(reporter,
                        "%s: has under %d different tokens, so calibrating on it may do more harm "
                        "than good; give real text",

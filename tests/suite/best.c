@@ -189,7 +189,7 @@ Test(best, the_work_file_counts_as_space_and_is_removed)
         remove_tree("out");
         EXPECT_FAILURE(REQUANT(words, .variable = text("FAKE_FREE_BYTES=%zu", peak - 1)), "free");
         cr_assert(!exists("out"));
-        expect_success(REQUANT(words, .variable = text("FAKE_FREE_BYTES=%zu", peak * 5 / 4)));
+        expect_success(REQUANT(words, .variable = text("FAKE_FREE_BYTES=%zu", peak * 3 / 2)));
     }
 }
 

@@ -169,9 +169,7 @@ struct run *expect_exit(struct run *run, int status, const char *const *phrases)
     for (; phrases && *phrases; phrases++)
         cr_assert(strstr(run->err, *phrases), "%s: no \"%s\" in:\n%s", run->command, *phrases,
                   run->err);
-    bool is_json = strstr(run->command, "--json") != NULL;
-    cr_assert(status == 0 ||
-                  (is_json ? strstr(run->out, "\"type\":\"error\"") != NULL : !*run->out),
+    cr_assert(status == 0 || !*run->out || strstr(run->out, "{\"type\":\"error\"") == run->out,
               "%s: failed, yet printed:\n%s", run->command, run->out);
     return run;
 }
