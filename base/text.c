@@ -1,5 +1,6 @@
 #include "base/text.h"
 
+#include <ctype.h>
 #include <fnmatch.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -67,6 +68,52 @@ void sort_names(const char **names, size_t count)
         qsort(names, count, sizeof *names, by_name);
 }
 
+enum { LONGEST_NAME = 32 };
+
+/* The fewest insertions, deletions, changes and swaps of neighbours, in either case. */
+static size_t edit_distance(const char *a, size_t m, const char *b, size_t n)
+{
+    size_t cost[LONGEST_NAME + 1][LONGEST_NAME + 1];
+
+    for (size_t i = 0; i <= m; i++)
+        for (size_t j = 0; j <= n; j++) {
+            cost[i][j] = i + j;
+            if (!i || !j)
+                continue;
+            size_t changed = cost[i - 1][j - 1] +
+                             (tolower((unsigned char)a[i - 1]) != tolower((unsigned char)b[j - 1]));
+            size_t least = MIN(changed, MIN(cost[i - 1][j], cost[i][j - 1]) + 1);
+            bool is_swap = i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1];
+            cost[i][j] = is_swap ? MIN(least, cost[i - 2][j - 2] + 1) : least;
+        }
+    return cost[m][n];
+}
+
+void suggestion_offer(struct suggestion *suggestion, const char *spelling, const char *name)
+{
+    size_t typed = strcspn(suggestion->word, "="), length = strlen(spelling),
+           dashes = strspn(spelling, "-");
+
+    if (typed > LONGEST_NAME || length > LONGEST_NAME)
+        return;
+    size_t distance = edit_distance(suggestion->word, typed, spelling, length);
+    bool is_abbreviation = typed >= dashes + 3 && strncmp(suggestion->word, spelling, typed) == 0;
+    if ((distance <= (length - dashes + 1) / 3 || is_abbreviation) &&
+        (!suggestion->best || distance < suggestion->distance)) {
+        suggestion->best = name;
+        suggestion->distance = distance;
+    }
+}
+
+struct short_text suggestion_text(const struct suggestion *suggestion)
+{
+    struct short_text out = { "" };
+
+    if (suggestion->best)
+        snprintf(out.text, sizeof out.text, " (did you mean %s?)", suggestion->best);
+    return out;
+}
+
 size_t utf8_valid_size(const char *bytes, size_t size)
 {
     size_t at = 0;
@@ -110,12 +157,40 @@ struct short_text duration_text(double seconds)
     return out;
 }
 
+struct short_text count_text(uint64_t count)
+{
+    static const char *const units[] = { "", " thousand", " million", " billion", " trillion" };
+    struct short_text out;
+    double value = (double)count;
+    size_t unit = 0;
+
+    for (; value >= 999.5 && unit + 1 < COUNT_OF(units); unit++)
+        value /= 1000;
+    snprintf(out.text, sizeof out.text, "%.3g%s", value, units[unit]);
+    return out;
+}
+
 struct short_text hash_text(uint64_t hash)
 {
     struct short_text out;
 
     snprintf(out.text, sizeof out.text, "%016" PRIx64, hash);
     return out;
+}
+
+const char *shell_quoted(const char *word, struct arena *arena)
+{
+    static const char plain[] =
+        "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_./-";
+    char *quoted = arena_allocate(arena, 4 * strlen(word) + 3, 1), *out = quoted;
+
+    if (*word && !word[strspn(word, plain)])
+        return word;
+    *out++ = '\'';
+    for (; *word; word++)
+        out = *word == '\'' ? stpcpy(out, "'\\''") : (char *)memcpy(out, word, 1) + 1;
+    *out = '\'';
+    return quoted;
 }
 
 FILE *text_stream_open(struct text_stream *stream)

@@ -238,6 +238,10 @@ void json_set_string(json_object *object, const char *key, const char *value)
 
 void json_set_text(json_object *object, const char *key, const char *bytes)
 {
+    if (!bytes) {
+        json_object_object_add(object, key, NULL);
+        return;
+    }
     char *text = must(strdup(bytes));
 
     for (char *c = is_utf8(text) ? "" : text; *c; c++)

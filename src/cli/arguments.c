@@ -7,9 +7,17 @@
 #include <string.h>
 
 #include "src/cli/part.h"
+#include "src/cli/scripts.h"
 #include "src/cli/values.h"
 
-enum { MAX_THREADS = 4096, CALIBRATION_SAMPLES = 32, EVALUATION_SAMPLES = 8, SAMPLE_TOKENS = 512 };
+enum {
+    MAX_THREADS = 4096,
+    MAX_DEVICES = 4096,
+    MAX_CONTEXT = 1 << 30,
+    CALIBRATION_SAMPLES = 32,
+    EVALUATION_SAMPLES = 8,
+    SAMPLE_TOKENS = 512
+};
 
 enum {
     CONVERT = 1 << COMMAND_CONVERT,
@@ -17,6 +25,7 @@ enum {
     CALIBRATE = 1 << COMMAND_CALIBRATE,
     EVAL = 1 << COMMAND_EVAL,
     VERIFY = 1 << COMMAND_VERIFY,
+    FIT = 1 << COMMAND_FIT,
     CALIBRATORS = QUANTIZE | CALIBRATE,
     WRITERS = CONVERT | QUANTIZE,
     EVERY = (1 << COMMAND_COUNT) - 1,
@@ -114,6 +123,19 @@ static int set_text(struct arguments *out, struct given in)
     return 0;
 }
 
+/* As a line of JSON. */
+static int add_text(struct arguments *out, struct given in)
+{
+    struct text_request *text = text_of(out);
+    struct text_stream stream;
+
+    fputs(text->records ? text->records : "", text_stream_open(&stream));
+    json_write_string(stream.file, in.value);
+    fputc('\n', stream.file);
+    text->records = text_stream_close(&stream, &out->arena);
+    return 0;
+}
+
 static int set_samples(struct arguments *out, struct given in)
 {
     return parse_count(in.flag, in.value, 1, MAX_SAMPLES, &text_of(out)->count, in.err);
@@ -151,6 +173,21 @@ static int set_part(struct arguments *out, struct given in)
     return parse_part(in.flag, in.value, &out->write.part, in.err);
 }
 
+static int set_device_memory(struct arguments *out, struct given in)
+{
+    return parse_size(in.flag, in.value, &out->fit.device_memory, in.err);
+}
+
+static int set_device_count(struct arguments *out, struct given in)
+{
+    return parse_count(in.flag, in.value, 1, MAX_DEVICES, &out->fit.count, in.err);
+}
+
+static int set_context(struct arguments *out, struct given in)
+{
+    return parse_count(in.flag, in.value, 1, MAX_CONTEXT, &out->fit.context, in.err);
+}
+
 static int set_threads(struct arguments *out, struct given in)
 {
     return parse_count(in.flag, in.value, 1, MAX_THREADS, &out->threads, in.err);
@@ -181,10 +218,16 @@ static const struct flag {
       "smooth: calibrate and smooth (default, if the model can be run)\nbest: also rotate, and "
       "round by GPTQ; slower, with the least error\nrtn: only round to nearest",
       .set = set_method },
-    { "--engine", WRITERS | VERIFY, "NAME", "vllm, sglang, vllm-ascend or mindie: obey its rules",
-      .set = set_engine },
-    { "--device", WRITERS | VERIFY, "NAME",
+    { "--engine", WRITERS | VERIFY | FIT, "NAME",
+      "vllm, sglang, vllm-ascend or mindie: obey its rules", .set = set_engine },
+    { "--device", WRITERS | VERIFY | FIT, "NAME",
       "such as 310P, 910B, 800I-A2, K100_AI or A100: obey its limits", .set = set_device },
+    { "--device-memory", FIT, "SIZE", "of one device, such as 32G (default: that of --device)",
+      .set = set_device_memory },
+    { "--count", FIT, "N", "devices that share the model by tensor parallelism (default: 1)",
+      .set = set_device_count },
+    { "--context", FIT, "N", "tokens that the KV cache must hold (default: 4096)",
+      .set = set_context },
     { "--format", QUANTIZE, "NAME",
       "compressed-tensors, ascend or ascend-legacy (default: what the\nengine and device need, or "
       "else the first)",
@@ -196,6 +239,8 @@ static const struct flag {
       "give these modules another scheme, or float; the last wins", .set = add_layer },
     { "--calib", CALIBRATORS, "FILE",
       "plain text, .jsonl or .json, or their .zst (default: built-in text)", .set = set_text },
+    { "--calib-text", CALIBRATORS, "TEXT", "one sample, in place of a file; may be repeated",
+      .set = add_text },
     { "--text", EVAL, "FILE", "plain text, .jsonl or .json, or their .zst (default: built-in text)",
       .set = set_text },
     { "--samples", CALIBRATORS, "N", "the most samples to use (default: 32)", .set = set_samples },
@@ -231,13 +276,44 @@ static const struct flag {
 
 static const struct flag *find_flag(const char *word, unsigned commands)
 {
-    size_t length = strcspn(word, "=");
-
     for (const struct flag *flag = flags; flag < flags + COUNT_OF(flags); flag++)
-        if ((flag->commands & commands) && strlen(flag->name) == length &&
-            starts_with(word, flag->name))
+        if ((flag->commands & commands) && is_flag_named(word, flag->name))
             return flag;
     return NULL;
+}
+
+static int refuse_flag(const char *word, unsigned command, struct error *err)
+{
+    struct suggestion suggestion = { .word = word };
+
+    for (const struct flag *flag = flags; flag < flags + COUNT_OF(flags); flag++)
+        if (flag->commands & command)
+            suggestion_offer(&suggestion, flag->name, flag->name);
+    if (command & WRITERS)
+        offer_script_flags(&suggestion);
+    return refuse(err, "%s: %s%s; see --help", word,
+                  find_flag(word, EVERY) ? "not a flag of this command" : "unknown flag",
+                  suggestion_text(&suggestion).text);
+}
+
+int check_dashes(char **words, struct error *err)
+{
+    /* Hyphen, non-breaking hyphen, en dash, em dash, minus, and the full-width minus. */
+    static const char *const dashes[] = {
+        "\u2010", "\u2011", "\u2013", "\u2014", "\u2212", "\uff0d"
+    };
+
+    for (; *words && !text_is(*words, "--"); words++)
+        for (size_t i = 0; i < COUNT_OF(dashes); i++) {
+            const char *word = *words, *dash = strstr(word, dashes[i]);
+            if (dash && (dash == word || *word == '-') && dash < word + strcspn(word, "=") &&
+                !path_exists(word))
+                return refuse(err,
+                              "%s: has an en dash or the like (%s), as flags pasted from a web "
+                              "page do; type it with plain hyphens, as in --flag",
+                              word, dashes[i]);
+        }
+    return 0;
 }
 
 /* Returns how many words the flag took, or -1. */
@@ -247,8 +323,7 @@ static int parse_flag(struct arguments *arguments, char **words, struct error *e
     const struct flag *flag = find_flag(word, 1u << arguments->command);
 
     if (!flag)
-        return refuse(err, "%s: %s; see --help", word,
-                      find_flag(word, EVERY) ? "not a flag of this command" : "unknown flag");
+        return refuse_flag(word, 1u << arguments->command, err);
     if (!flag->value_name && equals)
         return refuse(err, "%s takes no value", flag->name);
     if (!flag->value_name) {
@@ -269,10 +344,10 @@ int arguments_parse(struct arguments *arguments, enum command_id command, char *
     bool flags_ended = false;
 
     *arguments = (struct arguments){ .command = command, .max_kl = INFINITY };
-    arguments->write.evidence.text = (struct text_request){
-        NULL, command == COMMAND_EVAL ? EVALUATION_SAMPLES : CALIBRATION_SAMPLES, SAMPLE_TOKENS
-    };
-
+    arguments->write.evidence.text =
+        (struct text_request){ .count = command == COMMAND_EVAL ? EVALUATION_SAMPLES
+                                                                : CALIBRATION_SAMPLES,
+                               .length = SAMPLE_TOKENS };
     arguments->write.options.scheme = command == COMMAND_QUANTIZE ? SCHEME_W8A8 : SCHEME_FLOAT;
     for (int taken; *words; words += taken) {
         taken = 1;

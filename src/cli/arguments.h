@@ -1,6 +1,7 @@
 /* The command line, parsed. */
 #pragma once
 
+#include "src/job/fit_model.h"
 #include "src/job/write_model.h"
 
 enum command_id {
@@ -9,6 +10,8 @@ enum command_id {
     COMMAND_CALIBRATE,
     COMMAND_EVAL,
     COMMAND_VERIFY,
+    COMMAND_INSPECT,
+    COMMAND_FIT,
     COMMAND_COUNT
 };
 
@@ -21,6 +24,7 @@ struct arguments {
     uint64_t max_memory; /* likewise */
     double max_kl;       /* infinite if there is no gate */
     struct write_request write;
+    struct fit_request fit;
 };
 
 /* Parses what follows the command's name. Free the arguments even after a failure. */
@@ -30,3 +34,6 @@ void arguments_free(struct arguments *arguments);
 
 /* Prints a line or two for each flag that the command takes. */
 void arguments_print_help(enum command_id command);
+
+/* Refuses a flag whose hyphens a web page or a word processor has made into dashes. */
+int check_dashes(char **words, struct error *err);

@@ -3,6 +3,7 @@
 #include "base/host.h"
 #include "src/cli/commands.h"
 #include "src/cli/process.h"
+#include "src/cli/scripts.h"
 #include "src/cli/values.h"
 
 enum { EXIT_BAD_INPUT = 2 };
@@ -59,6 +60,18 @@ static const struct command {
                          "  requant verify QwQ-32B-w8a8\n"
                          "  requant verify QwQ-32B-w8a8 --engine mindie --device 910B\n",
                          1, 1, command_verify },
+    [COMMAND_INSPECT] = { "inspect", "SRC", "Say what a model is and holds, from its headers alone",
+                          "The exit status is 1 if there are problems.\n\n"
+                          "Example:\n"
+                          "  requant inspect DeepSeek-R1\n",
+                          1, 1, command_inspect },
+    [COMMAND_FIT] = { "fit", "SRC",
+                      "Say in which form a model fits your devices, and how to make it",
+                      "SRC is a model folder, or before the download its config.json.\n\n"
+                      "Examples:\n"
+                      "  requant fit QwQ-32B --device 910A --count 4\n"
+                      "  requant fit config.json --device-memory 24G --count 2 --context 32768\n",
+                      1, 1, command_fit },
 };
 
 static void print_overview(FILE *out)
@@ -70,6 +83,7 @@ static void print_overview(FILE *out)
         fprintf(out, "  %-10s %-16s %s\n", commands[i].name, commands[i].operands,
                 commands[i].summary);
     fputs("\nExamples:\n"
+          "  requant fit QwQ-32B --device 910B --count 2\n"
           "  requant convert DeepSeek-R1 DeepSeek-R1-bf16\n"
           "  requant quantize QwQ-32B QwQ-32B-w8a8\n\n"
           "`requant COMMAND --help` lists the flags, and `requant --version` gives the version.\n"
@@ -109,16 +123,26 @@ static int run_command(struct arguments *arguments, struct console *console, str
         return refuse(err, "%s takes %s, and got %zu; see `requant %s --help`%s", command->name,
                       command->operands, count, command->name,
                       count > command->most_operands ? " (quote any pattern with a * in it)" : "");
-    console->is_quiet = arguments->is_quiet;
+
     return command->run(
         &(struct invocation){ arguments, resources_for(arguments, console), console }, err);
+}
+
+/* For the two that shape what parsing itself says. */
+static bool has_switch(char **words, const char *name)
+{
+    while (*words && !text_is(*words, "--") && !text_is(*words, name))
+        words++;
+    return text_is(*words, name);
 }
 
 static int run(char **words, struct console *console, struct error *err)
 {
     const char *names[COMMAND_COUNT];
-    struct arguments arguments;
+    struct arguments arguments = { 0 };
 
+    if (check_dashes(words, err))
+        return -1;
     if (matches_any(*words, (const char *[]){ "--help", "-h", "help", NULL })) {
         print_overview(stdout);
         return 0;
@@ -132,23 +156,21 @@ static int run(char **words, struct console *console, struct error *err)
     int id = parse_name("unknown command", *words, names, COMMAND_COUNT, err);
     if (id < 0)
         return -1;
-    bool failed =
-        arguments_parse(&arguments, id, words + 1, err) || run_command(&arguments, console, err);
+    struct arena arena = { 0 };
+    console->is_quiet = has_switch(words, "--quiet");
+    words = id == COMMAND_CONVERT || id == COMMAND_QUANTIZE
+                ? translate_script_flags(names[id], words + 1, &arena, &console->reporter, err)
+                : words + 1;
+    bool failed = !words || arguments_parse(&arguments, id, words, err) ||
+                  run_command(&arguments, console, err);
     arguments_free(&arguments);
+    arena_free(&arena);
     return failed ? -1 : 0;
-}
-
-/* Known before parsing, so that a bad flag is reported as JSON too. */
-static bool asks_for_json(char **words)
-{
-    while (*words && !text_is(*words, "--") && !text_is(*words, "--json"))
-        words++;
-    return text_is(*words, "--json");
 }
 
 int main(int argc, char **argv)
 {
-    struct console console = console_make(asks_for_json(argv));
+    struct console console = console_make(has_switch(argv, "--json"));
     struct error err = { 0 };
 
     prepare_process(console.is_json);

@@ -1,23 +1,6 @@
 /* The last lines of a summary: how to serve the folder. */
-#include <string.h>
-
 #include "formats/config.h"
 #include "src/cli/commands.h"
-
-static const char *shell_quoted(const char *word, struct arena *arena)
-{
-    static const char plain[] =
-        "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_./-";
-    char *quoted = arena_allocate(arena, 4 * strlen(word) + 3, 1), *out = quoted;
-
-    if (!word[strspn(word, plain)])
-        return word;
-    *out++ = '\'';
-    for (; *word; word++)
-        out = *word == '\'' ? stpcpy(out, "'\\''") : (char *)memcpy(out, word, 1) + 1;
-    *out = '\'';
-    return quoted;
-}
 
 static const char *how_to_serve(enum engine engine, const char *path,
                                 const struct write_result *result, struct arena *arena)

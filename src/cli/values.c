@@ -7,6 +7,7 @@
 #include <strings.h>
 
 #include "base/report.h"
+#include "base/text.h"
 
 /* 0 if the unit is unknown. */
 static double unit_bytes(const char *unit)
@@ -51,12 +52,21 @@ int parse_name(const char *flag, const char *text, const char *const *names, siz
                struct error *err)
 {
     struct name_list known = { 0 };
+    struct suggestion suggestion = { .word = text };
 
     for (size_t i = 0; i < count; i++) {
-        if (names[i] && strcasecmp(text, names[i]) == 0)
+        if (!names[i])
+            continue;
+        if (strcasecmp(text, names[i]) == 0)
             return (int)i;
-        if (names[i])
-            name_list_add(&known, names[i]);
+        name_list_add(&known, names[i]);
+        suggestion_offer(&suggestion, names[i], names[i]);
     }
-    return refuse(err, "%s: '%s' is not one of %s", flag, text, known.text);
+    return refuse(err, "%s: '%s' is not one of %s%s", flag, text, known.text,
+                  suggestion_text(&suggestion).text);
+}
+
+bool is_flag_named(const char *word, const char *name)
+{
+    return strcspn(word, "=") == strlen(name) && starts_with(word, name);
 }

@@ -14,3 +14,6 @@ int parse_count(const char *flag, const char *text, unsigned least, unsigned mos
 /* The index of `text`, in any case, among `names`, of which some may be NULL; or -1. */
 int parse_name(const char *flag, const char *text, const char *const *names, size_t count,
                struct error *err);
+
+/* Whether a word is that flag, alone or with "=value". */
+bool is_flag_named(const char *word, const char *name);

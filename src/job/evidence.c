@@ -63,7 +63,7 @@ int evidence_gather(struct evidence *evidence, const struct checkpoint *source,
                     const struct resources *resources, struct error *err)
 {
     bool is_static = wants_static_scales(options);
-    bool has_data = request->statistics_path || request->text.path;
+    bool has_data = request->statistics_path || request->text.path || request->text.records;
 
     if (request->is_split && options->method == METHOD_BEST)
         return refuse(err, "--method best cannot be split by --part: each layer needs the output "

@@ -33,13 +33,12 @@ static int resolve_target(struct plan_options *options, struct reporter *reporte
                           struct error *err)
 {
     enum format format = target_resolve(&options->target, options->format);
-    unsigned features = options->dtype == DTYPE_BF16  ? HAS_BF16
-                        : options->dtype == DTYPE_F32 ? HAS_F32
-                                                      : 0;
+    unsigned features =
+        features_of(options->dtype, options->has_scheme ? options->scheme : SCHEME_FLOAT);
     struct findings findings = { 0 };
 
     options->format = options->scheme == SCHEME_FLOAT ? FORMAT_NONE : format;
-    features |= options->has_scheme ? 1u << options->scheme : 0;
+
     for (size_t i = 0; i < options->choices.count; i++)
         features |= 1u << options->choices.items[i].scheme;
     target_check(&options->target, options->format, features, &findings);

@@ -26,10 +26,11 @@ static const struct family {
     double rotary_share, theta;   /* likewise; 0 for all of a head, and for 10000 */
     enum windowing windowing;
     bool has_head_norms, is_latent, is_interleaved, has_router_bias;
+    bool has_qkv_biases, has_f32_router, has_dense_predictor;
 } families[] = {
     { "llama", .windowing = WINDOW_NEVER },
     { "mistral", .windowing = WINDOW_IF_SET },
-    { "qwen2", .windowing = WINDOW_IF_SWITCHED_ON },
+    { "qwen2", .windowing = WINDOW_IF_SWITCHED_ON, .has_qkv_biases = true },
     { "qwen3", .has_head_norms = true, .windowing = WINDOW_IF_SWITCHED_ON, .head_width = 128 },
     { "qwen3_moe", &qwen_router, .has_head_norms = true, .windowing = WINDOW_ALL_IF_SWITCHED_ON },
     { "deepseek_v2", &deepseek_v2_router, .is_latent = true, .is_interleaved = true },
@@ -38,7 +39,7 @@ static const struct family {
     { "kimi_k2", &deepseek_v3_router, .is_latent = true, .is_interleaved = true,
       .has_router_bias = true },
     { "ernie4_5_moe", &ernie_router, .is_interleaved = true, .has_router_bias = true,
-      .theta = 500000 },
+      .theta = 500000, .has_f32_router = true, .has_dense_predictor = true },
     { "glm4_moe", &deepseek_v3_router, .has_router_bias = true, .rotary_share = 0.5 },
 };
 
@@ -189,6 +190,10 @@ int architecture_read(struct architecture *architecture, const struct checkpoint
         .model_type = family->model_type,
         .epsilon = read_real(&settings, checkpoint->config, "rms_norm_eps", 1e-6, 0),
         .is_tied = config_ties_embeddings(checkpoint->config),
+        .has_qkv_biases =
+            family->has_qkv_biases || json_flag(checkpoint->config, "attention_bias", false),
+        .has_f32_router = family->has_f32_router,
+        .has_dense_predictor = family->has_dense_predictor,
     };
     architecture->vocabulary = read_size(&settings, "vocab_size", 0, MAX_VOCABULARY);
     architecture->hidden = read_size(&settings, "hidden_size", 0, MAX_WIDTH);

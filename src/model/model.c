@@ -253,11 +253,9 @@ static void bind_ends(struct binder *binder)
                       : bind_linear(binder, "lm_head", sizes->vocabulary, sizes->hidden);
 }
 
-/* Layers past the last are for multi-token prediction. */
 static bool is_run(const struct model *model, const char *name)
 {
-    return starts_with(name, LAYERS) &&
-           strtoull(name + strlen(LAYERS), NULL, 10) < model->architecture.depth;
+    return starts_with(name, LAYERS) && !is_predictor(name, model->checkpoint->config);
 }
 
 /* A stray tensor in a layer means a variant of the family that we would run, and smooth, wrongly.

@@ -77,7 +77,7 @@ static enum scheme scheme_of_tensor(const struct plan *plan, const char *name)
     const char *leaf = last_part(name, '.');
     char module[2 * MAX_NAME_BYTES];
 
-    snprintf(module, sizeof module, "%.*s", (int)MAX(leaf - name - 1, 0), name);
+    snprintf(module, sizeof module, "%.*s", (int)module_length(name), name);
     const struct layer *layer = table_get(&plan->layers.by_name, module);
     return layer && !text_is(leaf, "bias") ? decision_of(plan, layer)->scheme : SCHEME_FLOAT;
 }
@@ -100,15 +100,15 @@ static void add_description(struct plan *plan, enum scheme scheme)
                     description_finish(&stream, &plan->arena));
 }
 
-/* DeepSeek's multi-token prediction layer follows the last ordinary one. */
-static bool has_quantized_mtp(struct plan *plan, json_object *config)
+/* MindIE knows only those that are numbered like other layers. */
+static bool has_quantized_mtp(const struct plan *plan, json_object *config)
 {
-    const char *prefix = arena_printf(&plan->arena, "model.layers.%d.",
-                                      (int)json_integer(config, "num_hidden_layers", -1));
-
-    for (size_t i = 0; i < plan->layers.all.count; i++)
-        if (plan->decisions[i].scheme && starts_with(plan->layers.all.items[i].name, prefix))
+    for (size_t i = 0; i < plan->layers.all.count; i++) {
+        const char *name = plan->layers.all.items[i].name;
+        if (plan->decisions[i].scheme && starts_with(name, "model.layers.") &&
+            is_predictor(name, config))
             return true;
+    }
     return false;
 }
 

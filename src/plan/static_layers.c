@@ -1,8 +1,6 @@
 #include "src/plan/static_layers.h"
 
 #include <math.h>
-#include <stdlib.h>
-#include <string.h>
 
 /* By the measured errors of the place's outputs. Those cannot show the clipping of what other text
  * will bring, and down_proj's input has by far the longest tail, so there static must be all but
@@ -23,17 +21,6 @@ static bool has_experts(const struct plan *plan)
     return false;
 }
 
-/* Whether a layer is for multi-token prediction, which calibration does not run. */
-static bool is_predictor(const struct plan *plan, const char *name)
-{
-    static const char layers[] = "model.layers.";
-
-    if (!starts_with(name, layers))
-        return matches_any(name, (const char *[]){ "model.mtp_*", "mtp.*", NULL });
-    return strtoll(name + strlen(layers), NULL, 10) >=
-           json_integer(plan->source->config, "num_hidden_layers", INT64_MAX);
-}
-
 /* MindIE gives all attention one scheme, and takes a prediction layer either like the others or
  * wholly in float. With no ranges for it, that leaves float. */
 static void leave_predictor_float(struct plan *plan, struct reporter *reporter)
@@ -48,7 +35,7 @@ static void leave_predictor_float(struct plan *plan, struct reporter *reporter)
     for (size_t i = 0; i < plan->layers.all.count; i++) {
         struct decision *decision = &plan->decisions[i];
         if (decision->scheme && !decision->is_chosen &&
-            is_predictor(plan, plan->layers.all.items[i].name)) {
+            is_predictor(plan->layers.all.items[i].name, plan->source->config)) {
             decision->scheme = SCHEME_FLOAT;
             is_changed = true;
         }
@@ -103,7 +90,7 @@ void settle_static_layers(struct plan *plan, struct reporter *reporter)
     for (size_t i = 0; i < plan->layers.all.count; i++) {
         struct decision *decision = &plan->decisions[i];
         const char *name = plan->layers.all.items[i].name;
-        bool is_guess = plan->awaits_statistics && !is_predictor(plan, name);
+        bool is_guess = plan->awaits_statistics && !is_predictor(name, plan->source->config);
         /* Huawei's recipe. Experts cannot be static, and MindIE gives all MLPs one scheme. */
         if (decision->scheme == SCHEME_W8A8_STATIC && is_moe && !is_attention(name) &&
             !decision->is_chosen)

@@ -1,5 +1,6 @@
 #include "src/source/roles.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/text.h"
@@ -134,4 +135,21 @@ const char *fused_group_of(const char *module, struct arena *arena)
 bool is_attention(const char *module)
 {
     return strstr(module, "attn.") || strstr(module, "attention.");
+}
+
+/* DeepSeek's and GLM's follow the last ordinary layer. */
+bool is_predictor(const char *name, json_object *config)
+{
+    static const char layers[] = "model.layers.";
+
+    if (!starts_with(name, layers))
+        return matches_any(name, LIST("model.mtp_*", "mtp.*"));
+    return strtoll(name + strlen(layers), NULL, 10) >=
+           json_integer(config, "num_hidden_layers", INT64_MAX);
+}
+
+size_t module_length(const char *tensor)
+{
+    const char *dot = strrchr(tensor, '.');
+    return dot ? (size_t)(dot - tensor) : 0;
 }

@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "base/memory.h"
+#include "formats/json.h"
 
 enum role {
     ROLE_PROJECTION, /* the only role that is quantized */
@@ -40,3 +40,9 @@ const char *fused_name_of(const char *module);
 const char *fused_group_of(const char *module, struct arena *arena);
 
 bool is_attention(const char *module);
+
+/* Whether a module or a tensor is part of a layer for multi-token prediction. */
+bool is_predictor(const char *name, json_object *config);
+
+/* How much of a tensor's name is its module's. */
+size_t module_length(const char *tensor);

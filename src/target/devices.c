@@ -9,34 +9,35 @@ const char *const engine_names[ENGINE_COUNT] = { [ENGINE_VLLM] = "vllm",
                                                  [ENGINE_MINDIE] = "mindie" };
 
 static const struct device devices[] = {
-    { "300I-Pro", CHIP_310P, "300i 300vpro 310p 310p3" },
-    { "300I-Duo", CHIP_310P, "duo" },
-    { "910A", CHIP_910A, "910 910proa 910prob 910premiuma 300t" },
-    { "910B", CHIP_910B, "910b1 910b2 910b2c 910b3 910b4 800ia2 800ta2 300ia2 300ta2" },
-    { "910C", CHIP_910B, "800ia3 800ta3 900a3" },
-    { "Z100", CHIP_HYGON_EARLY, "z100l" },
-    { "K100", CHIP_HYGON_EARLY, "" },
-    { "K100_AI", CHIP_HYGON, "" },
-    { "BW1000", CHIP_HYGON, "" },
-    { "BW1100", CHIP_HYGON_FP8, "" },
-    { "V100", CHIP_VOLTA, "v100s" },
-    { "T4", CHIP_TURING, "" },
-    { "2080Ti", CHIP_TURING, "" },
-    { "A10", CHIP_AMPERE, "a10g" },
-    { "A30", CHIP_AMPERE, "" },
-    { "A40", CHIP_AMPERE, "a6000" },
-    { "A100", CHIP_AMPERE, "a800" },
-    { "3090", CHIP_AMPERE, "3090ti" },
-    { "L4", CHIP_HOPPER, "" },
-    { "L40S", CHIP_HOPPER, "l40 l20" },
-    { "4090", CHIP_HOPPER, "4090d" },
-    { "H20", CHIP_HOPPER, "" },
-    { "H100", CHIP_HOPPER, "h800" },
-    { "H200", CHIP_HOPPER, "" },
-    { "B200", CHIP_BLACKWELL, "" },
-    { "5090", CHIP_BLACKWELL, "5090d" },
-    { "MI250", CHIP_CDNA2, "mi250x mi210" },
-    { "MI300X", CHIP_CDNA3, "mi300 mi308x mi325x" },
+    { "300I-Pro", CHIP_310P, 21.02, "300i 300vpro 310p 310p3" },
+    { "300I-Duo", CHIP_310P, 43.24, "duo" },
+    { "910A", CHIP_910A, 32, "910 910proa 910prob 910premiuma 300t" },
+    { "910B", CHIP_910B, 60.96, "910b1 910b2 910b2c 910b3 800ia2 800ta2 300ia2 300ta2" },
+    { "910B4", CHIP_910B, 29.5, "" },
+    { "910C", CHIP_910B, 60.96, "800ia3 800ta3 900a3" },
+    { "Z100", CHIP_HYGON_EARLY, 32, "z100l" },
+    { "K100", CHIP_HYGON_EARLY, 64, "" },
+    { "K100_AI", CHIP_HYGON, 64, "" },
+    { "BW1000", CHIP_HYGON, 64, "" },
+    { "BW1100", CHIP_HYGON_FP8, 144, "" },
+    { "V100", CHIP_VOLTA, 32, "v100s" },
+    { "T4", CHIP_TURING, 15, "" },
+    { "2080Ti", CHIP_TURING, 11, "" },
+    { "A10", CHIP_AMPERE, 22.5, "a10g" },
+    { "A30", CHIP_AMPERE, 24, "" },
+    { "A40", CHIP_AMPERE, 45, "a6000" },
+    { "A100", CHIP_AMPERE, 80, "a800" },
+    { "3090", CHIP_AMPERE, 24, "3090ti" },
+    { "L4", CHIP_HOPPER, 22.5, "" },
+    { "L40S", CHIP_HOPPER, 45, "l40 l20" },
+    { "4090", CHIP_HOPPER, 24, "4090d" },
+    { "H20", CHIP_HOPPER, 95, "" },
+    { "H100", CHIP_HOPPER, 79.6, "h800" },
+    { "H200", CHIP_HOPPER, 140, "" },
+    { "B200", CHIP_BLACKWELL, 179, "" },
+    { "5090", CHIP_BLACKWELL, 31.8, "5090d" },
+    { "MI250", CHIP_CDNA2, 64, "mi250x mi210" },
+    { "MI300X", CHIP_CDNA3, 192, "mi300 mi308x mi325x" },
 };
 
 /* Words that users put before a name. */
@@ -59,28 +60,34 @@ static struct short_text simplified(const char *name)
     return out;
 }
 
-static bool is_named(const struct device *device, const char *wanted)
+static bool is_named(const struct device *device, struct suggestion *wanted)
 {
-    for (const char *alias = device->aliases; *alias; alias += *alias == ' ') {
-        size_t length = strcspn(alias, " ");
-        if (length == strlen(wanted) && starts_with(alias, wanted))
-            return true;
-        alias += length;
+    struct short_text name = simplified(device->name), aliases;
+    bool is_found = text_is(name.text, wanted->word);
+
+    suggestion_offer(wanted, name.text, device->name);
+    snprintf(aliases.text, sizeof aliases.text, "%s", device->aliases);
+    for (char *rest = aliases.text; rest && *rest;) {
+        const char *alias = strsep(&rest, " ");
+        is_found |= text_is(alias, wanted->word);
+        suggestion_offer(wanted, alias, device->name);
     }
-    return text_is(simplified(device->name).text, wanted);
+    return is_found;
 }
 
 const struct device *device_named(const char *name, struct error *err)
 {
+    struct short_text plain = simplified(name);
+    struct suggestion wanted = { .word = plain.text };
     char known[512] = "";
 
     for (size_t i = 0, used = 0; i < COUNT_OF(devices); i++) {
-        if (is_named(&devices[i], simplified(name).text))
+        if (is_named(&devices[i], &wanted))
             return &devices[i];
         used += snprintf(known + used, sizeof known - used, "%s%s", i ? ", " : "", devices[i].name);
     }
-    error_add(err, BLAME_INPUT, "--device: '%s' is not a known device; name the nearest of %s",
-              name, known);
+    error_add(err, BLAME_INPUT, "--device: '%s' is not a known device%s; name the nearest of %s",
+              name, suggestion_text(&wanted).text, known);
     return NULL;
 }
 

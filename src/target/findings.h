@@ -17,6 +17,8 @@ void findings_add(struct findings *findings, enum finding_kind kind, const char 
 #define problem(findings, ...) findings_add(findings, FINDING_PROBLEM, __VA_ARGS__)
 #define doubt(findings, ...) findings_add(findings, FINDING_DOUBT, __VA_ARGS__)
 
+#define REQUANTIZE "; quantize the model again"
+
 /* Takes each line of an error as a finding, and clears the error. */
 void findings_take(struct findings *findings, enum finding_kind kind, struct error *err);
 

@@ -38,6 +38,7 @@ enum chip {
 struct device {
     const char *name;
     enum chip chip;
+    double gib;          /* usable, on one chip; some come in other sizes too */
     const char *aliases; /* in lower case and without punctuation, between spaces */
 };
 
@@ -72,6 +73,14 @@ enum feature {
     HAS_QUANTIZED_KV_B = HAS_BF16 << 4,
     LACKS_STATIC_ATTENTION = HAS_BF16 << 5, /* where MindIE demands it */
 };
+
+static inline unsigned features_of(enum dtype dtype, enum scheme scheme)
+{
+    return (dtype == DTYPE_BF16  ? HAS_BF16
+            : dtype == DTYPE_F32 ? HAS_F32
+                                 : 0) |
+           (scheme ? 1u << scheme : 0);
+}
 
 /* Adds what is known not to load as problems, and what is unconfirmed as warnings. */
 void target_check(const struct target *target, enum format format, unsigned features,

@@ -39,6 +39,14 @@ static int sample_file(struct sampling *sampling, const char *path)
     return status;
 }
 
+static int sample_given(struct sampling *sampling, const char *name, const char *records)
+{
+    struct text_file file;
+
+    text_file_open_memory(&file, name, span_of(records), sampling->encoder->err);
+    return sample_records(sampling, &file);
+}
+
 static const char *how_to_get_more(const struct sampling *sampling)
 {
     return sampling->samples->all.count == sampling->count || sampling->cut_count
@@ -108,7 +116,9 @@ int samples_load(struct sample_set *samples, const struct text_request *request,
                  enum text_purpose purpose, const char *model_folder, uint64_t vocabulary,
                  struct reporter *reporter, struct error *err)
 {
-    const char *name = request->path ? request->path : "the built-in text";
+    const char *name = request->path      ? request->path
+                       : request->records ? "--calib-text"
+                                          : "the built-in text";
     struct encoder encoder = { .folder = model_folder, .vocabulary = vocabulary, .err = err };
     struct sampling sampling = {
         .samples = samples,
@@ -119,8 +129,11 @@ int samples_load(struct sample_set *samples, const struct text_request *request,
     };
 
     assert(request->count && request->length);
-    int status =
-        request->path ? sample_file(&sampling, request->path) : sample_built_in(&sampling, purpose);
+    if (request->path && request->records)
+        return refuse(err, "--calib and --calib-text both give the text; keep one");
+    int status = request->path      ? sample_file(&sampling, request->path)
+                 : request->records ? sample_given(&sampling, name, request->records)
+                                    : sample_built_in(&sampling, purpose);
     if (!status)
         status = check_amount(&sampling, purpose, name, err);
     if (!status) {

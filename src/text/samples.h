@@ -9,9 +9,10 @@ enum { MAX_SAMPLES = 65536, MAX_SAMPLE_TOKENS = 32768 };
 enum text_purpose { TEXT_FOR_CALIBRATION, TEXT_FOR_EVALUATION };
 
 struct text_request {
-    const char *path; /* NULL: the built-in text for the purpose */
-    unsigned count;   /* at most this many samples */
-    unsigned length;  /* of at most this many tokens */
+    const char *path;    /* NULL: the built-in text for the purpose */
+    unsigned count;      /* at most this many samples */
+    unsigned length;     /* of at most this many tokens */
+    const char *records; /* JSON lines, in place of a file; or NULL */
 };
 
 struct sample {

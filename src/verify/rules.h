@@ -31,7 +31,6 @@ void expect_part(const struct folder_view *view, const struct stored_layer *laye
 
 #define DTYPE_BIT(dtype) (1u << (dtype))
 #define FLOAT_DTYPES (DTYPE_BIT(DTYPE_BF16) | DTYPE_BIT(DTYPE_F16) | DTYPE_BIT(DTYPE_F32))
-#define REQUANTIZE "; quantize the model again"
 
 void check_compressed_tensors_layer(const struct folder_view *view,
                                     const struct stored_layer *layer);

@@ -111,13 +111,10 @@ static void check_deepseek_layers(const struct folder_view *view)
 {
     bool has_key = json_member(view->config, "mtp_quantize");
     const char *unannounced = NULL, *left_float = NULL;
-    char prefix[64];
 
-    snprintf(prefix, sizeof prefix, "model.layers.%d.",
-             (int)json_integer(view->config, "num_hidden_layers", -1));
     for (size_t i = 0; i < view->stored->tensors.count; i++) {
         const struct stored_tensor *tensor = &view->stored->tensors.items[i];
-        bool is_taken_as_float = !has_key && starts_with(tensor->name, prefix);
+        bool is_taken_as_float = !has_key && is_predictor(tensor->name, view->config);
         if (!ends_with(tensor->name, ".weight"))
             continue;
         if (is_taken_as_float && tensor->dtype == DTYPE_I8)

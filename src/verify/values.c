@@ -6,8 +6,6 @@
 
 #include "src/source/activations.h"
 
-#define REQUANTIZE "; quantize the model again"
-
 /* msModelSlim computes in the model's dtype, so its figures are off by a few BF16 roundings. */
 #define TOLERANCE 0x1p-6
 

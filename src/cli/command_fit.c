@@ -1,0 +1,186 @@
+#include <inttypes.h>
+#include <string.h>
+
+#include "src/cli/commands.h"
+
+/* The command that makes an option. */
+static const char *command_for(const struct fit_request *request, const struct fit_option *option,
+                               struct fit_result *result)
+{
+    struct arena *arena = &result->arena;
+    const char *source = result->folder ? without_closing_slashes(result->folder, arena) : "MODEL";
+    bool is_named = !matches_any(last_part(source, '/'), (const char *[]){ ".", "..", NULL });
+    const struct plan_options *options = &option->options;
+    struct text_stream stream;
+    FILE *out = text_stream_open(&stream);
+
+    fprintf(out, "requant %s %s %s", options->scheme ? "quantize" : "convert",
+            shell_quoted(source, arena),
+            shell_quoted(arena_printf(arena, "%s-%s", is_named ? source : "../model", option->name),
+                         arena));
+    if (options->scheme == SCHEME_W8A8_STATIC)
+        fprintf(out, " --scheme %s", scheme_names[options->scheme]);
+    if (options->dtype)
+        fprintf(out, " --dtype %s", option->name);
+    if (request->target.engine)
+        fprintf(out, " --engine %s", engine_names[request->target.engine]);
+    if (request->target.device)
+        fprintf(out, " --device %s", request->target.device->name);
+    return text_stream_close(&stream, arena);
+}
+
+/* What to look for if the server runs out of memory all the same. Ends in NULL. */
+static const char **hints_for(struct fit_result *result)
+{
+    struct arena *arena = &result->arena;
+    const char **hints = arena_allocate(arena, 4, sizeof *hints), **next = hints;
+    const struct fit_option *best = result->best;
+
+    if (!best)
+        return hints;
+    *next++ = arena_printf(
+        arena,
+        "If it runs out of memory with well under %s of its own allocated, other processes are "
+        "holding the cards: look for them with npu-smi info, hy-smi or nvidia-smi.",
+        size_text(best->weight_bytes).text);
+    if (result->count > 1 && result->has_experts)
+        *next++ =
+            arena_printf(arena,
+                         "If the log shows nearly the unsplit %s on each device, the server has "
+                         "not split the experts. vLLM's Transformers fallback apparently does not: "
+                         "use a vLLM that implements this family itself. F32 would only double it.",
+                         size_text(best->unsplit_bytes).text);
+    else if (result->count > 1)
+        *next++ = arena_printf(arena,
+                               "If the log shows nearly the unsplit %s on each device, check that "
+                               "the tensor-parallel size is %u.",
+                               size_text(best->unsplit_bytes).text, result->count);
+    if (best->options.dtype == DTYPE_F16)
+        *next = "Some models that were trained in BF16 overflow in FP16: try a few prompts before "
+                "you rely on it.";
+    return hints;
+}
+
+static void describe_option(json_object *out, const struct fit_request *request,
+                            const struct fit_option *option, struct fit_result *result)
+{
+    json_set_string(out, "name", option->name);
+    json_set_integer(out, "weight_bytes", (int64_t)option->unsplit_bytes);
+    json_set_integer(out, "weight_bytes_per_device", (int64_t)option->weight_bytes);
+    json_set_integer(out, "kv_bytes_per_token", (int64_t)option->token_bytes);
+    json_set_integer(out, "kv_tokens", (int64_t)option->cache_tokens);
+    json_set_integer(out, "max_context", (int64_t)option->max_context);
+    json_set_flag(out, "fits", option->fits);
+    json_set_flag(out, "supported", !option->obstacle);
+    if (option->least_devices)
+        json_set_integer(out, "least_devices", option->least_devices);
+    if (option->obstacle || option->doubt)
+        json_set_string(out, "note", option->obstacle ? option->obstacle : option->doubt);
+    if (!option->obstacle)
+        json_set_text(out, "command", command_for(request, option, result));
+}
+
+static void print_json(struct console *console, const struct fit_request *request,
+                       struct fit_result *result)
+{
+    json_object *out = must(json_object_new_object());
+
+    json_set_integer(out, "parameters", (int64_t)result->parameters);
+    json_set_flag(out, "from_weights", result->has_weights);
+    json_set_integer(out, "count", result->count);
+    json_set_integer(out, "device_bytes", (int64_t)result->device_memory);
+    json_set_integer(out, "allowance_bytes", (int64_t)result->allowance);
+    json_set_integer(out, "context", (int64_t)result->context);
+    json_object *options = json_set_array(out, "options");
+    for (const struct fit_option *option = result->options; option < result->options + OPTION_COUNT;
+         option++) {
+        json_object *entry = must(json_object_new_object());
+        describe_option(entry, request, option, result);
+        json_object_array_add(options, entry);
+    }
+    if (result->best)
+        json_set_string(out, "best", result->best->name);
+    json_object *hints = json_set_array(out, "hints");
+    for (const char **hint = hints_for(result); *hint; hint++)
+        json_object_array_add(hints, json_object_new_string(*hint));
+    print_result(console, out);
+}
+
+static void print_question(const struct fit_request *request, const struct fit_result *result)
+{
+    print_lines(stdout, "", request->source);
+    printf("  %-12s %s, by its %s\n", "parameters", count_text(result->parameters).text,
+           result->has_weights ? "tensors" : "config");
+    printf("  %-12s %u x %s%s%s%s\n", "devices", result->count,
+           size_text(result->device_memory).text, request->target.device ? " " : "",
+           request->target.device ? request->target.device->name : "",
+           request->device_memory ? "" : " (if yours differ, add --device-memory)");
+    printf("  %-12s %s on each: %d%% of it, and %d GiB\n", "allowance",
+           size_text(result->allowance).text, RESERVED_PERCENT, RUNTIME_GIB);
+    printf("  %-12s %" PRIu64 " tokens (--context)\n\n", "context", result->context);
+}
+
+static void print_options(const struct fit_result *result)
+{
+    printf("%-6s %11s %11s %10s %9s  %-8s %s\n", "", "unsplit", "per device", "KV/token", "longest",
+           "devices", "");
+    for (const struct fit_option *option = result->options; option < result->options + OPTION_COUNT;
+         option++) {
+        char least[16] = "too big";
+        if (option->least_devices)
+            snprintf(least, sizeof least, "%u+", option->least_devices);
+        printf("%-6s %11s %11s %10s %9" PRIu64 "  %-8s %s%s\n", option->name,
+               size_text(option->unsplit_bytes).text, size_text(option->weight_bytes).text,
+               size_text(option->token_bytes).text, option->max_context, least,
+               option->fits ? "fits" : "does not fit",
+               option->obstacle ? "; not supported"
+               : option->doubt  ? "; unconfirmed"
+                                : "");
+    }
+    putchar('\n');
+    for (const struct fit_option *option = result->options; option < result->options + OPTION_COUNT;
+         option++)
+        if (option->obstacle || option->doubt)
+            printf("%s %s.\n", option->name, option->obstacle ? option->obstacle : option->doubt);
+}
+
+static void print_advice(const struct fit_request *request, struct fit_result *result)
+{
+    const struct fit_option *best = result->best, *least = &result->options[OPTION_W8A8];
+
+    if (least->obstacle)
+        least = &result->options[OPTION_F16];
+    if (!best && !least->least_devices) {
+        puts("Nothing fits, however it is split. Try a shorter --context, or larger devices.");
+        return;
+    }
+    if (best)
+        printf("Best: %s%s\n", best->name,
+               result->is_best_as_it_is ? ", which the model is already: serve it as it is." : "");
+    else
+        printf("Nothing fits. With %u devices, %s would:\n", least->least_devices, least->name);
+    if (!result->is_best_as_it_is)
+        print_lines(stdout, "  ", command_for(request, best ? best : least, result));
+    for (const char **hint = hints_for(result); *hint; hint++)
+        printf("%s\n", *hint);
+}
+
+int command_fit(const struct invocation *invocation, struct error *err)
+{
+    const struct arguments *arguments = invocation->arguments;
+    struct fit_request request = arguments->fit;
+    struct fit_result result = { 0 };
+
+    request.source = arguments->operands.items[0];
+    request.target = arguments->write.options.target;
+    int status = fit_model(&request, &invocation->resources, &result, err);
+    if (!status && arguments->wants_json) {
+        print_json(invocation->console, &request, &result);
+    } else if (!status) {
+        print_question(&request, &result);
+        print_options(&result);
+        print_advice(&request, &result);
+    }
+    arena_free(&result.arena);
+    return status;
+}

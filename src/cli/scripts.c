@@ -1,0 +1,334 @@
+#include "src/cli/scripts.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/text.h"
+#include "formats/config.h"
+#include "src/cli/values.h"
+
+/* More than any of msModelSlim's text files has: the scripts use every record. */
+#define ALL_SAMPLES "128"
+
+enum setting {
+    SOURCE,
+    DESTINATION,
+    SCHEME,
+    FORMAT,
+    METHOD,
+    TEXT,
+    SECOND_TEXT,
+    SHARD_GIB,
+    INPUT_BITS,
+    PREDICTOR,
+    SETTING_COUNT
+};
+
+enum action {
+    SET,        /* the setting to the flag's value, or to `text` if there is one */
+    SET_IF,     /* the setting to `text`, if the value is True */
+    REPEAT,     /* our flag `text` for each value */
+    IGNORE,     /* for the reason in `text` */
+    ACCEPT_ONLY /* the value `text`, which is the script's default */
+};
+
+enum arity { ONE_VALUE, NO_VALUE, BOOLEAN /* True or False, or bare */, MANY_VALUES };
+
+#define NO_DEVICE "requant runs on the CPU"
+#define SPARSE_ONLY "it applies only to sparse and low-bit quantization"
+#define FROM_FILES "requant reads that from the model's files"
+
+static const struct script_flag {
+    const char *name;
+    enum arity arity;
+    enum action action;
+    const char *text;
+    enum setting setting;
+    bool is_for_convert;
+} script_flags[] = {
+    { "--input-fp8-hf-path", ONE_VALUE, SET, .setting = SOURCE, .is_for_convert = true },
+    { "--output-bf16-hf-path", ONE_VALUE, SET, .setting = DESTINATION, .is_for_convert = true },
+
+    { "--model_path", ONE_VALUE, SET, .setting = SOURCE },
+    { "--save_path", ONE_VALUE, SET, .setting = DESTINATION },
+    { "--save_directory", ONE_VALUE, SET, .setting = DESTINATION },
+    { "--a_bit", ONE_VALUE, SET, .setting = INPUT_BITS },
+    { "--is_dynamic", BOOLEAN, SET_IF, "w8a8", .setting = SCHEME },
+    { "--dynamic", NO_VALUE, SET, "w8a8", .setting = SCHEME },
+    { "--mindie_format", BOOLEAN, SET_IF, "ascend-legacy", .setting = FORMAT },
+    { "--anti_method", ONE_VALUE, SET, .setting = METHOD },
+    { "--disable_anti", NO_VALUE, SET, "", .setting = METHOD },
+    { "--rot", NO_VALUE, SET, "rot", .setting = METHOD },
+    { "--calib_file", ONE_VALUE, SET, .setting = TEXT },
+    { "--calib_dataset", ONE_VALUE, SET, .setting = TEXT },
+    { "--anti_calib_file", ONE_VALUE, SET, .setting = SECOND_TEXT },
+    { "--anti_dataset", ONE_VALUE, SET, .setting = SECOND_TEXT },
+    { "--part_file_size", ONE_VALUE, SET, .setting = SHARD_GIB },
+    { "--quant_mtp", ONE_VALUE, SET, .setting = PREDICTOR },
+    { "--calib_texts", MANY_VALUES, REPEAT, .text = "--calib-text" },
+    { "--disable_names", MANY_VALUES, REPEAT, .text = "--skip" },
+
+    { "--device_type", ONE_VALUE, IGNORE, .text = NO_DEVICE },
+    { "--batch_size", ONE_VALUE, IGNORE, .text = NO_DEVICE },
+    { "--tp_size", ONE_VALUE, IGNORE, .text = "the output suits any number of devices" },
+    { "--trust_remote_code", BOOLEAN, IGNORE, .text = "requant runs no code of the model's" },
+    { "--from_fp8", NO_VALUE, IGNORE, .text = FROM_FILES },
+    { "--from_bf16", NO_VALUE, IGNORE, .text = FROM_FILES },
+    { "--model_type", ONE_VALUE, IGNORE, .text = FROM_FILES },
+    { "--model_name", ONE_VALUE, IGNORE, .text = FROM_FILES },
+    { "--tokenizer_args", ONE_VALUE, IGNORE, .text = "samples are not padded" },
+    { "--input_ids_name", ONE_VALUE, IGNORE, .text = "it names a Python argument" },
+    { "--attention_mask_name", ONE_VALUE, IGNORE, .text = "it names a Python argument" },
+    { "--mm_tensor", BOOLEAN, IGNORE, .text = "the script ignores it too" },
+    { "--fraction", ONE_VALUE, IGNORE, .text = SPARSE_ONLY },
+    { "--sigma_factor", ONE_VALUE, IGNORE, .text = SPARSE_ONLY },
+    { "--group_size", ONE_VALUE, IGNORE, .text = SPARSE_ONLY },
+    { "--open_outlier", BOOLEAN, IGNORE, .text = SPARSE_ONLY },
+    { "--fa_amp", ONE_VALUE, IGNORE, .text = "it applies only to quantized attention" },
+
+    { "--w_bit", ONE_VALUE, ACCEPT_ONLY, .text = "8" },
+    { "--w_sym", BOOLEAN, ACCEPT_ONLY, .text = "True" },
+    { "--w_method", ONE_VALUE, ACCEPT_ONLY, .text = "MinMax" },
+    { "--act_method", ONE_VALUE, ACCEPT_ONLY, .text = "1" },
+    { "--disable_level", ONE_VALUE, ACCEPT_ONLY, .text = "L0" },
+    { "--disable_threshold", ONE_VALUE, ACCEPT_ONLY, .text = "0" },
+    { "--disable_last_linear", BOOLEAN, ACCEPT_ONLY, .text = "True" },
+    { "--layer_count", ONE_VALUE, ACCEPT_ONLY, .text = "0" },
+    { "--co_sparse", BOOLEAN, ACCEPT_ONLY, .text = "False" },
+    { "--do_smooth", BOOLEAN, ACCEPT_ONLY, .text = "False" },
+    { "--use_sigma", BOOLEAN, ACCEPT_ONLY, .text = "False" },
+    { "--use_reduce_quant", BOOLEAN, ACCEPT_ONLY, .text = "False" },
+    { "--is_lowbit", BOOLEAN, ACCEPT_ONLY, .text = "False" },
+    { "--use_kvcache_quant", BOOLEAN, ACCEPT_ONLY, .text = "False" },
+    { "--use_fa_quant", BOOLEAN, ACCEPT_ONLY, .text = "False" },
+    { "--fa_quant", BOOLEAN, ACCEPT_ONLY, .text = "False" },
+    { "--pdmix", BOOLEAN, ACCEPT_ONLY, .text = "False" },
+};
+
+typedef ARRAY(const char *) word_list;
+
+struct translation {
+    const char *command;
+    struct arena *arena;
+    struct reporter *reporter;
+    struct error *err;
+    const char *settings[SETTING_COUNT];
+    bool rotates;
+    word_list made; /* from the settings */
+    word_list rest; /* our own words, which come last and so win */
+};
+
+static const struct script_flag *find_script_flag(const char *word)
+{
+    for (const struct script_flag *flag = script_flags;
+         flag < script_flags + COUNT_OF(script_flags); flag++)
+        if (is_flag_named(word, flag->name))
+            return flag;
+    return NULL;
+}
+
+void offer_script_flags(struct suggestion *suggestion)
+{
+    for (size_t i = 0; i < COUNT_OF(script_flags); i++)
+        suggestion_offer(suggestion, script_flags[i].name, script_flags[i].name);
+}
+
+static bool is_boolean(const char *word)
+{
+    return !strcasecmp(word, "True") || !strcasecmp(word, "False");
+}
+
+static bool is_unset(const char *value)
+{
+    return !value || !*value || !strcasecmp(value, "None");
+}
+
+static void add_flag(word_list *words, const char *flag, const char *value)
+{
+    array_push(words, flag);
+    array_push(words, value);
+}
+
+static int apply(struct translation *job, const struct script_flag *flag, const char *value)
+{
+    if (flag->arity == BOOLEAN && !is_boolean(value))
+        return refuse(job->err, "%s: '%s' is not True or False", flag->name, value);
+    if (flag->action == ACCEPT_ONLY && strcasecmp(value, flag->text) != 0)
+        return refuse(job->err,
+                      "%s %s is not implemented, and the result would differ without it; if %s %s "
+                      "will do, leave it out",
+                      flag->name, value, flag->name, flag->text);
+    if (flag->action == IGNORE)
+        report_note(job->reporter, "%s has no effect: %s", flag->name, flag->text);
+    else if (flag->action == REPEAT &&
+             !(text_is(flag->text, "--skip") && text_is(value, "lm_head")))
+        add_flag(&job->rest, flag->text, value); /* the head is always float, and may be tied */
+    else if (text_is(flag->text, "rot"))
+        job->rotates = true;
+    else if (flag->action == SET || (flag->action == SET_IF && !strcasecmp(value, "True")))
+        job->settings[flag->setting] = flag->text ? flag->text : value;
+    return 0;
+}
+
+static bool is_value(const char *word)
+{
+    return word && !starts_with(word, "--");
+}
+
+/* Returns how many words it took, or -1. */
+static int take_flag(struct translation *job, const struct script_flag *flag, char **words)
+{
+    const char *equals = strchr(*words, '=');
+    int taken = 1;
+
+    if (flag->is_for_convert != text_is(job->command, "convert"))
+        return refuse(job->err, "%s is a flag of `requant %s`", flag->name,
+                      flag->is_for_convert ? "convert" : "quantize");
+    if (equals && flag->arity == NO_VALUE)
+        return refuse(job->err, "%s takes no value", flag->name);
+    if (equals)
+        return apply(job, flag, equals + 1) ? -1 : 1;
+    if (flag->arity == NO_VALUE || (flag->arity == BOOLEAN && !is_value(words[1])))
+        return apply(job, flag, "True") ? -1 : 1;
+    if (!is_value(words[1]))
+        return refuse(job->err, "%s needs a value", flag->name);
+    do {
+        if (apply(job, flag, words[taken++]))
+            return -1;
+    } while (flag->arity == MANY_VALUES && is_value(words[taken]));
+    return taken;
+}
+
+/* The scripts are static unless told otherwise. */
+static int add_scheme(struct translation *job)
+{
+    const char *bits = job->settings[INPUT_BITS], *scheme = job->settings[SCHEME],
+               *format = job->settings[FORMAT];
+
+    if (bits && !text_is(bits, "8") && !text_is(bits, "16"))
+        return refuse(job->err, "--a_bit %s is not implemented; use 8 or 16", bits);
+    add_flag(&job->made, "--scheme",
+             text_is(bits, "16") ? "w8a16"
+             : scheme            ? scheme
+                                 : "w8a8-static");
+    add_flag(&job->made, "--format", format ? format : "ascend");
+    return 0;
+}
+
+static int add_method(struct translation *job)
+{
+    const char *method = job->settings[METHOD];
+
+    if (!is_unset(method) && !matches_any(method, (const char *[]){ "m[1-6]", NULL }))
+        return refuse(job->err, "--anti_method: '%s' is not one of m1 to m6", method);
+    if (!is_unset(method))
+        report_note(job->reporter,
+                    "--anti_method %s: requant searches for the smoothing that suits each layer",
+                    method);
+    if (job->rotates || method)
+        add_flag(&job->made, "--method",
+                 job->rotates       ? "best"
+                 : is_unset(method) ? "rtn"
+                                    : "smooth");
+    return 0;
+}
+
+static void add_text(struct translation *job)
+{
+    const char *text = job->settings[TEXT], *second = job->settings[SECOND_TEXT];
+
+    if (!is_unset(text) && !is_unset(second))
+        report_note(job->reporter, "%s is not used: one text serves for smoothing and for scales",
+                    second);
+    text = is_unset(text) ? second : text;
+    if (is_unset(text))
+        return;
+    add_flag(&job->made, "--calib", text);
+    add_flag(&job->made, "--samples", ALL_SAMPLES);
+}
+
+static int add_predictor(struct translation *job)
+{
+    const char *choice = job->settings[PREDICTOR], *source = job->settings[SOURCE];
+    struct error ignored = { 0 }; /* the job will report a bad config */
+
+    if (choice && !matches_any(choice, (const char *[]){ "none", "mix", "float", NULL }))
+        return refuse(job->err, "--quant_mtp: '%s' is not one of none, mix, float", choice);
+    if (text_is(choice, "none"))
+        report_note(
+            job->reporter,
+            "--quant_mtp none: the prediction layer is kept; a server loads it only when asked to");
+    if (!text_is(choice, "float"))
+        return 0;
+    if (!source)
+        return refuse(job->err, "--quant_mtp float needs --model_path");
+    json_object *config = json_load(arena_printf(job->arena, "%s/" CONFIG_NAME, source), &ignored);
+    add_flag(&job->made, "--skip",
+             arena_printf(job->arena, "model.layers.%d.*",
+                          (int)json_integer(config, "num_hidden_layers", 0)));
+    json_object_put(config);
+    return 0;
+}
+
+static int add_settings(struct translation *job)
+{
+    const char *gib = job->settings[SHARD_GIB];
+
+    if (!job->settings[SOURCE] && job->settings[DESTINATION])
+        return refuse(job->err,
+                      "the output is given by a script's flag, so the source must be too");
+    for (enum setting path = SOURCE; path <= DESTINATION; path++)
+        if (job->settings[path])
+            array_push(&job->made, job->settings[path]);
+    if (text_is(job->command, "convert")) {
+        add_flag(&job->made, "--dtype", "bf16");
+        return 0;
+    }
+    if (add_scheme(job) || add_method(job) || add_predictor(job))
+        return -1;
+    add_text(job);
+    if (!is_unset(gib) && !text_is(gib, "0"))
+        add_flag(&job->made, "--max-shard-size", arena_printf(job->arena, "%sG", gib));
+    return 0;
+}
+
+static char **finish(struct translation *job)
+{
+    struct text_stream line;
+
+    for (size_t i = 0; i < job->rest.count; i++)
+        array_push(&job->made, job->rest.items[i]);
+    fprintf(text_stream_open(&line), "requant %s", job->command);
+    for (size_t i = 0; i < job->made.count; i++)
+        fprintf(line.file, " %s", shell_quoted(job->made.items[i], job->arena));
+    job->reporter->message(job->reporter, REPORT_NOTE,
+                           arena_printf(job->arena, "in requant's own spelling: %s",
+                                        text_stream_close(&line, job->arena)));
+    array_push(&job->made, NULL);
+    return arena_copy(job->arena, job->made.items, job->made.count * sizeof(char *));
+}
+
+char **translate_script_flags(const char *command, char **words, struct arena *arena,
+                              struct reporter *reporter, struct error *err)
+{
+    struct translation job = {
+        .command = command, .arena = arena, .reporter = reporter, .err = err
+    };
+    bool has_script_flag = false, flags_ended = false;
+    int taken = 1;
+
+    for (char **word = words; taken > 0 && *word; word += MAX(taken, 0)) {
+        const struct script_flag *flag = flags_ended ? NULL : find_script_flag(*word);
+        flags_ended |= text_is(*word, "--");
+        has_script_flag |= flag != NULL;
+        taken = flag ? take_flag(&job, flag, word) : 1;
+        if (!flag)
+            array_push(&job.rest, *word);
+    }
+    if (has_script_flag)
+        words = taken < 0 || add_settings(&job) ? NULL : finish(&job);
+    free(job.made.items);
+    free(job.rest.items);
+    return words;
+}

@@ -1,0 +1,112 @@
+#include "src/job/inspect_model.h"
+
+#include <string.h>
+
+#include "src/model/model.h"
+#include "src/text/samples.h"
+#include "src/verify/contents.h"
+#include "src/verify/files.h"
+
+const char *const kind_names[KIND_COUNT] = {
+    [KIND_EXPERTS] = "experts",      [KIND_MLP] = "mlp",      [KIND_ATTENTION] = "attention",
+    [KIND_EMBEDDING] = "embedding",  [KIND_HEAD] = "head",    [KIND_ROUTER] = "routers",
+    [KIND_PREDICTOR] = "prediction", [KIND_TOWER] = "towers", [KIND_NORM] = "norms",
+    [KIND_OTHER] = "other",
+};
+
+static enum layer_kind kind_of(const char *tensor, json_object *config)
+{
+    char module[MAX_NAME_BYTES + 1];
+
+    snprintf(module, sizeof module, "%.*s", (int)module_length(tensor), tensor);
+    enum role role = role_of(module);
+    if (role == ROLE_TOWER)
+        return KIND_TOWER;
+    if (is_predictor(tensor, config))
+        return KIND_PREDICTOR;
+    if (experts_prefix(tensor))
+        return KIND_EXPERTS;
+    if (role == ROLE_EMBEDDING || role == ROLE_HEAD)
+        return role == ROLE_HEAD ? KIND_HEAD : KIND_EMBEDDING;
+    if (role == ROLE_ROUTER)
+        return KIND_ROUTER;
+    if (strstr(last_part(module, '.'), "norm"))
+        return KIND_NORM;
+    return is_attention(tensor) ? KIND_ATTENTION : role == ROLE_PROJECTION ? KIND_MLP : KIND_OTHER;
+}
+
+/* Where tensors could not be paired with their scales, every stored number counts as a parameter.
+ */
+static void count_tensors(struct inspection *result)
+{
+    const struct checkpoint *checkpoint = result->checkpoint;
+    bool is_assembled = checkpoint->by_name.count > 0;
+
+    for (size_t i = 0; i < checkpoint->shards.tensors.count; i++) {
+        const struct stored_tensor *stored = &checkpoint->shards.tensors.items[i];
+        result->bytes += stored->size;
+        result->by_dtype[stored->dtype] += stored->size;
+        result->by_kind[kind_of(stored->name, checkpoint->config)] += stored->size;
+        result->parameters += is_assembled ? 0 : shape_elements(stored->shape);
+    }
+    for (size_t i = 0; i < checkpoint->tensors.count && is_assembled; i++)
+        result->parameters += shape_elements(checkpoint->tensors.items[i].shape);
+}
+
+static const char *first_line(struct inspection *result, struct error *err)
+{
+    const char *line = has_error(err) ? arena_copy(&result->findings.arena, err->message,
+                                                   strcspn(err->message, "\n"))
+                                      : NULL;
+
+    *err = (struct error){ 0 };
+    return line;
+}
+
+static void inspect_folder(struct inspection *result, struct reporter *reporter)
+{
+    struct checkpoint *checkpoint = result->checkpoint;
+    struct target any = { 0 };
+    struct error err = { 0 };
+    bool has_shards = check_contents(checkpoint, &any, NULL, &result->findings);
+
+    check_files(checkpoint->folder, has_shards ? &checkpoint->shards : NULL, &any,
+                &result->findings);
+    if (side_files_open(&result->side, checkpoint->folder, &checkpoint->shards, reporter, &err))
+        findings_take(&result->findings, FINDING_PROBLEM, &err);
+    tokenizer_is_usable(checkpoint->folder, &err);
+    result->why_no_tokenizer = first_line(result, &err);
+    if (checkpoint->by_name.count)
+        model_close(model_open(checkpoint, &err));
+    result->why_not_run =
+        checkpoint->by_name.count ? first_line(result, &err) : "its tensors cannot be read";
+}
+
+int inspect_model(const char *path, const struct resources *resources, struct inspection *result,
+                  struct error *err)
+{
+    struct error found = { 0 };
+
+    if (!path_exists(path))
+        return refuse(err, "%s: no such folder or file; check the path", path);
+    struct checkpoint *checkpoint = result->checkpoint = checkpoint_locate(path, err);
+    if (!checkpoint)
+        return -1;
+    if (checkpoint->folder) {
+        inspect_folder(result, resources->reporter);
+    } else {
+        result->why_not_run = result->why_no_tokenizer = "it is a lone file";
+        if (shards_open_file(&checkpoint->shards, checkpoint->path, &found) ||
+            checkpoint_assemble(checkpoint, &found))
+            findings_take(&result->findings, FINDING_PROBLEM, &found);
+    }
+    count_tensors(result);
+    return 0;
+}
+
+void inspection_free(struct inspection *result)
+{
+    side_files_close(&result->side);
+    findings_free(&result->findings);
+    checkpoint_close(result->checkpoint);
+}

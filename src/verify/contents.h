@@ -1,0 +1,11 @@
+/* Opens a folder step by step, going on after each problem so that all of them are found. */
+#pragma once
+
+#include "formats/checkpoint.h"
+#include "src/model/team.h"
+#include "src/target/target.h"
+
+/* `checkpoint` is from checkpoint_locate(). Without a team, no tensor is read. Returns whether the
+ * shards could be opened. */
+bool check_contents(struct checkpoint *checkpoint, const struct target *target,
+                    const struct team *team, struct findings *findings);
