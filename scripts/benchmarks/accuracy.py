@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from benchmarks.chart import Row, write_chart
 from benchmarks.jobs import THREADS, requant_command
 from benchmarks.judge import Judge, Verdict, WindowScore, mean_kl, perplexity, top1
 from benchmarks.maker import PEER_SAMPLES, Maker, Output
@@ -31,6 +32,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     for language in "english", "chinese":
         add(f"--{language}", type=Path, metavar="FILE", help="to measure on (default: built-in)")
     add("--cross-check", action="store_true", help="add the KL that `requant eval` finds")
+    add("--chart", type=Path, metavar="FILE", help="also draw the dynamic rows, as SVG")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -43,17 +45,21 @@ def run(options: argparse.Namespace) -> None:
         " built-in text. Time and memory include calibration, and the peers' CPU time their"
         f" imports. {THREADS} threads."
     )
+    tables = {}
     for size in options.models:
         print(f"\n### {MODELS[size]}\n")
         with TemporaryDirectory(dir=options.work) as scratch:
-            compare(size, Path(scratch), options)
+            tables[MODELS[size]] = compare(size, Path(scratch), options)
+        print_table(tables[MODELS[size]])
+    if options.chart:
+        write_chart(options.chart, tables)
 
 
 def sample_length(options: argparse.Namespace) -> int:
     return 16 if options.tiny else 512
 
 
-def compare(size: str, scratch: Path, options: argparse.Namespace) -> None:
+def compare(size: str, scratch: Path, options: argparse.Namespace) -> list[Row]:
     source = download(MODELS[size])
     if options.tiny:
         source = write_first_layer(scratch / "source", source)
@@ -66,7 +72,7 @@ def compare(size: str, scratch: Path, options: argparse.Namespace) -> None:
         folders = [source, *(output.folder for output in outputs.values())]
         for row, kl in zip(rows, own_kls(folders, windows, scratch), strict=True):
             row["KL by `requant eval`"] = f"{kl * 1000:.1f}"
-    print_table(rows)
+    return rows
 
 
 def with_rivals(names: list[str]) -> list[str]:

@@ -269,7 +269,6 @@ struct finisher finisher_make(const struct model *model, const struct bases *bas
     return (struct finisher){ .refiner = { bases, path, begin, see, finish_place, finish_block },
                               .model = model,
                               .plan = plan,
-
                               .reporter = reporter };
 }
 

@@ -1,60 +1,21 @@
 #include "src/calibrate/calibrate.h"
 
 #include <math.h>
-#include <omp.h>
-#include <stdlib.h>
 #include <unistd.h>
-#include <xxhash.h>
 
-#include "quant/layer_math.h"
 #include "src/calibrate/bookmark.h"
-
-/* A block has at most this many places being tallied at once. */
-enum { OPEN_TALLIES = 4, EXTRA_LEADERS = 128, OPENER_REPEATS = 16, STRANGER_LENGTH = 64 };
+#include "src/calibrate/watcher.h"
 
 struct calibrator {
-    struct observer observer; /* first, so that its callbacks find the rest */
     const struct calibration *calibration;
-    struct refiner *refiner;
-    const struct bases *bases; /* the refiner's */
+    struct refiner *refiner; /* or NULL */
     struct forward forward;
+    struct watcher watcher;
     struct states states;
     struct statistics_writer writer;
     struct work_writer work; /* the refiner's */
     const char *bookmark_path;
-    bool *is_leader; /* for each token */
-    struct tally tallies[OPEN_TALLIES];
-    float peak; /* in the current block */
 };
-
-void calibration_add_leaders(struct sample_set *samples)
-{
-    size_t tokens = samples->ids.count;
-
-    /* Most requests begin with an opener, so each counts many times. */
-    for (size_t i = 0; i < samples->opener_count * OPENER_REPEATS; i++)
-        samples_add(samples, &samples->openers[i / OPENER_REPEATS], 1);
-    for (uint64_t i = samples->opener_count * OPENER_REPEATS; i < EXTRA_LEADERS; i++) {
-        uint32_t id = samples->ids.items[XXH3_64bits(&i, sizeof i) % tokens];
-        samples_add(samples, &id, 1);
-    }
-}
-
-void calibration_add_strangers(struct sample_set *samples, uint64_t vocabulary)
-{
-    size_t tokens = samples->ids.count;
-    uint32_t ids[STRANGER_LENGTH];
-
-    for (uint64_t n = 0; n < tokens / 4 / STRANGER_LENGTH * STRANGER_LENGTH; n++) {
-        uint64_t random = XXH3_64bits(&n, sizeof n), at = n % STRANGER_LENGTH;
-        double share = (double)(random >> 11) * 0x1p-53;
-        /* Tokenizers number the commoner tokens first. The leader is a usual one. */
-        ids[at] = at ? (uint32_t)((double)vocabulary * share * sqrt(share))
-                     : samples->ids.items[random % tokens];
-        if (at + 1 == STRANGER_LENGTH)
-            samples_add(samples, ids, STRANGER_LENGTH);
-    }
-}
 
 static size_t widest_place(const struct model *model)
 {
@@ -96,111 +57,6 @@ struct run_cost calibration_cost_of(const struct model *model, const struct samp
         .state_bytes = samples->ids.count * sizes->hidden * sizeof(float) + size.normed_bytes,
         .operations = 2 * products,
     };
-}
-
-static struct tally *tally_of(struct calibrator *calibrator, const struct place *place)
-{
-    struct tally *unused = calibrator->tallies;
-
-    for (struct tally *tally = calibrator->tallies; tally < calibrator->tallies + OPEN_TALLIES;
-         tally++) {
-        if (tally->place == place)
-            return tally;
-        if (!tally->place)
-            unused = tally;
-    }
-    *unused = tally_start(place);
-    return unused;
-}
-
-static bool wants_bare(struct observer *observer, const struct place *place)
-{
-    return rotation_of(((struct calibrator *)observer)->bases, place->space) != NULL;
-}
-
-static void rotate_rows(const struct team *team, const struct rotation *rotation, struct matrix x)
-{
-#pragma omp parallel for num_threads(team->size)
-    for (size_t row = 0; row < x.rows; row++)
-        rotate_runs(rotation, row_of(x, row), x.cols, team->workers[omp_get_thread_num()].scratch);
-}
-
-/* The next norm divides a token's error by the size of its state. The caller frees the weights. */
-static float *weigh_tokens(const struct forward *forward, const struct sighting *sighting)
-{
-    struct matrix out = sighting->out;
-    float *weights = allocate_floats(out.rows);
-
-#pragma omp parallel for num_threads(forward->team.size)
-    for (size_t row = 0; row < out.rows; row++)
-        weights[row] = 1 / (forward->energies[sighting->tokens[row]] +
-                            sum_of_squares(row_of(out, row), out.cols) / (float)out.cols + 1e-20f);
-    return weights;
-}
-
-static void scale_rows(const struct team *team, struct matrix x, const float *weights)
-{
-#pragma omp parallel for num_threads(team->size)
-    for (size_t row = 0; row < x.rows; row++)
-        scale_all(row_of(x, row), x.cols, sqrtf(weights[row]));
-}
-
-static void see(struct observer *observer, const struct sighting *sighting)
-{
-    struct calibrator *calibrator = (struct calibrator *)observer;
-    const struct team *team = &calibrator->forward.team;
-    const struct rotation *rotation = rotation_of(calibrator->bases, sighting->place->space);
-    float *weights = sighting->out.values ? weigh_tokens(&calibrator->forward, sighting) : NULL;
-
-    if (rotation)
-        rotate_rows(team, rotation, sighting->x);
-    tally_add(tally_of(calibrator, sighting->place), sighting->x, weights, sighting->tokens,
-              calibrator->is_leader, team->size);
-    if (calibrator->refiner && weights)
-        scale_rows(team, sighting->x, weights);
-    if (calibrator->refiner)
-        calibrator->refiner->see(calibrator->refiner, sighting->place, sighting->x);
-    free(weights);
-}
-
-static void see_output(struct observer *observer, struct matrix values)
-{
-    struct calibrator *calibrator = (struct calibrator *)observer;
-    const struct kernels *kernels = calibrator->calibration->kernels;
-    float peak = calibrator->peak;
-
-#pragma omp parallel for reduction(max : peak) num_threads(calibrator->forward.team.size)
-    for (size_t row = 0; row < values.rows; row++) {
-        float most = kernels->max_magnitude(row_of(values, row), values.cols);
-        peak = isnan(most) ? INFINITY : fmaxf(peak, most);
-    }
-    calibrator->peak = peak;
-}
-
-static int not_finite(const struct calibrator *calibrator, const char *where, struct error *err)
-{
-    return refuse(err,
-                  "%s: NaN or infinity appears at %s, so a weight there or just before it is "
-                  "damaged; download the model again",
-                  calibrator->calibration->model->checkpoint->path, where);
-}
-
-static int finish(struct observer *observer, const struct place *place, struct error *err)
-{
-    struct calibrator *calibrator = (struct calibrator *)observer;
-    struct tally *tally = tally_of(calibrator, place);
-    struct refiner *refiner = calibrator->refiner;
-    struct search_result found;
-
-    if (!tally->is_finite || !isfinite(calibrator->peak))
-        return not_finite(calibrator, place->name, err);
-    if (search_place(tally, calibrator->bases, &calibrator->forward.team, calibrator->forward.pool,
-                     &found, err))
-        return -1;
-    tally_end(tally);
-    if (statistics_write_place(&calibrator->writer, place, &found.summary, found.divisors, err))
-        return -1;
-    return refiner ? refiner->finish_place(refiner, place, &found, err) : 0;
 }
 
 /* The pool is idle between layers. */
@@ -254,10 +110,10 @@ static int run_block(struct calibrator *calibrator, const struct block *block, s
 {
     struct forward *forward = &calibrator->forward;
 
-    calibrator->peak = 0;
+    calibrator->watcher.peak = 0;
     if (forward_block(forward, calibrator->calibration->model, block, forward->batches.items,
                       forward->batches.count, &calibrator->states, err) ||
-        statistics_write_peak(&calibrator->writer, block, calibrator->peak, err))
+        statistics_write_peak(&calibrator->writer, block, calibrator->watcher.peak, err))
         return -1;
     return calibrator->refiner ? calibrator->refiner->finish_block(calibrator->refiner, block, err)
                                : 0;
@@ -290,19 +146,16 @@ int calibration_run(const struct calibration *calibration, struct error *err)
     struct arena arena = { 0 };
     struct calibrator calibrator = {
         .bookmark_path = arena_printf(&arena, "%s" BOOKMARK_SUFFIX, calibration->path),
-        .observer = { wants_bare, see, finish, see_output },
         .calibration = calibration,
         .refiner = calibration->refiner,
-        .bases = calibration->refiner ? calibration->refiner->bases : NULL,
         .forward = forward_make(size_with_search(model, samples, calibration->workers), samples,
                                 calibration->workers, calibration->kernels),
-        .is_leader = allocate(samples->ids.count, sizeof(bool)),
     };
 
-    calibrator.forward.observer = &calibrator.observer;
+    calibrator.watcher = watcher_make(calibration, &calibrator.forward, &calibrator.writer);
+    calibrator.forward.observer = &calibrator.watcher.observer;
     calibrator.forward.spill_folder = calibration->spill_folder;
-    for (size_t i = 0; i < samples->all.count; i++)
-        calibrator.is_leader[samples->all.items[i].first] = true;
+
     bool failed = statistics_create(&calibrator.writer, calibration->path, model,
                                     &calibration->provenance, err) ||
                   states_open(&calibrator.states, samples->ids.count, model->architecture.hidden,
@@ -311,8 +164,7 @@ int calibration_run(const struct calibration *calibration, struct error *err)
                   checkpoint_check_unchanged(model->checkpoint, err) ||
                   statistics_commit(&calibrator.writer, err);
 
-    for (size_t i = 0; i < OPEN_TALLIES; i++)
-        tally_end(&calibrator.tallies[i]);
+    watcher_free(&calibrator.watcher);
     calibrator.writer.is_kept &= !failed || err->blame != BLAME_INPUT;
     if (failed && calibrator.work.path && !calibrator.writer.is_kept)
         unlink(calibrator.work.path);
@@ -321,6 +173,6 @@ int calibration_run(const struct calibration *calibration, struct error *err)
     arena_free(&arena);
     states_close(&calibrator.states);
     forward_free(&calibrator.forward);
-    free(calibrator.is_leader);
+
     return failed ? -1 : 0;
 }

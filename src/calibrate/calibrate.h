@@ -5,14 +5,6 @@
 #include "src/calibrate/work_file.h"
 #include "src/model/forward.h"
 
-/* Adds one-token samples: the usual openers, and tokens from all over the text. The first token of
- * a sequence behaves unlike any other and matters most, and a few long samples have few of them. */
-void calibration_add_leaders(struct sample_set *samples);
-
-/* Adds samples of random tokens, a quarter as many as there are. Many neurons of the first layers
- * fire for one rare token only, which no short text has. */
-void calibration_add_strangers(struct sample_set *samples, uint64_t vocabulary);
-
 /* What --method best adds to calibration. It gets each input in the place's new basis. */
 struct refiner {
     const struct bases *bases;

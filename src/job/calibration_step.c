@@ -6,6 +6,7 @@
 
 #include "base/host.h"
 #include "src/best/finisher.h"
+#include "src/calibrate/extra_samples.h"
 #include "src/calibrate/fingerprint.h"
 
 /* The share of the time that goes to matrix products at full speed. */
@@ -23,9 +24,9 @@ int calibration_step_prepare(struct calibration_step *step, const struct model *
         return -1;
     report->samples = samples->all.count;
     report->tokens = samples->ids.count;
-    calibration_add_leaders(samples);
+    samples_add_leaders(samples);
     if (step->is_for_best)
-        calibration_add_strangers(samples, model->architecture.vocabulary);
+        samples_add_strangers(samples, model->architecture.vocabulary);
 
     struct run_cost cost = calibration_cost_of(model, samples);
     struct run_cost extra =

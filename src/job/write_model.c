@@ -1,16 +1,13 @@
 #include "src/job/write_model.h"
 
-#include <inttypes.h>
 #include <limits.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include "base/host.h"
-
 #include "src/best/finisher.h"
+#include "src/job/disk_room.h"
 #include "src/stream/executor.h"
 #include "src/stream/identity.h"
-#include "src/stream/output.h"
 #include "src/stream/separation.h"
 #include "src/verify/planned.h"
 
@@ -118,50 +115,15 @@ static void find_pending(struct job *job)
     }
 }
 
-static int check_file_size(const char *path, uint64_t size, const char *other_remedy,
-                           struct error *err)
-{
-    struct rlimit limit = { RLIM_INFINITY, RLIM_INFINITY };
-
-    getrlimit(RLIMIT_FSIZE, &limit);
-    if (size <= limit.rlim_cur)
-        return 0;
-    return fail(err,
-                "%s: File too large: %" PRIu64 " bytes are over the file-size limit of %" PRIu64
-                "; raise the limit (ulimit -f), or use %s",
-                path, size, (uint64_t)limit.rlim_cur, other_remedy);
-}
-
 static int check_room(struct job *job, struct error *err)
 {
-    bool needs_work_file = awaits_calibration(job) && job->options.method == METHOD_BEST;
-    uint64_t needed = needs_work_file ? finisher_work_bytes(job->plan) : 0;
+    bool is_awaited = awaits_calibration(job);
+    struct room_request request = {
+        job->plan, job->deliveries, is_awaited ? job->evidence.step.report.disk_bytes : 0,
+        is_awaited && job->options.method == METHOD_BEST ? finisher_work_bytes(job->plan) : 0
+    };
 
-    if (check_file_size(destination_run_path(&job->destination, WORK_NAME), needed,
-                        "--method smooth", err))
-        return -1;
-    needed += awaits_calibration(job) ? job->evidence.step.report.disk_bytes : 0;
-    for (size_t i = 0; i < job->plan->files.count; i++) {
-        const struct delivery *delivery = &job->deliveries[i];
-        uint64_t size = output_padded_size(delivery->record.size);
-        if (!delivery->is_due)
-            continue;
-        if (check_file_size(delivery->path, size, "a smaller --max-shard-size", err))
-            return -1;
-        /* Whole blocks, and its share of the receipts and the manifest. */
-        needed += round_up(size, 4 * KIB) + 8 * KIB + 64 * window_count(size);
-    }
-    uint64_t room = destination_free_bytes(&job->destination);
-
-    /* No trained weights that we have seen compress by a third. */
-    if (job->options.compresses && needed > room &&
-        needed - job->result->pending_bytes / 3 <= room) {
-        report_warning(job->resources->reporter,
-                       "%s: %s are free, which will do only if %s compress that far",
-                       job->destination.path, size_text(room).text, size_text(needed).text);
-        return 0;
-    }
-    return check_space(job->destination.path, needed, room, err);
+    return check_disk_room(&request, &job->destination, job->resources->reporter, err);
 }
 
 static int check_memory(struct job *job, struct error *err)

@@ -1,7 +1,6 @@
 #include "src/model/linear.h"
 
 #include <fcntl.h>
-
 #include <string.h>
 
 #include "quant/layer_math.h"
