@@ -71,8 +71,7 @@ size_t json_length(json_object *array);
 int json_counts(json_object *array, uint64_t *out, int room);
 
 void json_set_string(json_object *object, const char *key, const char *value);
-void json_set_text(json_object *object, const char *key,
-                   const char *bytes); /* of any encoding, or NULL */
+void json_set_text(json_object *object, const char *key, const char *bytes); /* any bytes or NULL */
 void json_set_integer(json_object *object, const char *key, int64_t value);
 void json_set_number(json_object *object, const char *key, double value); /* null unless finite */
 void json_set_flag(json_object *object, const char *key, bool value);

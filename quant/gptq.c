@@ -38,23 +38,23 @@ static void round_columns(struct columns columns, struct matrix factor, const fl
 static void round_block(struct matrix weights, struct matrix factor, size_t first, size_t end,
                         const float *scales, int8_t *codes, float *scratch)
 {
-    size_t rows = weights.rows, count = end - first, later = weights.cols - end;
-    struct matrix owed = matrix_of(scratch, rows, count), strip = cols_of(factor, first, count);
-    struct columns columns = { matrix_of(scratch + rows * count, count, rows),
-                               matrix_of(scratch + 2 * rows * count, count, rows) };
+    size_t height = weights.rows, count = end - first, later = weights.cols - end;
+    struct matrix owed = matrix_of(scratch, height, count), strip = cols_of(factor, first, count);
+    struct columns columns = { matrix_of(scratch + height * count, count, height),
+                               matrix_of(scratch + 2 * height * count, count, height) };
 
     if (later)
         multiply(owed, cols_of(weights, end, later), rows_of(strip, end, later));
     else
-        memset(owed.values, 0, rows * count * sizeof(float));
-    for (size_t row = 0; row < rows; row++)
+        memset(owed.values, 0, height * count * sizeof(float));
+    for (size_t row = 0; row < height; row++)
         for (size_t j = 0; j < count; j++) {
             float weight = row_of(weights, row)[first + j];
             row_of(columns.weights, j)[row] = weight;
             row_of(columns.targets, j)[row] = weight + row_of(owed, row)[j];
         }
     round_columns(columns, rows_of(strip, first, count), scales);
-    for (size_t row = 0; row < rows; row++)
+    for (size_t row = 0; row < height; row++)
         for (size_t j = 0; j < count; j++) {
             row_of(weights, row)[first + j] = row_of(columns.weights, j)[row];
             codes[row * weights.stride + first + j] = (int8_t)row_of(columns.targets, j)[row];

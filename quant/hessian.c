@@ -70,14 +70,14 @@ static bool cholesky(struct matrix h, unsigned threads)
 #pragma omp parallel num_threads(threads)
         {
 #pragma omp for schedule(dynamic)
-            for (size_t row = step + 1; row < tiles; row++)
-                divide_by_transposed_lower(tile_of(h, row, step), tile_of(h, step, step));
+            for (size_t i = step + 1; i < tiles; i++)
+                divide_by_transposed_lower(tile_of(h, i, step), tile_of(h, step, step));
 #pragma omp for schedule(dynamic) collapse(2)
-            for (size_t row = step + 1; row < tiles; row++)
-                for (size_t col = step + 1; col < tiles; col++)
-                    if (col <= row)
-                        subtract_transposed(tile_of(h, row, col), tile_of(h, row, step),
-                                            tile_of(h, col, step));
+            for (size_t i = step + 1; i < tiles; i++)
+                for (size_t j = step + 1; j < tiles; j++)
+                    if (j <= i)
+                        subtract_transposed(tile_of(h, i, j), tile_of(h, i, step),
+                                            tile_of(h, j, step));
         }
     }
     return true;
@@ -132,9 +132,11 @@ static bool factor_segment(struct matrix h, size_t tokens, unsigned threads, flo
     /* The fewer the tokens, the more of what H shows is chance. */
     float damping = 0.003f + 0.25f * (float)h.rows / (float)tokens;
 
-    for (int i = 0; i < DAMPING_TRIES; i++, damping *= 10) {
-        if (i)
+    for (int i = 0; i < DAMPING_TRIES; i++) {
+        if (i) {
             take_back(h);
+            damping *= 10;
+        }
         set_damped_diagonal(h, diagonal, damping);
         if (cholesky(h, threads))
             return normalize_columns(h, diagonal, threads);

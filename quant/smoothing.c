@@ -16,7 +16,7 @@
 #define SHIFT_WEIGHT 8
 
 /* GPTQ cancels that shift, and leaves about this share of the other error. */
-#define FEEDBACK_STEP 0.6f
+#define FEEDBACK_SHARE 0.6f
 
 /* Keeps rescaled norms, weights and scales well inside FP16's range. */
 #define LEAST_DIVISOR 0x1p-6f
@@ -204,13 +204,11 @@ static void round_columns(struct matrix out, struct matrix x, size_t first, cons
 static void lessen_errors(struct matrix rounded, struct matrix x, size_t first,
                           const float *factors)
 {
-    float kept = FEEDBACK_STEP;
-
     for (size_t row = 0; row < x.rows; row++) {
         const float *exact = row_of(x, row) + first;
         float *out = row_of(rounded, row);
         for (size_t j = 0; j < rounded.cols; j++)
-            out[j] = kept * out[j] + (1 - kept) * exact[j] * factors[first + j];
+            out[j] = FEEDBACK_SHARE * out[j] + (1 - FEEDBACK_SHARE) * exact[j] * factors[first + j];
     }
 }
 
@@ -248,7 +246,6 @@ static float measure(const struct search *search, enum goal goal, const float *d
         asymmetric_grid(smoothed_range(problem->low, problem->high, divisors, x.cols));
 
     fixed.scale *= kept_range;
-
     for (size_t row = 0; row < x.rows; row++)
         x_grids[row] = goal == GOAL_DYNAMIC
                            ? symmetric_grid(range_of(row_of(x, row), inverses, x.cols))

@@ -96,7 +96,7 @@ static int store_rows(void *context, struct worker *worker, size_t item)
         rows_of(chunk->values, first, MIN(chunk->values.rows - first, (size_t)GPTQ_ROWS));
     uint8_t *out = dtype == DTYPE_F32 ? (uint8_t *)rows.values
                                       : chunk->shop->bytes + first * cols * dtype_bytes(dtype);
-    float scales[GPTQ_ROWS];
+    float scales[GPTQ_ROWS] = { 0 };
 
     for (size_t i = 0; i < rows.rows; i++)
         if (settle_row(chunk, worker, first + i, &scales[i]))

@@ -72,11 +72,10 @@ static int open_partial(struct statistics_writer *writer, const void *header, st
                     writer->path);
 
     void *found = allocate(size, 1);
-    writer->was_begun =
+    writer->is_kept =
         pread(writer->fd, found, size, 0) == (ssize_t)size && !memcmp(found, header, size);
-    writer->is_kept = writer->was_begun;
     free(found);
-    if (writer->was_begun)
+    if (writer->is_kept) /* an earlier run of this calibration began it */
         return 0;
     /* A bookmark must never outlive the results that it vouches for. */
     if (remove_file(arena_printf(&writer->arena, "%s" BOOKMARK_SUFFIX, writer->path), err))

@@ -39,8 +39,7 @@ struct statistics_writer {
     int fd;
     uint64_t data_offset;
     struct table offsets; /* from there, by place or block name */
-    bool was_begun;       /* by an earlier run of this calibration */
-    bool is_kept;         /* for a later one, if this one stops */
+    bool is_kept;         /* for a later run, if this one stops */
 };
 
 /* The size of the file, without its header. */
