@@ -13,6 +13,7 @@ if get_option('kernels_only')
 endif
 
 print_tokens = executable('print-tokens', 'tools/print_tokens.c', dependencies: job)
+subdir('fuzz')
 
 # Sanitizers are for the product. The tests never free, and cannot preload a sanitized library.
 unsanitized = ['b_sanitize=none']
@@ -59,6 +60,7 @@ suite = executable(
   'suite',
   best_math,
   'support/ascend.c',
+  'support/batch.c',
   'support/calibration.c',
   'support/expect.c',
   'support/mixture.c',
@@ -69,25 +71,33 @@ suite = executable(
   'suite/ascend_sources.c',
   'suite/best.c',
   'suite/best_math.c',
+  'suite/bookmarks.c',
+  'suite/breakdowns.c',
   'suite/calibration.c',
   'suite/calibration_memory.c',
   'suite/calibration_rerun.c',
+  'suite/compression.c',
   'suite/config.c',
   'suite/destination.c',
   'suite/dialects.c',
   'suite/dtypes.c',
   'suite/evaluation.c',
+  'suite/events.c',
   'suite/expert_reads.c',
   'suite/experts.c',
   'suite/folders.c',
   'suite/headers.c',
+  'suite/host_limits.c',
+  'suite/launchers.c',
   'suite/layers.c',
   'suite/memory.c',
   'suite/mixtures.c',
+  'suite/parts.c',
   'suite/random_models.c',
   'suite/refused_encodings.c',
   'suite/reporting.c',
   'suite/rerun.c',
+  'suite/rivals.c',
   'suite/rounding.c',
   'suite/runnable.c',
   'suite/schemes.c',
