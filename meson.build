@@ -1,7 +1,7 @@
 project(
   'requant',
   'c',
-  version: '0.1.0',
+  version: '0.2.0',
   license: 'Apache-2.0',
   meson_version: '>=0.56',
   default_options: ['c_std=c11', 'buildtype=debugoptimized', 'optimization=3', 'warning_level=2'],
@@ -25,5 +25,15 @@ if not get_option('kernels_only')
   subdir('formats')
   subdir('src')
   requant = executable('requant', cli_sources, dependencies: job, install: true)
+
+  manual = get_option('datadir') / 'doc/requant'
+  install_man('docs/requant.1')
+  install_data('README.md', 'LICENSE', install_dir: manual)
+  install_subdir('docs', install_dir: manual, exclude_files: 'requant.1')
+  install_data(
+    'scripts/completion.bash',
+    rename: 'requant',
+    install_dir: get_option('datadir') / 'bash-completion/completions',
+  )
 endif
 subdir('tests')

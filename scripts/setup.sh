@@ -6,12 +6,15 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/requant
 
 # Each need is "how to tell that it is there|apt package|dnf package".
-build_needs=(
+tool_needs=(
     "command -v cc|gcc|gcc"
     "test -e /usr/include/stdio.h|libc6-dev|glibc-devel"
     "command -v meson|meson|meson"
     "command -v ninja|ninja-build|ninja-build"
     "command -v pkg-config|pkg-config|pkgconf"
+)
+build_needs=(
+    "${tool_needs[@]}"
     "pkg-config json-c|libjson-c-dev|json-c-devel"
     "pkg-config libxxhash|libxxhash-dev|xxhash-devel"
     "pkg-config libpcre2-8|libpcre2-dev|pcre2-devel"
