@@ -1,0 +1,208 @@
+/* `fit`. The configs have the sizes of the released models. */
+#include <math.h>
+
+#include "tests/support/expect.h"
+
+#define FIT(...) ((const char *const[16]){ "fit", "src", __VA_ARGS__ })
+
+/* QwQ-32B, Qwen2.5-32B and R1-Distill-Qwen-32B. */
+#define QWEN_32B                                                                          \
+    "{'model_type': 'qwen2', 'torch_dtype': 'bfloat16', 'num_hidden_layers': 64, "        \
+    "'hidden_size': 5120, 'intermediate_size': 27648, 'num_attention_heads': 40, "        \
+    "'num_key_value_heads': 8, 'vocab_size': 152064, 'max_position_embeddings': 131072, " \
+    "'tie_word_embeddings': false}"
+#define ERNIE_21B                                                                              \
+    "{'model_type': 'ernie4_5_moe', 'torch_dtype': 'bfloat16', 'num_hidden_layers': 28, "      \
+    "'hidden_size': 2560, 'intermediate_size': 12288, 'num_attention_heads': 20, "             \
+    "'num_key_value_heads': 4, 'vocab_size': 103424, 'moe_num_experts': 64, 'moe_k': 6, "      \
+    "'moe_intermediate_size': 1536, 'moe_num_shared_experts': 2, 'moe_layer_start_index': 1, " \
+    "'num_nextn_predict_layers': 1, 'tie_word_embeddings': true}"
+#define DEEPSEEK_R1                                                                               \
+    "{'model_type': 'deepseek_v3', 'torch_dtype': 'bfloat16', 'num_hidden_layers': 61, "          \
+    "'hidden_size': 7168, 'intermediate_size': 18432, 'num_attention_heads': 128, "               \
+    "'q_lora_rank': 1536, 'kv_lora_rank': 512, 'qk_nope_head_dim': 128, 'qk_rope_head_dim': 64, " \
+    "'v_head_dim': 128, 'vocab_size': 129280, 'n_routed_experts': 256, 'n_shared_experts': 1, "   \
+    "'num_experts_per_tok': 8, 'moe_intermediate_size': 2048, 'first_k_dense_replace': 3, "       \
+    "'num_nextn_predict_layers': 1, 'tie_word_embeddings': false, "                               \
+    "'quantization_config': " BLOCK_FP8_RULES "}"
+
+enum option { FP32_OPTION, BF16_OPTION, FP16_OPTION, W8A8_OPTION };
+
+SUITE(fit);
+
+static void write_config(const char *config)
+{
+    write_text("src/config.json", requoted(config));
+}
+
+static size_t figure(json_object *result, enum option option, const char *key)
+{
+    json_object *value = json_at(result, text("/options/%d/%s", option, key));
+
+    cr_assert(value, "no %s in %s", key, json_object_to_json_string(result));
+    return json_object_get_uint64(value);
+}
+
+static void expect_gib(size_t bytes, double gib, double tolerance)
+{
+    cr_assert_leq(fabs((double)bytes / GIB - gib), tolerance, "%zu bytes, not %g GiB", bytes, gib);
+}
+
+Test(fit, qwq_fits_four_910a_so_others_hold_the_cards)
+{
+    write_config(QWEN_32B);
+    const char *out = expect_success(REQUANT(FIT("--device", "910A", "--count", "4")))->out;
+
+    expect_text(out, "Best: fp16\n  requant convert src src-fp16 --dtype fp16 --device 910A\n");
+    expect_text(out, "the device has no BF16.\n");
+    expect_text(out, "well under 15.3 GiB of its own allocated, other processes");
+    expect_text(out, "npu-smi");
+}
+
+Test(fit, ernie_logged_nearly_its_unsplit_size)
+{
+    write_config(ERNIE_21B);
+    json_object *two = json_result(REQUANT(FIT("--device", "K100_AI", "--count", "2", "--json")));
+    json_object *four = json_result(REQUANT(FIT("--device", "K100_AI", "--count", "4", "--json")));
+
+    cr_assert_eq(figure(two, BF16_OPTION, "weight_bytes"), 43906162432); /* the release's */
+    expect_gib(figure(two, FP16_OPTION, "weight_bytes"), 40.3, 1);       /* the log's */
+    expect_gib(figure(two, FP16_OPTION, "weight_bytes_per_device"), 20.5, 0.1);
+    expect_text(string_at(two, "/hints/1"), "unsplit 40.9 GiB");
+    expect_text(string_at(two, "/hints/1"), "has not split the experts");
+    cr_assert(figure(four, FP32_OPTION, "fits"));
+    cr_assert_gt(figure(four, FP32_OPTION, "weight_bytes"), 64 * GIB);
+}
+
+Test(fit, qwen_32b_fits_four_300i_pro_in_plain_fp16)
+{
+    write_config(QWEN_32B);
+    json_object *result =
+        json_result(REQUANT(FIT("--device", "Atlas 300I Pro", "--count", "4", "--json")));
+
+    cr_assert_eq(count_at(result, "/parameters"), 32763876352);
+    cr_assert_str_eq(string_at(result, "/best"), "fp16");
+    cr_assert_not(figure(result, BF16_OPTION, "supported"));
+    cr_assert_eq(figure(result, FP16_OPTION, "least_devices"), 4);
+    /* (21.02 * 0.9 - 1 - 15.26) GiB over 64 KiB a token. */
+    cr_assert_eq(figure(result, FP16_OPTION, "max_context") / 1000, 43);
+    expect_text(string_at(result, "/options/3/note"), "unconfirmed");
+    expect_text(string_at(result, "/options/3/command"), "--scheme w8a8-static");
+}
+
+Test(fit, r1_needs_four_servers_in_bf16_and_two_in_w8a8)
+{
+    write_config(DEEPSEEK_R1);
+    json_object *result = json_result(REQUANT(FIT("--device", "910B", "--count", "16", "--json")));
+
+    cr_assert_eq(figure(result, BF16_OPTION, "least_devices"), 32);
+    cr_assert_eq(figure(result, W8A8_OPTION, "least_devices"), 16);
+    cr_assert_not(figure(result, BF16_OPTION, "fits"));
+    cr_assert_str_eq(string_at(result, "/best"), "w8a8");
+    /* Every device holds the whole latent. */
+    cr_assert_eq(figure(result, W8A8_OPTION, "kv_bytes_per_token"), 61UL * (512 + 64) * 2);
+}
+
+/* A LLAMA() has 2 layers, a width of 64, an MLP of 96, 4 heads, 2 key heads and 50 tokens. */
+Test(fit, split_matches_a_hand_calculation)
+{
+    enum {
+        TABLES = 2 * 50 * 64,
+        NORMS = 5 * 64,
+        SPLIT = 2 * (2 * 64 * 64 + 3 * 96 * 64), /* q, o, gate, up and down */
+        KEYED = 2 * 2 * 32 * 64,                 /* k and v */
+        SPLIT_SCALES = 2 * (64 + 2 * 96),
+        KEYED_SCALES = 2 * 2 * 32,
+        WHOLE_SCALES = 2 * 2 * 64, /* of o and down */
+    };
+
+    write_model(LLAMA(0), "src");
+    for (size_t count = 1; count <= 4; count *= 2) {
+        size_t keyed = count > 2 ? 2 : count;
+        json_object *result = json_result(
+            REQUANT(FIT("--device-memory", "8G", "--count", text("%zu", count), "--json")));
+
+        cr_assert_eq(figure(result, BF16_OPTION, "weight_bytes_per_device"),
+                     2 * ((TABLES + SPLIT) / count + KEYED / keyed + NORMS));
+        cr_assert_eq(figure(result, W8A8_OPTION, "weight_bytes_per_device"),
+                     SPLIT / count + KEYED / keyed +
+                         2 * ((TABLES + SPLIT_SCALES) / count + KEYED_SCALES / keyed +
+                              WHOLE_SCALES + NORMS));
+        cr_assert_eq(figure(result, FP32_OPTION, "kv_bytes_per_token"),
+                     2 * (2 / keyed) * 16 * 2 * 4);
+    }
+}
+
+Test(fit, the_context_decides_what_fits)
+{
+    write_config(QWEN_32B);
+    const char *longest =
+        string_at(json_result(REQUANT(FIT("--device-memory", "24G", "--count", "4", "--json"))),
+                  "/options/1/max_context");
+    const char *out =
+        expect_success(REQUANT(FIT("--device-memory", "24G", "--count", "4", "--context", longest)))
+            ->out;
+
+    expect_text(out, "Best: bf16, which the model is already");
+    out = expect_success(
+              REQUANT(FIT("--device-memory", "24G", "--count", "4", "--context", "100000")))
+              ->out;
+    expect_text(out, "Best: w8a8\n  requant quantize src src-w8a8\n");
+    EXPECT_REMARK(REQUANT(FIT("--device", "910B", "--context", "200000")), "limit of 131072");
+}
+
+Test(fit, says_how_many_devices_would_do)
+{
+    write_config(QWEN_32B);
+    expect_text(expect_success(REQUANT(FIT("--device", "4090")))->out,
+                "Nothing fits. With 2 devices, w8a8 would:\n  requant quantize");
+    expect_text(expect_success(REQUANT(FIT("--device-memory", "1G")))->out, "however it is split");
+    EXPECT_REMARK(REQUANT(FIT("--device", "910B", "--count", "6")), "6 devices", "are for 4");
+}
+
+Test(fit, mentions_fp8_where_the_device_has_it)
+{
+    write_model(LLAMA(.is_fp8 = true), "src");
+    expect_text(expect_success(REQUANT(FIT("--device", "H100")))->out, "served as it is");
+    expect_no_text(expect_success(REQUANT(FIT("--device", "910B")))->out, "as it is");
+    write_model(LLAMA(0), "src");
+    expect_text(expect_success(REQUANT(FIT("--device", "B200")))->out, "--scheme fp8");
+}
+
+Test(fit, goes_by_the_config_during_a_download)
+{
+    struct model *source = LLAMA(.is_sharded = true);
+
+    write_model(source, "src");
+    json_object *whole = json_result(REQUANT(FIT("--device", "910B", "--json")));
+    resize_file(text("src/%s", shard_name(source, 1)), 100);
+    json_object *partial =
+        json_result(EXPECT_REMARK(REQUANT(FIT("--device", "910B", "--json")), "config.json alone"));
+
+    cr_assert(count_at(whole, "/from_weights") && !count_at(partial, "/from_weights"));
+    cr_assert(json_object_equal(json_at(whole, "/options"), json_at(partial, "/options")));
+}
+
+Test(fit, an_unknown_family_needs_its_weights)
+{
+    struct model *source = LLAMA(0);
+
+    set_config(source, "/model_type", "'novel'");
+    write_model(source, "src");
+    expect_text(expect_success(REQUANT(FIT("--device", "910B")))->out, "by its tensors");
+    EXPECT_REFUSAL(REQUANT(LIST("fit", "src/config.json", "--device", "910B")), "novel",
+                   "download it first");
+}
+
+Test(fit, refusals)
+{
+    struct model *source = LLAMA(0);
+
+    EXPECT_REFUSAL(REQUANT(FIT("--device", "910B")), "no such folder");
+    set_config(source, "/quantization_config", "{'quant_method': 'awq', 'bits': 4}");
+    write_model(source, "src");
+    EXPECT_REFUSAL(REQUANT(FIT("--count", "2")), "--device NAME", "--device-memory SIZE");
+    EXPECT_REFUSAL(REQUANT(FIT("--device", "910B")), "awq quantization is not supported");
+    write_config("{'model_type': 'llama'}");
+    EXPECT_REFUSAL(REQUANT(FIT("--device", "910B")), "num_hidden_layers");
+}
