@@ -123,8 +123,8 @@ int side_files_open(struct side_files *side, const char *folder, const struct sh
     struct search search = { .side = side, .folder = folder };
     int status = 0;
 
-    for (const struct shard *shard = shards->shards; shard < shards->shards + shards->count;
-         shard++) {
+    for (size_t i = 0; i < shards->count; i++) {
+        const struct shard *shard = &shards->shards[i];
         table_add(&search.shards, shard->name, shard);
         table_add(&search.shards, arena_printf(&side->arena, "%s" PACKED_SUFFIX, shard->name),
                   shard);
