@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks import accuracy, calibrate, experts, scale, speed
+from benchmarks import accuracy, batch, calibrate, experts, scale, speed
 
 # Each module has a docstring, add_options(parser) and run(options).
 BENCHMARKS = {
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "accuracy": accuracy,
     "calibrate": calibrate,
     "experts": experts,
+    "batch": batch,
 }
 DEFAULT = "speed"
 
