@@ -386,4 +386,9 @@ void arguments_print_help(enum command_id command)
             line += length;
         }
     }
+    if (1u << command & WRITERS)
+        printf("\nIt also takes the flags of %s.\n",
+               command == COMMAND_CONVERT
+                   ? "fp8_cast_bf16.py"
+                   : "quant_deepseek_w8a8.py, quant_qwen.py and quantifier.py");
 }

@@ -17,18 +17,22 @@ enum setting {
     SCHEME,
     FORMAT,
     METHOD,
+    NO_SMOOTHING,
+    ROTATION,
     TEXT,
     SECOND_TEXT,
     SHARD_GIB,
     INPUT_BITS,
     PREDICTOR,
+    INLINE_TEXT,
+    FLOAT_NAMES,
     SETTING_COUNT
 };
 
 enum action {
     SET,        /* the setting to the flag's value, or to `text` if there is one */
     SET_IF,     /* the setting to `text`, if the value is True */
-    REPEAT,     /* our flag `text` for each value */
+    REPEAT,     /* our flag `text` for each value; the setting gets the last */
     IGNORE,     /* for the reason in `text` */
     ACCEPT_ONLY /* the value `text`, which is the script's default */
 };
@@ -58,16 +62,16 @@ static const struct script_flag {
     { "--dynamic", NO_VALUE, SET, "w8a8", .setting = SCHEME },
     { "--mindie_format", BOOLEAN, SET_IF, "ascend-legacy", .setting = FORMAT },
     { "--anti_method", ONE_VALUE, SET, .setting = METHOD },
-    { "--disable_anti", NO_VALUE, SET, "", .setting = METHOD },
-    { "--rot", NO_VALUE, SET, "rot", .setting = METHOD },
+    { "--disable_anti", NO_VALUE, SET, .setting = NO_SMOOTHING },
+    { "--rot", NO_VALUE, SET, .setting = ROTATION },
     { "--calib_file", ONE_VALUE, SET, .setting = TEXT },
     { "--calib_dataset", ONE_VALUE, SET, .setting = TEXT },
     { "--anti_calib_file", ONE_VALUE, SET, .setting = SECOND_TEXT },
     { "--anti_dataset", ONE_VALUE, SET, .setting = SECOND_TEXT },
     { "--part_file_size", ONE_VALUE, SET, .setting = SHARD_GIB },
     { "--quant_mtp", ONE_VALUE, SET, .setting = PREDICTOR },
-    { "--calib_texts", MANY_VALUES, REPEAT, .text = "--calib-text" },
-    { "--disable_names", MANY_VALUES, REPEAT, .text = "--skip" },
+    { "--calib_texts", MANY_VALUES, REPEAT, "--calib-text", .setting = INLINE_TEXT },
+    { "--disable_names", MANY_VALUES, REPEAT, "--skip", .setting = FLOAT_NAMES },
 
     { "--device_type", ONE_VALUE, IGNORE, .text = NO_DEVICE },
     { "--batch_size", ONE_VALUE, IGNORE, .text = NO_DEVICE },
@@ -114,7 +118,8 @@ struct translation {
     struct reporter *reporter;
     struct error *err;
     const char *settings[SETTING_COUNT];
-    bool rotates;
+    bool is_dense_script; /* quant_qwen.py or quantifier.py */
+    bool is_not_quantifier;
     word_list made; /* from the settings */
     word_list rest; /* our own words, which come last and so win */
 };
@@ -161,19 +166,33 @@ static int apply(struct translation *job, const struct script_flag *flag, const 
                       flag->name, value, flag->name, flag->text);
     if (flag->action == IGNORE)
         report_note(job->reporter, "%s has no effect: %s", flag->name, flag->text);
-    else if (flag->action == REPEAT &&
-             !(text_is(flag->text, "--skip") && text_is(value, "lm_head")))
-        add_flag(&job->rest, flag->text, value); /* the head is always float, and may be tied */
-    else if (text_is(flag->text, "rot"))
-        job->rotates = true;
+    else if (flag->action == REPEAT)
+        job->settings[flag->setting] = value;
     else if (flag->action == SET || (flag->action == SET_IF && !strcasecmp(value, "True")))
         job->settings[flag->setting] = flag->text ? flag->text : value;
+    /* The head is always float, and may be tied. */
+    if (flag->action == REPEAT && !(flag->setting == FLOAT_NAMES && text_is(value, "lm_head")))
+        add_flag(&job->rest, flag->text, value);
     return 0;
 }
 
 static bool is_value(const char *word)
 {
     return word && !starts_with(word, "--");
+}
+
+/* quant_qwen.py and quantifier.py share most flags, but not their defaults. */
+static void recognise_script(struct translation *job, const char *name, bool has_value)
+{
+    static const char *const not_quantifiers[] = {
+        "--model_type",        "--model_name", "--anti_calib_file",
+        "--disable_threshold", "--pdmix",      "--layer_count",
+        "--mindie_format",     "--w_method",   NULL
+    };
+
+    job->is_dense_script |= text_is(name, "--save_directory");
+    job->is_not_quantifier |=
+        matches_any(name, not_quantifiers) || (has_value && text_is(name, "--trust_remote_code"));
 }
 
 /* Returns how many words it took, or -1. */
@@ -185,6 +204,7 @@ static int take_flag(struct translation *job, const struct script_flag *flag, ch
     if (flag->is_for_convert != text_is(job->command, "convert"))
         return refuse(job->err, "%s is a flag of `requant %s`", flag->name,
                       flag->is_for_convert ? "convert" : "quantize");
+    recognise_script(job, flag->name, equals || is_value(words[1]));
     if (equals && flag->arity == NO_VALUE)
         return refuse(job->err, "%s takes no value", flag->name);
     if (equals)
@@ -218,7 +238,7 @@ static int add_scheme(struct translation *job)
 
 static int add_method(struct translation *job)
 {
-    const char *method = job->settings[METHOD];
+    const char *method = job->settings[NO_SMOOTHING] ? "" : job->settings[METHOD];
 
     if (!is_unset(method) && !matches_any(method, (const char *[]){ "m[1-6]", NULL }))
         return refuse(job->err, "--anti_method: '%s' is not one of m1 to m6", method);
@@ -226,11 +246,11 @@ static int add_method(struct translation *job)
         report_note(job->reporter,
                     "--anti_method %s: requant searches for the smoothing that suits each layer",
                     method);
-    if (job->rotates || method)
+    if (job->settings[ROTATION] || method)
         add_flag(&job->made, "--method",
-                 job->rotates       ? "best"
-                 : is_unset(method) ? "rtn"
-                                    : "smooth");
+                 job->settings[ROTATION] ? "best"
+                 : is_unset(method)      ? "rtn"
+                                         : "smooth");
     return 0;
 }
 
@@ -242,10 +262,22 @@ static void add_text(struct translation *job)
         report_note(job->reporter, "%s is not used: one text serves for smoothing and for scales",
                     second);
     text = is_unset(text) ? second : text;
-    if (is_unset(text))
+    if (!is_unset(text))
+        add_flag(&job->made, "--calib", text);
+    if (!is_unset(text) || job->settings[INLINE_TEXT])
+        add_flag(&job->made, "--samples", ALL_SAMPLES);
+}
+
+static void add_float_layers(struct translation *job)
+{
+    if (!job->is_dense_script || job->settings[FLOAT_NAMES])
         return;
-    add_flag(&job->made, "--calib", text);
-    add_flag(&job->made, "--samples", ALL_SAMPLES);
+    if (job->is_not_quantifier)
+        add_flag(&job->made, "--skip", "*.mlp.down_proj");
+    else
+        report_note(job->reporter, "these flags suit both quantifier.py and quant_qwen.py; to keep "
+                                   "every down_proj float, as the latter does, add --skip "
+                                   "'*.mlp.down_proj'");
 }
 
 static int add_predictor(struct translation *job)
@@ -288,6 +320,7 @@ static int add_settings(struct translation *job)
     if (add_scheme(job) || add_method(job) || add_predictor(job))
         return -1;
     add_text(job);
+    add_float_layers(job);
     if (!is_unset(gib) && !text_is(gib, "0"))
         add_flag(&job->made, "--max-shard-size", arena_printf(job->arena, "%sG", gib));
     return 0;
