@@ -29,13 +29,18 @@ static const char *command_for(const struct fit_request *request, const struct f
     return text_stream_close(&stream, arena);
 }
 
-/* What to look for if the server runs out of memory all the same. Ends in NULL. */
+/* What else to try, and what to look for if memory runs out all the same. Ends in NULL. */
 static const char **hints_for(struct fit_result *result)
 {
     struct arena *arena = &result->arena;
-    const char **hints = arena_allocate(arena, 4, sizeof *hints), **next = hints;
+    const char **hints = arena_allocate(arena, 5, sizeof *hints), **next = hints;
     const struct fit_option *best = result->best;
 
+    if (result->device_has_fp8 && result->is_fp8)
+        *next++ = "The model is FP8 and so is the device's arithmetic: served as it is, it takes "
+                  "about as much as w8a8.";
+    else if (result->device_has_fp8 && result->options[OPTION_W8A8].obstacle)
+        *next++ = "The device has FP8: `requant quantize --scheme fp8` takes as much as w8a8.";
     if (!best)
         return hints;
     *next++ = arena_printf(
@@ -44,17 +49,18 @@ static const char **hints_for(struct fit_result *result)
         "holding the cards: look for them with npu-smi info, hy-smi or nvidia-smi.",
         size_text(best->weight_bytes).text);
     if (result->count > 1 && result->has_experts)
-        *next++ =
-            arena_printf(arena,
-                         "If the log shows nearly the unsplit %s on each device, the server has "
-                         "not split the experts. vLLM's Transformers fallback apparently does not: "
-                         "use a vLLM that implements this family itself. F32 would only double it.",
-                         size_text(best->unsplit_bytes).text);
+        *next++ = arena_printf(
+            arena,
+            "If each device takes nearly the unsplit %s, or fills up while loading, the server has "
+            "not split the experts. vLLM's Transformers fallback apparently does not: "
+            "use a server that implements this family itself. F32 would only make it worse.",
+            size_text(best->unsplit_bytes).text);
     else if (result->count > 1)
-        *next++ = arena_printf(arena,
-                               "If the log shows nearly the unsplit %s on each device, check that "
-                               "the tensor-parallel size is %u.",
-                               size_text(best->unsplit_bytes).text, result->count);
+        *next++ = arena_printf(
+            arena,
+            "If each device takes nearly the unsplit %s, or fills up while loading, check that "
+            "the tensor-parallel size is %u.",
+            size_text(best->unsplit_bytes).text, result->count);
     if (best->options.dtype == DTYPE_F16)
         *next = "Some models that were trained in BF16 overflow in FP16: try a few prompts before "
                 "you rely on it.";
@@ -122,22 +128,21 @@ static void print_question(const struct fit_request *request, const struct fit_r
 
 static void print_options(const struct fit_result *result)
 {
-    printf("%-6s %11s %11s %10s %9s  %-8s %s\n", "", "unsplit", "per device", "KV/token", "longest",
-           "devices", "");
+    printf("%-5s %9s %11s %9s %12s %12s\n", "", "unsplit", "per device", "KV/token", "max context",
+           "min devices");
     for (const struct fit_option *option = result->options; option < result->options + OPTION_COUNT;
          option++) {
         char least[16] = "too big";
         if (option->least_devices)
-            snprintf(least, sizeof least, "%u+", option->least_devices);
-        printf("%-6s %11s %11s %10s %9" PRIu64 "  %-8s %s%s\n", option->name,
+            snprintf(least, sizeof least, "%u", option->least_devices);
+        printf("%-5s %9s %11s %9s %12" PRIu64 " %12s  %s%s\n", option->name,
                size_text(option->unsplit_bytes).text, size_text(option->weight_bytes).text,
                size_text(option->token_bytes).text, option->max_context, least,
-               option->fits ? "fits" : "does not fit",
-               option->obstacle ? "; not supported"
-               : option->doubt  ? "; unconfirmed"
-                                : "");
+               option->obstacle ? "unsupported"
+               : option->fits   ? "fits"
+                                : "does not fit",
+               !option->obstacle && option->doubt ? "; unconfirmed" : "");
     }
-    putchar('\n');
     for (const struct fit_option *option = result->options; option < result->options + OPTION_COUNT;
          option++)
         if (option->obstacle || option->doubt)
@@ -150,16 +155,15 @@ static void print_advice(const struct fit_request *request, struct fit_result *r
 
     if (least->obstacle)
         least = &result->options[OPTION_F16];
-    if (!best && !least->least_devices) {
-        puts("Nothing fits, however it is split. Try a shorter --context, or larger devices.");
-        return;
-    }
+    putchar('\n');
     if (best)
         printf("Best: %s%s\n", best->name,
                result->is_best_as_it_is ? ", which the model is already: serve it as it is." : "");
-    else
+    else if (least->least_devices)
         printf("Nothing fits. With %u devices, %s would:\n", least->least_devices, least->name);
-    if (!result->is_best_as_it_is)
+    else
+        puts("Nothing fits, however it is split. Try a shorter --context, or larger devices.");
+    if (!result->is_best_as_it_is && (best || least->least_devices))
         print_lines(stdout, "  ", command_for(request, best ? best : least, result));
     for (const char **hint = hints_for(result); *hint; hint++)
         printf("%s\n", *hint);

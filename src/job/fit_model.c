@@ -49,6 +49,16 @@ static int open_config(struct job *job, struct error *err)
     return source->config ? attention_shape_read(&job->shape, source, err) : -1;
 }
 
+/* No command could make anything of a 4-bit release. */
+static int check_dialect(json_object *config, struct error *err)
+{
+    struct dialect dialect = { 0 };
+    int status = dialect_read(&dialect, NULL, config, err);
+
+    dialect_close(&dialect);
+    return status;
+}
+
 static int open_source(struct job *job, struct error *err)
 {
     struct error why = { 0 };
@@ -65,6 +75,8 @@ static int open_source(struct job *job, struct error *err)
         job->result->has_weights = true;
         return 0;
     }
+    if (check_dialect(job->source->config, err))
+        return -1;
     if (has_error(&why))
         report_note(job->reporter, "going by " CONFIG_NAME " alone: %.*s",
                     (int)strcspn(why.message, "\n"), why.message);
@@ -79,12 +91,25 @@ static void ignore_message(struct reporter *reporter, enum report_level level, c
     (void)reporter, (void)level, (void)text;
 }
 
+/* Without its remedy, which names another command's flags. */
 static const char *first_finding(struct job *job, const struct findings *findings,
                                  enum finding_kind kind)
 {
-    return findings->of[kind].count
-               ? arena_printf(&job->result->arena, "%s", findings->of[kind].items[0])
-               : NULL;
+    if (!findings->of[kind].count)
+        return NULL;
+    const char *text = findings->of[kind].items[0], *remedy = strstr(text, "; use ");
+    return arena_copy(&job->result->arena, text, remedy ? (size_t)(remedy - text) : strlen(text));
+}
+
+static bool has_fp8(struct target target)
+{
+    struct findings findings = { 0 };
+    enum format format = target_resolve(&target, FORMAT_NONE);
+
+    target_check(&target, format, features_of(DTYPE_F16, SCHEME_FP8), &findings);
+    bool is_known = !findings.of[FINDING_PROBLEM].count && !findings.of[FINDING_DOUBT].count;
+    findings_free(&findings);
+    return target.device && is_known;
 }
 
 /* The 310P and the 910A are known only for static W8A8, and some families need it in MindIE. */
@@ -210,6 +235,9 @@ static void settle_question(struct job *job)
             job->reporter,
             "--context is over the model's own limit of %zu tokens (max_position_embeddings)",
             (size_t)longest);
+    result->is_fp8 =
+        text_is(json_string(config_quantization(job->source->config), "quant_method"), "fp8");
+    result->device_has_fp8 = has_fp8(request->target);
     for (size_t i = 0; i < job->source->tensors.count; i++) {
         result->parameters += shape_elements(job->source->tensors.items[i].shape);
         result->has_experts |= experts_prefix(job->source->tensors.items[i].name) > 0;

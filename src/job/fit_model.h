@@ -35,6 +35,7 @@ struct fit_result {
     struct arena arena;
     const char *folder; /* of the model; NULL if only its config was given */
     bool has_weights, has_experts;
+    bool is_fp8, device_has_fp8;
     uint64_t parameters, device_memory, allowance, context;
     unsigned count;
     struct fit_option options[OPTION_COUNT];

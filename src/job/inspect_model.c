@@ -89,6 +89,11 @@ int inspect_model(const char *path, const struct resources *resources, struct in
 
     if (!path_exists(path))
         return refuse(err, "%s: no such folder or file; check the path", path);
+    if (ends_with(path, ".json"))
+        return refuse(err,
+                      "%s: inspect reads the weights' headers, so give the model's folder; "
+                      "`requant fit` can go by a config alone",
+                      path);
     struct checkpoint *checkpoint = result->checkpoint = checkpoint_locate(path, err);
     if (!checkpoint)
         return -1;

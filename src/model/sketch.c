@@ -7,6 +7,7 @@ struct sketch {
     const struct architecture *sizes;
     const struct input_file *file;
     enum dtype dtype;
+    bool has_output_bias, has_mlp_biases;
 };
 
 static const char *join(const struct sketch *sketch, const char *parent, const char *child)
@@ -32,6 +33,15 @@ static void add_weight(const struct sketch *sketch, const char *parent, const ch
                sketch->dtype, rows, cols);
 }
 
+static void add_linear(const struct sketch *sketch, const char *parent, const char *module,
+                       uint64_t rows, uint64_t cols, bool has_bias)
+{
+    add_weight(sketch, parent, module, rows, cols);
+    if (has_bias)
+        add_tensor(sketch, join(sketch, join(sketch, parent, module), "bias"), sketch->dtype, rows,
+                   0);
+}
+
 static void add_plain_attention(const struct sketch *sketch, const char *name)
 {
     const struct architecture *sizes = sketch->sizes;
@@ -39,10 +49,7 @@ static void add_plain_attention(const struct sketch *sketch, const char *name)
 
     for (size_t i = 0; i < COUNT_OF(modules); i++) {
         uint64_t rows = (i ? sizes->kv_heads : sizes->heads) * sizes->head_width;
-        add_weight(sketch, name, modules[i], rows, sizes->hidden);
-        if (sizes->has_qkv_biases)
-            add_tensor(sketch, join(sketch, join(sketch, name, modules[i]), "bias"), sketch->dtype,
-                       rows, 0);
+        add_linear(sketch, name, modules[i], rows, sizes->hidden, sizes->has_qkv_biases);
     }
     if (sizes->has_head_norms) {
         add_weight(sketch, name, "q_norm", sizes->head_width, 0);
@@ -72,9 +79,9 @@ static void add_latent_attention(const struct sketch *sketch, const char *name)
 
 static void add_mlp(const struct sketch *sketch, const char *name, uint64_t width)
 {
-    add_weight(sketch, name, "gate_proj", width, sketch->sizes->hidden);
-    add_weight(sketch, name, "up_proj", width, sketch->sizes->hidden);
-    add_weight(sketch, name, "down_proj", sketch->sizes->hidden, width);
+    add_linear(sketch, name, "gate_proj", width, sketch->sizes->hidden, sketch->has_mlp_biases);
+    add_linear(sketch, name, "up_proj", width, sketch->sizes->hidden, sketch->has_mlp_biases);
+    add_linear(sketch, name, "down_proj", sketch->sizes->hidden, width, sketch->has_mlp_biases);
 }
 
 static void add_experts(const struct sketch *sketch, const char *name)
@@ -101,7 +108,8 @@ static void add_layer(const struct sketch *sketch, const char *name, bool is_spa
 
     add_weight(sketch, name, "input_layernorm", sizes->hidden, 0);
     (sizes->kv_rank ? add_latent_attention : add_plain_attention)(sketch, attention);
-    add_weight(sketch, attention, "o_proj", sizes->hidden, sizes->heads * sizes->value_width);
+    add_linear(sketch, attention, "o_proj", sizes->hidden, sizes->heads * sizes->value_width,
+               sketch->has_output_bias);
     add_weight(sketch, name, "post_attention_layernorm", sizes->hidden, 0);
     if (is_sparse)
         add_experts(sketch, join(sketch, name, "mlp"));
@@ -142,7 +150,8 @@ int checkpoint_sketch(struct checkpoint *checkpoint, struct error *err)
     struct input_file file = { .path = checkpoint->path, .fd = -1 };
     enum dtype stated = config_dtype(checkpoint->config);
     struct sketch sketch = { set, &sizes, arena_copy(&set->arena, &file, sizeof file),
-                             stated ? stated : DTYPE_BF16 };
+                             .dtype = stated ? stated : DTYPE_BF16,
+                             .has_mlp_biases = json_flag(checkpoint->config, "mlp_bias", false) };
     size_t predictors = MIN(MAX(json_integer(checkpoint->config, "num_nextn_predict_layers", 0), 0),
                             MOST_PREDICTORS);
 
@@ -151,6 +160,9 @@ int checkpoint_sketch(struct checkpoint *checkpoint, struct error *err)
     if ((sizes.depth + predictors) * sizes.routing.experts * 3 > MAX_TENSORS)
         return refuse(err, "%s: calls for over the limit of %d tensors", checkpoint->path,
                       MAX_TENSORS);
+    sketch.has_output_bias =
+        sizes.has_qkv_biases &&
+        !matches_any(sizes.model_type, (const char *[]){ "qwen2", "glm4_moe", NULL });
     add_weight(&sketch, "model", "embed_tokens", sizes.vocabulary, sizes.hidden);
     for (size_t i = 0; i < sizes.depth; i++)
         add_layer(&sketch, arena_printf(&set->arena, "model.layers.%zu", i),

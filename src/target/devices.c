@@ -37,7 +37,9 @@ static const struct device devices[] = {
     { "B200", CHIP_BLACKWELL, 179, "" },
     { "5090", CHIP_BLACKWELL, 31.8, "5090d" },
     { "MI250", CHIP_CDNA2, 64, "mi250x mi210" },
-    { "MI300X", CHIP_CDNA3, 192, "mi300 mi308x mi325x" },
+    { "MI300X", CHIP_CDNA3, 192, "mi300" },
+    { "MI308X", CHIP_CDNA3, 128, "" },
+    { "MI325X", CHIP_CDNA3, 256, "" },
 };
 
 /* Words that users put before a name. */

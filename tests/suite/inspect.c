@@ -104,7 +104,7 @@ Test(inspect, lists_every_problem_at_once)
     run = REQUANT(INSPECT("src", "--json"));
     json_object *result = parse_strict_json(run->out, strlen(run->out));
     cr_assert_eq(run->status, 1);
-    expect_json(json_at(result, "/ok"), "false");
+    cr_assert_str_eq(string_at(result, "/ok"), "false");
     cr_assert_eq(json_object_array_length(json_at(result, "/problems")), 3, "%s", run->out);
 }
 
@@ -117,7 +117,7 @@ Test(inspect, a_lone_file)
 
     cr_assert_eq(count_at(result, "/bytes"), bytes_named(source, "*"));
     cr_assert_eq(count_at(result, "/parameters"), bytes_named(source, "*") / 2);
-    expect_json(json_at(result, "/can_run"), "false");
+    cr_assert_str_eq(string_at(result, "/can_run"), "false");
     EXPECT_REFUSAL(REQUANT(INSPECT("src/config.json")), "the model's folder", "requant fit");
     EXPECT_REFUSAL(REQUANT(INSPECT("absent")), "no such folder");
 }
@@ -127,8 +127,12 @@ Test(inspect, compressed_shards_count_as_unpacked)
     write_model(LLAMA(.is_sharded = true), "src");
     expect_success(REQUANT(CONVERT("--compress")));
     json_object *plain = json_result(REQUANT(INSPECT("src", "--json")));
+    json_object *packed = json_result(REQUANT(INSPECT("out", "--json")));
 
-    expect_json(json_result(REQUANT(INSPECT("out", "--json"))), json_object_to_json_string(plain));
+    expect_text(string_at(packed, "/warnings/0/message"), "zstd -d");
+    json_object_object_del(packed, "warnings");
+    json_object_object_del(plain, "warnings");
+    expect_json(packed, json_object_to_json_string(plain));
 }
 
 Test(inspect, reads_no_tensor_data)
