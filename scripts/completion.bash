@@ -15,7 +15,7 @@ _requant_words() {
     "") [[ $current == -* ]] && awk '{ print $1 }' <<<"$flags" ;;
     FILE) return 1 ;;
     # The refusal of a bad name lists the good ones.
-    NAME) "$program" "$command" "$previous=????????" 2>&1 | sed -n 's/.* of //p' | tr -d , ;;
+    NAME) "$program" "$command" "$previous=????????" 2>&1 | sed -n 's/.* of //p' | tr -d , || true ;;
     esac
 }
 
