@@ -128,6 +128,7 @@ void bundle_unpack(const char *bytes, size_t size)
         end = next ? (size_t)(next - bytes) : size;
         unpack_member(span_between(all, at, end));
     }
+    rmdir("src/.requant"); /* if it is empty: it would mark a source as unfinished */
 }
 
 void bundle_remove(void)

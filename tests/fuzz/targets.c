@@ -134,8 +134,9 @@ static bool plan_with(const struct statistics *statistics, enum format format)
     struct plan_options options = { .scheme = SCHEME_W8A8_STATIC,
                                     .method = METHOD_SMOOTH,
                                     .format = format };
-    struct plan_inputs inputs = { statistics->model->checkpoint, &(struct side_files){ 0 },
-                                  &options, .statistics = statistics };
+    static const struct side_files none;
+    struct plan_inputs inputs = { statistics->model->checkpoint, &none, &options,
+                                  .statistics = statistics };
     struct plan *plan = plan_make(&inputs, &reporter, &err);
     bool is_planned = passed(!plan || check_plan(plan, "out", &reporter, &err));
 
