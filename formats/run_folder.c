@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "base/text.h"
+#include "formats/config.h"
 #include "formats/manifest.h"
 
 const char *receipt_path(const char *folder, size_t shard, struct arena *arena)
@@ -23,9 +24,24 @@ const char *shares_text(const unsigned *owners, size_t shards, unsigned parts, s
     return text_stream_close(&stream, arena);
 }
 
-/* The config is published after the manifest, and is partial till then. */
+static bool lists_config(const char *manifest, struct arena *arena)
+{
+    struct error ignored = { 0 };
+    file_record_list records = { 0 };
+    bool found = false;
+
+    manifest_read(manifest, arena, &records, &ignored);
+    for (size_t i = 0; i < records.count; i++)
+        found |= text_is(records.items[i].name, CONFIG_NAME);
+    free(records.items);
+    return found;
+}
+
+/* A config is published after the manifest, and is partial till then. A part that was killed may
+ * have left a partial file in a finished folder too. */
 static bool is_unfinished(const char *folder, struct arena *arena)
 {
+    const char *manifest = arena_printf(arena, "%s/" MANIFEST_NAME, folder);
     struct error ignored = { 0 };
     const char **names =
         list_folder(arena_printf(arena, "%s/" RUN_FOLDER, folder), arena, &ignored);
@@ -34,7 +50,7 @@ static bool is_unfinished(const char *folder, struct arena *arena)
         return false;
     while (*names && !ends_with(*names, PARTIAL_SUFFIX))
         names++;
-    return *names || !path_exists(arena_printf(arena, "%s/" MANIFEST_NAME, folder));
+    return !path_exists(manifest) || (*names && lists_config(manifest, arena));
 }
 
 /* "2/8, 5/8". The parts that have shards are numbered no higher than there are shards. */

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/lock.h"
+#include "src/calibrate/statistics.h"
 #include "src/stream/identity.h"
 
 #define IDENTITY_NAME "run.json"
@@ -76,14 +77,15 @@ static void mark_replaced(struct destination *destination, const char **names, j
             array_push(&destination->stale, destination_path(destination, lh_entry_k(at)));
 }
 
-/* A shard's temporary name starts with its number. */
+/* A shard's temporary name starts with its number. Where locks do not reach other hosts, a
+ * temporary file outside a part's share may be in use, even in a new folder. */
 static bool is_stale(const struct destination *destination, const char *name)
 {
+    if (destination->state != DESTINATION_REPLACED && ends_with(name, PARTIAL_SUFFIX))
+        return is_in_share(&destination->run, strtoul(name, NULL, 10) - 1);
     if (destination->state != DESTINATION_OURS)
         return !text_is(name, LOCK_NAME) && !text_is(name, IDENTITY_NAME);
-    return text_is(name, ABANDONED_NAME) ||
-           (ends_with(name, PARTIAL_SUFFIX) &&
-            is_in_share(&destination->run, strtoul(name, NULL, 10) - 1));
+    return text_is(name, ABANDONED_NAME) || ends_with(name, BOOKMARK_SUFFIX);
 }
 
 static int mark_run_files(struct destination *destination, struct error *err)

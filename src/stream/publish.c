@@ -85,6 +85,15 @@ size_t deliveries_take_rest(struct delivery *deliveries, const struct plan *plan
     return missing;
 }
 
+/* Readers prefer an unpacked shard, and one that was whole would not have been written again. */
+static int remove_unpacked(const struct delivery *delivery, struct arena *arena, struct error *err)
+{
+    if (!delivery->is_packed)
+        return 0;
+    size_t length = strlen(delivery->path) - strlen(PACKED_SUFFIX);
+    return remove_file(arena_copy(arena, delivery->path, length), err);
+}
+
 int deliver(struct delivery *delivery, struct error *err)
 {
     struct arena arena = { 0 };
@@ -95,6 +104,7 @@ int deliver(struct delivery *delivery, struct error *err)
     manifest_write_record(text_stream_open(&receipt), &delivery->record);
     const char *text = text_stream_close(&receipt, &arena);
     bool failed =
+        remove_unpacked(delivery, &arena, err) ||
         rename_durably(delivery->partial_path, delivery->path, err) ||
         replace_file(delivery->receipt_path, delivery->partial_path, text, receipt.size, err);
     arena_free(&arena);
