@@ -1,8 +1,5 @@
 /* Disks that are full, failing or limited. */
-#include <signal.h>
-#include <string.h>
-
-#include "tests/support/expect.h"
+#include "tests/support/batch.h"
 
 SUITE(storage);
 
@@ -18,23 +15,6 @@ static struct model *write_large_model(void)
     return source;
 }
 
-static const char *fingerprint_of_a_clean_run(const char *const *words)
-{
-    expect_success(REQUANT(words));
-    const char *wanted = fingerprint("out");
-    remove_tree("out");
-    return wanted;
-}
-
-/* Whatever has its final name is complete, and config.json is there only if all else is. */
-static void expect_only_whole_files(const char *wanted)
-{
-    if (exists("out/config.json"))
-        expect_fingerprint("out", wanted);
-    for (char *rest = text("%s", fingerprint("out")), *line; (line = strsep(&rest, "\n"));)
-        expect_text(wanted, line);
-}
-
 /* The fault strikes at each such call in turn; the same command must then finish the job. */
 static void sweep(const char *call, const char *action, const char *phrase)
 {
@@ -43,12 +23,12 @@ static void sweep(const char *call, const char *action, const char *phrase)
 
     write_model(LLAMA(.layers = 1, .is_sharded = true, .is_fp8 = true), "src");
     write_text("src/docs/a.md", "text");
-    const char *source = fingerprint("src"), *wanted = fingerprint_of_a_clean_run(words);
+    const char *source = fingerprint("src"), *wanted = clean_fingerprint(words);
     for (;; n++) {
         struct run *run = REQUANT(words, .fault = text("%s:%d:%s", call, n, action));
         if (!run->was_struck)
             break;
-        expect_exit(run, phrase ? 1 : 128 + SIGKILL, phrase ? LIST("error: ", phrase) : NULL);
+        expect_exit(run, phrase ? 1 : KILLED, phrase ? LIST("error: ", phrase) : NULL);
         expect_only_whole_files(wanted);
         expect_success(REQUANT(words));
         expect_fingerprint("out", wanted);
@@ -124,7 +104,7 @@ Test(storage, what_a_file_system_lacks_is_done_without)
                                           "pread:1:EINTR" };
 
     write_large_model();
-    const char *wanted = fingerprint_of_a_clean_run(CONVERT());
+    const char *wanted = clean_fingerprint(CONVERT());
     EACH (fault, faults) {
         cr_assert(expect_success(REQUANT(CONVERT("--force"), .fault = *fault))->was_struck, "%s",
                   *fault);

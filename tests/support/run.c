@@ -1,6 +1,7 @@
 #include "tests/support/run.h"
 
 #include <fcntl.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,11 +33,16 @@ void leave_scratch(void)
     remove_tree(scratch);
 }
 
+void name_case(const char *name)
+{
+    case_name = *name ? text("[%s] ", name) : "";
+}
+
 void start_case(const char *name)
 {
     const char *work = text("%s/work", scratch);
 
-    case_name = *name ? text("[%s] ", name) : "";
+    name_case(name);
     remove_tree(work);
     require(mkdir(work, 0777) == 0 && chdir(work) == 0, work);
 }
@@ -66,6 +72,15 @@ static void limit(int resource, size_t bytes)
     require(!bytes || setrlimit(resource, &(struct rlimit){ bytes, bytes }) == 0, "setrlimit");
 }
 
+static void keep_to_one_core(void)
+{
+    cpu_set_t cores;
+
+    CPU_ZERO(&cores);
+    CPU_SET(sched_getcpu(), &cores);
+    require(sched_setaffinity(0, sizeof cores, &cores) == 0, "sched_setaffinity");
+}
+
 /* Nothing is inherited. A sanitizer's finding gets a status that requant never uses. */
 static char **environment_for(const struct launch *launch, const char *logs)
 {
@@ -79,8 +94,10 @@ static char **environment_for(const struct launch *launch, const char *logs)
         *next++ = "LD_PRELOAD=" FAULTS_PATH;
     if (launch->fault)
         *next++ = text("FAULT=%s", launch->fault);
-    if (launch->variable)
-        *next++ = text("%s", launch->variable);
+    if (launch->file)
+        *next++ = text("FAULT_FILE=%s", launch->file);
+    for (char *rest = launch->variable ? text("%s", launch->variable) : NULL; rest;)
+        *next++ = strsep(&rest, " ");
     if (launch->measures_memory)
         *next++ = text("PEAK_MEMORY_LOG=%s/peak", logs);
     return all;
@@ -99,6 +116,8 @@ static void become_requant(const struct launch *launch, const struct run *run)
     char **environment = environment_for(launch, run->logs);
     limit(RLIMIT_FSIZE, launch->file_size_limit);
     limit(RLIMIT_AS, launch->address_limit);
+    if (launch->has_one_core)
+        keep_to_one_core();
     prctl(PR_SET_PDEATHSIG, SIGKILL); /* a failed test leaves no stopped program behind */
     alarm(HANG_SECONDS);
     execve(REQUANT_PATH, words, environment);
@@ -113,6 +132,8 @@ struct run *start_run(struct launch launch)
     run->command = text("%s%s requant", case_name, launch.fault ? launch.fault : "");
     for (const char *const *word = launch.words; *word; word++)
         run->command = text("%s %s", run->command, *word);
+    if (launch.file)
+        run->command = text("%s (at %s)", run->command, launch.file);
     run->logs = text("%s/logs/%u", scratch, count++);
     write_text(text("%s/out", run->logs), "");
     write_text(text("%s/err", run->logs), "");

@@ -12,12 +12,15 @@ void leave_scratch(void);
 
 /* Empties the scratch folder, between the cases of a table; failures then name the new case. */
 void start_case(const char *name);
+void name_case(const char *name); /* keeps the folder */
 const char *current_case(void);
 
 struct launch {
     const char *const *words;
     const char *fault;    /* CALL:N:ACTION, as faults.c explains */
-    const char *variable; /* NAME=VALUE, for requant or for faults.c */
+    const char *file;     /* a glob for the names that the fault is limited to */
+    const char *variable; /* NAME=VALUE, for requant or for faults.c; spaces separate several */
+    bool has_one_core;
     bool measures_memory;
     bool is_bare; /* without faults.c, so that syncs are real */
     size_t file_size_limit, address_limit;

@@ -1,0 +1,206 @@
+/* A calibration that is stopped keeps its finished layers. */
+#include "tests/support/batch.h"
+#include "tests/support/mixture.h"
+
+#define BEST(...) SMOOTH("--method", "best", __VA_ARGS__)
+#define OWN_STATS "out/.requant/statistics.safetensors"
+#define BOOKMARK OWN_STATS ".resume"
+#define WORK "out/.requant/best.work"
+#define SMALL(...) LLAMA(.layers = 3, .hidden = 32, .intermediate = 32, __VA_ARGS__)
+
+SUITE(bookmarks);
+
+/* Kills it in the last layer, with results written beyond the last bookmark. */
+static void interrupt(const char *const *words, size_t layers)
+{
+    const char *fault = text("fsync:%zu:kill", layers);
+    expect_exit(REQUANT(words, .fault = fault, .file = "stat*.safetensors.partial"), KILLED, NULL);
+}
+
+/* Runs the command, and returns how many layers it took for done. */
+static size_t layers_kept(const char *const *words)
+{
+    remove_tree("changes");
+    struct run *run = expect_success(REQUANT(words, .variable = "CHANGE_LOG=changes"));
+    json_object *first = json_at(events_of(run, "progress"), "/0");
+
+    cr_assert_str_eq(string_at(first, "/activity"), "calibrating");
+    cr_assert_eq(count_lines(run->err, "*continuing an earlier calibration*"),
+                 count_at(first, "/done") > 0);
+    return count_at(first, "/done");
+}
+
+static size_t results_written(void)
+{
+    return count_lines(read_file("changes").data, "pwrite stat*.safetensors.partial *");
+}
+
+Test(bookmarks, finished_layers_are_not_run_again)
+{
+    const char *const *commands[] = { SMOOTH("--json"), BEST("--json"), CALIBRATE("--json") };
+
+    EACH (words, commands) {
+        start_case(text("command %td", words - commands));
+        write_inputs(SMALL());
+        cr_assert_eq(layers_kept(*words), 0);
+        size_t per_layer = (results_written() - 1) / 3; /* the first is the header */
+        remove_tree("changes");
+        const char *wanted = exists("out") ? fingerprint("out") : fingerprint(".");
+        remove_tree("out");
+        remove_tree(STATS);
+
+        interrupt(*words, 3);
+        cr_assert_eq(layers_kept(*words), 2);
+        cr_assert(per_layer > 0 && results_written() == per_layer);
+        remove_tree("changes");
+        expect_fingerprint(exists("out") ? "out" : ".", wanted);
+    }
+}
+
+Test(bookmarks, experts_and_a_prediction_layer_continue_to_the_same_bytes)
+{
+    const char *const *commands[] = { SMOOTH("--json", "--scheme", "w8a8-static"), BEST("--json") };
+
+    EACH (words, commands) {
+        start_case(text("command %td", words - commands));
+        write_inputs(MIXTURE(.predicts = words == commands));
+        const char *wanted = clean_fingerprint(*words);
+        interrupt(*words, 2);
+        cr_assert_eq(layers_kept(*words), 1);
+        expect_finished(wanted);
+    }
+}
+
+Test(bookmarks, a_full_disk_keeps_the_layers_too)
+{
+    write_inputs(SMALL());
+    const char *wanted = clean_fingerprint(BEST());
+
+    EXPECT_FAILURE(REQUANT(BEST(), .fault = "fsync:3:ENOSPC", .file = "best.work"), "No space");
+    cr_assert_eq(layers_kept(BEST("--json")), 2);
+    expect_finished(wanted);
+}
+
+static void flip(const char *path, size_t offset)
+{
+    struct bytes file = read_file(path);
+
+    file.data[offset] ^= 1;
+    write_file(path, file.data, file.size);
+}
+
+/* The header has six 64-bit fields; the states follow. */
+Test(bookmarks, a_damaged_one_starts_again)
+{
+    static const size_t offsets[] = { 7, 8, 16, 24, 32, 40, 48, 5000 };
+
+    write_inputs(SMALL());
+    const char *wanted = clean_fingerprint(SMOOTH());
+    EACH (offset, offsets) {
+        name_case(text("byte %zu", *offset));
+        interrupt(SMOOTH(), 2);
+        flip(BOOKMARK, *offset);
+        cr_assert_eq(layers_kept(SMOOTH("--json")), 0, "%s", current_case());
+        expect_finished(wanted);
+        remove_tree("out");
+    }
+}
+
+Test(bookmarks, a_lost_or_shortened_file_starts_again)
+{
+    static const struct {
+        const char *path;
+        size_t size; /* 0: it is lost */
+    } losses[] = { { BOOKMARK, 0 }, { BOOKMARK, 5000 },          { WORK, 0 },
+                   { WORK, 5000 },  { OWN_STATS ".partial", 0 }, { OWN_STATS ".partial", 100 } };
+
+    write_inputs(SMALL());
+    const char *wanted = clean_fingerprint(BEST());
+    EACH (loss, losses) {
+        name_case(text("%zu bytes of %s", loss->size, loss->path));
+        interrupt(BEST(), 2);
+        resize_file(loss->path, loss->size);
+        if (!loss->size)
+            remove_tree(loss->path);
+        cr_assert_eq(layers_kept(BEST("--json")), 0, "%s", current_case());
+        expect_finished(wanted);
+        remove_tree("out");
+    }
+}
+
+static void expect_bookmark_is_passed_over(const char *const *words, const char *wanted)
+{
+    interrupt(words, 3);
+    struct bytes foreign = read_file(BOOKMARK);
+    remove_tree("out");
+
+    write_inputs(SMALL());
+    interrupt(SMOOTH(), 3);
+    write_file(BOOKMARK, foreign.data, foreign.size);
+    cr_assert_eq(layers_kept(SMOOTH("--json")), 0);
+    expect_finished(wanted);
+    remove_tree("out");
+}
+
+Test(bookmarks, that_of_another_model_text_or_method_starts_again)
+{
+    write_inputs(SMALL());
+    const char *wanted = clean_fingerprint(SMOOTH());
+
+    expect_bookmark_is_passed_over(BEST(), wanted);
+    write_ids(4, 30);
+    expect_bookmark_is_passed_over(SMOOTH(), wanted);
+    write_inputs(SMALL(.seed = 1));
+    expect_bookmark_is_passed_over(SMOOTH(), wanted);
+}
+
+Test(bookmarks, a_changed_command_is_refused_and_costs_no_layer)
+{
+    write_inputs(SMALL());
+    set_modified("src/model.safetensors", 1000);
+    const char *wanted = clean_fingerprint(BEST());
+
+    interrupt(BEST(), 3);
+    EXPECT_REFUSAL(REQUANT(BEST("--samples", "2")), "calibration text", "--force");
+    EXPECT_REFUSAL(REQUANT(BEST("--scheme", "w8a16")), "scheme", "w8a16");
+    EXPECT_REFUSAL(REQUANT(BEST("--compress")), "compress");
+    EXPECT_REFUSAL(REQUANT(SMOOTH()), "method");
+    set_modified("src/model.safetensors", 2000);
+    EXPECT_REFUSAL(REQUANT(BEST()), "model.safetensors has changed");
+    set_modified("src/model.safetensors", 1000);
+    expect_success(REQUANT(BEST("--dry-run")));
+    cr_assert_eq(layers_kept(BEST("--json", "--force")), 2);
+    expect_finished(wanted);
+}
+
+Test(bookmarks, force_takes_no_layer_from_another_scheme)
+{
+    write_inputs(SMALL());
+    const char *wanted = clean_fingerprint(BEST());
+
+    interrupt(BEST("--scheme", "fp8"), 3);
+    cr_assert_eq(layers_kept(BEST("--json", "--force")), 0);
+    expect_finished(wanted);
+}
+
+Test(bookmarks, calibrate_takes_no_layer_from_other_text)
+{
+    write_inputs(SMALL());
+    expect_success(REQUANT(LIST("calibrate", "src", "clean", "--calib", IDS)));
+
+    interrupt(CALIBRATE("--samples", "2"), 3);
+    cr_assert_eq(layers_kept(CALIBRATE("--json")), 0);
+    cr_assert(same_bytes(read_file(STATS), read_file("clean")) && !exists(STATS ".resume"));
+}
+
+Test(bookmarks, one_that_outlives_its_calibration_is_removed)
+{
+    write_inputs(SMALL());
+    const char *wanted = clean_fingerprint(SMOOTH());
+
+    /* The first two clear the way for a new calibration. */
+    expect_exit(REQUANT(SMOOTH(), .fault = "unlink:3:kill", .file = "*.resume"), KILLED, NULL);
+    cr_assert(exists(OWN_STATS) && exists(BOOKMARK));
+    expect_no_text(expect_success(REQUANT(SMOOTH()))->err, "calibrating");
+    expect_finished(wanted);
+}
