@@ -145,6 +145,7 @@ int statistics_commit(struct statistics_writer *writer, struct error *err)
     if (statistics_sync(writer, err) || rename_durably(writer->partial_path, writer->path, err))
         return -1;
     writer->is_kept = false;
+    writer->partial_path = NULL; /* the name is free for another run */
     return 0;
 }
 
@@ -153,7 +154,8 @@ void statistics_writer_close(struct statistics_writer *writer)
     if (writer->path && writer->fd >= 0) {
         if (!writer->is_kept) {
             unlink(arena_printf(&writer->arena, "%s" BOOKMARK_SUFFIX, writer->path));
-            unlink(writer->partial_path);
+            if (writer->partial_path)
+                unlink(writer->partial_path);
         }
         close(writer->fd);
     }
@@ -216,6 +218,18 @@ static const struct tensor *load(struct statistics *statistics, const char *owne
     return table_get(&file->by_name, stored->name);
 }
 
+/* A range that does not hold 0 would give a zero point outside INT8. */
+static bool has_sound_ranges(const struct place_summary *summary)
+{
+    for (int smoothed = 0; smoothed < 2; smoothed++)
+        for (enum goal goal = 0; goal < GOAL_COUNT; goal++) {
+            struct range range = summary->outcomes[smoothed][goal].range;
+            if (range.low > 0 || range.high < 0 || !isfinite(range.high - range.low))
+                return false;
+        }
+    return true;
+}
+
 static int load_all(struct statistics *statistics, struct error *err)
 {
     const struct model *model = statistics->model;
@@ -236,6 +250,9 @@ static int load_all(struct statistics *statistics, struct error *err)
             !load(statistics, place->name, ".summary", -INFINITY, summary, SUMMARY_VALUES, err))
             return -1;
         memcpy(&statistics->summaries[i], summary, sizeof summary);
+        if (!has_sound_ranges(&statistics->summaries[i]))
+            return refuse(err, "%s: %s.summary is damaged; calibrate again", statistics->file->path,
+                          place->name);
     }
     for (size_t i = 0; i < model->block_count; i++)
         if (!load(statistics, model->blocks[i].name, ".peak", -1, &statistics->peaks[i], 1, err))

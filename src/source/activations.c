@@ -21,7 +21,7 @@ static int read_static_grid(struct input_rounding *rounding, const struct layer 
         (zero && read_number(zero, &rounding->grid.zero_point, err)))
         return -1;
     if (!(isfinite(rounding->grid.scale) && rounding->grid.scale > 0 &&
-          fabsf(rounding->grid.zero_point) <= 128))
+          rounding->grid.zero_point >= INT8_MIN && rounding->grid.zero_point <= INT8_MAX))
         return refuse(
             err, "%s: %s has an input scale of %g and a zero point of %g; quantize the model again",
             scale->file->path, layer->name, rounding->grid.scale, rounding->grid.zero_point);
