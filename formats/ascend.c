@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "formats/safetensors.h"
+
 static const struct type {
     const char *name, *in_config;
     enum scheme scheme;
@@ -53,21 +55,37 @@ static int read_type(struct dialect *dialect, const char *tensor, const char *na
     return 0;
 }
 
+/* They are kept as a tree. */
+#define MAX_SETTING_BYTES MIB
+
+struct reading {
+    struct dialect *dialect;
+    size_t setting_bytes;
+};
+
 /* Keys without a dot are settings, not tensors. */
 static int read_entry(struct json_cursor *cursor, const char *key, void *context)
 {
-    struct dialect *dialect = context;
+    struct reading *reading = context;
+    struct dialect *dialect = reading->dialect;
     json_object *value;
+    size_t start = cursor->at;
 
+    if (dialect->described.count == MAX_TENSORS)
+        return refuse(cursor->err, "%s: over the limit of %d tensors", cursor->path, MAX_TENSORS);
     if (json_take(cursor, JSON_MAX_TREE_BYTES, &value))
         return -1;
-    if (!strchr(key, '.') && !text_is(json_text(value), "FLOAT")) {
-        json_object_object_add(dialect->rules, key, value);
-        return 0;
+    if (strchr(key, '.') || text_is(json_text(value), "FLOAT")) {
+        int status = read_type(dialect, key, json_text(value), cursor->err);
+        json_object_put(value);
+        return status;
     }
-    int status = read_type(dialect, key, json_text(value), cursor->err);
-    json_object_put(value);
-    return status;
+    json_object_object_add(dialect->rules, key, value);
+    reading->setting_bytes += strlen(key) + cursor->at - start;
+    if (reading->setting_bytes > MAX_SETTING_BYTES)
+        return refuse(cursor->err, "%s: its settings are over the limit of %s", cursor->path,
+                      size_text(MAX_SETTING_BYTES).text);
+    return 0;
 }
 
 static int read_entries(struct json_cursor *cursor, void *context)
@@ -79,7 +97,7 @@ static int read_entries(struct json_cursor *cursor, void *context)
                           : FORMAT_ASCEND_LEGACY;
     json_object_put(dialect->rules);
     dialect->rules = must(json_object_new_object());
-    return json_walk_object(cursor, read_entry, dialect);
+    return json_walk_object(cursor, read_entry, &(struct reading){ dialect, 0 });
 }
 
 int ascend_read(struct dialect *dialect, struct error *err)

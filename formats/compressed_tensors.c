@@ -1,24 +1,37 @@
 #include "formats/compressed_tensors.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "base/text.h"
+
+enum { MAX_REGEXES = 100000 };
+
+static int add_regex(struct dialect *dialect, const char *regex, struct claim claim,
+                     struct error *err)
+{
+    if (dialect->selectors.count == MAX_REGEXES)
+        return refuse(err, "%s: over the limit of %d regexes", dialect->path, MAX_REGEXES);
+    /* Python's re.match() anchors the start alone. */
+    struct pattern *pattern =
+        pattern_compile(arena_printf(&dialect->arena, "re:(?:%s).*", regex), err);
+    if (!pattern)
+        return refuse(err, "%s: that pattern is from its quantization_config", dialect->path);
+    array_push(&dialect->selectors, (struct selector){ pattern, claim });
+    return 0;
+}
 
 static int add_selectors(struct dialect *dialect, json_object *entries, struct claim claim,
                          struct error *err)
 {
+    const struct claim *kept = arena_copy(&dialect->arena, &claim, sizeof claim);
+
     for (size_t i = 0; i < json_length(entries); i++) {
-        struct selector selector = { json_text(json_object_array_get_idx(entries, i)), NULL,
-                                     claim };
-        if (selector.text && starts_with(selector.text, "re:")) {
-            /* Python's re.match() anchors the start alone. */
-            selector.pattern = pattern_compile(
-                arena_printf(&dialect->arena, "re:(?:%s).*", selector.text + 3), err);
-            if (!selector.pattern)
-                return refuse(err, "%s: that pattern is from its quantization_config",
-                              dialect->path);
-        }
-        array_push(&dialect->selectors, selector);
+        const char *text = json_text(json_object_array_get_idx(entries, i));
+        if (text && !starts_with(text, "re:"))
+            table_add(&dialect->named, text, kept);
+        else if (text && add_regex(dialect, text + strlen("re:"), claim, err))
+            return -1;
     }
     return 0;
 }
@@ -46,20 +59,19 @@ static struct claim claim_of_group(json_object *group)
  * regex, and a regex beats the class. */
 struct claim compressed_tensors_claim(const struct dialect *dialect, const char *module)
 {
-    struct claim by_regex = { 0 }, by_class = { 0 };
+    const struct claim *by_name = table_get(&dialect->named, module);
+    const struct claim *by_class = table_get(&dialect->named, "Linear");
 
+    if (by_name && !by_name->scheme)
+        return *by_name;
     for (size_t i = 0; i < dialect->selectors.count; i++) {
         const struct selector *selector = &dialect->selectors.items[i];
-        if (!by_regex.is_listed && selector->pattern && pattern_matches(selector->pattern, module))
-            by_regex = selector->claim;
-        if (by_regex.is_listed && !by_regex.scheme)
+        if (by_name && selector->claim.scheme)
             break;
-        if (text_is(selector->text, module))
+        if (pattern_matches(selector->pattern, module))
             return selector->claim;
-        if (!by_class.is_listed && text_is(selector->text, "Linear"))
-            by_class = selector->claim;
     }
-    return by_regex.is_listed ? by_regex : by_class;
+    return by_name ? *by_name : by_class ? *by_class : (struct claim){ 0 };
 }
 
 static int read_group(struct dialect *dialect, json_object *group, struct error *err)

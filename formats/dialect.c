@@ -155,6 +155,7 @@ void dialect_close(struct dialect *dialect)
         pattern_free(dialect->selectors.items[i].pattern);
     free(dialect->selectors.items);
     free(dialect->described.items);
+    table_free(&dialect->named);
     table_free(&dialect->types);
     json_object_put(dialect->rules);
     arena_free(&dialect->arena);

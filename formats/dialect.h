@@ -24,10 +24,9 @@ struct claim {
     uint64_t input_group;          /* channels that share a dynamic scale; 0 for all */
 };
 
-/* An entry of compressed-tensors' `ignore`, or of a group's `targets`. */
+/* A regex in compressed-tensors' `ignore`, or in a group's `targets`. */
 struct selector {
-    const char *text;
-    struct pattern *pattern; /* NULL for a name or a class */
+    struct pattern *pattern;
     struct claim claim;
 };
 
@@ -42,7 +41,8 @@ struct dialect {
 
     /* The formats that we write too describe each layer, and may hold INT8. */
     enum format format;
-    ARRAY(struct selector) selectors; /* compressed-tensors */
+    ARRAY(struct selector) selectors; /* compressed-tensors: regexes, */
+    struct table named;               /* and claims by name or class */
     ARRAY(const char *) described;    /* Ascend: tensor names, and their types */
     struct table types;
 };

@@ -16,6 +16,19 @@
 /* Of a key that is walked, such as a tensor's name. */
 enum { MAX_NAME_BYTES = 4096 };
 
+/* Objects and arrays in one tree. Each takes up to 1 KiB there, for as little as 3 bytes of text.
+ */
+enum { JSON_MAX_CONTAINERS = 200000 };
+
+/* Enough of the grammar to tell where a value ends, before json-c is asked. Starts zeroed. */
+struct json_nesting {
+    size_t depth, containers;
+    bool is_quoted, is_escaped;
+};
+
+/* Takes the next byte, and yields whether it lies outside all strings, objects and arrays. */
+bool json_nesting_step(struct json_nesting *nesting, char byte);
+
 struct json_cursor {
     const char *path; /* for messages */
     const char *text; /* text[size] is NUL */
@@ -45,6 +58,9 @@ int json_skip(struct json_cursor *cursor);
 
 /* The first character of the next value. */
 char json_peek(struct json_cursor *cursor);
+
+/* Consumes that character, if it is the wanted one. */
+bool json_accept(struct json_cursor *cursor, char wanted);
 
 /* Reads a file that holds one object. The caller releases it; NULL on failure. */
 json_object *json_load(const char *path, struct error *err);

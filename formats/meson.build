@@ -31,6 +31,7 @@ formats = declare_dependency(
     'tokenizer/bpe_read.c',
     'tokenizer/component.c',
     'tokenizer/merges.c',
+    'tokenizer/normal_form.c',
     'tokenizer/normalizer.c',
     'tokenizer/post_processor.c',
     'tokenizer/pre_tokenizer.c',

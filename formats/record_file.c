@@ -6,12 +6,6 @@
 
 #include "base/text.h"
 
-/* Enough of JSON's grammar to tell where an element ends; json-c judges the rest. */
-struct nesting {
-    size_t depth;
-    bool is_quoted, is_escaped;
-};
-
 int record_refuse(const struct record_file *records, const char *format, ...)
 {
     char cause[1024];
@@ -56,31 +50,19 @@ void record_file_close(struct record_file *records)
     free(records->text.bytes);
 }
 
-static bool ends_element(struct nesting *nesting, int byte)
-{
-    if (nesting->is_escaped)
-        nesting->is_escaped = false;
-    else if (byte == '"')
-        nesting->is_quoted = !nesting->is_quoted;
-    else if (nesting->is_quoted)
-        nesting->is_escaped = byte == '\\';
-    else if (byte == '[' || byte == '{')
-        nesting->depth++;
-    else if (!nesting->depth)
-        return byte == ',' || byte == ']';
-    else if (byte == ']' || byte == '}')
-        nesting->depth--;
-    return false;
-}
-
 static int take_text(struct record_file *records)
 {
-    struct nesting nesting = { 0 };
+    struct json_nesting nesting = { 0 };
     int byte;
 
     records->text.size = 0;
-    while ((byte = text_file_take(records->file)) != EOF &&
-           !(records->is_array ? ends_element(&nesting, byte) : byte == '\n')) {
+    while ((byte = text_file_take(records->file)) != EOF) {
+        bool is_outside = json_nesting_step(&nesting, (char)byte);
+        if (records->is_array ? is_outside && (byte == ',' || byte == ']') : byte == '\n')
+            break;
+        if (nesting.containers > JSON_MAX_CONTAINERS)
+            return record_refuse(records, "over the limit of %d objects and arrays; split it",
+                                 JSON_MAX_CONTAINERS);
         if (records->text.size == MAX_RECORD_BYTES)
             return record_refuse(records, "over the limit of %s for a record; split it",
                                  size_text(MAX_RECORD_BYTES).text);

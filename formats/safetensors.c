@@ -11,7 +11,7 @@
 #error "Tensors are little-endian, and are used as they lie in the file."
 #endif
 
-enum { LENGTH_BYTES = 8, MAX_ENTRY_BYTES = 64 * 1024, DATA_ALIGNMENT = 64 };
+enum { LENGTH_BYTES = 8, MAX_ENTRY_BYTES = 64 * 1024, MAX_OWN_KEYS = 16, DATA_ALIGNMENT = 64 };
 
 struct header_reader {
     const struct input_file *file;
@@ -60,8 +60,10 @@ static int read_metadata(struct json_cursor *cursor, const char *key, void *cont
 {
     struct header_summary *summary = context;
     json_object *value;
+    bool is_full =
+        summary->metadata && json_object_object_length(summary->metadata) == MAX_OWN_KEYS;
 
-    if (!starts_with(key, OWN_METADATA) || json_peek(cursor) != '"')
+    if (!starts_with(key, OWN_METADATA) || is_full || json_peek(cursor) != '"')
         return json_skip(cursor);
     if (json_take(cursor, MAX_ENTRY_BYTES, &value))
         return -1;
@@ -80,6 +82,9 @@ static int read_entry(struct json_cursor *cursor, const char *key, void *context
     if (text_is(key, "__metadata__"))
         return json_peek(cursor) == '{' ? json_walk_object(cursor, read_metadata, reader->summary)
                                         : json_skip(cursor);
+    if (reader->tensors->count == MAX_TENSORS)
+        return refuse(cursor->err, "%s: takes the model over the limit of %d tensors", cursor->path,
+                      MAX_TENSORS);
     if (json_take(cursor, MAX_ENTRY_BYTES, &entry))
         return -1;
     const char *problem = parse_entry(reader, entry, &tensor);
@@ -173,6 +178,7 @@ int safetensors_read(const struct input_file *file, struct arena *arena,
     char *text = allocate(length + 1, 1);
     bool failed = input_read(file, LENGTH_BYTES, text, length, err) ||
                   json_visit_text(file->path, text, length, read_entries, &reader, err);
+    summary->size = length;
     summary->hash = XXH3_64bits(text, length);
     free(text);
     if (failed)

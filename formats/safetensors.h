@@ -7,6 +7,8 @@
 
 #define SAFETENSORS_MAX_HEADER 100000000 /* the format's own limit */
 
+enum { MAX_TENSORS = 2000000 }; /* in a checkpoint */
+
 /* One entry of a header. */
 struct stored_tensor {
     const char *name;
@@ -22,7 +24,7 @@ typedef ARRAY(struct stored_tensor) stored_tensor_list;
 #define OWN_METADATA "requant_"
 
 struct header_summary {
-    uint64_t hash;
+    uint64_t hash, size;
     json_object *metadata; /* NULL if none of it is ours; the caller releases it */
 };
 

@@ -38,6 +38,10 @@ static int read_index_entry(struct json_cursor *cursor, const char *tensor, void
     json_object *value;
     int status = 0;
 
+    if (listing->entries.count == MAX_TENSORS)
+        return refuse(cursor->err, "%s: over the limit of %d tensors", cursor->path, MAX_TENSORS);
+    if (listing->names.count > MAX_SHARDS)
+        return refuse(cursor->err, "%s: over the limit of %d shards", cursor->path, MAX_SHARDS);
     if (json_take(cursor, MAX_NAME_BYTES, &value))
         return -1;
     const char *name = json_text(value);
@@ -176,6 +180,7 @@ static int name_tensors(struct shard_set *set, const char *path, struct error *e
 
 static int open_listed(struct shard_set *set, struct listing *listing, struct error *err)
 {
+    uint64_t headers = 0;
     int status = 0;
 
     if (listing->names.count > MAX_SHARDS)
@@ -186,10 +191,17 @@ static int open_listed(struct shard_set *set, struct listing *listing, struct er
         const char *name = listing->names.items[i];
         const char *path =
             plain_or_packed(arena_printf(&set->arena, "%s/%s", listing->folder, name), &set->arena);
-        status |= path_exists(path) ? open_shard(set, name, path, err)
-                                    : refuse(err, "%s: missing shard; download it", path);
-        if (set->tensors.count > MAX_TENSORS)
-            return refuse(err, "%s: over the limit of %d tensors", listing->folder, MAX_TENSORS);
+        if (!path_exists(path)) {
+            status = refuse(err, "%s: missing shard; download it", path);
+            continue;
+        }
+        status |= open_shard(set, name, path, err);
+        headers += set->shards[set->count - 1].header.size;
+        if (headers > MAX_ALL_HEADERS)
+            return refuse(err, "%s: its headers are over the limit of %s in all", listing->folder,
+                          size_text(MAX_ALL_HEADERS).text);
+        if (status && set->tensors.count == MAX_TENSORS)
+            break;
     }
     return status;
 }

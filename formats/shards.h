@@ -7,7 +7,8 @@
 
 #define INDEX_SUFFIX ".safetensors.index.json"
 
-enum { MAX_SHARDS = 10000, MAX_TENSORS = 2000000 };
+enum { MAX_SHARDS = 10000 };
+#define MAX_ALL_HEADERS (256 * MIB)
 
 struct shard {
     const char *name; /* relative to the folder */

@@ -76,6 +76,8 @@ static void cut_out(struct added_search *search, const struct added_token *token
     while (token->strips_left && begin > search->done &&
            is_space(utf8_decode(text, utf8_start(text, begin - 1))))
         begin = utf8_start(text, begin - 1);
+    if (token->strips_right) /* the token before may have stripped further already */
+        end = MAX(end, search->done);
     while (token->strips_right && end < text.size && is_space(utf8_decode(text, end)))
         end = utf8_next(text, end);
     search->gap = span_between(text, search->done, MAX(begin, search->done));

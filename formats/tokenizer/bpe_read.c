@@ -16,19 +16,12 @@ struct reading {
     struct buffer joined;
 };
 
-static bool accept(struct json_cursor *cursor, char wanted)
-{
-    bool found = json_peek(cursor) == wanted;
-    cursor->at += found;
-    return found;
-}
-
 static int read_entry(struct json_cursor *cursor, struct reading *reading)
 {
     json_object *token, *id = NULL;
     int status = json_take(cursor, MAX_ENTRY_BYTES, &token);
 
-    if (!status && accept(cursor, ':'))
+    if (!status && json_accept(cursor, ':'))
         status = json_take(cursor, MAX_ENTRY_BYTES, &id);
     if (!status && json_span(token).bytes && is_token_id(id))
         vocabulary_set(&reading->bpe->vocabulary, json_span(token), json_object_get_int64(id));
@@ -42,13 +35,13 @@ static int read_entry(struct json_cursor *cursor, struct reading *reading)
 /* Not json_walk_object(), whose keys cannot hold NUL: a token can. */
 static int read_vocabulary(struct json_cursor *cursor, struct reading *reading)
 {
-    if (!accept(cursor, '{')) /* only that model lists its tokens in an array */
+    if (!json_accept(cursor, '{')) /* only that model lists its tokens in an array */
         return refuse_unsupported(reading->origin, "model", "Unigram");
     do {
         if (read_entry(cursor, reading))
             return -1;
-    } while (accept(cursor, ','));
-    if (!accept(cursor, '}'))
+    } while (json_accept(cursor, ','));
+    if (!json_accept(cursor, '}'))
         return refuse(cursor->err, "%s: bad JSON at byte %zu, in vocab; download the file again",
                       cursor->path, cursor->at);
     return 0;

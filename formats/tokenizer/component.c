@@ -12,6 +12,22 @@ int refuse_damaged(const struct origin *origin, const char *kind, json_object *v
                   json_compact(value));
 }
 
+enum { MAX_GROWTH = 16, MAX_PREFIX_BYTES = 256 };
+
+struct growth growth_for(struct span text, const char *path, struct error *err)
+{
+    return (struct growth){ path, MAX_GROWTH * text.size + MAX_PREFIX_BYTES, err };
+}
+
+int growth_take(struct growth *growth, size_t size)
+{
+    if (size > growth->room)
+        return refuse(growth->err, "%s: lengthens the text by over the limit of %d times",
+                      growth->path, MAX_GROWTH);
+    growth->room -= size;
+    return 0;
+}
+
 struct span json_span(json_object *value)
 {
     if (!json_object_is_type(value, json_type_string))

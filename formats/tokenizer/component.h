@@ -20,6 +20,19 @@ struct origin {
 int refuse_unsupported(const struct origin *origin, const char *kind, const char *name);
 int refuse_damaged(const struct origin *origin, const char *kind, json_object *value);
 
+/* Steps that each lengthen a text could together take any amount of memory and time. The worst
+ * sound one is NFKC, which makes 33 bytes of 3. */
+struct growth {
+    const char *path;
+    size_t room; /* for what is still to be written */
+    struct error *err;
+};
+
+struct growth growth_for(struct span text, const char *path, struct error *err);
+
+/* Takes `size` bytes of the room, or refuses. */
+int growth_take(struct growth *growth, size_t size);
+
 /* The bytes of a JSON string; `bytes` is NULL for anything else. */
 struct span json_span(json_object *value);
 

@@ -4,6 +4,7 @@
 #include <utf8proc.h>
 
 #include "base/text.h"
+#include "formats/tokenizer/normal_form.h"
 #include "formats/tokenizer/regex.h"
 
 struct normalizer_step {
@@ -51,6 +52,7 @@ int normalizer_read(struct normalizer *normalizer, json_object *json, const stru
 {
     json_object *parts = json_member(json, "normalizers");
 
+    normalizer->path = origin->path;
     if (json && !text_is(json_string(json, "type"), "Sequence"))
         return read_step(array_push(&normalizer->steps, (struct normalizer_step){ 0 }), json,
                          origin);
@@ -69,38 +71,47 @@ void normalizer_free(struct normalizer *normalizer)
     free(normalizer->steps.items);
 }
 
-static void append_in_form(struct normalizer_step *step, struct span text)
-{
-    uint8_t *mapped;
-    ssize_t size =
-        utf8proc_map((const uint8_t *)text.bytes, (ssize_t)text.size, &mapped, step->form);
+struct rewriting {
+    struct normalizer_step *step;
+    struct growth growth;
+};
 
-    /* The text is valid, so only memory can be lacking. */
-    buffer_append(&step->result, (struct span){ must(mapped), size });
-    free(mapped);
+static int append(struct rewriting *rewriting, struct span text)
+{
+    if (growth_take(&rewriting->growth, text.size))
+        return -1;
+    buffer_append(&rewriting->step->result, text);
+    return 0;
 }
 
 static int append_replaced(struct span part, bool is_match, void *context)
 {
-    struct normalizer_step *step = context;
+    struct rewriting *rewriting = context;
 
-    buffer_append(&step->result, is_match ? step->content : part);
-    return 0;
+    return append(rewriting, is_match ? rewriting->step->content : part);
+}
+
+static int rewrite(struct rewriting *rewriting, struct span text)
+{
+    struct normalizer_step *step = rewriting->step;
+
+    step->result.size = 0;
+    if (step->kind == STEP_PREPEND)
+        return append(rewriting, step->content) ? -1 : append(rewriting, text);
+    if (step->kind == STEP_REPLACE)
+        return regex_scan(step->pattern, text, append_replaced, rewriting, rewriting->growth.err);
+    append_in_form(&step->result, text, step->form);
+    return growth_take(&rewriting->growth, step->result.size);
 }
 
 int normalize(struct normalizer *normalizer, struct span *text, struct error *err)
 {
+    struct growth growth = growth_for(*text, normalizer->path, err);
+
     for (size_t i = 0; i < normalizer->steps.count && text->size; i++) {
         struct normalizer_step *step = &normalizer->steps.items[i];
-        step->result.size = 0;
-        if (step->kind == STEP_UNICODE) {
-            append_in_form(step, *text);
-        } else if (step->kind == STEP_PREPEND) {
-            buffer_append(&step->result, step->content);
-            buffer_append(&step->result, *text);
-        } else if (regex_scan(step->pattern, *text, append_replaced, step, err)) {
+        if (rewrite(&(struct rewriting){ step, growth }, *text))
             return -1;
-        }
         *text = buffer_span(&step->result);
     }
     return 0;

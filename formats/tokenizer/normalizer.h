@@ -4,6 +4,7 @@
 #include "formats/tokenizer/component.h"
 
 struct normalizer {
+    const char *path;
     ARRAY(struct normalizer_step) steps;
 };
 

@@ -83,6 +83,7 @@ int pre_tokenizer_read(struct pre_tokenizer *pre, json_object *json, const struc
     const char *type = json_string(json, "type");
     json_object *parts = json_member(json, "pretokenizers");
 
+    pre->path = origin->path;
     if (text_is(type, "Split"))
         return read_split(pre, json, origin);
     if (text_is(type, "ByteLevel"))
@@ -131,13 +132,14 @@ static void spell_bytes(struct buffer *out, struct span text)
     }
 }
 
-static struct span rewrite(struct stage *stage, struct span text, bool is_first)
+/* Stops early once the result is over `room`. */
+static struct span rewrite(struct stage *stage, struct span text, bool is_first, size_t room)
 {
     stage->result.size = 0;
     if (stage->kind == STAGE_SPELL_BYTES) {
         spell_bytes(&stage->result, text);
     } else if (stage->kind == STAGE_MARK_SPACES) {
-        for (size_t i = 0; i < text.size; i++)
+        for (size_t i = 0; i < text.size && stage->result.size <= room; i++)
             buffer_append(&stage->result,
                           text.bytes[i] == ' ' ? stage->mark : span_between(text, i, i + 1));
     } else {
@@ -153,6 +155,7 @@ struct route {
     struct stage *stages;
     size_t count;
     const struct word_sink *sink;
+    struct growth *growth;
 };
 
 static int pass_on(struct route route, struct span text, bool is_first);
@@ -206,9 +209,12 @@ static int pass_on(struct route route, struct span text, bool is_first)
         return 0;
     }
     struct stage *stage = route.stages;
-    struct route rest = { stage + 1, route.count - 1, route.sink };
-    if (stage->kind != STAGE_SPLIT)
-        return pass_on(rest, rewrite(stage, text, is_first), is_first);
+    struct route rest = { stage + 1, route.count - 1, route.sink, route.growth };
+    if (stage->kind != STAGE_SPLIT) {
+        struct span result = rewrite(stage, text, is_first, text.size + route.growth->room);
+        size_t added = result.size - MIN(result.size, text.size);
+        return growth_take(route.growth, added) ? -1 : pass_on(rest, result, is_first);
+    }
 
     struct splitting split = {
         stage, rest, is_first ? text.bytes : NULL, { text.bytes, 0 }, false
@@ -220,5 +226,8 @@ static int pass_on(struct route route, struct span text, bool is_first)
 int pre_tokenize(struct pre_tokenizer *pre, struct span text, bool is_first,
                  const struct word_sink *sink)
 {
-    return pass_on((struct route){ pre->stages.items, pre->stages.count, sink }, text, is_first);
+    struct growth growth = growth_for(text, pre->path, sink->err);
+
+    return pass_on((struct route){ pre->stages.items, pre->stages.count, sink, &growth }, text,
+                   is_first);
 }

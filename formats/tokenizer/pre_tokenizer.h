@@ -4,6 +4,7 @@
 #include "formats/tokenizer/component.h"
 
 struct pre_tokenizer {
+    const char *path;
     ARRAY(struct stage) stages;
 };
 

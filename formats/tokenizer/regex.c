@@ -14,6 +14,8 @@
     "\\x{0}-\\x{8}\\x{e}-\\x{1f}!-\\x{84}\\x{86}-\\x{9f}\\p{L}\\p{M}\\p{N}\\p{P}\\p{S}\\p{Cf}" \
     "\\p{Co}\\p{Cn}"
 
+enum { STEPS_PER_BYTE = 64 };
+
 struct regex {
     const char *path;
     pcre2_code *code;
@@ -76,7 +78,6 @@ static struct regex *compile(const struct origin *origin, struct span pattern, u
     struct regex *regex = allocate(1, sizeof *regex);
     *regex = (struct regex){ origin->path, code, must(pcre2_match_data_create(1, NULL)),
                              must(pcre2_match_context_create(NULL)) };
-    pcre2_set_match_limit(regex->limits, UINT32_MAX); /* a long word takes a step per letter */
     return regex;
 }
 
@@ -128,6 +129,8 @@ int regex_scan(struct regex *regex, struct span text, regex_visitor *visit, void
     const size_t *found = pcre2_get_ovector_pointer(regex->match);
     size_t done = 0;
 
+    /* A long word takes a few steps for each letter. */
+    pcre2_set_match_limit(regex->limits, MIN(STEPS_PER_BYTE * (text.size + KIB), UINT32_MAX));
     for (size_t from = 0; from <= text.size;) {
         int result = pcre2_match(regex->code, (PCRE2_SPTR)text.bytes, text.size, from,
                                  PCRE2_NO_UTF_CHECK, regex->match, regex->limits);

@@ -78,9 +78,9 @@ static int read_parts(struct reading *reading)
         pre_tokenizer_read(&tokenizer->pre, json_member(parts, "pre_tokenizer"), origin) ||
         post_processor_read(&tokenizer->post, json_member(parts, "post_processor"), origin))
         return -1;
-    if (tokenizer->pre.stages.count > MAX_STAGES)
-        return refuse(origin->err, "%s: over the limit of %d pre-tokenizer steps", origin->path,
-                      MAX_STAGES);
+    if (MAX(tokenizer->normalizer.steps.count, tokenizer->pre.stages.count) > MAX_STAGES)
+        return refuse(origin->err, "%s: over the limit of %d normalizer or pre-tokenizer steps",
+                      origin->path, MAX_STAGES);
     reading->next_id = tokenizer->bpe.vocabulary.count;
     for (size_t i = 0; i < json_length(added); i++)
         if (read_added_token(reading, json_object_array_get_idx(added, i)))
@@ -90,11 +90,15 @@ static int read_parts(struct reading *reading)
 
 static int read_member(struct json_cursor *cursor, const char *key, void *context)
 {
+    static const char *const parts[] = { "added_tokens", "normalizer", "pre_tokenizer",
+                                         "post_processor", NULL };
     struct reading *reading = context;
     json_object *value;
 
     if (text_is(key, "model"))
         return bpe_read(&reading->tokenizer->bpe, cursor, &reading->origin);
+    if (!matches_any(key, parts))
+        return json_skip(cursor);
     int status = json_take(cursor, JSON_MAX_TREE_BYTES, &value);
     json_object_object_add(reading->parts, key, value);
     return status;
@@ -102,12 +106,6 @@ static int read_member(struct json_cursor *cursor, const char *key, void *contex
 
 static int read_file(struct json_cursor *cursor, void *reading)
 {
-    /* json-c's check is looser than PCRE2 and utf8proc need. */
-    size_t valid = utf8_valid_size(cursor->text, cursor->size);
-
-    if (valid < cursor->size)
-        return refuse(cursor->err, "%s: not UTF-8 at byte %zu; download the file again",
-                      cursor->path, valid);
     return json_walk_object(cursor, read_member, reading);
 }
 

@@ -154,6 +154,8 @@ static void read_experts(struct architecture *out, const struct family *family,
         read_size(settings, first_key(settings, KEYS("decoder_sparse_step", "moe_layer_interval")),
                   1, MAX_DEPTH);
     out->dense_layers = json_member(config, "mlp_only_layers");
+    if (json_length(out->dense_layers) > MAX_DEPTH)
+        not_implemented(settings, "mlp_only_layers", "longer than any model");
 }
 
 static const struct family *find_family(const struct checkpoint *checkpoint, struct error *err)

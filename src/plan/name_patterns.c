@@ -4,7 +4,6 @@
 #include "src/plan/name_patterns.h"
 
 #include <ctype.h>
-#include <stdlib.h>
 #include <string.h>
 
 #define ANY_START "re:(.*\\.)?"
@@ -16,8 +15,7 @@
 /* A kind is a name as a regex, with its numbers left open. */
 struct others {
     struct arena arena;
-    struct table by_kind;
-    ARRAY(const char *) kinds;
+    struct table by_kind, endings;
 };
 
 static size_t routed_prefix(const struct layer *layer)
@@ -47,24 +45,29 @@ static const char *regex_for(const struct layer *layer, bool any_numbers, struct
     return regex;
 }
 
-/* How many of the other kinds end in these whole components. */
-static size_t count_ending(const struct others *others, const char *ending)
-{
-    size_t count = 0;
-
-    for (size_t i = 0; i < others->kinds.count; i++) {
-        const char *kind = others->kinds.items[i];
-        size_t rest = strlen(kind) - strlen(ending);
-        count += ends_with(kind, ending) && (rest == 0 || kind[rest - 1] == '.');
-    }
-    return count;
-}
-
 /* What follows the first component of a regex for a name; NULL if nothing does. */
 static const char *drop_component(const char *regex)
 {
     const char *dot = strstr(regex, "\\.");
     return dot ? dot + 2 : NULL;
+}
+
+static void add_other(struct others *others, const char *kind)
+{
+    if (table_add(&others->by_kind, kind, kind))
+        return;
+    for (const char *ending = kind; ending; ending = drop_component(ending)) {
+        if (!table_get(&others->endings, ending))
+            table_add(&others->endings, ending, arena_allocate(&others->arena, 1, sizeof(size_t)));
+        ++*(size_t *)table_get(&others->endings, ending);
+    }
+}
+
+/* How many of the other kinds end in these whole components. */
+static size_t count_ending(const struct others *others, const char *ending)
+{
+    const size_t *count = table_get(&others->endings, ending);
+    return count ? *count : 0;
 }
 
 /* The entry, up to the end of the layer's name. */
@@ -111,12 +114,9 @@ void add_name_patterns(json_object *entries, const struct plan *plan, enum schem
     struct others others = { 0 };
     struct table written = { 0 };
 
-    for (size_t i = 0; i < plan->layers.all.count; i++) {
-        const char *kind =
-            plan->decisions[i].scheme == scheme ? NULL : regex_for(&layers[i], true, &others.arena);
-        if (kind && !table_add(&others.by_kind, kind, kind))
-            array_push(&others.kinds, kind);
-    }
+    for (size_t i = 0; i < plan->layers.all.count; i++)
+        if (plan->decisions[i].scheme != scheme)
+            add_other(&others, regex_for(&layers[i], true, &others.arena));
     for (size_t i = 0; i < plan->layers.all.count; i++) {
         if (plan->decisions[i].scheme != scheme || layers[i].role == ROLE_EMBEDDING ||
             text_is(layers[i].name, "lm_head"))
@@ -125,7 +125,7 @@ void add_name_patterns(json_object *entries, const struct plan *plan, enum schem
         if (!table_add(&written, entry, entry))
             json_object_array_add(entries, json_object_new_string(entry));
     }
-    free(others.kinds.items);
+    table_free(&others.endings);
     table_free(&others.by_kind);
     table_free(&written);
     arena_free(&others.arena);

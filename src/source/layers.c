@@ -54,6 +54,9 @@ static int add_fused(struct layer_set *layers, const struct checkpoint *checkpoi
     if (check_fused(tensor, gate_up, down, err))
         return -1;
     uint64_t parts = tensor == down ? 1 : 2, rows = tensor->shape.dims[1] / parts;
+    if (layers->all.count + tensor->shape.dims[0] * parts > MAX_TENSORS)
+        return refuse(err, "%s: with its experts split, over the limit of %d tensors",
+                      checkpoint->path, MAX_TENSORS);
     for (uint64_t i = 0; i < tensor->shape.dims[0] * parts; i++) {
         const char *leaf = tensor == down ? DOWN : i % 2 ? "up_proj" : "gate_proj";
         add_layer(layers, arena_printf(arena, "%s.%" PRIu64 ".%s", experts, i / parts, leaf),

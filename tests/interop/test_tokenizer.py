@@ -114,6 +114,12 @@ def test_megabyte_words(tmp_path, name):
     expect_same_ids(tmp_path, save(tmp_path, name), ["there" * 200_000, " " * 50_000 + "x"])
 
 
+def test_long_runs_of_combining_marks(tmp_path):
+    marks = "\u0301\u0316\u0300\u0323\u0f73\u0345"
+    texts = ["a" + "".join(random.Random(n).choices(marks, k=n)) for n in (2, 5, 50, 100_000)]
+    expect_same_ids(tmp_path, save(tmp_path, "qwen"), texts)
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_long_runs_take_linear_time(tmp_path, name):
     """The library is itself quadratic on some of these, so it only decodes."""

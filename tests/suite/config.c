@@ -86,7 +86,7 @@ Test(config, damaged_ones_are_refused)
         { "{\"a\": 1", "bad JSON" },
         { "[1]", "expected an object" },
         { "{} {}", "after the end" },
-        { "{\"a\": \"\xc4\xe3\"}", "utf-8" },
+        { "{\"a\": \"\xc4\xe3\"}", "not UTF-8" },
         { "<!DOCTYPE html>", "web page" },
         { "version https://git-lfs.github.com/spec/v1\n", "LFS" },
     };

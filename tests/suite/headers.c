@@ -32,7 +32,7 @@ Test(headers, malformed_ones_are_refused)
         { "{" ENTRY("a", "U8", "4294967296,4294967296", "0,0") "}", 0, "shape" },
         { "{" ENTRY("a", "U8", "1,1,1,1,1,1,1,1,1", "0,1") "}", 1, "shape" },
         { "{" ENTRY("a\\u0000b", "U8", "1", "0,1") "}", 1, "NUL" },
-        { "{" ENTRY("\xff", "U8", "1", "0,1") "}", 1, "utf-8" },
+        { "{" ENTRY("\xff", "U8", "1", "0,1") "}", 1, "not UTF-8" },
         { "{'a':null}", 0, "tensor a" },
         { "{" A ",}", 4, "bad JSON" },
         { "{" A "}x", 4, "bad JSON" },
