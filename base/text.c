@@ -178,19 +178,33 @@ struct short_text hash_text(uint64_t hash)
     return out;
 }
 
+static bool is_control(const char *text)
+{
+    const unsigned char *at = (const unsigned char *)text;
+    return *at < ' ' || *at == 0x7f || (at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0);
+}
+
+/* A control character is not printed as it is, so it goes between the quotes as $'\x1b'. */
 const char *shell_quoted(const char *word, struct arena *arena)
 {
     static const char plain[] =
         "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_./-";
-    char *quoted = arena_allocate(arena, 4 * strlen(word) + 3, 1), *out = quoted;
+    struct text_stream stream;
 
     if (*word && !word[strspn(word, plain)])
         return word;
-    *out++ = '\'';
-    for (; *word; word++)
-        out = *word == '\'' ? stpcpy(out, "'\\''") : (char *)memcpy(out, word, 1) + 1;
-    *out = '\'';
-    return quoted;
+    FILE *out = text_stream_open(&stream);
+    fputc('\'', out);
+    for (const char *at = word; *at; at++) {
+        if (*at == '\'')
+            fputs("'\\''", out);
+        else if (is_control(at) || (at > word && at[-1] == '\xc2' && is_control(at - 1)))
+            fprintf(out, "'$'\\x%02x''", (unsigned char)*at);
+        else
+            fputc(*at, out);
+    }
+    fputc('\'', out);
+    return text_stream_close(&stream, arena);
 }
 
 FILE *text_stream_open(struct text_stream *stream)

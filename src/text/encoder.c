@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "base/text.h"
 #include "src/text/chat.h"
 
 /* Cutting a text changes only its last few tokens; this many are distrusted. */
@@ -30,13 +31,16 @@ int encoder_open(struct encoder *encoder)
 {
     if (encoder->tokenizer || encoder_try_open(encoder, encoder->err) == 0)
         return 0;
-    return refuse(encoder->err,
-                  "Or give ready input_ids as the text. This makes a sample of each line:\n"
-                  "  python -c 'import json, sys, transformers; t = transformers.AutoTokenizer"
-                  ".from_pretrained(sys.argv[1], trust_remote_code=True); [print(json.dumps("
-                  "{\"input_ids\": t.encode(line)})) for line in sys.stdin]' %s <text.txt "
-                  ">ids.jsonl",
-                  encoder->folder ? encoder->folder : "MODEL");
+    struct arena arena = { 0 };
+    error_add(encoder->err, BLAME_INPUT,
+              "Or give ready input_ids as the text. This makes a sample of each line:\n"
+              "  python -c 'import json, sys, transformers; t = transformers.AutoTokenizer"
+              ".from_pretrained(sys.argv[1], trust_remote_code=True); [print(json.dumps("
+              "{\"input_ids\": t.encode(line)})) for line in sys.stdin]' %s <text.txt "
+              ">ids.jsonl",
+              encoder->folder ? shell_quoted(encoder->folder, &arena) : "MODEL");
+    arena_free(&arena);
+    return -1;
 }
 
 void encoder_close(struct encoder *encoder)
