@@ -30,7 +30,7 @@ static int read_rows(void *context, struct worker *worker, size_t item)
     const struct site *input = chunk->rework.input;
     size_t first = item * READ_ROWS, end = MIN(first + READ_ROWS, chunk->values.rows),
            cols = chunk->values.cols;
-    struct span span = span_of_rows(
+    struct tensor_span span = span_of_rows(
         chunk->source, chunk->rework.linear->layer->first_row + chunk->first_row + first,
         end - first);
 

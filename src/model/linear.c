@@ -25,7 +25,7 @@ struct normalization {
 static int read_tile(struct worker *worker, const struct layer *layer, size_t first_row,
                      size_t first_col, struct matrix tile)
 {
-    struct span span = span_of_rows(layer->tensor, layer->first_row + first_row, tile.rows);
+    struct tensor_span span = span_of_rows(layer->tensor, layer->first_row + first_row, tile.rows);
 
     for (size_t row = 0, start = span.next + first_col; row < tile.rows; row++) {
         span.next = start + row * layer->cols;
@@ -39,7 +39,7 @@ static int read_tile(struct worker *worker, const struct layer *layer, size_t fi
  * expert: a request for all of that at once would block while the disk's queue is full. */
 static void read_ahead(const struct layer *layer, size_t first_row, size_t rows)
 {
-    struct span span = span_of_rows(layer->tensor, layer->first_row + first_row, rows);
+    struct tensor_span span = span_of_rows(layer->tensor, layer->first_row + first_row, rows);
 
     input_advise(span.tensor->data->file, element_offset(span.tensor, span.next),
                  element_offset(span.tensor, span.end), POSIX_FADV_WILLNEED);

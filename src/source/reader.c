@@ -15,7 +15,7 @@ _Static_assert(DATA_SPAN + 2 * SCALE_SPAN + VIEW_COUNT * MAPPING_SLACK <= READER
 
 struct read_request {
     struct reader *reader;
-    struct span *span;
+    struct tensor_span *span;
     float *out;
     size_t count;
     struct error *err;
@@ -190,7 +190,7 @@ static int dequantize_run(const struct read_request *request, const uint8_t *cod
 static int read_guarded(void *context)
 {
     struct read_request *request = context;
-    struct span *span = request->span;
+    struct tensor_span *span = request->span;
     const struct tensor *tensor = span->tensor;
     uint64_t end = element_offset(tensor, span->end);
 
@@ -214,7 +214,7 @@ static int read_guarded(void *context)
     return 0;
 }
 
-int reader_read(struct reader *reader, struct span *span, float *out, size_t count,
+int reader_read(struct reader *reader, struct tensor_span *span, float *out, size_t count,
                 struct error *err)
 {
     struct read_request request = { reader, span, out, count, err };
@@ -224,7 +224,8 @@ int reader_read(struct reader *reader, struct span *span, float *out, size_t cou
 int reader_read_at(struct reader *reader, const struct tensor *tensor, uint64_t first, float *out,
                    size_t count, struct error *err)
 {
-    return reader_read(reader, &(struct span){ tensor, first, first + count }, out, count, err);
+    return reader_read(reader, &(struct tensor_span){ tensor, first, first + count }, out, count,
+                       err);
 }
 
 int read_numbers(const struct stored_tensor *stored, uint64_t first, float *out, size_t count,

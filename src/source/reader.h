@@ -21,18 +21,19 @@ struct reader reader_make(const struct kernels *kernels);
 void reader_release(struct reader *reader);
 
 /* A range of a tensor's elements, in row-major order. */
-struct span {
+struct tensor_span {
     const struct tensor *tensor;
     uint64_t next, end;
 };
 
-static inline struct span span_of_rows(const struct tensor *tensor, uint64_t first, uint64_t count)
+static inline struct tensor_span span_of_rows(const struct tensor *tensor, uint64_t first,
+                                              uint64_t count)
 {
-    return (struct span){ tensor, first * tensor->cols, (first + count) * tensor->cols };
+    return (struct tensor_span){ tensor, first * tensor->cols, (first + count) * tensor->cols };
 }
 
 /* Takes the next `count` values of a float or quantized tensor. */
-int reader_read(struct reader *reader, struct span *span, float *out, size_t count,
+int reader_read(struct reader *reader, struct tensor_span *span, float *out, size_t count,
                 struct error *err);
 
 /* Reads `count` values from element `first` on. */

@@ -55,7 +55,7 @@ static int keep_row(struct window_maker *maker, const struct piece *piece, uint6
     return true;
 }
 
-static int make_row(struct window_maker *maker, const struct piece *piece, struct span *span,
+static int make_row(struct window_maker *maker, const struct piece *piece, struct tensor_span *span,
                     uint64_t row, uint8_t *out, struct row_slot *slot, struct error *err)
 {
     size_t cols = piece->tensor->cols;
@@ -76,7 +76,7 @@ int fill_codes(struct window_maker *maker, struct overlap overlap, struct row_sl
 {
     const struct piece *piece = overlap.piece;
     uint64_t size = code_row_bytes(piece);
-    struct span span = source_span(overlap);
+    struct tensor_span span = source_span(overlap);
 
     for (uint64_t row = overlap.from / size; span.next < span.end; row++) {
         uint64_t offset = row * size;
@@ -102,7 +102,7 @@ static int integer_bias(struct window_maker *maker, const struct piece *piece, u
 
     maker->values[0] = 0;
     if (piece->tensor &&
-        read_values(maker, piece, &(struct span){ piece->tensor, row, row + 1 }, 1, err) < 0)
+        read_values(maker, piece, &(struct tensor_span){ piece->tensor, row, row + 1 }, 1, err) < 0)
         return -1;
     double value = rint((double)maker->values[0] / (input.scale * slot.scale) -
                         (double)input.zero_point * slot.code_sum);

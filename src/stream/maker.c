@@ -53,7 +53,7 @@ static int load_divisors(struct divisors divisors, float *out, struct error *err
                : 0;
 }
 
-ssize_t read_values(struct window_maker *maker, const struct piece *piece, struct span *span,
+ssize_t read_values(struct window_maker *maker, const struct piece *piece, struct tensor_span *span,
                     size_t most, struct error *err)
 {
     const struct fold *fold = piece->fold;
@@ -90,7 +90,7 @@ static int fill_copy(struct window_maker *maker, struct overlap overlap, struct 
 {
     const struct tensor *tensor = overlap.piece->tensor;
     enum dtype dtype = overlap.piece->dtype;
-    struct span span = source_span(overlap);
+    struct tensor_span span = source_span(overlap);
     uint64_t count = span.end - span.next;
 
     if (reader_copy(&maker->reader, tensor->data->file, element_offset(tensor, span.next),
@@ -110,7 +110,7 @@ static int fill_cast(struct window_maker *maker, struct overlap overlap, struct 
 {
     enum dtype dtype = overlap.piece->dtype;
 
-    for (struct span span = source_span(overlap); span.next < span.end;) {
+    for (struct tensor_span span = source_span(overlap); span.next < span.end;) {
         ssize_t n = read_values(maker, overlap.piece, &span, CHUNK, err);
         if (n < 0 || check_values(maker, span.tensor, n, dtype, err))
             return -1;

@@ -36,7 +36,7 @@ int window_fill(struct window_maker *maker, struct window window, struct row_slo
 
 /* For the recipes. Reads the span's next values into maker->values, as smoothing leaves them. A
  * folded piece is read no further than the end of a row. Returns how many values, or -1. */
-ssize_t read_values(struct window_maker *maker, const struct piece *piece, struct span *span,
+ssize_t read_values(struct window_maker *maker, const struct piece *piece, struct tensor_span *span,
                     size_t most, struct error *err);
 
 /* The recipes of quantized layers, in codes.c. */

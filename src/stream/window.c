@@ -34,14 +34,14 @@ bool next_overlap(struct window window, struct overlap *overlap)
     return true;
 }
 
-struct span source_span(struct overlap overlap)
+struct tensor_span source_span(struct overlap overlap)
 {
     const struct piece *piece = overlap.piece;
     uint64_t base = piece->first_row * piece->tensor->cols, width = dtype_bytes(piece->dtype);
 
     if (piece->recipe != RECIPE_QUANTIZE)
-        return (struct span){ piece->tensor, base + overlap.from / width,
-                              base + overlap.to / width };
+        return (struct tensor_span){ piece->tensor, base + overlap.from / width,
+                                     base + overlap.to / width };
     uint64_t first = overlap.from / code_row_bytes(piece);
     return span_of_rows(piece->tensor, piece->first_row + first,
                         divide_up(overlap.to, code_row_bytes(piece)) - first);
@@ -60,7 +60,7 @@ void window_advise(struct window window, int advice)
         enum recipe recipe = overlap.piece->recipe;
         if (recipe != RECIPE_COPY && recipe != RECIPE_CAST && recipe != RECIPE_QUANTIZE)
             continue;
-        struct span span = source_span(overlap);
+        struct tensor_span span = source_span(overlap);
         const struct stored_tensor *scale = span.tensor->scale;
         input_advise(span.tensor->data->file, element_offset(span.tensor, span.next),
                      element_offset(span.tensor, span.end), advice);

@@ -26,7 +26,7 @@ struct overlap {
 bool next_overlap(struct window window, struct overlap *overlap);
 
 /* The source elements that an overlap of a copied, cast or quantized tensor needs. */
-struct span source_span(struct overlap overlap);
+struct tensor_span source_span(struct overlap overlap);
 
 /* Copies to the window whatever it holds of the `size` bytes at `offset` in the piece. */
 void put_bytes(struct overlap overlap, uint64_t offset, const void *bytes, size_t size);
