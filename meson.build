@@ -28,7 +28,7 @@ if not get_option('kernels_only')
 
   manual = get_option('datadir') / 'doc/requant'
   install_man('docs/requant.1')
-  install_data('README.md', 'LICENSE', install_dir: manual)
+  install_data('README.md', 'README.zh-CN.md', 'LICENSE', install_dir: manual)
   install_subdir('docs', install_dir: manual, exclude_files: 'requant.1')
   install_data(
     'scripts/completion.bash',
