@@ -63,7 +63,7 @@ def run(options: Options) -> None:
         print("\nOne part of the sparse DeepSeek-R1, FP8 to W8A8.\n")
         print_table(part_rows(options))
     if "compress" in options.parts:
-        print("\n`--compress` on SmolLM2-360M. Rates are of unpacked bytes.\n")
+        print("\n`--compress` on SmolLM2-360M. Speed and CPU time, by unpacked bytes.\n")
         with smollm2("360M", options) as source:
             rows = [compression_rows(name, source, options) for name in ENCODINGS]
         print_table(writing for writing, _ in rows)
@@ -200,7 +200,10 @@ def compression_rows(name: str, source: Path, options: Options) -> tuple[Row, Ro
         output_of([*zstd, stock])
 
         def rate(command: Callable[[Path], Command]) -> str:
-            return f"{size / median_seconds(command, [shard, ours], options) / 1e6:,.0f} MB/s"
+            runs = repeat(command, [shard, ours], options)
+            wall = size / 1e6 / median(done.seconds for done in runs)
+            cpu = median(done.cpu_seconds for done in runs) / (size / 1e9)
+            return f"{wall:,.0f} MB/s, {cpu:.2f} s/GB"
 
         writing = {
             "Output": f"{name}, {gigabytes(size)}",
@@ -222,17 +225,17 @@ def compression_rows(name: str, source: Path, options: Options) -> tuple[Row, Ro
         }
 
 
-def median_seconds(
+def repeat(
     command: Callable[[Path], Command], cached: list[Path], options: Options
-) -> float:
+) -> list[Measurement]:
     """`command` is given a new path to write to."""
-    seconds = []
+    runs = []
     for _ in range(options.repeats):
         for file in cached:
             file.read_bytes()
         with new_path(options) as output:
-            seconds.append(measure(command(output)).seconds)
-    return median(seconds)
+            runs.append(measure(command(output)))
+    return runs
 
 
 def splits(options: Options) -> Iterator[tuple[str, Split]]:

@@ -1,7 +1,7 @@
 # From the top of the repository:
 #
-#   docker build -f scripts/examples/Dockerfile -t requant:0.1.0 .
-#   docker run --rm --user "$(id -u):$(id -g)" -v /models:/models requant:0.1.0 \
+#   docker build -f scripts/examples/Dockerfile -t requant:local .
+#   docker run --rm --user "$(id -u):$(id -g)" -v /models:/models requant:local \
 #       convert /models/DeepSeek-R1 /models/R1-bf16
 FROM debian:12-slim AS build
 RUN apt-get update && apt-get install -y --no-install-recommends \

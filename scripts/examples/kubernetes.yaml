@@ -22,7 +22,7 @@ spec:
       securityContext: {runAsUser: 1000, runAsGroup: 1000}
       containers:
         - name: part
-          image: requant:0.1.0
+          image: requant:local
           args: [convert, /models/DeepSeek-R1, /models/R1-bf16, --part, auto/8, --json]
           resources:
             limits: {cpu: "4", memory: 2Gi} # the threads and the memory cap follow these
@@ -43,14 +43,14 @@ spec:
       # The plain run publishes the folder if no part saw the others finish, as can happen on NFS.
       initContainers:
         - name: publish
-          image: requant:0.1.0
+          image: requant:local
           args: [convert, /models/DeepSeek-R1, /models/R1-bf16, --json]
           resources:
             limits: {cpu: "4", memory: 2Gi}
           volumeMounts: [{name: models, mountPath: /models}]
       containers:
         - name: verify
-          image: requant:0.1.0
+          image: requant:local
           args: [verify, /models/R1-bf16, --json]
           resources:
             limits: {cpu: "4", memory: 2Gi}
