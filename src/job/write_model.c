@@ -6,6 +6,7 @@
 #include "base/host.h"
 #include "src/best/finisher.h"
 #include "src/job/disk_room.h"
+#include "src/stream/claim.h"
 #include "src/stream/executor.h"
 #include "src/stream/identity.h"
 #include "src/stream/separation.h"

@@ -1,10 +1,14 @@
-/* The output folder: whose it is, what must go before we write, and the locks on it. */
+/* The output folder: whose it is, and what must go before we write. */
 #pragma once
 
 #include "formats/manifest.h"
 #include "formats/run_folder.h"
 #include "src/stream/shares.h"
 
+/* In the run folder. */
+#define IDENTITY_NAME "run.json"
+#define LOCK_NAME "lock"
+#define ABANDONED_NAME "abandoned"
 #define STATISTICS_NAME "statistics.safetensors"
 #define WORK_NAME "best.work"
 
@@ -48,21 +52,11 @@ int destination_open(struct destination *destination, const char *path, struct r
                      struct error *err);
 void destination_close(struct destination *destination);
 
+/* Looks again. */
+int destination_survey(struct destination *destination, struct error *err);
+
 /* Free space, counting what the stale files and a kept calibration hold. */
 uint64_t destination_free_bytes(struct destination *destination);
-
-/* Creates the folder, locks the run's share of it, removes the stale files and records the
- * identity. It is then ours. */
-int destination_claim(struct destination *destination, struct error *err);
-
-/* Waits until no other part is claiming or publishing, and keeps them out until the close. */
-void destination_await_turn(struct destination *destination);
-
-/* Removes the files by which a loader takes the folder for a model. */
-int destination_unpublish(struct destination *destination, struct error *err);
-
-/* Records that this run cannot finish as it is, so that another may take the folder unforced. */
-void destination_abandon(struct destination *destination);
 
 /* Paths in the folder and in its run folder, which live as long as the destination. */
 const char *destination_path(struct destination *destination, const char *name);
