@@ -54,6 +54,7 @@ job = declare_dependency(
     'source/layers.c',
     'source/reader.c',
     'source/roles.c',
+    'stream/claim.c',
     'stream/codes.c',
     'stream/destination.c',
     'stream/executor.c',

@@ -4,7 +4,7 @@
 
 #define LIST(...) ((const char *const[]){ __VA_ARGS__, NULL })
 
-enum { MAX_SIZE = 1 << 19 };
+enum { MAX_SIZE = 1 << 19, MAX_LAYERS = 4096 };
 
 int attention_shape_read(struct attention_shape *shape, const struct checkpoint *checkpoint,
                          struct error *err)
@@ -15,7 +15,7 @@ int attention_shape_read(struct attention_shape *shape, const struct checkpoint 
     *shape = (struct attention_shape){
         .layers = read_size(
             &settings, first_key(&settings, LIST("num_hidden_layers", "num_layers", "n_layer")), 0,
-            MAX_SIZE),
+            MAX_LAYERS),
         .heads = read_size(&settings, first_key(&settings, LIST("num_attention_heads", "n_head")),
                            0, MAX_SIZE),
         .longest = MAX(json_integer(settings.config, "max_position_embeddings", 0), 0),
