@@ -84,18 +84,43 @@ static bool read_states(const struct input_file *file, const struct header *head
     return checksum == header->checksum;
 }
 
+/* Close the file even after a failure. */
+static bool read_header(struct input_file *file, const char *path, struct header *header)
+{
+    struct error ignored = { 0 };
+
+    return !input_open(file, path, &ignored) &&
+           !input_read(file, 0, header, sizeof *header, &ignored) &&
+           header->magic == MAGIC_AND_VERSION;
+}
+
 struct bookmark bookmark_load(const char *path, const struct provenance *provenance,
                               struct states *states, struct matrix buffer)
 {
-    struct error ignored = { 0 };
     struct input_file file;
     struct header header;
     bool is_sound =
-        !input_open(&file, path, &ignored) &&
-        !input_read(&file, 0, &header, sizeof header, &ignored) &&
-        header.magic == MAGIC_AND_VERSION && header.model_hash == provenance->model_hash &&
+        read_header(&file, path, &header) && header.model_hash == provenance->model_hash &&
         header.text_hash == provenance->text_hash && read_states(&file, &header, states, buffer);
 
     input_close(&file);
     return is_sound ? header.bookmark : (struct bookmark){ 0 };
+}
+
+int bookmark_check_origin(const char *path, const struct provenance *provenance, struct error *err)
+{
+    struct input_file file;
+    struct header header;
+    bool is_there = read_header(&file, path, &header);
+
+    input_close(&file);
+    if (!is_there ||
+        (header.model_hash == provenance->model_hash && header.text_hash == provenance->text_hash))
+        return 0;
+    return refuse(err,
+                  "%s: holds an unfinished calibration with %s; choose another name, or delete "
+                  "this file to start again",
+                  path,
+                  header.model_hash == provenance->model_hash ? "other text, --samples or --seq-len"
+                                                              : "another model");
 }

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "src/calibrate/statistics.h"
+#include "src/calibrate/work_file.h"
 #include "src/model/states.h"
 
 struct bookmark {
-    uint64_t blocks;     /* that are done */
-    uint64_t work_bytes; /* of --method best's work file, by then */
+    uint64_t blocks;       /* that are done */
+    struct work_mark work; /* --method best's work file, by then */
 };
 
 /* `buffer` has room for some tokens' states. */
@@ -17,3 +18,6 @@ int bookmark_save(const char *path, const struct provenance *provenance, struct 
  * calibration. */
 struct bookmark bookmark_load(const char *path, const struct provenance *provenance,
                               struct states *states, struct matrix buffer);
+
+/* Refuses if the file is the bookmark of another model or text. */
+int bookmark_check_origin(const char *path, const struct provenance *provenance, struct error *err);

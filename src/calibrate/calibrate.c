@@ -76,7 +76,7 @@ static ssize_t take_up(struct calibrator *calibrator, struct error *err)
                                          &calibrator->states, spare_rows(calibrator));
 
     if (mark.blocks > calibration->model->block_count ||
-        (refiner && work_file_size(refiner->work_path) < mark.work_bytes))
+        (refiner && work_file_size(refiner->work_path) < mark.work.size))
         mark = (struct bookmark){ 0 };
     if (mark.blocks)
         report_note(calibration->reporter,
@@ -85,7 +85,7 @@ static ssize_t take_up(struct calibrator *calibrator, struct error *err)
     else if (remove_file(calibrator->bookmark_path, err) ||
              forward_embed(&calibrator->forward, calibration->model, &calibrator->states, err))
         return -1;
-    if (refiner && (work_writer_open(&calibrator->work, refiner->work_path, mark.work_bytes, err) ||
+    if (refiner && (work_writer_open(&calibrator->work, refiner->work_path, mark.work, err) ||
                     refiner->begin(refiner, &calibrator->forward.team, &calibrator->work, err)))
         return -1;
     return (ssize_t)mark.blocks;
@@ -98,9 +98,10 @@ static int save_progress(struct calibrator *calibrator, size_t blocks, struct er
     if (checkpoint_check_unchanged(calibration->model->checkpoint, err) ||
         statistics_sync(&calibrator->writer, err) ||
         (calibrator->refiner && work_writer_sync(&calibrator->work, err)) ||
-        bookmark_save(calibrator->bookmark_path, &calibration->provenance,
-                      (struct bookmark){ blocks, calibrator->work.size }, &calibrator->states,
-                      spare_rows(calibrator), err))
+        bookmark_save(
+            calibrator->bookmark_path, &calibration->provenance,
+            (struct bookmark){ blocks, { calibrator->work.size, calibrator->work.checksum } },
+            &calibrator->states, spare_rows(calibrator), err))
         return -1;
     calibrator->writer.is_kept = true;
     return 0;

@@ -1,18 +1,27 @@
 /* The tensors that --method best finishes during calibration, until they are copied to the shards.
  *
  * The file is a sequence of records: a header, a key, the values, and for INT8 an F32 scale for
- * each row. The key names the source tensor and the row of it that the record starts at. */
+ * each row. The key names the source tensor and the row of it that the record starts at. An empty
+ * record and a checksum end the file. */
 #pragma once
+
+#include <stdatomic.h>
 
 #include "formats/tensor.h"
 
 #define HEAD_WEIGHT "lm_head.weight"
+
+/* How far a file has got. The checksum is a sum, so that threads may add to it in any order. */
+struct work_mark {
+    uint64_t size, checksum;
+};
 
 /* Appends records. */
 struct work_writer {
     const char *path;
     int fd;
     uint64_t size;
+    atomic_uint_fast64_t checksum;
 };
 
 struct work_record {
@@ -21,8 +30,8 @@ struct work_record {
     uint64_t offset; /* of the values; set by work_writer_add() */
 };
 
-/* Goes on after the first `size` bytes. Close the writer even after a failure. */
-int work_writer_open(struct work_writer *writer, const char *path, uint64_t size,
+/* Goes on from the mark. Close the writer even after a failure. */
+int work_writer_open(struct work_writer *writer, const char *path, struct work_mark mark,
                      struct error *err);
 void work_writer_close(struct work_writer *writer);
 
@@ -30,7 +39,7 @@ int work_writer_add(struct work_writer *writer, const char *tensor, uint64_t fir
                     struct work_record *record, struct error *err);
 
 /* Threads may write different rows. `scales` is NULL unless the record is INT8. */
-int work_writer_put(const struct work_writer *writer, const struct work_record *record,
+int work_writer_put(struct work_writer *writer, const struct work_record *record,
                     uint64_t first_row, size_t rows, const void *values, const float *scales,
                     struct error *err);
 int work_writer_sync(const struct work_writer *writer, struct error *err);
@@ -46,7 +55,7 @@ struct work_file {
     struct table by_key;
 };
 
-/* Close the file even after a failure. */
+/* Reads all of it, to check it. Close the file even after a failure. */
 int work_file_open(struct work_file *work, const char *path, struct error *err);
 void work_file_close(struct work_file *work);
 

@@ -3,6 +3,7 @@
 #include <libgen.h>
 #include <string.h>
 
+#include "src/calibrate/bookmark.h"
 #include "src/calibrate/fingerprint.h"
 #include "src/stream/separation.h"
 
@@ -47,6 +48,8 @@ static int run(struct job *job, struct calibrate_result *result, struct error *e
 {
     const struct calibrate_request *request = job->request;
     const char *folder = dirname(arena_printf(&job->arena, "%s", request->statistics_path));
+    const char *bookmark =
+        arena_printf(&job->arena, "%s" BOOKMARK_SUFFIX, request->statistics_path);
     uint64_t hash;
 
     job->source = checkpoint_open(request->source, err);
@@ -55,8 +58,12 @@ static int run(struct job *job, struct calibrate_result *result, struct error *e
         calibration_step_prepare(&job->step, job->model, hash, &request->text, job->resources, err))
         return -1;
     result->was_finished = review_result(job);
-    if (result->was_finished)
-        return 0;
+    struct error other = { 0 };
+    if (bookmark_check_origin(bookmark, &job->step.calibration.provenance,
+                              result->was_finished ? &other : err))
+        return result->was_finished ? 0 : -1;
+    if (result->was_finished) /* a kill may have come between the rename and this */
+        return request->is_dry_run || !path_exists(bookmark) ? 0 : remove_file(bookmark, err);
     if (request->is_dry_run) {
         calibration_step_estimate(&job->step);
         return 0;

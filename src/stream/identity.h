@@ -5,7 +5,8 @@
 #include "base/report.h"
 #include "src/plan/plan.h"
 
-/* Raise this whenever the same identity would give other bytes, or the run folder changes. */
+/* Raise this whenever the same identity and statistics would give other bytes, or a file in the run
+ * folder changes its meaning. */
 #define RUN_VERSION 1
 
 /* An object of "format_version", "options", "source" and "copies", which the caller releases.

@@ -189,8 +189,25 @@ Test(bookmarks, calibrate_takes_no_layer_from_other_text)
     expect_success(REQUANT(LIST("calibrate", "src", "clean", "--calib", IDS)));
 
     interrupt(CALIBRATE("--samples", "2"), 3);
+    EXPECT_REFUSAL(REQUANT(CALIBRATE()), STATS ".resume", "other text");
+    remove_tree(STATS ".resume");
     cr_assert_eq(layers_kept(CALIBRATE("--json")), 0);
     cr_assert(same_bytes(read_file(STATS), read_file("clean")) && !exists(STATS ".resume"));
+}
+
+Test(bookmarks, a_damaged_work_file_is_never_published)
+{
+    const char *work = "out/.requant/best.work";
+
+    write_inputs(SMALL());
+    interrupt(BEST(), 3);
+    struct bytes bytes = read_file(work);
+    bytes.data[bytes.size / 4] ^= 1;
+    write_file(work, bytes.data, bytes.size);
+    EXPECT_REFUSAL(REQUANT(BEST()), "best.work", "damaged", "delete");
+    cr_assert(!exists("out/config.json"));
+    remove_tree(OWN_STATS);
+    expect_success(REQUANT(BEST()));
 }
 
 Test(bookmarks, one_that_outlives_its_calibration_is_removed)
