@@ -3,6 +3,7 @@
 #include <libgen.h>
 #include <string.h>
 
+#include "formats/run_folder.h"
 #include "src/calibrate/bookmark.h"
 #include "src/calibrate/fingerprint.h"
 #include "src/stream/separation.h"
@@ -44,12 +45,26 @@ static bool review_result(const struct job *job)
     return is_same;
 }
 
+/* Another calibration's layers are not ours to drop. A bookmark with no unfinished file beside it
+ * is what a kill left at the very end. */
+static int check_leftovers(struct job *job, bool was_finished, struct error *err)
+{
+    const char *path = job->request->statistics_path;
+    const char *bookmark = arena_printf(&job->arena, "%s" BOOKMARK_SUFFIX, path);
+
+    if (path_exists(arena_printf(&job->arena, "%s" PARTIAL_SUFFIX, path)))
+        return was_finished
+                   ? 0
+                   : bookmark_check_origin(bookmark, &job->step.calibration.provenance, err);
+    return was_finished && !job->request->is_dry_run && path_exists(bookmark)
+               ? remove_file(bookmark, err)
+               : 0;
+}
+
 static int run(struct job *job, struct calibrate_result *result, struct error *err)
 {
     const struct calibrate_request *request = job->request;
     const char *folder = dirname(arena_printf(&job->arena, "%s", request->statistics_path));
-    const char *bookmark =
-        arena_printf(&job->arena, "%s" BOOKMARK_SUFFIX, request->statistics_path);
     uint64_t hash;
 
     job->source = checkpoint_open(request->source, err);
@@ -58,12 +73,10 @@ static int run(struct job *job, struct calibrate_result *result, struct error *e
         calibration_step_prepare(&job->step, job->model, hash, &request->text, job->resources, err))
         return -1;
     result->was_finished = review_result(job);
-    struct error other = { 0 };
-    if (bookmark_check_origin(bookmark, &job->step.calibration.provenance,
-                              result->was_finished ? &other : err))
-        return result->was_finished ? 0 : -1;
-    if (result->was_finished) /* a kill may have come between the rename and this */
-        return request->is_dry_run || !path_exists(bookmark) ? 0 : remove_file(bookmark, err);
+    if (check_leftovers(job, result->was_finished, err))
+        return -1;
+    if (result->was_finished)
+        return 0;
     if (request->is_dry_run) {
         calibration_step_estimate(&job->step);
         return 0;

@@ -72,7 +72,7 @@ Test(rivals, a_second_calibrate_is_kept_out)
     struct run *first = REQUANT_STOPPED(CALIBRATE(), IN_THE_SECOND_LAYER);
 
     EXPECT_FAILURE(REQUANT(CALIBRATE()), "another requant");
-    EXPECT_FAILURE(REQUANT(CALIBRATE("--samples", "1")), "another requant");
+    EXPECT_REFUSAL(REQUANT(CALIBRATE("--samples", "1")), "unfinished calibration");
     cr_assert(exists(STATS ".resume"));
     expect_success(finish_run(first));
     cr_assert(same_bytes(read_file(STATS), read_file("clean")));
