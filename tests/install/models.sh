@@ -80,7 +80,6 @@ same_loss() {
 
 check_emulated_real_model() {
     copy_real_model model
-    OPENBLAS_VERBOSE=2 check "has Kunpeng kernels" prints 'Core: tsv110' arm --version
     check "converts SmolLM2 to the same bytes" same_bytes convert model --dtype fp16
     check "rounds it to the same bytes" same_bytes quantize model --method rtn
     check "calibrates and quantizes it as well as x86-64" same_loss model --method smooth
@@ -89,6 +88,7 @@ check_emulated_real_model() {
 
 check_emulated_demo() {
     make_demo
+    OPENBLAS_VERBOSE=2 check "has Kunpeng kernels" prints 'Core: tsv110' arm --version
     check "converts FP8 to the same bytes" same_bytes convert demo
     check "compresses to the same bytes" same_bytes quantize demo --method rtn --compress
     check "runs --method best as well as x86-64" same_loss demo --method best --threads 4
