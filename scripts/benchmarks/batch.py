@@ -3,7 +3,6 @@
 import argparse
 import filecmp
 import json
-import os
 import signal
 import subprocess
 import time
@@ -57,7 +56,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(options: Options) -> None:
     print(f"{THREADS} threads, sources cached, output synced. Times are medians, with their range.")
     if "resume" in options.parts:
-        print(f"\nSIGKILL at {KILL_AT:.0%} of the bytes, or of calibration's CPU time.\n")
+        print(f"\nSIGKILL at {KILL_AT:.0%} of the bytes, or of the layers.\n")
         print_table(resume_rows(options))
     if "part" in options.parts:
         print("\nOne part of the sparse DeepSeek-R1, FP8 to W8A8.\n")
@@ -98,9 +97,7 @@ def resume_rows(options: Options) -> Iterator[Row]:
         read_all(source)
         pairs = [resume_conversion(source, options) for _ in range(options.repeats)]
     yield resume_row("FP8 to BF16, R1's slice in 100 MB shards", pairs)
-    with smollm2("135M", options) as source:
-        pair = resume_calibration(source, options)
-    yield resume_row("`calibrate`, SmolLM2-135M, 8 samples", [pair])
+    yield resume_row("`calibrate`, SmolLM2-135M, 8 samples", [resume_calibration(options)])
 
 
 def resume_conversion(source: Path, options: Options) -> tuple[Measurement, Measurement]:
@@ -114,12 +111,15 @@ def resume_conversion(source: Path, options: Options) -> tuple[Measurement, Meas
     return whole, rest
 
 
-def resume_calibration(source: Path, options: Options) -> tuple[Measurement, Measurement]:
+def resume_calibration(options: Options) -> tuple[Measurement, Measurement]:
+    source = download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    layers = json.loads((source / "config.json").read_text())["num_hidden_layers"]
+    flags = "--samples", "8", "--seq-len", "8" if options.tiny else "512"
+    read_all(source)
     with new_path(options) as unbroken, new_path(options) as broken:
-        whole = measure(requant_command("calibrate", source, unbroken, "--samples", "8"))
-        command = requant_command("calibrate", source, broken, "--samples", "8")
-        # A tiny run may be over before its last tenth is seen.
-        kill_at(command, cpu_seconds, (0.5 if options.tiny else KILL_AT) * whole.cpu_seconds)
+        whole = measure(requant_command("calibrate", source, unbroken, *flags))
+        command = requant_command("calibrate", source, broken, *flags)
+        kill_at(command, lambda _: layers_saved(broken), round(KILL_AT * layers))
         rest = measure(command)
         assert filecmp.cmp(unbroken, broken, shallow=False)
     return whole, rest
@@ -138,9 +138,13 @@ def bytes_written(pid: int) -> float:
     return int(words[words.index("wchar:") + 1])
 
 
-def cpu_seconds(pid: int) -> float:
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+def layers_saved(statistics: Path) -> float:
+    """The fourth word of a bookmark counts blocks, two to a layer."""
+    bookmark = statistics.with_suffix(".resume")
+    if not bookmark.exists():
+        return 0
+    with bookmark.open("rb") as file:
+        return int.from_bytes(file.read(32)[24:], "little") / 2
 
 
 def resume_row(title: str, pairs: list[tuple[Measurement, Measurement]]) -> Row:
