@@ -1,5 +1,6 @@
 #include "src/verify/contents.h"
 
+#include "formats/run_folder.h"
 #include "src/model/model.h"
 #include "src/verify/rules.h"
 #include "src/verify/values.h"
@@ -63,6 +64,12 @@ bool check_contents(struct checkpoint *checkpoint, const struct target *target,
 {
     struct error err = { 0 };
 
+    /* The shards that an unfinished run lacks are not to be downloaded. */
+    if (!path_exists(arena_printf(&checkpoint->arena, "%s/" CONFIG_NAME, checkpoint->folder)) &&
+        check_run_finished(checkpoint->folder, &err)) {
+        findings_take(findings, FINDING_PROBLEM, &err);
+        return false;
+    }
     if (checkpoint_read_config(checkpoint, &err) == 0 && !checkpoint->config)
         problem(findings, "%s has no " CONFIG_NAME "; copy it from the model's release",
                 checkpoint->folder);
