@@ -22,18 +22,18 @@ RECIPES = {
 }
 
 
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
+def write_quantized_llama(folder, recipe):
     """Its sizes are whole numbers of FP8 blocks."""
     sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4}
     variant = Variant("llama", sizes).changed(num_hidden_layers=1)
-    return write_model(tmp_path_factory.mktemp("original"), variant)
+    original = write_model(folder.with_name("original"), variant)
+    write_rounded(load_model(original, dtype="auto"), folder, **recipe)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_convert(tmp_path, original, recipe):
+def test_convert(tmp_path, recipe):
     source, output = tmp_path / "source", tmp_path / "output"
-    write_rounded(load_model(original, dtype="auto"), source, **RECIPES[recipe])
+    write_quantized_llama(source, RECIPES[recipe])
     assert any(name.endswith("weight_scale") for name in read_tensors(source))
     model = AutoModelForCausalLM.from_pretrained(
         source, quantization_config=CompressedTensorsConfig(dequantize=True)

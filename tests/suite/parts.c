@@ -142,7 +142,7 @@ Test(parts, the_missing_ones_are_named)
     write_source();
     cr_assert(!publishes(PART("2/4")));
     EXPECT_PROBLEM(VERIFY("out"), "Missing parts: 1/4, 3/4, 4/4");
-    expect_no_text(VERIFY("out")->out, "download");
+    expect_no_text(REQUANT(VERIFY("out"))->out, "download");
     cr_assert(!publishes(PART("4/4")));
     expect_exit(REQUANT(PART("1/4"), .fault = "rename:1:kill", .file = "*.receipt"), KILLED, NULL);
     EXPECT_PROBLEM(VERIFY("out"), "Missing parts: 1/4, 3/4");
