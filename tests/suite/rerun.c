@@ -1,4 +1,5 @@
 /* Running a command again. storage.c does so after a fault at every call. */
+#include <fcntl.h>
 #include <math.h>
 #include <signal.h>
 #include <sys/stat.h>
@@ -143,4 +144,15 @@ Test(rerun, an_unfinished_output_is_no_source)
         remove_tree("out");
     }
     cr_assert_gt(n, 3);
+}
+
+Test(rerun, a_source_rewritten_within_the_second_has_changed)
+{
+    write_model(LLAMA(0), "src");
+    set_modified("src/model.safetensors", 1000);
+    expect_success(REQUANT(CONVERT()));
+
+    struct timespec later[2] = { { 1000, 500000000 }, { 1000, 500000000 } };
+    cr_assert_eq(utimensat(AT_FDCWD, "src/model.safetensors", later, 0), 0);
+    EXPECT_REFUSAL(REQUANT(CONVERT()), "model.safetensors has changed");
 }
