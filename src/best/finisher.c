@@ -83,7 +83,8 @@ static bool may_be_int8(const struct plan *plan, const struct place *place)
 
 static struct site *site_of(struct finisher *finisher, const struct place *place)
 {
-    struct site *site = &finisher->sites[!place->norm ? 2 : place->space == SPACE_QUERY_LATENT];
+    size_t normed = place->space == SPACE_QUERY_LATENT ? SITE_LATENT : SITE_INPUT;
+    struct site *site = &finisher->sites[place->norm ? normed : SITE_INNER];
 
     if (!site->place && may_be_int8(finisher->plan, place))
         site->hessian = (struct hessian){ allocate(hessian_values(place->width), sizeof(float)),
@@ -123,34 +124,33 @@ static int finish_linear(struct finisher *finisher, const struct linear *linear,
 static int finish_mlp(struct finisher *finisher, const struct mlp *mlp, const struct site *inner,
                       struct error *err)
 {
-    const struct site *input = &finisher->sites[0];
+    const struct site *input = &finisher->sites[SITE_INPUT];
 
-    return finish_linear(finisher, &mlp->gate, input, NULL, SPACE_FIXED, err) ||
-                   finish_linear(finisher, &mlp->up, input, inner, SPACE_FIXED, err) ||
-                   finish_linear(finisher, &mlp->down, inner, NULL, SPACE_STREAM, err)
-               ? -1
-               : 0;
+    bool failed = finish_linear(finisher, &mlp->gate, input, NULL, SPACE_FIXED, err) ||
+                  finish_linear(finisher, &mlp->up, input, inner, SPACE_FIXED, err) ||
+                  finish_linear(finisher, &mlp->down, inner, NULL, SPACE_STREAM, err);
+    return failed ? -1 : 0;
 }
 
 static int finish_attention(struct finisher *finisher, const struct attention *attention,
                             struct error *err)
 {
-    const struct site *input = &finisher->sites[0], *latent = &finisher->sites[1],
-                      *mixed = &finisher->sites[2];
+    const struct site *input = &finisher->sites[SITE_INPUT],
+                      *latent = &finisher->sites[SITE_LATENT],
+                      *mixed = &finisher->sites[SITE_INNER];
     bool is_latent = attention->kv_b.layer != NULL;
 
-    return (attention->q_latent &&
-            finish_linear(finisher, &attention->q_a, input, NULL, SPACE_QUERY_LATENT, err)) ||
-                   finish_linear(finisher, &attention->q, attention->q_latent ? latent : input,
-                                 NULL, SPACE_FIXED, err) ||
-                   finish_linear(finisher, is_latent ? &attention->kv_a : &attention->k, input,
-                                 NULL, SPACE_FIXED, err) ||
-                   finish_linear(finisher, mixed->place->linear,
-                                 is_latent ? &(struct site){ 0 } : input, mixed, SPACE_VALUES,
-                                 err) ||
-                   finish_linear(finisher, &attention->o, mixed, NULL, SPACE_STREAM, err)
-               ? -1
-               : 0;
+    bool failed =
+        (attention->q_latent &&
+         finish_linear(finisher, &attention->q_a, input, NULL, SPACE_QUERY_LATENT, err)) ||
+        finish_linear(finisher, &attention->q, attention->q_latent ? latent : input, NULL,
+                      SPACE_FIXED, err) ||
+        finish_linear(finisher, is_latent ? &attention->kv_a : &attention->k, input, NULL,
+                      SPACE_FIXED, err) ||
+        finish_linear(finisher, mixed->place->linear, is_latent ? &(struct site){ 0 } : input,
+                      mixed, SPACE_VALUES, err) ||
+        finish_linear(finisher, &attention->o, mixed, NULL, SPACE_STREAM, err);
+    return failed ? -1 : 0;
 }
 
 static void see(struct refiner *refiner, const struct place *place, struct matrix x)
@@ -214,7 +214,7 @@ static int finish_block(struct refiner *refiner, const struct block *block, stru
     if (block->kind == BLOCK_ATTENTION)
         status = finish_attention(finisher, &block->attention, err);
     else if (block->kind == BLOCK_EXPERTS)
-        status = finish_linear(finisher, &block->experts.router, &finisher->sites[0], NULL,
+        status = finish_linear(finisher, &block->experts.router, &finisher->sites[SITE_INPUT], NULL,
                                SPACE_FIXED, err);
     for (size_t i = 0; i < OPEN_SITES; i++)
         site_close(&finisher->sites[i]);
@@ -255,7 +255,7 @@ static int begin(struct refiner *refiner, const struct team *team, struct work_w
     const struct rotation *rotation = rotation_of(refiner->bases, SPACE_STREAM);
 
     shop->team = team;
-    shop->model_dtype = finisher->plan->dtype;
+    shop->precision = precision_of(finisher->plan);
     shop->capacity = largest_layer(finisher->model);
     shop->values = allocate_floats(shop->capacity);
     shop->bytes = allocate(shop->capacity, 2);
@@ -276,7 +276,6 @@ void finisher_free(struct finisher *finisher)
 {
     for (size_t i = 0; i < OPEN_SITES; i++)
         site_close(&finisher->sites[i]);
-
     free(finisher->shop.values);
     free(finisher->shop.bytes);
 }

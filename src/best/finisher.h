@@ -7,7 +7,7 @@
 #include "src/plan/plan.h"
 
 /* A block's input, a query latent, and the input of o_proj or of one down_proj. */
-enum { OPEN_SITES = 3 };
+enum { SITE_INPUT, SITE_LATENT, SITE_INNER, OPEN_SITES };
 
 struct finisher {
     struct refiner refiner; /* first, so that its callbacks find the rest */

@@ -1,12 +1,10 @@
 #include "src/best/rework.h"
 
-#include <inttypes.h>
 #include <string.h>
 
 #include "quant/floats.h"
 #include "quant/gptq.h"
 #include "quant/layer_math.h"
-#include "quant/scales.h"
 #include "src/model/linear.h"
 
 enum { READ_ROWS = 32, MOST_LANES = 32 };
@@ -68,7 +66,7 @@ static int rotate_columns(void *context, struct worker *worker, size_t item)
 static int settle_row(const struct chunk *chunk, struct worker *worker, size_t i, float *scale)
 {
     const struct rework *rework = &chunk->rework;
-    bool is_f16 = chunk->shop->model_dtype == DTYPE_F16;
+    enum precision precision = chunk->shop->precision;
     uint64_t row = chunk->first_row + i;
     float *values = row_of(chunk->values, i);
 
@@ -80,9 +78,9 @@ static int settle_row(const struct chunk *chunk, struct worker *worker, size_t i
             &worker->err,
             "%s: %s holds NaN or infinity, so it cannot be quantized; download the file again",
             chunk->source->data->file->path, chunk->source->name);
-    if (is_f16 && rework->dtype != DTYPE_F32 && most >= F16_OVERFLOW)
+    if (precision == PRECISION_F16 && rework->dtype != DTYPE_F32 && most >= F16_OVERFLOW)
         return overflows_f16(chunk->source, most, &worker->err);
-    *scale = symmetric_scale(most, INT8_LARGEST, is_f16 ? PRECISION_F16 : PRECISION_BF16);
+    *scale = symmetric_scale(most, INT8_LARGEST, precision);
     return 0;
 }
 

@@ -3,6 +3,7 @@
 
 #include "formats/scheme.h"
 #include "quant/hessian.h"
+#include "quant/scales.h"
 #include "src/calibrate/work_file.h"
 #include "src/model/bases.h"
 #include "src/model/team.h"
@@ -30,7 +31,7 @@ struct rework {
 struct workshop {
     const struct team *team;
     struct work_writer *writer;
-    enum dtype model_dtype; /* which scales must be exact in */
+    enum precision precision; /* the model's, which scales must be exact in */
     float *values;
     size_t capacity; /* of `values`: a whole layer, unless its rows are not rotated */
     uint8_t *bytes;  /* two for each value */

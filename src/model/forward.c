@@ -186,6 +186,14 @@ static int run_kind(struct forward *forward, const struct model *model, const st
                                                                          batch, x, out, err);
 }
 
+static void note_energies(struct forward *forward, struct matrix hidden, const uint32_t *tokens)
+{
+#pragma omp parallel for num_threads(forward->team.size)
+    for (size_t row = 0; row < hidden.rows; row++)
+        forward->energies[tokens[row]] =
+            sum_of_squares(row_of(hidden, row), hidden.cols) / (float)hidden.cols;
+}
+
 static int run_batch(struct forward *forward, const struct model *model, const struct block *block,
                      const struct batch *batch, struct states *states, struct error *err)
 {
@@ -197,10 +205,8 @@ static int run_batch(struct forward *forward, const struct model *model, const s
     struct matrix out = forward_take(forward, batch->tokens, states->width);
     if (states_load(states, batch->first, hidden, err))
         return -1;
-#pragma omp parallel for num_threads(forward->team.size)
-    for (size_t row = 0; row < hidden.rows; row++)
-        forward->energies[tokens[row]] =
-            sum_of_squares(row_of(hidden, row), hidden.cols) / (float)hidden.cols;
+    if (forward->observer)
+        note_energies(forward, hidden, tokens);
     if (forward_norm(forward, block->input, model->architecture.epsilon, hidden, x, tokens, err) ||
         run_kind(forward, model, block, batch, x, out, err))
         return -1;
