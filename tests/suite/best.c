@@ -1,8 +1,6 @@
 /* Running --method best. tests/interop checks its numbers against transformers. */
 #include <math.h>
 #include <signal.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "tests/support/ascend.h"
 #include "tests/support/mixture.h"
@@ -137,12 +135,10 @@ Test(best, a_damaged_weight_is_refused)
 /* The Hessian of down_proj takes 16 MiB. */
 Test(best, the_least_cap_holds_and_changes_nothing)
 {
-    static const char flag[] = "--max-memory ";
 
     skip_if_sanitized();
     write_inputs(LLAMA(.layers = 1, .hidden = 256, .intermediate = 2048));
-    const char *advice = EXPECT_REFUSAL(REQUANT(BEST("--max-memory", "1M")), flag)->err;
-    size_t least = strtoul(strstr(advice, flag) + strlen(flag), NULL, 10);
+    size_t least = least_mib(BEST("--max-memory", "1M"));
     cr_assert(!exists("out"));
 
     struct run *run = expect_success(REQUANT(

@@ -1,17 +1,8 @@
-/* Running a model stays under the cap, whatever its depth and however long the text. */
-#include <stdlib.h>
-#include <string.h>
-
+/* Running a model stays under the cap, whatever its size and however long the text. */
 #include "tests/support/calibration.h"
+#include "tests/support/mixture.h"
 
 SUITE(calibration_memory);
-
-static size_t least_mib(const char *const *words)
-{
-    static const char flag[] = "--max-memory ";
-    return strtoul(strstr(EXPECT_REFUSAL(REQUANT(words), flag)->err, flag) + strlen(flag), NULL,
-                   10);
-}
 
 static struct run *expect_within(size_t mib, struct launch launch)
 {
@@ -33,18 +24,37 @@ static void write_long_inputs(void)
     write_ids(32, 256);
 }
 
+static void expect_same_without_spilling(void)
+{
+    struct bytes spilled = read_file(STATS);
+    remove_tree(STATS);
+    expect_no_text(expect_success(REQUANT(CALIBRATE()))->err, "spill");
+    cr_assert(same_bytes(read_file(STATS), spilled));
+}
+
 Test(calibration_memory, the_least_cap_holds_and_spilling_changes_nothing)
 {
     write_long_inputs();
     size_t least = least_mib(CALIBRATE("--max-memory", "1M"));
     cr_assert(!exists(STATS));
     EXPECT_REMARK(WITHIN(least, CALIBRATE(CAP(least))), "spill", "of 8 threads");
-    struct bytes spilled = read_file(STATS);
-    remove_tree(STATS);
-    expect_no_text(expect_success(REQUANT(CALIBRATE()))->err, "spill");
-    cr_assert(same_bytes(read_file(STATS), spilled));
+    expect_same_without_spilling();
     for (const char **name = list_files("."); *name; name++)
         expect_no_text(*name, "states");
+}
+
+Test(calibration_memory, the_least_cap_for_experts_holds_and_spilling_changes_nothing)
+{
+
+    write_model(MIXTURE(.hidden = 256), "src");
+    write_ids(32, 128); /* 4 MiB of hidden states, and as much of the experts' inputs */
+    size_t least = least_mib(CALIBRATE("--max-memory", "1M"));
+    struct run *run =
+        REQUANT(CALIBRATE("--max-memory", text("%zuM", least)), .measures_memory = true);
+    EXPECT_REMARK(run, "spill");
+    cr_assert(IS_SANITIZED || run->peak_memory <= least * MIB, "%zu bytes", run->peak_memory);
+
+    expect_same_without_spilling();
 }
 
 Test(calibration_memory, the_least_cap_for_quantize_holds)
@@ -78,21 +88,28 @@ Test(calibration_memory, eval_spills_to_the_temporary_folder)
                      expect_success(REQUANT(EVAL("out", "--json")))->out);
 }
 
-static size_t peak_at_depth(size_t layers)
+static size_t peak_of(const char *name, struct model *source)
 {
-    struct model *source = LLAMA(.layers = layers, .hidden = 256, .intermediate = 256);
-
-    start_case(text("%zu layers", layers));
+    start_case(name);
     write_inputs(source);
     struct run *run = REQUANT(CALIBRATE("--threads", "1", "--json"), .measures_memory = true);
     cr_assert_leq(run->peak_memory, count_at(json_result(run), "/memory_bytes"));
     return run->peak_memory;
 }
 
-/* The smaller model is already larger than what is mapped at once. */
+/* Here and below, the smaller model is already larger than what is mapped at once. */
 Test(calibration_memory, flat_with_depth)
 {
     skip_if_sanitized();
-    size_t shallow = peak_at_depth(6), deep = peak_at_depth(18); /* 4 and 12 MiB */
+    size_t shallow = peak_of("4 MiB", LLAMA(.layers = 6, .hidden = 256, .intermediate = 256));
+    size_t deep = peak_of("12 MiB", LLAMA(.layers = 18, .hidden = 256, .intermediate = 256));
     cr_assert(shallow > MIB && deep <= shallow + 2 * MIB, "%zu and %zu bytes", shallow, deep);
+}
+
+Test(calibration_memory, flat_in_the_number_of_experts)
+{
+    skip_if_sanitized();
+    size_t few = peak_of("4.5 MiB", MIXTURE(.experts = 12, .hidden = 256, .width = 256));
+    size_t many = peak_of("18 MiB", MIXTURE(.experts = 48, .hidden = 256, .width = 256));
+    cr_assert(few > MIB && many <= few + 2 * MIB, "%zu and %zu bytes", few, many);
 }

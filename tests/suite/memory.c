@@ -1,7 +1,4 @@
 /* Memory is bounded by the cap and not by the model. The large sources are holes. */
-#include <stdlib.h>
-#include <string.h>
-
 #include "tests/support/expect.h"
 
 SUITE(memory);
@@ -29,14 +26,11 @@ static size_t peak_of(const char *const *words)
 Test(memory, a_cap_too_low_names_the_least_that_works)
 {
     static const char *const commands[] = { "convert", "quantize" };
-    static const char flag[] = "--max-memory ";
 
     write_hollow_model(2, 4096);
     EACH (command, commands) {
         remove_tree("out");
-        struct run *run = REQUANT(LIST(*command, "src", "out", "--max-memory", "1M"));
-        size_t least =
-            strtoul(strstr(EXPECT_REFUSAL(run, flag)->err, flag) + strlen(flag), NULL, 10);
+        size_t least = least_mib(LIST(*command, "src", "out", "--max-memory", "1M"));
         cr_assert(!exists("out"));
         size_t peak = peak_of(
             LIST(*command, "src", "out", "--threads", "8", "--max-memory", text("%zuM", least)));

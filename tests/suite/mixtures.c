@@ -1,6 +1,5 @@
 /* Calibrating mixtures of experts. tests/interop checks their numbers against transformers. */
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "tests/support/calibration.h"
@@ -24,42 +23,6 @@ Test(mixtures, the_same_bytes_for_any_threads)
         cr_assert_str_eq(run->out, scores);
         remove_tree("out");
     }
-}
-
-Test(mixtures, the_least_cap_holds_and_spilling_changes_nothing)
-{
-    static const char flag[] = "--max-memory ";
-
-    write_model(MIXTURE(.hidden = 256), "src");
-    write_ids(32, 128); /* 4 MiB of hidden states, and as much of the experts' inputs */
-    const char *advice = EXPECT_REFUSAL(REQUANT(CALIBRATE("--max-memory", "1M")), flag)->err;
-    size_t least = strtoul(strstr(advice, flag) + strlen(flag), NULL, 10);
-    struct run *run =
-        REQUANT(CALIBRATE("--max-memory", text("%zuM", least)), .measures_memory = true);
-    EXPECT_REMARK(run, "spill");
-    cr_assert(IS_SANITIZED || run->peak_memory <= least * MIB, "%zu bytes", run->peak_memory);
-
-    struct bytes spilled = read_file(STATS);
-    remove_tree(STATS);
-    expect_no_text(expect_success(REQUANT(CALIBRATE()))->err, "spill");
-    cr_assert(same_bytes(read_file(STATS), spilled));
-}
-
-static size_t peak_with_experts(size_t experts)
-{
-    start_case(text("%zu experts", experts));
-    write_inputs(MIXTURE(.experts = experts, .hidden = 256, .width = 256));
-    struct run *run = REQUANT(CALIBRATE("--threads", "1", "--json"), .measures_memory = true);
-    cr_assert_leq(run->peak_memory, count_at(json_result(run), "/memory_bytes"));
-    return run->peak_memory;
-}
-
-/* The smaller model is already larger than what is mapped at once. */
-Test(mixtures, memory_is_flat_in_the_number_of_experts)
-{
-    skip_if_sanitized();
-    size_t few = peak_with_experts(12), many = peak_with_experts(48); /* 4.5 and 18 MiB */
-    cr_assert(few > MIB && many <= few + 2 * MIB, "%zu and %zu bytes", few, many);
 }
 
 /* Divisors other than 1 would change the columns of down_proj, and so its codes. */

@@ -219,6 +219,13 @@ json_object *json_result(struct run *run)
     return result;
 }
 
+size_t least_mib(const char *const *words)
+{
+    static const char flag[] = "--max-memory ";
+    const char *advice = EXPECT_REFUSAL(REQUANT(words), flag)->err;
+    return strtoul(strstr(advice, flag) + strlen(flag), NULL, 10);
+}
+
 void skip_if_sanitized(void)
 {
     if (IS_SANITIZED)

@@ -71,5 +71,8 @@ void expect_no_text(const char *whole, const char *phrase);
 /* The one object that a successful run printed. */
 json_object *json_result(struct run *run);
 
+/* The command is refused for its low --max-memory. Returns the cap that it advises. */
+size_t least_mib(const char *const *words);
+
 /* Sanitizers map memory of their own. */
 void skip_if_sanitized(void);
