@@ -1,13 +1,8 @@
 /* Running --method best. tests/interop checks its numbers against transformers. */
 #include <math.h>
-#include <signal.h>
 
-#include "tests/support/ascend.h"
+#include "tests/support/batch.h"
 #include "tests/support/mixture.h"
-
-#define BEST(...) SMOOTH("--method", "best", __VA_ARGS__)
-#define WORK "out/.requant/best.work"
-#define OWN_STATS "out/.requant/statistics.safetensors"
 
 SUITE(best);
 
@@ -24,10 +19,7 @@ static void expect_about_as_good_as_rounding(void)
 static void expect_same_bytes_for_any_threads(const struct model *source)
 {
     write_model(source, "src");
-    expect_success(REQUANT(BEST("--scheme", "w8a8-static", "--threads", "1")));
-    const char *wanted = fingerprint("out");
-
-    remove_tree("out");
+    const char *wanted = clean_fingerprint(BEST("--scheme", "w8a8-static", "--threads", "1"));
     expect_success(REQUANT(BEST("--scheme", "w8a8-static", "--threads", "3")));
     expect_fingerprint("out", wanted);
 }
@@ -158,15 +150,6 @@ static size_t folder_bytes(const char *folder)
     for (const char **name = list_files(folder); *name; name++)
         bytes += file_size(text("%s/%s", folder, *name));
     return bytes;
-}
-
-/* Kills it at one rename after another. */
-static void interrupt_once_there_is(const char *path, const char *const *words)
-{
-    for (int n = 1; n == 1 || !exists(path); n++) {
-        remove_tree("out");
-        expect_exit(REQUANT(words, .fault = text("rename:%d:kill", n)), 128 + SIGKILL, NULL);
-    }
 }
 
 Test(best, the_work_file_counts_as_space_and_is_removed)

@@ -2,10 +2,7 @@
 #include "tests/support/batch.h"
 #include "tests/support/mixture.h"
 
-#define BEST(...) SMOOTH("--method", "best", __VA_ARGS__)
-#define OWN_STATS "out/.requant/statistics.safetensors"
 #define BOOKMARK OWN_STATS ".resume"
-#define WORK "out/.requant/best.work"
 #define SMALL(...) LLAMA(.layers = 3, .hidden = 32, .intermediate = 32, __VA_ARGS__)
 
 SUITE(bookmarks);
@@ -81,14 +78,6 @@ Test(bookmarks, a_full_disk_keeps_the_layers_too)
     expect_finished(wanted);
 }
 
-static void flip(const char *path, size_t offset)
-{
-    struct bytes file = read_file(path);
-
-    file.data[offset] ^= 1;
-    write_file(path, file.data, file.size);
-}
-
 /* The header has six 64-bit fields; the states follow. */
 Test(bookmarks, a_damaged_one_starts_again)
 {
@@ -99,7 +88,7 @@ Test(bookmarks, a_damaged_one_starts_again)
     EACH (offset, offsets) {
         name_case(text("byte %zu", *offset));
         interrupt(SMOOTH(), 2);
-        flip(BOOKMARK, *offset);
+        flip_byte(BOOKMARK, *offset);
         cr_assert_eq(layers_kept(SMOOTH("--json")), 0, "%s", current_case());
         expect_finished(wanted);
         remove_tree("out");
@@ -197,13 +186,10 @@ Test(bookmarks, calibrate_takes_no_layer_from_other_text)
 
 Test(bookmarks, a_damaged_work_file_is_never_published)
 {
-    const char *work = "out/.requant/best.work";
 
     write_inputs(SMALL());
     interrupt(BEST(), 3);
-    struct bytes bytes = read_file(work);
-    bytes.data[bytes.size / 4] ^= 1;
-    write_file(work, bytes.data, bytes.size);
+    flip_byte(WORK, file_size(WORK) / 4);
     EXPECT_REFUSAL(REQUANT(BEST()), "best.work", "damaged", "delete");
     cr_assert(!exists("out/config.json"));
     remove_tree(OWN_STATS);

@@ -19,11 +19,11 @@ Test(calibration, the_same_bytes_for_any_threads)
         struct run *run = expect_success(REQUANT(EVAL("out", "--json", "--threads", *count)));
         if (!folder) {
             folder = fingerprint("out");
-            statistics = read_file("out/.requant/statistics.safetensors");
+            statistics = read_file(OWN_STATS);
             scores = run->out;
         }
         expect_fingerprint("out", folder);
-        cr_assert(same_bytes(read_file("out/.requant/statistics.safetensors"), statistics));
+        cr_assert(same_bytes(read_file(OWN_STATS), statistics));
         cr_assert_str_eq(run->out, scores);
         remove_tree("out");
     }

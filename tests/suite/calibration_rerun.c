@@ -1,25 +1,16 @@
 /* Running a calibrated `quantize` again. */
-#include <signal.h>
+#include "tests/support/batch.h"
 
-#include "tests/support/calibration.h"
-
-#define OWN_STATS "out/.requant/statistics.safetensors"
 #define FIRST_SHARD "out/model-00001-of-00003.safetensors"
 
 SUITE(calibration_rerun);
 
-/* Kills it at one rename after another until a shard is there. Returns what it should end as. */
+/* Returns what it should end as. */
 static const char *interrupt_after_one_shard(void)
 {
     write_inputs(LLAMA(.is_sharded = true));
-    expect_success(REQUANT(SMOOTH()));
-    const char *wanted = fingerprint("out");
-
-    for (int n = 1; n == 1 || !exists("out/.requant/00001.receipt"); n++) {
-        remove_tree("out");
-        expect_exit(REQUANT(SMOOTH("--threads", "1"), .fault = text("rename:%d:kill", n)),
-                    128 + SIGKILL, NULL);
-    }
+    const char *wanted = clean_fingerprint(SMOOTH());
+    interrupt_once_there_is("out/.requant/00001.receipt", SMOOTH("--threads", "1"));
     expect_unfinished("out");
     cr_assert(exists(FIRST_SHARD));
     return wanted;
@@ -69,10 +60,7 @@ Test(calibration_rerun, other_text_or_another_method_needs_force)
 Test(calibration_rerun, lost_statistics_take_the_shards_with_them)
 {
     const char *wanted = interrupt_after_one_shard();
-    struct bytes shard = read_file(FIRST_SHARD);
-
-    shard.data[shard.size - 1] ^= 1;
-    write_file(FIRST_SHARD, shard.data, shard.size);
+    flip_byte(FIRST_SHARD, file_size(FIRST_SHARD) - 1);
     remove_tree(OWN_STATS);
     expect_no_text(EXPECT_REMARK(REQUANT(SMOOTH()), "calibrating")->err, "continuing");
     expect_fingerprint("out", wanted);

@@ -15,14 +15,6 @@ static void write_output(const char *const *words)
     expect_success(REQUANT(words));
 }
 
-static void flip_byte(const char *path, size_t at)
-{
-    struct bytes file = read_file(path);
-
-    file.data[at] ^= 1;
-    write_file(path, file.data, file.size);
-}
-
 static void edit_json(const char *path, const char *pointer, const char *value)
 {
     struct model holder = { .config = read_json(path) };

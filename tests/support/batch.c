@@ -10,6 +10,14 @@ const char *clean_fingerprint(const char *const *words)
     return wanted;
 }
 
+void interrupt_once_there_is(const char *path, const char *const *words)
+{
+    for (int n = 1; n == 1 || !exists(path); n++) {
+        remove_tree("out");
+        expect_exit(REQUANT(words, .fault = text("rename:%d:kill", n)), KILLED, NULL);
+    }
+}
+
 void expect_only_whole_files(const char *wanted)
 {
     if (exists("out/config.json"))

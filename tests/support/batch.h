@@ -10,6 +10,9 @@
 /* What the command gives when nothing is in its way. "out" is then removed. */
 const char *clean_fingerprint(const char *const *words);
 
+/* Kills the command at one rename after another, each time from an empty "out". */
+void interrupt_once_there_is(const char *path, const char *const *words);
+
 /* Whatever in "out" has its final name is complete, and config.json is there only if all else is.
  */
 void expect_only_whole_files(const char *wanted);

@@ -6,11 +6,16 @@
 #define IDS "ids.jsonl"
 #define STATS "stats.safetensors"
 
+/* What a calibrated `quantize` keeps in its run folder. */
+#define OWN_STATS "out/.requant/statistics.safetensors"
+#define WORK "out/.requant/best.work"
+
 /* From "src", on IDS, with any further words. */
 #define CALIBRATE(...) \
     ((const char *const[24]){ "calibrate", "src", STATS, "--calib", IDS, __VA_ARGS__ })
 #define SMOOTH(...) \
     ((const char *const[24]){ "quantize", "src", "out", "--calib", IDS, __VA_ARGS__ })
+#define BEST(...) SMOOTH("--method", "best", __VA_ARGS__)
 #define EVAL(...) ((const char *const[24]){ "eval", "--text", IDS, "src", __VA_ARGS__ })
 #define FROM_STATS(...) \
     ((const char *const[24]){ "quantize", "src", "out", "--stats", STATS, __VA_ARGS__ })

@@ -104,6 +104,14 @@ void resize_file(const char *path, size_t size)
     require(truncate(path, (off_t)size) == 0, path);
 }
 
+void flip_byte(const char *path, size_t at)
+{
+    struct bytes file = read_file(path);
+
+    file.data[at] ^= 1;
+    write_file(path, file.data, file.size);
+}
+
 void set_modified(const char *path, long seconds)
 {
     require(utime(path, &(struct utimbuf){ seconds, seconds }) == 0, path);

@@ -34,6 +34,7 @@ void make_link(const char *path, const char *target);
 void move_file(const char *from, const char *to);
 
 void resize_file(const char *path, size_t size);
+void flip_byte(const char *path, size_t at);
 void set_modified(const char *path, long seconds);
 void remove_tree(const char *path);
 
