@@ -1,6 +1,5 @@
 /* What the two Ascend layouts hold. */
 #include <math.h>
-#include <string.h>
 #include <sys/stat.h>
 
 #include "tests/support/ascend.h"
@@ -28,9 +27,7 @@ static struct tensor *expect_part(const struct model *output, const char *module
 {
     struct tensor *part = part_of(output, module, leaf);
 
-    cr_assert(part->dtype == dtype && part->shape.rank == shape.rank &&
-                  !memcmp(part->shape.dims, shape.dims, sizeof shape.dims),
-              "%s%s is %s, or misshapen", current_case(), part->name, dtype_name(part->dtype));
+    expect_layout(part, dtype, shape);
     return part;
 }
 

@@ -94,7 +94,7 @@ Test(evaluation, max_kl_is_a_gate_that_still_prints)
     cr_assert_eq(run->status, 1);
     expect_text(run->err, "out: its KL");
     expect_no_text(run->err, "src: its KL");
-    cr_assert_eq(number_at(parse_strict_json(run->out, strlen(run->out)), "/models/2/kl"), kl);
+    cr_assert_eq(number_at(printed_by(run), "/models/2/kl"), kl);
 
     EXPECT_REFUSAL(REQUANT(EVAL("--max-kl", "1")), "second folder");
     EXPECT_REFUSAL(REQUANT(EVAL("out", "--max-kl", "nan")), "--max-kl");
@@ -108,7 +108,7 @@ Test(evaluation, nan_fails_and_ranks_worst)
     set_value(weight_of(source, "layers.1.self_attn.v_proj"), 0, NAN);
     write_model(source, "bad");
     struct run *run = REQUANT(EVAL("bad", "--json"));
-    json_object *result = parse_strict_json(run->out, strlen(run->out));
+    json_object *result = printed_by(run);
     cr_assert_eq(run->status, 1);
     expect_text(run->err, "bad: gives NaN");
     cr_assert_str_eq(string_at(result, "/models/1/verdict"), "broken");

@@ -1,6 +1,5 @@
 /* With --json, all that is said is JSON. */
 #include <math.h>
-#include <string.h>
 
 #include "tests/support/batch.h"
 
@@ -79,14 +78,6 @@ static json_object *expect_error(struct run *run, int status, const char *phrase
     cr_assert_eq(count_at(error, "/exit_status"), status);
     expect_text(string_at(error, "/message"), phrase);
     return error;
-}
-
-static json_object *printed_by(const struct run *run)
-{
-    json_object *object = parse_strict_json(run->out, strlen(run->out));
-
-    cr_assert(object, "%s printed %s", run->command, run->out);
-    return object;
 }
 
 Test(events, failures_are_on_both_streams)

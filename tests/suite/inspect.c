@@ -1,6 +1,4 @@
 /* `inspect`. */
-#include <string.h>
-
 #include "tests/support/calibration.h"
 #include "tests/support/mixture.h"
 
@@ -102,7 +100,7 @@ Test(inspect, lists_every_problem_at_once)
         expect_text(run->out, shard_name(source, i));
     expect_text(run->out, "Git LFS pointer");
     run = REQUANT(INSPECT("src", "--json"));
-    json_object *result = parse_strict_json(run->out, strlen(run->out));
+    json_object *result = printed_by(run);
     cr_assert_eq(run->status, 1);
     cr_assert_str_eq(string_at(result, "/ok"), "false");
     cr_assert_eq(json_object_array_length(json_at(result, "/problems")), 3, "%s", run->out);

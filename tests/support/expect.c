@@ -6,7 +6,7 @@
 #include <pcre2.h>
 #include <string.h>
 
-static void expect_layout(const struct tensor *found, enum dtype dtype, struct shape shape)
+void expect_layout(const struct tensor *found, enum dtype dtype, struct shape shape)
 {
     cr_assert_eq(found->dtype, dtype, "%s%s is %s, not %s", current_case(), found->name,
                  dtype_name(found->dtype), dtype_name(dtype));

@@ -7,6 +7,8 @@
 
 #define PROJECTIONS "*_proj"
 
+void expect_layout(const struct tensor *found, enum dtype dtype, struct shape shape);
+
 /* `found` is `source` rounded once to `dtype`, or its very bytes if it had that dtype. */
 void expect_cast(const struct tensor *source, const struct tensor *found, enum dtype dtype);
 

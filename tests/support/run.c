@@ -210,13 +210,17 @@ void expect_no_text(const char *whole, const char *phrase)
     cr_assert(!strstr(whole, phrase), "%s\"%s\" in:\n%s", case_name, phrase, whole);
 }
 
-json_object *json_result(struct run *run)
+json_object *printed_by(const struct run *run)
 {
-    json_object *result = parse_strict_json(run->out, strlen(expect_success(run)->out));
-
+    json_object *result = parse_strict_json(run->out, strlen(run->out));
     cr_assert(json_object_is_type(result, json_type_object), "%s: printed %s", run->command,
               run->out);
     return result;
+}
+
+json_object *json_result(struct run *run)
+{
+    return printed_by(expect_success(run));
 }
 
 size_t least_mib(const char *const *words)

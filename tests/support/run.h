@@ -68,7 +68,8 @@ struct run *expect_success(struct run *run);
 void expect_text(const char *whole, const char *phrase);
 void expect_no_text(const char *whole, const char *phrase);
 
-/* The one object that a successful run printed. */
+/* The one object that a run printed. json_result() also expects success. */
+json_object *printed_by(const struct run *run);
 json_object *json_result(struct run *run);
 
 /* The command is refused for its low --max-memory. Returns the cap that it advises. */
