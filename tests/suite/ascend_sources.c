@@ -169,5 +169,7 @@ Test(ascend_sources, eval_rounds_inputs_by_the_stored_grid)
     expect_success(REQUANT(EVAL("coded", "--max-kl", "0.02")));
     fill(part_of(source.model, DOWN_PROJ, "input_offset"), 127); /* clips all that is positive */
     write_foreign(source, "coded");
-    cr_assert_eq(REQUANT(EVAL("coded", "--max-kl", "0.02"))->status, 1);
+    struct run *run = REQUANT(EVAL("coded", "--max-kl", "0.02"));
+    cr_assert_eq(run->status, 1);
+    expect_text(run->err, "coded: its KL");
 }

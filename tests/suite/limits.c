@@ -144,8 +144,9 @@ Test(limits, sizes_of_a_model)
         start_case((*item)[0]);
         set_config(source, (*item)[0], text("%s0", (*item)[1]));
         write_inputs(source);
-        expect_lean_refusal(SMOOTH(), text("from 1 to %s", (*item)[1]));
-        expect_lean_refusal(LIST("fit", CONFIG, "--device", "910B"), (*item)[1]);
+        const char *range = text("from 1 to %s", (*item)[1]);
+        expect_lean_refusal(SMOOTH(), range);
+        expect_lean_refusal(LIST("fit", CONFIG, "--device", "910B"), range);
     }
 }
 

@@ -92,6 +92,7 @@ Test(reporting, the_bar_never_wraps)
     const char *shown = progress_of(30);
 
     expect_text(shown, "writing");
+    expect_text(shown, CLEAR_LINE);
     for (const char *at = shown; (at = strstr(at, CLEAR_LINE));) {
         at += strlen(CLEAR_LINE);
         cr_assert_lt(strcspn(at, "\r"), 30);
