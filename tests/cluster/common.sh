@@ -72,10 +72,16 @@ finished_shards() {
     done
 }
 
-# expect_kept FOLDER EARLIER: EARLIER is what finished_shards printed then.
-expect_kept() {
-    [[ $2 && -z $(comm -13 <(finished_shards "$1") <(echo "$2")) ]] ||
+# expect_resumed FOLDER REFERENCE COMMAND...: part 2 was killed. The command finishes the folder,
+# and keeps the shards that were done.
+expect_resumed() {
+    local finished
+    expect_unfinished "$1" 2
+    finished=$(finished_shards "$1")
+    "${@:3}"
+    [[ $finished && -z $(comm -13 <(finished_shards "$1") <(echo "$finished")) ]] ||
         fail "finished shards of $1 were written again"
+    expect_same "$2" "$1"
 }
 
 expect_zstd_restores() {

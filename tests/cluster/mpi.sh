@@ -31,13 +31,8 @@ test_example_leaves_a_rank_every_core() {
 }
 
 test_example_with_a_killed_rank() {
-    local finished
     VICTIM=1 example && fail "mpirun succeeded"
-    expect_unfinished "$dst" 2
-    finished=$(finished_shards "$dst")
-    example
-    expect_kept "$dst" "$finished"
-    expect_same quantized "$dst"
+    expect_resumed "$dst" quantized example
 }
 
 test_example_compressed() {

@@ -31,27 +31,25 @@ expect_closing_job() {
     scontrol show job "$closing" | grep "JobState=$1" || fail "the closing job is not $1"
 }
 
+complete_example() {
+    submit_example "$@"
+    expect_closing_job COMPLETED
+}
+
 srun_parts() {
     srun --ntasks="$PARTS" requant convert model "$dst" "${flags[@]}" --part auto
 }
 
 test_example() {
-    submit_example
-    expect_closing_job COMPLETED
+    complete_example
     expect_shares "$dst" "$PARTS"
     expect_same quantized "$dst"
 }
 
 test_example_with_a_killed_part() {
-    local finished
     VICTIM=2 submit_example
     expect_closing_job CANCELLED
-    expect_unfinished "$dst" 2
-    finished=$(finished_shards "$dst")
-    submit_example
-    expect_closing_job COMPLETED
-    expect_kept "$dst" "$finished"
-    expect_same quantized "$dst"
+    expect_resumed "$dst" quantized complete_example
 }
 
 # As on pre-emption: Slurm ends the part, and later starts it again by itself.
@@ -66,8 +64,7 @@ test_example_with_a_requeued_part() {
 }
 
 test_example_compressed() {
-    submit_example --compress
-    expect_closing_job COMPLETED
+    complete_example --compress
     expect_same packed "$dst"
     expect_zstd_restores "$dst"
 }
@@ -79,13 +76,8 @@ test_srun() {
 }
 
 test_srun_with_a_killed_task() {
-    local finished
     VICTIM=1 srun_parts && fail "srun succeeded"
-    expect_unfinished "$dst" 2
-    finished=$(finished_shards "$dst")
-    srun_parts
-    expect_kept "$dst" "$finished"
-    expect_same converted "$dst"
+    expect_resumed "$dst" converted srun_parts
 }
 
 test_srun_in_an_array() {
