@@ -1,13 +1,8 @@
 """`requant eval` measures what transformers does in F32."""
 
-from pathlib import Path
-
 import pytest
 import torch
-from huggingface_hub import snapshot_download
-from tokenizers import Tokenizer
 
-from benchmarks.program import requant
 from checkpoints import read_config, read_tensors, write_source
 from families import (
     FAMILIES,
@@ -82,17 +77,3 @@ def test_kl_and_top1(tmp_path, text):
         assert result["kl"] == pytest.approx(kl, rel=1e-3)
         assert result["top1"] == pytest.approx(top1, abs=0.003)  # One near tie.
         assert top1 < 0.99
-
-
-def test_smollm2_perplexity():
-    files = ["config.json", "model.safetensors", "tokenizer.json"]
-    folder = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
-    path = Path(__file__).with_name("held_out.txt")
-    ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(path.read_text("utf-8")).ids
-    expected = perplexity(load_model(folder), torch.tensor([ids[:192]]).split(96, dim=1))
-
-    result = requant("eval", folder, "--text", path, "--samples", "2", "--seq-len", "96")
-
-    print(f"perplexity {result['models'][0]['perplexity']:.5f} for {expected:.5f}")
-    assert result["tokens"] == 192
-    assert result["models"][0]["perplexity"] == pytest.approx(expected, rel=1e-3)

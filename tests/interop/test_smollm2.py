@@ -1,10 +1,11 @@
-"""A trained model, SmolLM2-135M-Instruct, converted and quantized end to end."""
+"""A trained model, SmolLM2-135M-Instruct, evaluated, converted and quantized end to end."""
 
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from benchmarks.block_fp8 import to_block_fp8
@@ -12,6 +13,7 @@ from benchmarks.models import SIDE_FILES, download
 from benchmarks.program import requant
 from benchmarks.shapes import BLOCK, BLOCK_FP8
 from checkpoints import DTYPES, assert_same_bytes, cast, read_config, read_tensors, write_source
+from families import perplexity
 from formulas import SCHEMES, dequantize
 from loading import load_model, logits_of
 from peer_rounding import write_rounded
@@ -76,6 +78,18 @@ def test_quantize(tmp_path, fp8_source, scheme):
     requant("quantize", fp8_source, tmp_path / "output", "--method", "rtn", "--scheme", scheme)
 
     assert_answers_sensibly(tmp_path / "output")
+
+
+def test_perplexity(original):
+    tokenizer = Tokenizer.from_file(str(original / "tokenizer.json"))
+    ids = tokenizer.encode(HELD_OUT.read_text("utf-8")).ids
+    expected = perplexity(load_model(original), torch.tensor([ids[:192]]).split(96, dim=1))
+
+    result = requant("eval", original, "--text", HELD_OUT, "--samples", "2", "--seq-len", "96")
+
+    print(f"perplexity {result['models'][0]['perplexity']:.5f} for {expected:.5f}")
+    assert result["tokens"] == 192
+    assert result["models"][0]["perplexity"] == pytest.approx(expected, rel=1e-3)
 
 
 def mean_kl(source, others):
