@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("checkpoints", "loading")
+pytest.register_assert_rewrite("checkpoints", "formulas", "loading")
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,8 @@ import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
 SCHEMES = ["w8a8", "w8a16", "fp8"]
+# The row of the divisors that each scheme uses.
+GOALS = {"w8a8": 0, "w8a8-static": 1, "w8a16": 2}
 
 
 def spread(grid, block, shape):
@@ -43,3 +45,16 @@ def quantize_all(weights, scheme, dtype):
 
 def in_module(module, tensors):
     return {f"{module}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def codes_of(tensors, name):
+    """The INT8 codes of a weight, packed or not."""
+    packed = tensors.get(f"{name}_packed")
+    return tensors[name].int() if packed is None else packed.view(torch.uint8).int() - 128
+
+
+def steps_from(weight, written, name):
+    """How many of its row's steps each stored code is from the weight."""
+    codes = codes_of(written, name)
+    assert codes.abs().amax(dim=1).min() >= 126
+    return (codes - (weight / written[f"{name}_scale"].float()).clamp(-127, 127)).abs()

@@ -18,6 +18,7 @@ from families import (
     write_fp8_twins,
     write_model,
 )
+from formulas import codes_of
 from loading import load_model, load_with_separate_experts, logits_of
 
 
@@ -250,15 +251,6 @@ def test_gptq_beats_nearest_rounding(tmp_path, lifelike, text, unseen):
         assert gptq < 0.7 * plain, leaf
 
 
-def codes_of(tensors, module):
-    packed = tensors.get(f"{module}.weight_packed")
-    return (
-        tensors[f"{module}.weight"].int()
-        if packed is None
-        else packed.view(torch.uint8).int() - 128
-    )
-
-
 def assert_static_arithmetic(ascend, plain, module):
     """The device's integer formula gives what the float one does, within half a step."""
     weight, scale = plain[f"{module}.weight"].double(), plain[f"{module}.weight_scale"].double()
@@ -291,7 +283,7 @@ def test_each_format_holds_the_same_layers(tmp_path, text, scheme, dtype):
         for name in read_tensors(source).keys() | {HEAD}:
             module = name.removesuffix(".weight")
             if name.endswith("_proj.weight"):
-                assert torch.equal(codes_of(ascend, module), codes_of(plain, module)), name
+                assert torch.equal(codes_of(ascend, name), codes_of(plain, name)), name
                 if scheme == "w8a8-static":
                     assert_static_arithmetic(ascend, plain, module)
             elif name.endswith(".weight"):

@@ -20,8 +20,8 @@ from families import (
     write_fp8_twins,
     write_model,
 )
+from formulas import GOALS, steps_from
 from loading import load_model, load_with_separate_experts, logits_of
-from test_smoothing import GOALS, steps_from
 
 SCHEMES = ["w8a8", "w8a8-static"]
 ALWAYS_FLOAT = r"lm_head|.*(norm|\.embed_tokens|\.gate|\.moe_statics|\.kv_b_proj)"

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from benchmarks.program import requant
 from checkpoints import DTYPES, read_tensors
 from families import FAMILIES, Text, divergence, write_fp8_twins, write_model
+from formulas import GOALS, steps_from
 from loading import load_model, logits_of
 
 # Each place's producer and consumers. The statistics name it after its first consumer.
@@ -16,12 +17,10 @@ PLACES = {
     "post_attention_layernorm": ["mlp.gate_proj", "mlp.up_proj"],
     "mlp.up_proj": ["mlp.down_proj"],
 }
-# The row of the divisors that each scheme uses.
-GOALS = {"w8a8": 0, "w8a8-static": 1, "w8a16": 2}
 
 
 class Calibrated:
-    def __init__(self, folder, family, is_fp8=False):
+    def __init__(self, folder, family, is_fp8):
         self.source = self.plain = write_model(folder / "source", FAMILIES[family], outliers=True)
         if is_fp8:
             self.source, self.plain = write_fp8_twins(self.source, folder)
@@ -74,14 +73,6 @@ def test_folding_leaves_the_logits(calibrated, scheme):
     for name, weight in plain.named_parameters():
         if name.endswith(("q_proj.weight", "down_proj.weight")):
             assert not torch.allclose(weight, folded.get_parameter(name), rtol=0.1), name
-
-
-def steps_from(weight, written, name):
-    """How many of its row's steps each stored code is from the weight."""
-    packed = written.get(f"{name}_packed")
-    codes = written[name].float() if packed is None else packed.view(torch.uint8).float() - 128
-    assert codes.abs().amax(dim=1).min() >= 126
-    return (codes - (weight / written[f"{name}_scale"].float()).clamp(-127, 127)).abs()
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
