@@ -3,17 +3,13 @@
 from fnmatch import fnmatch
 
 import pytest
-import torch
 from compressed_tensors.utils.match import match_name
-from llmcompressor import oneshot
-from llmcompressor.modifiers.quantization import QuantizationModifier
-from torch.utils.data import DataLoader
 
 from benchmarks.program import requant
 from checkpoints import read_config
 from families import FAMILIES, Text, Variant, divergence, write_model
 from loading import load_model
-from peer_rounding import write_rounded
+from peer_rounding import int8_group, write_rounded, write_static
 
 # Once one value rounds the other way, all later roundings differ: only the means can agree.
 KL_NOISE = 0.1
@@ -120,12 +116,6 @@ def test_layer_1_is_not_layer_11(tmp_path):
     assert_schemes(tmp_path / "output", {"*": "w8a8", "*.1.*": "w8a16"})
 
 
-def int8_group(targets=("Linear",), **inputs):
-    int8 = {"num_bits": 8, "type": "int"}
-    group = {"targets": list(targets), "weights": int8 | {"strategy": "channel"}}
-    return group | {"input_activations": int8 | inputs} if inputs else group
-
-
 DYNAMIC_RECIPES = {
     **{name: {"scheme": name} for name in ("W8A8", "FP8_DYNAMIC")},
     "weights-only": {"config_groups": {"a": int8_group()}},
@@ -154,11 +144,6 @@ def test_llmcompressor_dynamic_output(tmp_path, source, text, recipe):
 
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_llmcompressor_static_output(tmp_path, source, text, symmetric):
-    model, group = load_model(source), int8_group(strategy="tensor", symmetric=symmetric)
-    modifier = QuantizationModifier(ignore=["lm_head"], config_groups={"a": group})
-    samples = DataLoader([{"input_ids": sample[0]} for sample in text.samples])
-    with torch.no_grad():
-        oneshot(model=model, recipe=modifier, dataset=samples, pipeline="basic", processor=object())
-    model.save_pretrained(tmp_path / "peer", save_compressed=True)
+    write_static(load_model(source), tmp_path / "peer", text.samples, symmetric)
 
     assert_simulated(source, tmp_path / "peer", text)
