@@ -44,7 +44,7 @@ static void round_block(struct matrix weights, struct matrix factor, size_t firs
                                matrix_of(scratch + 2 * height * count, count, height) };
 
     if (later)
-        multiply(owed, cols_of(weights, end, later), rows_of(strip, end, later));
+        multiply(owed, cols_of(weights, end, later), rows_of(strip, end, later), false);
     else
         memset(owed.values, 0, height * count * sizeof(float));
     for (size_t row = 0; row < height; row++)

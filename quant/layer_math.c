@@ -66,7 +66,10 @@ void rms_norm(float *out, const float *x, const float *weight, size_t n, float e
 {
     float factor = 1 / sqrtf(sum_of_squares(x, n) / (float)n + epsilon);
 
-    multiply_each(out, x, weight, n);
+    if (weight)
+        multiply_each(out, x, weight, n);
+    else
+        memmove(out, x, n * sizeof *x);
     scale_all(out, n, factor);
 }
 

@@ -13,7 +13,7 @@ void add_scaled(float *out, const float *x, size_t n, float factor);
 void multiply_each(float *out, const float *x, const float *factors, size_t n);
 void scale_all(float *x, size_t n, float factor);
 
-/* out = x / sqrt(mean(x^2) + epsilon) * weight; in place if out is x. */
+/* out = x / sqrt(mean(x^2) + epsilon) * weight, which may be NULL; in place if out is x. */
 void rms_norm(float *out, const float *x, const float *weight, size_t n, float epsilon);
 
 /* gate = silu(gate) * up */

@@ -24,9 +24,15 @@ void multiply_transposed(struct matrix out, struct matrix a, struct matrix b, bo
     product(out, a, b, CblasTrans, adds);
 }
 
-void multiply(struct matrix out, struct matrix a, struct matrix b)
+void multiply(struct matrix out, struct matrix a, struct matrix b, bool adds)
 {
-    product(out, a, b, CblasNoTrans, 0);
+    product(out, a, b, CblasNoTrans, adds);
+}
+
+void transpose(struct matrix out, struct matrix a)
+{
+    cblas_somatcopy(CblasRowMajor, CblasTrans, (int)a.rows, (int)a.cols, 1, a.values, (int)a.stride,
+                    out.values, (int)out.stride);
 }
 
 static void update(struct matrix out, struct matrix a, struct matrix b, bool by_columns,

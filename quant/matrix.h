@@ -39,11 +39,12 @@ static inline struct matrix cols_of(struct matrix matrix, size_t first, size_t c
 /* Call once, before any product. */
 void blas_use_one_thread(void);
 
-/* out = a b^T, or with `adds` out += a b^T. */
+/* out = a b, and out = a b^T; with `adds`, out += those. */
+void multiply(struct matrix out, struct matrix a, struct matrix b, bool adds);
 void multiply_transposed(struct matrix out, struct matrix a, struct matrix b, bool adds);
 
-/* out = a b */
-void multiply(struct matrix out, struct matrix a, struct matrix b);
+/* out = a^T */
+void transpose(struct matrix out, struct matrix a);
 
 /* For symmetric matrices, kept as lower triangles. Where b is a, `out` is such a matrix, and its
  * upper triangle is left alone. The first is out += a^T b, and the second out -= a b^T. */

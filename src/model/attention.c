@@ -73,14 +73,13 @@ static int attend(void *context, struct worker *worker, size_t item)
             head_of(heads->k, start + key, scores.cols, kv_head, sizes->head_width), false);
         weigh_keys(scores, query, key, heads->window, (float)sizes->attention_scale);
         multiply(head_of(heads->mixed, start + query, queries, head, sizes->value_width), scores,
-                 head_of(heads->v, start + key, scores.cols, kv_head, sizes->value_width));
+                 head_of(heads->v, start + key, scores.cols, kv_head, sizes->value_width), false);
     }
     return 0;
 }
 
 static int project_heads(struct forward *forward, const struct attention *attention,
-                         const struct heads *heads, struct matrix x, struct matrix spare,
-                         struct error *err)
+                         const struct heads *heads, struct matrix x, struct error *err)
 {
     const struct architecture *sizes = heads->architecture;
     const struct team *team = &forward->team;
@@ -88,7 +87,7 @@ static int project_heads(struct forward *forward, const struct attention *attent
                                         { &attention->k, heads->k },
                                         { &attention->v, heads->v } };
 
-    if (project(team, x, spare, projections, COUNT_OF(projections), err))
+    if (forward_project(forward, x, projections, COUNT_OF(projections), err))
         return -1;
     for (size_t i = 0; i < COUNT_OF(projections); i++)
         forward_see_output(forward, projections[i].out);
@@ -121,8 +120,7 @@ static void split_expanded(const struct forward *forward, const struct heads *he
 }
 
 static int project_latents(struct forward *forward, const struct attention *attention,
-                           const struct heads *heads, struct matrix x, struct matrix spare,
-                           struct error *err)
+                           const struct heads *heads, struct matrix x, struct error *err)
 {
     const double epsilon = 1e-6; /* fixed for these two norms, whatever the config says */
     const struct architecture *sizes = heads->architecture;
@@ -135,15 +133,17 @@ static int project_latents(struct forward *forward, const struct attention *atte
     struct projection first[] = { { sizes->q_rank ? &attention->q_a : &attention->q, q },
                                   { &attention->kv_a, kv } };
 
-    if (project(team, x, spare, first, COUNT_OF(first), err) ||
+    if (forward_project(forward, x, first, COUNT_OF(first), err) ||
         apply_norm(team, &attention->k_norm, epsilon, latent, latent, err) ||
-        project(team, latent, latent, &(struct projection){ &attention->kv_b, expanded }, 1, err))
+        forward_project(forward, latent, &(struct projection){ &attention->kv_b, expanded }, 1,
+                        err))
         return -1;
     if (sizes->q_rank) {
         struct matrix normed = forward_take(forward, x.rows, q.cols);
         if (forward_norm(forward, attention->q_latent, epsilon, q, normed,
                          forward->tokens + heads->batch->first, err) ||
-            project(team, normed, normed, &(struct projection){ &attention->q, heads->q }, 1, err))
+            forward_project(forward, normed, &(struct projection){ &attention->q, heads->q }, 1,
+                            err))
             return -1;
     }
     forward_see_output(forward, heads->q);
@@ -162,14 +162,15 @@ int run_attention(struct forward *forward, const struct model *model, const stru
     const struct attention *attention = &block->attention;
     struct heads heads = { .architecture = sizes, .batch = batch, .window = attention->window };
 
+    heads.mixed = forward_take(forward, x.rows, sizes->heads * sizes->value_width);
     heads.q = forward_take(forward, x.rows, sizes->heads * sizes->head_width);
     heads.k = forward_take(forward, x.rows, sizes->kv_heads * sizes->head_width);
     heads.v = forward_take(forward, x.rows, sizes->kv_heads * sizes->value_width);
-    heads.mixed = forward_take(forward, x.rows, sizes->heads * sizes->value_width);
-    if ((sizes->kv_rank ? project_latents : project_heads)(forward, attention, &heads, x, out,
-                                                           err) ||
+
+    if ((sizes->kv_rank ? project_latents : project_heads)(forward, attention, &heads, x, err) ||
         team_run(&forward->team, batch->sample_count * sizes->heads, attend, &heads, err))
         return -1;
+    forward_drop(forward, heads.q);
     return forward_project_out(
         forward,
         &(struct sighting){ attention->mixed, heads.mixed, forward->tokens + batch->first, out },

@@ -1,4 +1,4 @@
-/* The kinds of block. Each turns a batch's normed input `x`, which it may overwrite, into `out`. */
+/* The kinds of block. Each turns a batch's normed input `x` into `out`. */
 #pragma once
 
 #include "src/model/forward.h"

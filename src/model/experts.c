@@ -57,11 +57,9 @@ int run_router(struct forward *forward, const struct model *model, const struct 
                               forward_take(forward, x.rows, routing->experts),
                               forward->picks + batch->first * routing->picks };
 
-    /* Projecting may round its input in place, so `x` is put by first. */
-    memcpy(out.values, x.values, x.rows * x.cols * sizeof(float));
     if (states_store(&forward->normed, batch->first, x, err) ||
-        project(&forward->team, out, out,
-                &(struct projection){ &block->experts.router, job.logits }, 1, err) ||
+        forward_project(forward, x, &(struct projection){ &block->experts.router, job.logits }, 1,
+                        err) ||
         team_run(&forward->team, divide_up(x.rows, ROUTED_TOKENS), route_tokens, &job, err))
         return -1;
     if (block->mlp.inner)

@@ -1,7 +1,7 @@
 #include "src/model/forward.h"
 
 #include <assert.h>
-#include <math.h>
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -21,6 +21,14 @@ struct embedding {
     struct matrix out;
 };
 
+/* A batch's states, and what a block adds to them. */
+struct residual {
+    struct states *states;
+    size_t first;
+    struct matrix hidden, out;
+    float *energies;
+};
+
 static size_t longest_of(const struct sample_set *samples)
 {
     size_t longest = 0;
@@ -36,12 +44,16 @@ struct forward_size forward_size_of(const struct model *model, const struct samp
     size_t longest = longest_of(samples);
     size_t tokens = MAX(longest, MIN(samples->ids.count, (size_t)BATCH_TOKENS));
     size_t inner = MAX(sizes->intermediate, MAX(sizes->expert_width, sizes->shared_width));
-    size_t width =
-        3 * sizes->hidden + MAX(attention_pool_width(sizes), 2 * inner + sizes->routing.experts);
+    size_t block = MAX(attention_pool_width(sizes), 2 * inner + sizes->routing.experts);
+    /* Any wider input is staged in the place of matrices that are dropped by then. */
+    size_t staged = MAX(sizes->hidden, MAX(sizes->q_rank, sizes->kv_rank));
+    size_t widest = MAX(MAX(staged, inner), sizes->heads * sizes->value_width);
 
     return (struct forward_size){
-        .pool_values = tokens * width + (size_t)POOL_ALIGNMENT * MAX_POOL_MATRICES,
-        .scratch_values = MAX((size_t)LINEAR_SCRATCH, QUERY_TILE * longest),
+        .pool_values = staged_stride(tokens) * (3 * sizes->hidden + block + staged) +
+                       (size_t)POOL_ALIGNMENT * MAX_POOL_MATRICES,
+        .scratch_values =
+            MAX((size_t)LINEAR_SCRATCH, MAX(QUERY_TILE * longest, STAGED_TOKENS * widest)),
         .turn_values = longest * sizes->rope.width,
         .routing_bytes = samples->ids.count * experts_bytes_per_token(sizes),
         .normed_bytes =
@@ -102,15 +114,27 @@ struct matrix forward_take(struct forward *forward, size_t rows, size_t cols)
     return taken;
 }
 
+void forward_drop(struct forward *forward, struct matrix taken)
+{
+    forward->pool_used = taken.values - forward->pool;
+}
+
+int forward_project(struct forward *forward, struct matrix x, const struct projection *projections,
+                    size_t count, struct error *err)
+{
+    struct matrix staged = forward_take(forward, x.cols, staged_stride(x.rows));
+    int status = project(&forward->team, x, cols_of(staged, 0, x.rows), projections, count, err);
+
+    forward_drop(forward, staged);
+    return status;
+}
+
 static void norm_bare(const struct forward *forward, double epsilon, struct matrix x,
                       struct matrix out)
 {
 #pragma omp parallel for num_threads(forward->team.size)
-    for (size_t row = 0; row < x.rows; row++) {
-        float energy = sum_of_squares(row_of(x, row), x.cols) / (float)x.cols;
-        memcpy(row_of(out, row), row_of(x, row), x.cols * sizeof(float));
-        scale_all(row_of(out, row), x.cols, 1 / sqrtf(energy + (float)epsilon));
-    }
+    for (size_t row = 0; row < x.rows; row++)
+        rms_norm(row_of(out, row), row_of(x, row), NULL, x.cols, (float)epsilon);
 }
 
 int forward_norm(struct forward *forward, const struct place *place, double epsilon,
@@ -133,8 +157,8 @@ int forward_norm(struct forward *forward, const struct place *place, double epsi
 
 int forward_project_out(struct forward *forward, const struct sighting *input, struct error *err)
 {
-    if (project(&forward->team, input->x, input->x,
-                &(struct projection){ input->place->consumers[0], input->out }, 1, err))
+    if (forward_project(forward, input->x,
+                        &(struct projection){ input->place->consumers[0], input->out }, 1, err))
         return -1;
     if (forward->observer)
         forward->observer->see(forward->observer, input);
@@ -186,36 +210,44 @@ static int run_kind(struct forward *forward, const struct model *model, const st
                                                                          batch, x, out, err);
 }
 
-static void note_energies(struct forward *forward, struct matrix hidden, const uint32_t *tokens)
+static int load_token(void *context, struct worker *worker, size_t row)
 {
-#pragma omp parallel for num_threads(forward->team.size)
-    for (size_t row = 0; row < hidden.rows; row++)
-        forward->energies[tokens[row]] =
-            sum_of_squares(row_of(hidden, row), hidden.cols) / (float)hidden.cols;
+    const struct residual *job = context;
+    struct matrix state = rows_of(job->hidden, row, 1);
+
+    if (states_load(job->states, job->first + row, state, &worker->err))
+        return -1;
+    job->energies[job->first + row] = sum_of_squares(state.values, state.cols) / (float)state.cols;
+    return 0;
+}
+
+static int add_to_token(void *context, struct worker *worker, size_t row)
+{
+    const struct residual *job = context;
+    struct matrix state = rows_of(job->hidden, row, 1);
+
+    add_scaled(state.values, row_of(job->out, row), state.cols, 1);
+    return states_store(job->states, job->first + row, state, &worker->err);
 }
 
 static int run_batch(struct forward *forward, const struct model *model, const struct block *block,
                      const struct batch *batch, struct states *states, struct error *err)
 {
-    const uint32_t *tokens = forward->tokens + batch->first;
-
     forward->pool_used = 0;
     struct matrix hidden = forward_take(forward, batch->tokens, states->width);
     struct matrix x = forward_take(forward, batch->tokens, states->width);
     struct matrix out = forward_take(forward, batch->tokens, states->width);
-    if (states_load(states, batch->first, hidden, err))
+    struct residual job = { states, batch->first, hidden, out, forward->energies };
+
+    if (team_run(&forward->team, batch->tokens, load_token, &job, err) ||
+        forward_norm(forward, block->input, model->architecture.epsilon, hidden, x,
+                     forward->tokens + batch->first, err) ||
+        run_kind(forward, model, block, batch, x, out, err) ||
+        team_run(&forward->team, batch->tokens, add_to_token, &job, err))
         return -1;
-    if (forward->observer)
-        note_energies(forward, hidden, tokens);
-    if (forward_norm(forward, block->input, model->architecture.epsilon, hidden, x, tokens, err) ||
-        run_kind(forward, model, block, batch, x, out, err))
-        return -1;
-#pragma omp parallel for num_threads(forward->team.size)
-    for (size_t token = 0; token < hidden.rows; token++)
-        add_scaled(row_of(hidden, token), row_of(out, token), hidden.cols, 1);
     forward_see_output(forward, out);
     forward_see_output(forward, hidden);
-    return states_store(states, batch->first, hidden, err);
+    return 0;
 }
 
 static int run_batches(struct forward *forward, const struct model *model,
@@ -267,5 +299,5 @@ int forward_logits(struct forward *forward, const struct model *model, const str
     if (states_load(states, first, x, err) ||
         apply_norm(&forward->team, &model->final_norm, model->architecture.epsilon, x, x, err))
         return -1;
-    return project(&forward->team, x, x, &(struct projection){ &model->head, logits }, 1, err);
+    return forward_project(forward, x, &(struct projection){ &model->head, logits }, 1, err);
 }

@@ -38,7 +38,7 @@ struct forward {
     size_t longest_sample, batch_tokens; /* the most in any */
     uint32_t *tokens;                    /* 0, 1, 2... */
     struct observer *observer;           /* or NULL */
-    float *energies; /* for an observer: the mean square of each token's state, before the block */
+    float *energies; /* the mean square of each token's state, before the block */
 
     /* A batch's activations are taken from here, and dropped together. */
     float *pool;
@@ -86,6 +86,9 @@ int forward_logits(struct forward *forward, const struct model *model, const str
 
 /* For the blocks: room in the pool, and calls to the observer if there is one. */
 struct matrix forward_take(struct forward *forward, size_t rows, size_t cols);
+void forward_drop(struct forward *forward, struct matrix taken); /* and all taken since */
+int forward_project(struct forward *forward, struct matrix x, const struct projection *projections,
+                    size_t count, struct error *err);
 int forward_norm(struct forward *forward, const struct place *place, double epsilon,
                  struct matrix x, struct matrix out, const uint32_t *tokens, struct error *err);
 int forward_project_out(struct forward *forward, const struct sighting *input, struct error *err);

@@ -1,3 +1,5 @@
+/* A product is computed as out^T = W x^T. Every tile of W meets all of x, which BLAS packs each
+ * time; from x^T that is a plain copy, and far quicker. */
 #include "src/model/linear.h"
 
 #include <fcntl.h>
@@ -12,8 +14,8 @@ enum { NORM_TOKENS = 64 };
 enum { FEW_TOKENS = 256, SHALLOW_DEPTH = 1024 };
 
 struct product {
-    struct matrix x;
-    const struct projection *projections;
+    struct matrix x, staged;
+    const struct projection *projections; /* that round x alike */
 };
 
 struct normalization {
@@ -51,6 +53,33 @@ static size_t tile_count(const struct projection *projection)
            divide_up(projection->out.rows, TILE_TOKENS);
 }
 
+/* out = as many rows of the weights as it has, times the staged input. */
+static int multiply_rows(struct worker *worker, const struct layer *layer, size_t first_row,
+                         struct matrix staged, struct matrix out)
+{
+    size_t most = staged.cols < FEW_TOKENS ? SHALLOW_DEPTH : TILE_DEPTH;
+    size_t depth = round_up(divide_up(layer->cols, divide_up(layer->cols, most)), 128);
+
+    for (size_t col = 0; col < layer->cols; col += depth) {
+        struct matrix tile =
+            matrix_of(row_of(out, out.rows), out.rows, MIN(layer->cols - col, depth));
+        if (read_tile(worker, layer, first_row, col, tile))
+            return -1;
+        multiply(out, tile, rows_of(staged, col, tile.cols), col > 0);
+    }
+    return 0;
+}
+
+static int add_biases(struct worker *worker, const struct tensor *bias, size_t first,
+                      struct matrix out)
+{
+    if (reader_read_at(&worker->reader, bias, first, worker->scratch, out.cols, &worker->err))
+        return -1;
+    for (size_t token = 0; token < out.rows; token++)
+        add_scaled(row_of(out, token), worker->scratch, out.cols, 1);
+    return 0;
+}
+
 static int multiply_tile(void *context, struct worker *worker, size_t item)
 {
     const struct product *product = context;
@@ -63,58 +92,50 @@ static int multiply_tile(void *context, struct worker *worker, size_t item)
     size_t first_row = item / token_tiles * TILE_ROWS,
            first_token = item % token_tiles * TILE_TOKENS;
     size_t rows = MIN(projection->out.cols - first_row, (size_t)TILE_ROWS);
-    struct matrix x =
-        rows_of(product->x, first_token, MIN(product->x.rows - first_token, (size_t)TILE_TOKENS));
-    struct matrix out = cols_of(rows_of(projection->out, first_token, x.rows), first_row, rows);
-    size_t most = x.rows < FEW_TOKENS ? SHALLOW_DEPTH : TILE_DEPTH;
-    size_t depth = round_up(divide_up(x.cols, divide_up(x.cols, most)), 128);
+    size_t tokens = MIN(product->x.rows - first_token, (size_t)TILE_TOKENS);
+    struct matrix out = cols_of(rows_of(projection->out, first_token, tokens), first_row, rows);
+    struct matrix turned = matrix_of(worker->scratch, rows, tokens);
 
     if (linear->next && !first_token)
         read_ahead(linear->next->layer, first_row, rows);
-
-    for (size_t col = 0; col < x.cols; col += depth) {
-        struct matrix tile = matrix_of(worker->scratch, rows, MIN(x.cols - col, depth));
-        if (read_tile(worker, linear->layer, first_row, col, tile))
-            return -1;
-        multiply_transposed(out, cols_of(x, col, tile.cols), tile, col > 0);
-    }
-    if (!linear->bias)
-        return 0;
-    if (reader_read_at(&worker->reader, linear->bias, first_row, worker->scratch, rows,
-                       &worker->err))
+    if (multiply_rows(worker, linear->layer, first_row,
+                      cols_of(product->staged, first_token, tokens), turned))
         return -1;
-    for (size_t token = 0; token < out.rows; token++)
-        add_scaled(row_of(out, token), worker->scratch, rows, 1);
+    transpose(out, turned);
+    return linear->bias ? add_biases(worker, linear->bias, first_row, out) : 0;
+}
+
+static int stage_tokens(void *context, struct worker *worker, size_t item)
+{
+    const struct product *product = context;
+    const struct input_rounding *rounding = product->projections->linear->rounding;
+    size_t first = item * STAGED_TOKENS;
+    struct matrix x =
+        rows_of(product->x, first, MIN(product->x.rows - first, (size_t)STAGED_TOKENS));
+    struct matrix rounded =
+        rounding->type == INPUT_FLOAT ? x : matrix_of(worker->scratch, x.rows, x.cols);
+
+    for (size_t row = 0; row < x.rows && rounding->type != INPUT_FLOAT; row++) {
+        memcpy(row_of(rounded, row), row_of(x, row), x.cols * sizeof(float));
+        activations_round(rounding, row_of(rounded, row), x.cols);
+    }
+    transpose(cols_of(product->staged, first, x.rows), rounded);
     return 0;
 }
 
-static void round_inputs(const struct team *team, const struct input_rounding *rounding,
-                         struct matrix x, struct matrix out)
-{
-#pragma omp parallel for num_threads(team->size)
-    for (size_t token = 0; token < x.rows; token++) {
-        if (out.values != x.values)
-            memcpy(row_of(out, token), row_of(x, token), x.cols * sizeof(float));
-        activations_round(rounding, row_of(out, token), x.cols);
-    }
-}
-
-int project(const struct team *team, struct matrix x, struct matrix spare,
+int project(const struct team *team, struct matrix x, struct matrix staged,
             const struct projection *projections, size_t count, struct error *err)
 {
     for (size_t first = 0, end; first < count; first = end) {
         const struct input_rounding *rounding = projections[first].linear->rounding;
-        struct product product = { x, projections + first };
+        struct product product = { x, staged, projections + first };
         size_t tiles = 0;
 
         for (end = first; end < count && same_rounding(projections[end].linear->rounding, rounding);
              end++)
             tiles += tile_count(&projections[end]);
-        if (rounding->type != INPUT_FLOAT) {
-            product.x = end < count ? spare : x;
-            round_inputs(team, rounding, x, product.x);
-        }
-        if (team_run(team, tiles, multiply_tile, &product, err))
+        if (team_run(team, divide_up(x.rows, STAGED_TOKENS), stage_tokens, &product, err) ||
+            team_run(team, tiles, multiply_tile, &product, err))
             return -1;
     }
     return 0;

@@ -8,8 +8,15 @@
 /* The unit of work. Its size decides the bits of the result, so it is the same for any team. */
 enum { TILE_TOKENS = 1152, TILE_ROWS = 256, TILE_DEPTH = 4096 };
 
-/* What a worker's scratch must hold: a tile of weights and its biases, or a norm's two vectors. */
-enum { LINEAR_SCRATCH = TILE_ROWS * TILE_DEPTH + TILE_ROWS };
+/* What a worker's scratch must hold: a tile of weights and its outputs; and also
+ * STAGED_TOKENS of any input. */
+enum { LINEAR_SCRATCH = TILE_ROWS * (TILE_DEPTH + TILE_TOKENS), STAGED_TOKENS = 16 };
+
+/* An odd number of cache lines, so that the rows of a staged input do not evict each other. */
+static inline size_t staged_stride(size_t tokens)
+{
+    return (divide_up(tokens, STAGED_TOKENS) | 1) * STAGED_TOKENS;
+}
 
 /* A linear, and where its output goes. */
 struct projection {
@@ -17,9 +24,8 @@ struct projection {
     struct matrix out;
 };
 
-/* Applies several linears to one input, rounded as each asks. That may round `x` in place, and
- * takes `spare`, of its size, if they differ. */
-int project(const struct team *team, struct matrix x, struct matrix spare,
+/* Applies several linears to one input, rounded as each asks. `staged` is room for x^T. */
+int project(const struct team *team, struct matrix x, struct matrix staged,
             const struct projection *projections, size_t count, struct error *err);
 
 /* Norms each run of as many channels as the norm has; in place if out is x. */

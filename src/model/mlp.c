@@ -7,11 +7,12 @@ int run_mlp(struct forward *forward, const struct mlp *mlp, const uint32_t *toke
     struct matrix gate = forward_take(forward, x.rows, mlp->inner->width);
     struct matrix up = forward_take(forward, x.rows, mlp->inner->width);
 
-    if (project(&forward->team, x, out,
-                (struct projection[]){ { &mlp->gate, gate }, { &mlp->up, up } }, 2, err))
+    if (forward_project(forward, x, (struct projection[]){ { &mlp->gate, gate }, { &mlp->up, up } },
+                        2, err))
         return -1;
 #pragma omp parallel for num_threads(forward->team.size)
     for (size_t token = 0; token < x.rows; token++)
         gate_by_silu(row_of(gate, token), row_of(up, token), gate.cols);
+    forward_drop(forward, up);
     return forward_project_out(forward, &(struct sighting){ mlp->inner, gate, tokens, out }, err);
 }
