@@ -1,6 +1,7 @@
 base_needs = [
   cc.find_library('m'),
   dependency('libpcre2-8'),
+  dependency('libutf8proc'),
   dependency('libxxhash', version: '>=0.8'),
   dependency('libzstd'),
   dependency('openmp'),
@@ -19,6 +20,7 @@ base = declare_dependency(
     'pattern.c',
     'report.c',
     'seekable.c',
+    'suggestion.c',
     'table.c',
     'text.c',
     include_directories: top,

@@ -1,10 +1,10 @@
 #include "base/text.h"
 
-#include <ctype.h>
 #include <fnmatch.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <utf8proc.h>
 
 bool starts_with(const char *text, const char *prefix)
 {
@@ -36,27 +36,6 @@ bool matches_any(const char *text, const char *const *globs)
     return false;
 }
 
-/* The bytes in the character at `at`; 0 if it is malformed, or longer than `room`. */
-static size_t character_size(const unsigned char *at, size_t room)
-{
-    static const uint32_t least[] = { 0, 0x80, 0x800, 0x10000 };
-    uint32_t point = *at;
-    size_t following = 1 + (point >= 0xe0) + (point >= 0xf0);
-
-    if (point < 0x80)
-        return 1;
-    if (point < 0xc0 || point >= 0xf8 || following >= room)
-        return 0;
-    point &= 0x3f >> following;
-    for (size_t i = 1; i <= following; i++) {
-        if ((at[i] & 0xc0) != 0x80)
-            return 0;
-        point = point << 6 | (at[i] & 0x3f);
-    }
-    bool is_surrogate = point >= 0xd800 && point < 0xe000;
-    return point < least[following] || point > 0x10ffff || is_surrogate ? 0 : 1 + following;
-}
-
 static int by_name(const void *a, const void *b)
 {
     return strverscmp(*(const char *const *)a, *(const char *const *)b);
@@ -68,58 +47,18 @@ void sort_names(const char **names, size_t count)
         qsort(names, count, sizeof *names, by_name);
 }
 
-enum { LONGEST_NAME = 32 };
-
-/* The fewest insertions, deletions, changes and swaps of neighbours, in either case. */
-static size_t edit_distance(const char *a, size_t m, const char *b, size_t n)
-{
-    size_t cost[LONGEST_NAME + 1][LONGEST_NAME + 1];
-
-    for (size_t i = 0; i <= m; i++)
-        for (size_t j = 0; j <= n; j++) {
-            cost[i][j] = i + j;
-            if (!i || !j)
-                continue;
-            size_t changed = cost[i - 1][j - 1] +
-                             (tolower((unsigned char)a[i - 1]) != tolower((unsigned char)b[j - 1]));
-            size_t least = MIN(changed, MIN(cost[i - 1][j], cost[i][j - 1]) + 1);
-            bool is_swap = i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1];
-            cost[i][j] = is_swap ? MIN(least, cost[i - 2][j - 2] + 1) : least;
-        }
-    return cost[m][n];
-}
-
-void suggestion_offer(struct suggestion *suggestion, const char *spelling, const char *name)
-{
-    size_t typed = strcspn(suggestion->word, "="), length = strlen(spelling),
-           dashes = strspn(spelling, "-");
-
-    if (typed > LONGEST_NAME || length > LONGEST_NAME)
-        return;
-    size_t distance = edit_distance(suggestion->word, typed, spelling, length);
-    bool is_abbreviation = typed >= dashes + 3 && strncmp(suggestion->word, spelling, typed) == 0;
-    if ((distance <= (length - dashes + 1) / 3 || is_abbreviation) &&
-        (!suggestion->best || distance < suggestion->distance)) {
-        suggestion->best = name;
-        suggestion->distance = distance;
-    }
-}
-
-struct short_text suggestion_text(const struct suggestion *suggestion)
-{
-    struct short_text out = { "" };
-
-    if (suggestion->best)
-        snprintf(out.text, sizeof out.text, " (did you mean %s?)", suggestion->best);
-    return out;
-}
-
 size_t utf8_valid_size(const char *bytes, size_t size)
 {
     size_t at = 0;
+    int32_t character;
 
-    for (size_t step = 1; step && at < size; at += step)
-        step = character_size((const unsigned char *)bytes + at, size - at);
+    while (at < size) {
+        ssize_t step =
+            utf8proc_iterate((const uint8_t *)bytes + at, (ssize_t)(size - at), &character);
+        if (step < 0)
+            break;
+        at += step;
+    }
     return at;
 }
 
@@ -178,10 +117,10 @@ struct short_text hash_text(uint64_t hash)
     return out;
 }
 
-static bool is_control(const char *text)
+size_t control_size(const char *text)
 {
     const unsigned char *at = (const unsigned char *)text;
-    return *at < ' ' || *at == 0x7f || (at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0);
+    return at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0 ? 2 : *at < ' ' || *at == 0x7f;
 }
 
 /* A control character is not printed as it is, so it goes between the quotes as $'\x1b'. */
@@ -198,7 +137,7 @@ const char *shell_quoted(const char *word, struct arena *arena)
     for (const char *at = word; *at; at++) {
         if (*at == '\'')
             fputs("'\\''", out);
-        else if (is_control(at) || (at > word && at[-1] == '\xc2' && is_control(at - 1)))
+        else if (control_size(at) || (at > word && control_size(at - 1) == 2))
             fprintf(out, "'$'\\x%02x''", (unsigned char)*at);
         else
             fputc(*at, out);

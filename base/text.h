@@ -20,25 +20,19 @@ const char *last_part(const char *text, char separator);
 
 /* Whether any of the shell globs, a list that ends in NULL, matches all of `text`. */
 bool matches_any(const char *text, const char *const *globs);
+#define LIST(...) ((const char *const[]){ __VA_ARGS__, NULL })
 
 /* With numbers in their order: "layers.2" comes before "layers.10". */
 void sort_names(const char **names, size_t count);
-
-/* Finds the name that a mistyped word was meant to be. Set `word`, and zero the rest. */
-struct suggestion {
-    const char *word;
-    const char *best; /* NULL while none is near */
-    size_t distance;
-};
-
-/* Offers `name`, by one of its spellings. */
-void suggestion_offer(struct suggestion *suggestion, const char *spelling, const char *name);
 
 /* How many bytes at the start are well formed. */
 size_t utf8_valid_size(const char *bytes, size_t size);
 
 /* A file name may be any bytes, but JSON can hold only this. */
 bool is_utf8(const char *text);
+
+/* The bytes in the control character that `text` starts with; 0 if it starts with none. */
+size_t control_size(const char *text);
 
 /* Returned by value, for use inside a printf call: size_text(n).text is "1.25 GiB". */
 struct short_text {
@@ -48,9 +42,7 @@ struct short_text {
 struct short_text size_text(uint64_t bytes);
 struct short_text duration_text(double seconds);
 struct short_text count_text(uint64_t count); /* "32.8 billion" */
-struct short_text
-suggestion_text(const struct suggestion *suggestion); /* " (did you mean X?)", or "" */
-struct short_text hash_text(uint64_t hash);           /* 16 hex digits */
+struct short_text hash_text(uint64_t hash);   /* 16 hex digits */
 
 /* For a command that the user may paste into a shell. */
 const char *shell_quoted(const char *word, struct arena *arena);

@@ -96,7 +96,7 @@ static int find_description(struct dialect *dialect, const char *folder, struct 
 
     for (const char **name = names; name && *name; name++)
         for (size_t i = 0; i < COUNT_OF(description_files); i++)
-            if (matches_any(*name, (const char *[]){ description_files[i].glob, NULL })) {
+            if (matches_any(*name, LIST(description_files[i].glob))) {
                 dialect->name = description_files[i].quant_method;
                 dialect->path = arena_printf(&dialect->arena, "%s/%s", folder, *name);
                 return 0;

@@ -264,6 +264,11 @@ void shards_close(struct shard_set *set)
     arena_free(&set->arena);
 }
 
+bool is_shard_name(const char *name)
+{
+    return ends_with(name, ".safetensors") || ends_with(name, ".safetensors" PACKED_SUFFIX);
+}
+
 const struct stored_tensor *shards_find(const struct shard_set *set, const char *stem,
                                         const char *suffix)
 {

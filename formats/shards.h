@@ -32,6 +32,9 @@ int shards_open_folder(struct shard_set *set, const char *folder, struct error *
 int shards_open_file(struct shard_set *set, const char *path, struct error *err);
 void shards_close(struct shard_set *set);
 
+/* By its suffix: compressed or not. */
+bool is_shard_name(const char *name);
+
 /* The tensor named `stem` followed by `suffix`, or NULL. */
 const struct stored_tensor *shards_find(const struct shard_set *set, const char *stem,
                                         const char *suffix);

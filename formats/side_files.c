@@ -51,8 +51,7 @@ struct search {
 
 bool is_checkpoint_file(const char *name)
 {
-    return ends_with(name, ".safetensors") || ends_with(name, ".safetensors" PACKED_SUFFIX) ||
-           matches_any(name, descriptions);
+    return is_shard_name(name) || matches_any(name, descriptions);
 }
 
 static void consider(struct search *search, const char *parent, const char *name)

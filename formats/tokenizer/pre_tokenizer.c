@@ -1,6 +1,7 @@
 #include "formats/tokenizer/pre_tokenizer.h"
 
 #include <stdlib.h>
+#include <utf8proc.h>
 
 #include "base/text.h"
 #include "formats/tokenizer/regex.h"
@@ -113,7 +114,7 @@ void pre_tokenizer_free(struct pre_tokenizer *pre)
 
 /* GPT-2's alphabet: a printable Latin-1 byte stands for itself, and the 68 others take the code
  * points from U+0100 on, in order. */
-static unsigned letter_for_byte(uint8_t byte)
+static int32_t letter_for_byte(uint8_t byte)
 {
     if (byte <= ' ')
         return 0x100 + byte;
@@ -125,10 +126,9 @@ static unsigned letter_for_byte(uint8_t byte)
 static void spell_bytes(struct buffer *out, struct span text)
 {
     for (size_t i = 0; i < text.size; i++) {
-        unsigned letter = letter_for_byte(text.bytes[i]);
-        if (letter >= 0x80)
-            buffer_append_byte(out, (char)(0xc0 | letter >> 6));
-        buffer_append_byte(out, (char)(letter >= 0x80 ? 0x80 | (letter & 0x3f) : letter));
+        uint8_t bytes[4];
+        ssize_t size = utf8proc_encode_char(letter_for_byte(text.bytes[i]), bytes);
+        buffer_append(out, (struct span){ (const char *)bytes, size });
     }
 }
 

@@ -9,7 +9,7 @@ static const char *command_for(const struct fit_request *request, const struct f
 {
     struct arena *arena = &result->arena;
     const char *source = result->folder ? without_closing_slashes(result->folder, arena) : "MODEL";
-    bool is_named = !matches_any(last_part(source, '/'), (const char *[]){ ".", "..", NULL });
+    bool is_named = !matches_any(last_part(source, '/'), LIST(".", ".."));
     const struct plan_options *options = &option->options;
     struct text_stream stream;
     FILE *out = text_stream_open(&stream);

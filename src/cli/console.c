@@ -15,12 +15,11 @@
 void print_lines(FILE *out, const char *prefix, const char *text)
 {
     fputs(prefix, out);
-    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
-        bool is_c1_control = at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0;
+    for (const char *at = text; *at; at += MAX(control_size(at), 1)) {
         if (*at == '\n')
             fprintf(out, "\n%s", prefix);
-        else if (*at < ' ' || *at == 0x7f || is_c1_control)
-            fprintf(out, "\\x%02x", *(at += is_c1_control));
+        else if (control_size(at))
+            fprintf(out, "\\x%02x", (unsigned char)at[control_size(at) - 1]);
         else
             fputc(*at, out);
     }

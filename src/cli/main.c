@@ -143,7 +143,7 @@ static int run(char **words, struct console *console, struct error *err)
 
     if (check_dashes(words, err))
         return -1;
-    if (matches_any(*words, (const char *[]){ "--help", "-h", "help", NULL })) {
+    if (matches_any(*words, LIST("--help", "-h", "help"))) {
         print_overview(stdout);
         return 0;
     }

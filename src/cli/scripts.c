@@ -240,7 +240,7 @@ static int add_method(struct translation *job)
 {
     const char *method = job->settings[NO_SMOOTHING] ? "" : job->settings[METHOD];
 
-    if (!is_unset(method) && !matches_any(method, (const char *[]){ "m[1-6]", NULL }))
+    if (!is_unset(method) && !matches_any(method, LIST("m[1-6]")))
         return refuse(job->err, "--anti_method: '%s' is not one of m1 to m6", method);
     if (!is_unset(method))
         report_note(job->reporter,
@@ -285,7 +285,7 @@ static int add_predictor(struct translation *job)
     const char *choice = job->settings[PREDICTOR], *source = job->settings[SOURCE];
     struct error ignored = { 0 }; /* the job will report a bad config */
 
-    if (choice && !matches_any(choice, (const char *[]){ "none", "mix", "float", NULL }))
+    if (choice && !matches_any(choice, LIST("none", "mix", "float")))
         return refuse(job->err, "--quant_mtp: '%s' is not one of none, mix, float", choice);
     if (text_is(choice, "none"))
         report_note(

@@ -2,8 +2,6 @@
 
 #include "src/model/settings.h"
 
-#define LIST(...) ((const char *const[]){ __VA_ARGS__, NULL })
-
 enum { MAX_SIZE = 1 << 19, MAX_LAYERS = 4096 };
 
 int attention_shape_read(struct attention_shape *shape, const struct checkpoint *checkpoint,
@@ -75,15 +73,12 @@ static uint64_t *share_for(struct footprint *footprint, const struct piece *piec
 struct footprint footprint_of(const struct plan *plan)
 {
     struct footprint footprint = { 0 };
-    char module[2 * MAX_NAME_BYTES];
 
     for (const struct planned_file *file = plan->files.items;
          file < plan->files.items + plan->shard_count; file++)
         for (const struct piece *piece = file->pieces + 1; piece < file->pieces + file->piece_count;
-             piece++) {
-            snprintf(module, sizeof module, "%.*s", (int)module_length(piece->name), piece->name);
-            *share_for(&footprint, piece, module) += piece->size;
-        }
+             piece++)
+            *share_for(&footprint, piece, module_of(piece->name).text) += piece->size;
     return footprint;
 }
 

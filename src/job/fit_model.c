@@ -23,8 +23,7 @@ static bool has_shards(const char *folder, struct arena *arena)
     struct error ignored = { 0 };
     const char **names = list_folder(folder, arena, &ignored);
 
-    while (names && *names &&
-           !matches_any(*names, (const char *[]){ "*.safetensors", "*.safetensors.zst", NULL }))
+    while (names && *names && !is_shard_name(*names))
         names++;
     return names && *names;
 }

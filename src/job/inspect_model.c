@@ -16,10 +16,9 @@ const char *const kind_names[KIND_COUNT] = {
 
 static enum layer_kind kind_of(const char *tensor, json_object *config)
 {
-    char module[MAX_NAME_BYTES + 1];
+    struct module_name module = module_of(tensor);
+    enum role role = role_of(module.text);
 
-    snprintf(module, sizeof module, "%.*s", (int)module_length(tensor), tensor);
-    enum role role = role_of(module);
     if (role == ROLE_TOWER)
         return KIND_TOWER;
     if (is_predictor(tensor, config))
@@ -30,7 +29,7 @@ static enum layer_kind kind_of(const char *tensor, json_object *config)
         return role == ROLE_HEAD ? KIND_HEAD : KIND_EMBEDDING;
     if (role == ROLE_ROUTER)
         return KIND_ROUTER;
-    if (strstr(last_part(module, '.'), "norm"))
+    if (strstr(last_part(module.text, '.'), "norm"))
         return KIND_NORM;
     return is_attention(tensor) ? KIND_ATTENTION : role == ROLE_PROJECTION ? KIND_MLP : KIND_OTHER;
 }

@@ -21,7 +21,6 @@ struct job {
     struct plan_options options;
     struct evidence evidence;
     struct plan *plan;
-    json_object *identity;
     struct destination destination;
     struct delivery *deliveries;
 };
@@ -168,7 +167,6 @@ static int open_destination(struct job *job, struct error *err)
                        .part = request->part,
                        .shard_count = job->plan->shard_count };
 
-    job->identity = run.identity;
     if (run.part.count)
         run.owners = shares_deal(job->plan, run.part.count, &job->plan->arena);
     if (run.part.count > run.shard_count)
@@ -330,7 +328,6 @@ int write_model(const struct write_request *request, const struct resources *res
     result->seconds = host_seconds() - start;
 
     destination_close(&job.destination);
-    json_object_put(job.identity);
     plan_free(job.plan);
     evidence_free(&job.evidence);
     side_files_close(&job.side);

@@ -4,8 +4,6 @@
 
 #include "src/model/settings.h"
 
-#define KEYS(...) ((const char *const[]){ __VA_ARGS__, NULL })
-
 enum { MAX_WIDTH = 1 << 19, MAX_VOCABULARY = 1 << 24, MAX_DEPTH = 4096, MAX_EXPERTS = 65536 };
 
 enum windowing { WINDOW_NEVER, WINDOW_IF_SET, WINDOW_IF_SWITCHED_ON, WINDOW_ALL_IF_SWITCHED_ON };
@@ -114,11 +112,11 @@ static void read_routing(struct routing *out, const struct family *family,
 {
     json_object *config = settings->config;
     const char *count = first_key(
-        settings, KEYS("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"));
+        settings, LIST("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"));
 
     *out = *family->router;
     out->experts = read_size(settings, count, 0, MAX_EXPERTS);
-    out->picks = read_size(settings, first_key(settings, KEYS("num_experts_per_tok", "moe_k")), 0,
+    out->picks = read_size(settings, first_key(settings, LIST("num_experts_per_tok", "moe_k")), 0,
                            (int64_t)out->experts);
     out->scale = (float)read_real(settings, config, "routed_scaling_factor", 1, 0);
     out->least_sum = (float)json_number(config, "moe_norm_min", out->least_sum);
@@ -141,17 +139,17 @@ static void read_experts(struct architecture *out, const struct family *family,
 {
     json_object *config = settings->config;
     int64_t shared = json_integer(
-        config, first_key(settings, KEYS("n_shared_experts", "moe_num_shared_experts")), 0);
+        config, first_key(settings, LIST("n_shared_experts", "moe_num_shared_experts")), 0);
 
     read_routing(&out->routing, family, settings);
     out->has_router_bias = family->has_router_bias;
     out->expert_width = read_size(settings, "moe_intermediate_size", 0, MAX_WIDTH);
     out->shared_width = out->expert_width * MIN(MAX(shared, 0), MAX_EXPERTS);
     out->first_sparse = json_integer(
-        config, first_key(settings, KEYS("first_k_dense_replace", "moe_layer_start_index")), 0);
+        config, first_key(settings, LIST("first_k_dense_replace", "moe_layer_start_index")), 0);
     out->last_sparse = json_integer(config, "moe_layer_end_index", -1); /* -1 wraps to no end */
     out->sparse_step =
-        read_size(settings, first_key(settings, KEYS("decoder_sparse_step", "moe_layer_interval")),
+        read_size(settings, first_key(settings, LIST("decoder_sparse_step", "moe_layer_interval")),
                   1, MAX_DEPTH);
     out->dense_layers = json_member(config, "mlp_only_layers");
     if (json_length(out->dense_layers) > MAX_DEPTH)

@@ -161,8 +161,7 @@ int checkpoint_sketch(struct checkpoint *checkpoint, struct error *err)
         return refuse(err, "%s: calls for over the limit of %d tensors", checkpoint->path,
                       MAX_TENSORS);
     sketch.has_output_bias =
-        sizes.has_qkv_biases &&
-        !matches_any(sizes.model_type, (const char *[]){ "qwen2", "glm4_moe", NULL });
+        sizes.has_qkv_biases && !matches_any(sizes.model_type, LIST("qwen2", "glm4_moe"));
     add_weight(&sketch, "model", "embed_tokens", sizes.vocabulary, sizes.hidden);
     for (size_t i = 0; i < sizes.depth; i++)
         add_layer(&sketch, arena_printf(&set->arena, "model.layers.%zu", i),

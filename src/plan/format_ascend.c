@@ -74,12 +74,8 @@ static const char *shard_stem(struct plan *plan)
 
 static enum scheme scheme_of_tensor(const struct plan *plan, const char *name)
 {
-    const char *leaf = last_part(name, '.');
-    char module[2 * MAX_NAME_BYTES];
-
-    snprintf(module, sizeof module, "%.*s", (int)module_length(name), name);
-    const struct layer *layer = table_get(&plan->layers.by_name, module);
-    return layer && !text_is(leaf, "bias") ? decision_of(plan, layer)->scheme : SCHEME_FLOAT;
+    const struct layer *layer = table_get(&plan->layers.by_name, module_of(name).text);
+    return layer && !ends_with(name, ".bias") ? decision_of(plan, layer)->scheme : SCHEME_FLOAT;
 }
 
 static void add_description(struct plan *plan, enum scheme scheme)

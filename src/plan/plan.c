@@ -15,20 +15,19 @@ const char *const method_names[METHOD_COUNT] = {
     [METHOD_RTN] = "rtn", [METHOD_SMOOTH] = "smooth", [METHOD_BEST] = "best"
 };
 
-static bool is_bias_of_quantized(struct plan *plan, const struct tensor *tensor)
+static bool is_bias_of_quantized(const struct plan *plan, const struct tensor *tensor)
 {
-    size_t length = strlen(tensor->name) - strlen(".bias");
-    const struct layer *layer =
-        ends_with(tensor->name, ".bias")
-            ? table_get(&plan->layers.by_name, arena_copy(&plan->arena, tensor->name, length))
-            : NULL;
+    const struct layer *layer = ends_with(tensor->name, ".bias")
+                                    ? table_get(&plan->layers.by_name, module_of(tensor->name).text)
+                                    : NULL;
 
     return layer && decision_of(plan, layer)->scheme;
 }
 
 /* F32 tensors in a 16-bit model are F32 on purpose. Routers are in any model: narrowing one
  * changes which experts it picks. */
-static enum dtype output_dtype(struct plan *plan, const struct tensor *tensor, bool is_f32_model)
+static enum dtype output_dtype(const struct plan *plan, const struct tensor *tensor,
+                               bool is_f32_model)
 {
     enum dtype stored = tensor->data->dtype;
     bool was_widened =

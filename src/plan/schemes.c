@@ -22,12 +22,11 @@ static void choose_scheme(struct decision *decision, enum scheme scheme)
 }
 
 /* Norms and the like are modules too, though no choice changes them. */
-static bool matches_some_module(struct chooser *chooser, const struct pattern *pattern)
+static bool matches_some_module(const struct checkpoint *source, const struct pattern *pattern)
 {
-    for (size_t i = 0; i < chooser->source->tensors.count; i++) {
-        const char *name = chooser->source->tensors.items[i].name, *dot = strrchr(name, '.');
-        if (dot && chooser->source->tensors.items[i].shape.rank < 2 &&
-            pattern_matches(pattern, arena_copy(&chooser->arena, name, dot - name)))
+    for (size_t i = 0; i < source->tensors.count; i++) {
+        const struct tensor *tensor = &source->tensors.items[i];
+        if (tensor->shape.rank < 2 && pattern_matches(pattern, module_of(tensor->name).text))
             return true;
     }
     return false;
@@ -77,7 +76,7 @@ static int apply_choice(struct chooser *chooser, const struct choice *choice, co
     if (kept.count)
         report_note(chooser->reporter, "%s '%s' leaves %s float: only projections are quantized",
                     choice->flag, choice->pattern, kept.text);
-    matched = matched || matches_some_module(chooser, pattern);
+    matched = matched || matches_some_module(chooser->source, pattern);
     table_free(&touched);
     pattern_free(pattern);
     if (!matched)

@@ -5,8 +5,6 @@
 
 #include "base/text.h"
 
-#define LIST(...) ((const char *const[]){ __VA_ARGS__, NULL })
-
 const char *const role_names[ROLE_COUNT] = {
     [ROLE_PROJECTION] = "projections",
     [ROLE_EMBEDDING] = "embeddings",
@@ -148,8 +146,11 @@ bool is_predictor(const char *name, json_object *config)
            json_integer(config, "num_hidden_layers", INT64_MAX);
 }
 
-size_t module_length(const char *tensor)
+struct module_name module_of(const char *tensor)
 {
     const char *dot = strrchr(tensor, '.');
-    return dot ? (size_t)(dot - tensor) : 0;
+    struct module_name module;
+
+    snprintf(module.text, sizeof module.text, "%.*s", dot ? (int)(dot - tensor) : 0, tensor);
+    return module;
 }

@@ -44,5 +44,9 @@ bool is_attention(const char *module);
 /* Whether a module or a tensor is part of a layer for multi-token prediction. */
 bool is_predictor(const char *name, json_object *config);
 
-/* How much of a tensor's name is its module's. */
-size_t module_length(const char *tensor);
+/* A tensor's name without its last component. Returned by value, like a short_text. */
+struct module_name {
+    char text[2 * MAX_NAME_BYTES];
+};
+
+struct module_name module_of(const char *tensor);

@@ -181,6 +181,7 @@ void destination_close(struct destination *destination)
 {
     if (destination->path && destination->lock >= 0)
         close(destination->lock);
+    json_object_put(destination->run.identity);
     free(destination->stale.items);
     arena_free(&destination->arena);
 }

@@ -20,7 +20,7 @@ enum destination_state {
 
 /* The run that wants the folder. */
 struct run {
-    json_object *identity; /* not owned */
+    json_object *identity; /* the destination releases it */
     bool force;
     bool needs_statistics; /* of its own, in the run folder */
     struct part part;

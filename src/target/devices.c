@@ -1,6 +1,8 @@
 #include <ctype.h>
 #include <string.h>
 
+#include "base/suggestion.h"
+
 #include "src/target/target.h"
 
 const char *const engine_names[ENGINE_COUNT] = { [ENGINE_VLLM] = "vllm",

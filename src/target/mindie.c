@@ -8,22 +8,21 @@ static bool is_family(json_object *config, const char *const *globs)
 
 bool mindie_assumes_static_attention(json_object *config)
 {
-    return is_family(config, (const char *[]){ "qwen*moe*", "ernie*moe*", NULL });
+    return is_family(config, LIST("qwen*moe*", "ernie*moe*"));
 }
 
 bool mindie_refuses_attention(json_object *config, enum scheme scheme)
 {
-    if (is_family(config, (const char *[]){ "glm4_moe", NULL }))
+    if (is_family(config, LIST("glm4_moe")))
         return scheme != SCHEME_W8A8_STATIC;
-    return scheme == SCHEME_W8A8 && is_family(config, (const char *[]){ "qwen3_vl_moe", NULL });
+    return scheme == SCHEME_W8A8 && is_family(config, LIST("qwen3_vl_moe"));
 }
 
 const char *mindie_attention_key(json_object *config)
 {
-    if (is_family(config, (const char *[]){ "deepseek*", "kimi_k2", NULL }))
+    if (is_family(config, LIST("deepseek*", "kimi_k2")))
         return "mla_quantize";
-    return mindie_assumes_static_attention(config) ||
-                   is_family(config, (const char *[]){ "glm4_moe", NULL })
+    return mindie_assumes_static_attention(config) || is_family(config, LIST("glm4_moe"))
                ? "attn_quantize"
                : NULL;
 }

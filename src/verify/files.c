@@ -98,7 +98,7 @@ void check_files(const char *folder, const struct shard_set *shards, const struc
     findings_take(findings, FINDING_PROBLEM, &err);
     for (; names && names[count]; count++) {
         const char *name = names[count];
-        descriptions += matches_any(name, (const char *[]){ ASCEND_DESCRIPTIONS, NULL });
+        descriptions += matches_any(name, LIST(ASCEND_DESCRIPTIONS));
         if (shards && name[0] != '.' && ends_with(name, ".safetensors") && !is_shard(shards, name))
             check_stray(name, has_usual_index, target, findings);
         if (target->engine == ENGINE_MINDIE)

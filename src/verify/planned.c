@@ -11,7 +11,7 @@ static const struct planned_file *find_text(const struct plan *plan, const char 
 {
     for (size_t i = plan->shard_count; i < plan->files.count; i++)
         if (plan->files.items[i].pieces->recipe == RECIPE_BYTES &&
-            matches_any(plan->files.items[i].name, (const char *[]){ glob, NULL }))
+            matches_any(plan->files.items[i].name, LIST(glob)))
             return &plan->files.items[i];
     return NULL;
 }

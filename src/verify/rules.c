@@ -122,12 +122,8 @@ static void check_undescribed(const struct folder_view *view)
 
 void check_rules(const struct folder_view *view)
 {
-    enum dtype dtype = config_dtype(view->config);
     enum format format = view->dialect->format;
-    struct survey survey = { .features = dtype == DTYPE_BF16  ? HAS_BF16
-                                         : dtype == DTYPE_F32 ? HAS_F32
-                                                              : 0 };
-    struct target target = *view->target;
+    struct survey survey = { .features = features_of(config_dtype(view->config), SCHEME_FLOAT) };
 
     if (format)
         check_layers(view, &survey);
@@ -135,13 +131,14 @@ void check_rules(const struct folder_view *view)
         survey.features |= 1u << SCHEME_FP8;
     else
         check_undescribed(view);
-    if (target.engine == ENGINE_MINDIE && view->config && format != FORMAT_COMPRESSED_TENSORS)
+    if (view->target->engine == ENGINE_MINDIE && view->config &&
+        format != FORMAT_COMPRESSED_TENSORS)
         check_mindie_config(view, survey.schemes);
     /* Whichever server takes an Ascend folder, it is one on Ascend. */
-    if (!target.engine && is_ascend_format(format) && (survey.features & HAS_QUANTIZED_KV_B))
+    if (!view->target->engine && is_ascend_format(format) && (survey.features & HAS_QUANTIZED_KV_B))
         problem(view->findings, "kv_b_proj is quantized, and Ascend servers need it in float; "
                                 "quantize the model again without it");
-    target_check(&target, format, survey.features, view->findings);
+    target_check(view->target, format, survey.features, view->findings);
     table_free(&survey.groups);
     arena_free(&survey.arena);
 }

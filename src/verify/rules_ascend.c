@@ -88,8 +88,7 @@ static void check_part(const struct folder_view *view, const char *part, const c
         return;
     }
     const char *wanted = schemes ? ascend_config_type(__builtin_ctz(schemes)) : stated;
-    if (stated &&
-        !matches_any(stated, (const char *[]){ wanted, "w8a8_mix", "w8a8_pdmix", "w8a8s", NULL }))
+    if (stated && !matches_any(stated, LIST(wanted, "w8a8_mix", "w8a8_pdmix", "w8a8s")))
         problem(view->findings,
                 "MindIE takes the %s layers to be %s, and they are %s; set \"%s\" in config.json",
                 part, stated, wanted, key);
@@ -100,8 +99,7 @@ static bool meets_int8_kernel(json_object *config, const char *weight)
 {
     if (experts_prefix(weight))
         return text_is(json_string(config, "quantize"), "w8a8_dynamic");
-    return matches_any(weight,
-                       (const char *[]){ "*.q_[ab]_proj.*", "*.kv_a_proj_with_mqa.*", NULL }) &&
+    return matches_any(weight, LIST("*.q_[ab]_proj.*", "*.kv_a_proj_with_mqa.*")) &&
            text_is(json_string(config, "mla_quantize"), "w8a8") &&
            config_dtype(config) == DTYPE_F16 && json_integer(config, "hidden_size", 0) == 7168;
 }
