@@ -1,7 +1,7 @@
 /* A bounded, moving view of input files: mapped, or read where the file system will not map. */
 #pragma once
 
-#include "base/file.h"
+#include "base/input.h"
 
 /* One thread's. Zero it and set `span`, the bytes that it takes in at a time. */
 struct mapping {

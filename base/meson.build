@@ -14,6 +14,7 @@ base = declare_dependency(
     'error.c',
     'file.c',
     'host.c',
+    'input.c',
     'lock.c',
     'mapping.c',
     'memory.c',

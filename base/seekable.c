@@ -6,6 +6,7 @@
 #include <string.h>
 #include <zstd.h>
 
+#include "base/file.h"
 #include "base/text.h"
 
 #define SKIPPABLE_MAGIC 0x184D2A5Eu

@@ -2,7 +2,7 @@
  * Stock `zstd -d` reads it as it does any other. */
 #pragma once
 
-#include "base/file.h"
+#include "base/input.h"
 
 #define PACKED_SUFFIX ".zst"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "formats/dtype.h"
-#include "formats/json.h"
+#include "formats/json_cursor.h"
 
 #define CONFIG_NAME "config.json"
 

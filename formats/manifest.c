@@ -6,6 +6,7 @@
 
 #include "base/file.h"
 #include "base/text.h"
+#include "formats/json_cursor.h"
 
 enum { CHECKSUM_DIGITS = 16 };
 

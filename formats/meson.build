@@ -16,6 +16,8 @@ formats = declare_dependency(
     'download.c',
     'dtype.c',
     'json.c',
+    'json_cursor.c',
+    'listing.c',
     'manifest.c',
     'record_file.c',
     'run_folder.c',

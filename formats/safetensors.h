@@ -2,8 +2,9 @@
 #pragma once
 
 #include "base/file.h"
+#include "base/input.h"
 #include "formats/dtype.h"
-#include "formats/json.h"
+#include "formats/json_cursor.h"
 
 #define SAFETENSORS_MAX_HEADER 100000000 /* the format's own limit */
 

@@ -1,13 +1,10 @@
-/* Which safetensors files make up a checkpoint, and every tensor that they store. */
+/* A checkpoint's open shards, and every tensor that they store. */
 #pragma once
 
 #include "base/report.h"
-#include "base/table.h"
+#include "formats/listing.h"
 #include "formats/safetensors.h"
 
-#define INDEX_SUFFIX ".safetensors.index.json"
-
-enum { MAX_SHARDS = 10000 };
 #define MAX_ALL_HEADERS (256 * MIB)
 
 struct shard {
@@ -32,19 +29,6 @@ int shards_open_folder(struct shard_set *set, const char *folder, struct error *
 int shards_open_file(struct shard_set *set, const char *path, struct error *err);
 void shards_close(struct shard_set *set);
 
-/* By its suffix: compressed or not. */
-bool is_shard_name(const char *name);
-
 /* The tensor named `stem` followed by `suffix`, or NULL. */
 const struct stored_tensor *shards_find(const struct shard_set *set, const char *stem,
                                         const char *suffix);
-
-/* Writes an index: begin, an entry for each tensor, finish. */
-struct index_writer {
-    struct text_stream stream;
-    size_t count;
-};
-
-void index_begin(struct index_writer *writer, uint64_t tensor_bytes);
-void index_add(struct index_writer *writer, const char *tensor, const char *shard);
-const char *index_finish(struct index_writer *writer, struct arena *arena);

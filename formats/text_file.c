@@ -4,7 +4,7 @@
 #include <string.h>
 #include <zstd.h>
 
-#include "base/file.h"
+#include "base/input.h"
 #include "base/text.h"
 #include "formats/download.h"
 

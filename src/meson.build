@@ -12,6 +12,7 @@ job = declare_dependency(
     'calibrate/fingerprint.c',
     'calibrate/search.c',
     'calibrate/statistics.c',
+    'calibrate/statistics_writer.c',
     'calibrate/tally.c',
     'calibrate/watcher.c',
     'calibrate/work_file.c',

@@ -2,7 +2,7 @@
  * tokenizer.json, and is freed even after a failure. */
 #pragma once
 
-#include "formats/json.h"
+#include "formats/json_cursor.h"
 #include "formats/utf8.h"
 
 #define NO_TOKEN UINT32_MAX

@@ -1,7 +1,7 @@
 /* Where a calibration has got to: the hidden states after its last whole layer. */
 #pragma once
 
-#include "src/calibrate/statistics.h"
+#include "src/calibrate/statistics_writer.h"
 #include "src/calibrate/work_file.h"
 #include "src/model/states.h"
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "src/calibrate/search.h"
+#include "src/calibrate/statistics_writer.h"
 #include "src/calibrate/work_file.h"
 #include "src/model/forward.h"
 

@@ -6,6 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/file.h"
+
 int states_open(struct states *states, size_t tokens, size_t width, const char *spill_folder,
                 struct error *err)
 {

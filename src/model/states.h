@@ -1,7 +1,7 @@
 /* The hidden state of every token, between blocks: in memory, or spilled to a nameless file. */
 #pragma once
 
-#include "base/file.h"
+#include "base/input.h"
 #include "quant/matrix.h"
 
 struct states {

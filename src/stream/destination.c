@@ -6,7 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "src/calibrate/statistics.h"
+#include "src/calibrate/statistics_writer.h"
 #include "src/stream/identity.h"
 
 const char *destination_path(struct destination *destination, const char *name)

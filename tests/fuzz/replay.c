@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/file.h"
+#include "base/input.h"
 #include "base/text.h"
 #include "tests/fuzz/targets.h"
 

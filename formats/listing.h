@@ -1,0 +1,39 @@
+/* Which files make up a checkpoint: by its index, or else by their names. */
+#pragma once
+
+#include "base/table.h"
+#include "base/text.h"
+
+#define INDEX_SUFFIX ".safetensors.index.json"
+
+enum { MAX_SHARDS = 10000 };
+
+struct index_entry {
+    const char *tensor, *shard;
+};
+
+/* What a folder says that it holds. Zero it and set `folder`. */
+struct listing {
+    struct arena arena;
+    const char *folder, *index_path;
+    ARRAY(const char *) names;
+    struct table seen;
+    ARRAY(struct index_entry) entries;
+};
+
+/* Free the listing even after a failure. */
+int listing_read(struct listing *listing, struct error *err);
+void listing_free(struct listing *listing);
+
+/* By its suffix: compressed or not. */
+bool is_shard_name(const char *name);
+
+/* Writes an index: begin, an entry for each tensor, finish. */
+struct index_writer {
+    struct text_stream stream;
+    size_t count;
+};
+
+void index_begin(struct index_writer *writer, uint64_t tensor_bytes);
+void index_add(struct index_writer *writer, const char *tensor, const char *shard);
+const char *index_finish(struct index_writer *writer, struct arena *arena);

@@ -1,0 +1,39 @@
+/* Writes a statistics file as its results come, and takes up one that a run left unfinished. */
+#pragma once
+
+#include "src/calibrate/statistics.h"
+
+/* Beside an unfinished file, and after its name: see bookmark.h. */
+#define BOOKMARK_SUFFIX ".resume"
+
+/* Where the statistics came from. */
+struct provenance {
+    uint64_t model_hash, text_hash;
+    size_t samples, tokens;
+};
+
+/* Every tensor's offset is known from the start, so results are written as they come. */
+struct statistics_writer {
+    struct arena arena;
+    const char *path, *partial_path;
+    int fd;
+    uint64_t data_offset;
+    struct table offsets; /* from there, by place or block name */
+    bool is_kept;         /* for a later run, if this one stops */
+};
+
+/* The size of the file, without its header. */
+uint64_t statistics_bytes(const struct model *model);
+
+/* Locks the unfinished file. Close the writer even after a failure; that removes the file unless it
+ * is kept. */
+int statistics_create(struct statistics_writer *writer, const char *path, const struct model *model,
+                      const struct provenance *provenance, struct error *err);
+int statistics_write_place(const struct statistics_writer *writer, const struct place *place,
+                           const struct place_summary *summary, struct matrix divisors,
+                           struct error *err);
+int statistics_write_peak(const struct statistics_writer *writer, const struct block *block,
+                          float peak, struct error *err);
+int statistics_sync(const struct statistics_writer *writer, struct error *err);
+int statistics_commit(struct statistics_writer *writer, struct error *err);
+void statistics_writer_close(struct statistics_writer *writer);
