@@ -70,38 +70,37 @@ static int read_modelopt(struct dialect *dialect, struct error *err)
     return text_is(algorithm, "FP8_PB_WO") ? dialect_add_block(dialect, 128, 128, err) : 0;
 }
 
-static const struct {
+static const struct kind {
     const char *quant_method;
-    int (*read)(struct dialect *dialect, struct error *err);
+    int (*read)(struct dialect *dialect, struct error *err); /* NULL: it is refused */
+    const char *description; /* a glob, if the tool describes its output beside config.json */
 } dialects[] = {
-    { "fp8", read_fp8 },
-    { "fbgemm_fp8", read_fp8 },
-    { "mxfp8", read_mxfp8 },
-    { "modelopt", read_modelopt },
-    { "compressed-tensors", compressed_tensors_read },
-    { "ascend", ascend_read },
+    { "fp8", .read = read_fp8 },
+    { "fbgemm_fp8", .read = read_fp8 },
+    { "mxfp8", .read = read_mxfp8 },
+    { "modelopt", .read = read_modelopt, .description = "hf_quant_config.json" },
+    { "compressed-tensors", .read = compressed_tensors_read },
+    { "ascend", .read = ascend_read, .description = ASCEND_DESCRIPTIONS },
+    { "gptq", .description = "quantize_config.json" },
 };
 
-/* Tools that describe their output beside config.json instead of in it. */
-static const struct {
-    const char *glob, *quant_method;
-} description_files[] = {
-    { "hf_quant_config.json", "modelopt" },
-    { "quantize_config.json", "gptq" },
-    { ASCEND_DESCRIPTIONS, "ascend" },
-};
+const char *dialect_described_by(const char *file_name)
+{
+    for (const struct kind *kind = dialects; kind < dialects + COUNT_OF(dialects); kind++)
+        if (matches_any(file_name, LIST(kind->description)))
+            return kind->quant_method;
+    return NULL;
+}
 
 static int find_description(struct dialect *dialect, const char *folder, struct error *err)
 {
     const char **names = list_folder(folder, &dialect->arena, err);
 
-    for (const char **name = names; name && *name; name++)
-        for (size_t i = 0; i < COUNT_OF(description_files); i++)
-            if (matches_any(*name, LIST(description_files[i].glob))) {
-                dialect->name = description_files[i].quant_method;
-                dialect->path = arena_printf(&dialect->arena, "%s/%s", folder, *name);
-                return 0;
-            }
+    for (const char **name = names; name && *name && !dialect->name; name++) {
+        dialect->name = dialect_described_by(*name);
+        if (dialect->name)
+            dialect->path = arena_printf(&dialect->arena, "%s/%s", folder, *name);
+    }
     return names ? 0 : -1;
 }
 
@@ -142,11 +141,9 @@ int dialect_read(struct dialect *dialect, const char *folder, json_object *confi
         text_is(json_string(dialect->rules, "expert_dtype"), "fp4"))
         return dialect_refuse(dialect, "4-bit experts (expert_dtype fp4)", err);
 
-    for (size_t i = 0; i < COUNT_OF(dialects); i++) {
-        if (strcasecmp(dialect->name, dialects[i].quant_method) != 0)
-            continue;
-        return dialects[i].read(dialect, err);
-    }
+    for (const struct kind *kind = dialects; kind < dialects + COUNT_OF(dialects); kind++)
+        if (kind->read && strcasecmp(dialect->name, kind->quant_method) == 0)
+            return kind->read(dialect, err);
     return dialect_refuse(dialect, NULL, err);
 }
 

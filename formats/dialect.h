@@ -53,6 +53,9 @@ int dialect_read(struct dialect *dialect, const char *folder, json_object *confi
                  struct error *err);
 void dialect_close(struct dialect *dialect);
 
+/* The dialect that a file of this name describes, or NULL. */
+const char *dialect_described_by(const char *file_name);
+
 /* For a dialect that has a format. */
 struct claim dialect_claim(const struct dialect *dialect, const char *module);
 

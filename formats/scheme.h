@@ -24,8 +24,6 @@ enum format {
     FORMAT_COUNT
 };
 
-extern const char *const format_names[FORMAT_COUNT];
-
 static inline bool is_ascend_format(enum format format)
 {
     return format == FORMAT_ASCEND || format == FORMAT_ASCEND_LEGACY;

@@ -4,6 +4,7 @@
 
 #include "base/seekable.h"
 #include "formats/config.h"
+#include "formats/dialect.h"
 #include "formats/download.h"
 #include "formats/manifest.h"
 
@@ -14,17 +15,6 @@ static const char *const bookkeeping[] = {
     ".git", ".cache", ".huggingface", ".hfd",        ".requant",           ".msc",       ".mdl",
     ".mv",  "._*",    ".DS_Store",    "__pycache__", ".ipynb_checkpoints", "lost+found", NULL
 };
-
-/* At the top of the folder. The output has its own, or would be misdescribed by them. */
-static const char *const descriptions[] = { CONFIG_NAME,
-                                            "*" INDEX_SUFFIX,
-                                            MANIFEST_NAME,
-                                            "hf_quant_config.json",
-                                            "quantize_config.json",
-                                            "quantization_config.json",
-                                            "quant_model_description*.json",
-                                            "recipe.yaml",
-                                            NULL };
 
 /* Other copies of the weights, at any depth. vLLM would even prefer a "consolidated" one. */
 static const char *const other_weights[] = { "consolidated*",
@@ -49,9 +39,17 @@ struct search {
     struct name_list left_out, misnamed;
 };
 
+/* At the top of the folder. The output has its own, or would be misdescribed by them. */
+static bool is_description(const char *name)
+{
+    return dialect_described_by(name) ||
+           matches_any(name, LIST(CONFIG_NAME, "*" INDEX_SUFFIX, MANIFEST_NAME,
+                                  "quantization_config.json", "recipe.yaml"));
+}
+
 bool is_checkpoint_file(const char *name)
 {
-    return is_shard_name(name) || matches_any(name, descriptions);
+    return is_shard_name(name) || is_description(name);
 }
 
 static void consider(struct search *search, const char *parent, const char *name)
@@ -61,7 +59,7 @@ static void consider(struct search *search, const char *parent, const char *name
     bool at_top = !*parent;
 
     if (matches_any(name, bookkeeping) || table_get(&search->shards, path) ||
-        (at_top && matches_any(name, descriptions)))
+        (at_top && is_description(name)))
         return;
     if ((at_top && is_checkpoint_file(name)) || matches_any(name, other_weights) ||
         matches_any(path, other_weight_paths))

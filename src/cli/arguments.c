@@ -71,7 +71,11 @@ static int set_method(struct arguments *out, struct given in)
 
 static int set_format(struct arguments *out, struct given in)
 {
-    int found = parse_name(in.flag, in.value, format_names, FORMAT_COUNT, in.err);
+    const char *names[FORMAT_COUNT];
+
+    for (enum format format = 0; format < FORMAT_COUNT; format++)
+        names[format] = format_name(format);
+    int found = parse_name(in.flag, in.value, names, FORMAT_COUNT, in.err);
 
     out->write.options.format = MAX(found, 0);
     return found < 0 ? -1 : 0;

@@ -20,7 +20,7 @@ static void print_report(const char *path, const struct verify_result *result, e
         return;
     print_lines(stdout, "No problems found in ", path);
     printf("  %-12s %" PRIu64 ", by the rules of %s%s%s\n", "tensors", result->tensors,
-           result->format ? format_names[result->format] : "safetensors", engine ? " and " : "",
+           result->format ? format_name(result->format) : "safetensors", engine ? " and " : "",
            engine ? engine_names[engine] : "");
     printf("  %-12s %s%s\n", "checksums",
            result->has_manifest ? size_text(result->checked_bytes).text : "none",

@@ -32,7 +32,7 @@ static void print_json(struct console *console, const struct write_request *requ
     if (result->method)
         json_set_string(out, "method", method_names[result->method]);
     if (result->format)
-        json_set_string(out, "format", format_names[result->format]);
+        json_set_string(out, "format", format_name(result->format));
     json_object *demoted = result->method ? json_set_array(out, "not_static") : NULL;
     for (size_t i = 0; i < result->demoted.count; i++)
         json_object_array_add(demoted, json_object_new_string(result->demoted.items[i]));
@@ -130,7 +130,7 @@ static void print_summary(const struct write_request *request, const struct writ
                100.0 * (double)result->packed_bytes / (double)result->unpacked_bytes);
     printf("  %-12s %s\n", "dtype", torch_dtype_name(result->dtype));
     if (result->format)
-        printf("  %-12s %s\n", "format", format_names[result->format]);
+        printf("  %-12s %s\n", "format", format_name(result->format));
     if (result->method)
         printf("  %-12s %s\n", "method", method_names[result->method]);
     if (result->calibration.tokens)

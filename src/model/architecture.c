@@ -19,16 +19,17 @@ static const struct routing ernie_router = { .normalizes = true, .least_sum = 1e
 /* A family selects among shared parts. A linear has a bias if the files have one. */
 static const struct family {
     const char *model_type;
-    const struct routing *router; /* NULL for a dense model */
-    uint64_t head_width;          /* if the config has none; 0 for hidden / heads */
-    double rotary_share, theta;   /* likewise; 0 for all of a head, and for 10000 */
+    const struct routing *router;        /* NULL for a dense model */
+    uint64_t head_width;                 /* if the config has none; 0 for hidden / heads */
+    double rotary_share, theta, epsilon; /* likewise; 0 for all of a head, 10000 and 1e-6 */
     enum windowing windowing;
-    bool has_head_norms, is_latent, is_interleaved, has_router_bias;
-    bool has_qkv_biases, has_f32_router, has_dense_predictor;
+    bool has_head_norms, may_have_head_norms, is_latent, is_interleaved, has_router_bias;
+    bool has_qkv_biases, lacks_output_bias, has_f32_router, has_dense_predictor;
 } families[] = {
     { "llama", .windowing = WINDOW_NEVER },
     { "mistral", .windowing = WINDOW_IF_SET },
-    { "qwen2", .windowing = WINDOW_IF_SWITCHED_ON, .has_qkv_biases = true },
+    { "qwen2", .windowing = WINDOW_IF_SWITCHED_ON, .has_qkv_biases = true,
+      .lacks_output_bias = true },
     { "qwen3", .has_head_norms = true, .windowing = WINDOW_IF_SWITCHED_ON, .head_width = 128 },
     { "qwen3_moe", &qwen_router, .has_head_norms = true, .windowing = WINDOW_ALL_IF_SWITCHED_ON },
     { "deepseek_v2", &deepseek_v2_router, .is_latent = true, .is_interleaved = true },
@@ -37,8 +38,9 @@ static const struct family {
     { "kimi_k2", &deepseek_v3_router, .is_latent = true, .is_interleaved = true,
       .has_router_bias = true },
     { "ernie4_5_moe", &ernie_router, .is_interleaved = true, .has_router_bias = true,
-      .theta = 500000, .has_f32_router = true, .has_dense_predictor = true },
-    { "glm4_moe", &deepseek_v3_router, .has_router_bias = true, .rotary_share = 0.5 },
+      .theta = 500000, .epsilon = 1e-5, .has_f32_router = true, .has_dense_predictor = true },
+    { "glm4_moe", &deepseek_v3_router, .has_router_bias = true, .rotary_share = 0.5,
+      .epsilon = 1e-5, .may_have_head_norms = true, .lacks_output_bias = true },
 };
 
 static void read_window(struct architecture *architecture, const struct family *family,
@@ -85,8 +87,8 @@ static void read_plain_heads(struct architecture *out, const struct family *fami
                       "partial_rotary_factor", family->rotary_share, 0);
         out->rope.width = (size_t)((double)out->head_width * fmin(share, 1));
     }
-    out->has_head_norms =
-        family->has_head_norms || (family->rotary_share && json_flag(config, "use_qk_norm", false));
+    out->has_head_norms = family->has_head_norms ||
+                          (family->may_have_head_norms && json_flag(config, "use_qk_norm", false));
     if (out->heads % out->kv_heads)
         not_implemented(settings, "num_key_value_heads", "no divisor of the heads");
 }
@@ -188,13 +190,15 @@ int architecture_read(struct architecture *architecture, const struct checkpoint
         return -1;
     *architecture = (struct architecture){
         .model_type = family->model_type,
-        .epsilon = read_real(&settings, checkpoint->config, "rms_norm_eps", 1e-6, 0),
+        .epsilon = read_real(&settings, checkpoint->config, "rms_norm_eps",
+                             family->epsilon ? family->epsilon : 1e-6, 0),
         .is_tied = config_ties_embeddings(checkpoint->config),
         .has_qkv_biases =
             family->has_qkv_biases || json_flag(checkpoint->config, "attention_bias", false),
         .has_f32_router = family->has_f32_router,
         .has_dense_predictor = family->has_dense_predictor,
     };
+    architecture->has_output_bias = architecture->has_qkv_biases && !family->lacks_output_bias;
     architecture->vocabulary = read_size(&settings, "vocab_size", 0, MAX_VOCABULARY);
     architecture->hidden = read_size(&settings, "hidden_size", 0, MAX_WIDTH);
     architecture->intermediate = read_size(&settings, "intermediate_size", 0, MAX_WIDTH);

@@ -14,8 +14,8 @@ struct architecture {
     struct rope rope;
     bool has_head_norms; /* on each query and key head, before RoPE */
     bool is_tied;
-    bool has_qkv_biases, has_f32_router,
-        has_dense_predictor;         /* in its releases; the files decide */
+    /* As in its releases; where there are files, they decide. */
+    bool has_qkv_biases, has_output_bias, has_f32_router, has_dense_predictor;
     uint64_t window, first_windowed; /* a sliding window, or 0; and the layer that it starts at */
     json_object *layer_types;        /* overrides first_windowed; the config's */
 

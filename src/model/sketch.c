@@ -7,7 +7,7 @@ struct sketch {
     const struct architecture *sizes;
     const struct input_file *file;
     enum dtype dtype;
-    bool has_output_bias, has_mlp_biases;
+    bool has_mlp_biases;
 };
 
 static const char *join(const struct sketch *sketch, const char *parent, const char *child)
@@ -109,7 +109,7 @@ static void add_layer(const struct sketch *sketch, const char *name, bool is_spa
     add_weight(sketch, name, "input_layernorm", sizes->hidden, 0);
     (sizes->kv_rank ? add_latent_attention : add_plain_attention)(sketch, attention);
     add_linear(sketch, attention, "o_proj", sizes->hidden, sizes->heads * sizes->value_width,
-               sketch->has_output_bias);
+               sizes->has_output_bias);
     add_weight(sketch, name, "post_attention_layernorm", sizes->hidden, 0);
     if (is_sparse)
         add_experts(sketch, join(sketch, name, "mlp"));
@@ -160,8 +160,6 @@ int checkpoint_sketch(struct checkpoint *checkpoint, struct error *err)
     if ((sizes.depth + predictors) * sizes.routing.experts * 3 > MAX_TENSORS)
         return refuse(err, "%s: calls for over the limit of %d tensors", checkpoint->path,
                       MAX_TENSORS);
-    sketch.has_output_bias =
-        sizes.has_qkv_biases && !matches_any(sizes.model_type, LIST("qwen2", "glm4_moe"));
     add_weight(&sketch, "model", "embed_tokens", sizes.vocabulary, sizes.hidden);
     for (size_t i = 0; i < sizes.depth; i++)
         add_layer(&sketch, arena_printf(&set->arena, "model.layers.%zu", i),

@@ -7,6 +7,11 @@ static const struct output_format *const output_formats[FORMAT_COUNT] = {
     [FORMAT_ASCEND_LEGACY] = &ascend_legacy_format,
 };
 
+const char *format_name(enum format format)
+{
+    return output_formats[format]->name;
+}
+
 const struct output_format *format_of(const struct plan *plan)
 {
     return output_formats[plan->options->format];

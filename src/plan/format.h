@@ -4,6 +4,7 @@
 #include "src/plan/layout.h"
 
 struct output_format {
+    const char *name;
     /* Pushes the layer's weight onto plan->tensors, then its companions. */
     void (*add_layer)(struct plan *plan, const struct layer *layer, enum scheme scheme);
 

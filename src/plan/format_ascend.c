@@ -123,6 +123,7 @@ static void describe(struct plan *plan, json_object *config)
 }
 
 const struct output_format ascend_format = {
+    .name = "ascend",
     .add_layer = add_layer,
     .describe = describe,
     .shard_stem = shard_stem,
@@ -132,6 +133,7 @@ const struct output_format ascend_format = {
 };
 
 const struct output_format ascend_legacy_format = {
+    .name = "ascend-legacy",
     .add_layer = add_layer,
     .describe = describe,
     .shard_stem = shard_stem,

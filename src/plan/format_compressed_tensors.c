@@ -49,5 +49,8 @@ static void describe(struct plan *plan, json_object *config)
     add_name_patterns(ignore, plan, SCHEME_FLOAT);
 }
 
-const struct output_format compressed_tensors_format = { .add_layer = add_layer,
-                                                         .describe = describe };
+const struct output_format compressed_tensors_format = {
+    .name = "compressed-tensors",
+    .add_layer = add_layer,
+    .describe = describe,
+};

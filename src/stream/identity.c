@@ -20,7 +20,7 @@ static void add_options(json_object *out, const struct plan *plan)
         return;
     json_set_string(out, "scheme", scheme_names[options->scheme]);
     json_set_string(out, "method", method_names[options->method]);
-    json_set_string(out, "format", format_names[options->format]);
+    json_set_string(out, "format", format_name(options->format));
     if (plan->is_repack && !options->has_scheme)
         json_set_string(out, "scheme", "as in the source");
 
