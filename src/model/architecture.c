@@ -37,6 +37,7 @@ static const struct family {
       .has_router_bias = true },
     { "kimi_k2", &deepseek_v3_router, .is_latent = true, .is_interleaved = true,
       .has_router_bias = true },
+    { "ernie4_5", .is_interleaved = true, .head_width = 128, .theta = 500000, .epsilon = 1e-5 },
     { "ernie4_5_moe", &ernie_router, .is_interleaved = true, .has_router_bias = true,
       .theta = 500000, .epsilon = 1e-5, .has_f32_router = true, .has_dense_predictor = true },
     { "glm4_moe", &deepseek_v3_router, .has_router_bias = true, .rotary_share = 0.5,

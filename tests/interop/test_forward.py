@@ -43,7 +43,7 @@ def test_perplexity(tmp_path, text, variant, spelling):
 
 @pytest.mark.parametrize("lengths", [[1100], [500, 400, 200], [2400, 900, 900, 900]], ids=str)
 def test_long_batches(tmp_path, lengths):
-    """Products take 1,024 tokens at a time, and a batch is 2,304 unless one sample is longer."""
+    """Products take 1,152 tokens at a time, and a batch is 2,304 unless one sample is longer."""
     folder = write_model(tmp_path / "source", FAMILIES["llama"])
 
     assert_same_perplexity(folder, Text(tmp_path / "text.jsonl", lengths))
