@@ -4,6 +4,7 @@
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -37,6 +38,12 @@ uint64_t host_peak_memory(void)
             peak = strtoull(line + sizeof key - 1, NULL, 10) * KIB;
     fclose(status);
     return peak;
+}
+
+bool host_can_reserve(uint64_t bytes)
+{
+    void *place = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return place != MAP_FAILED && munmap(place, bytes) == 0;
 }
 
 double host_seconds(void)

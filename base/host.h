@@ -1,6 +1,7 @@
 /* What the machine has, and what this process uses of it. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 /* What this process may use, by its CPU affinity and its cgroups. */
@@ -9,6 +10,9 @@ unsigned host_cores(void);
 
 /* The most memory that this process has held so far, mapped pages included. */
 uint64_t host_peak_memory(void);
+
+/* Whether `ulimit -v` leaves so many more addresses. */
+bool host_can_reserve(uint64_t bytes);
 
 /* Seconds on a clock that only goes forward. */
 double host_seconds(void);

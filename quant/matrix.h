@@ -10,6 +10,9 @@
 /* Distributions build OpenBLAS for at most this many callers at once. */
 enum { MAX_BLAS_CALLERS = 64 };
 
+/* OpenBLAS reserves this much address space for each caller, and spins for ever if it cannot. */
+enum { BLAS_RESERVATION = 129 << 20 };
+
 /* A view, which owns nothing. */
 struct matrix {
     float *values;

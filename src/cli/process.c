@@ -5,10 +5,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "base/host.h"
 #include "base/memory.h"
+#include "base/text.h"
+#include "quant/matrix.h"
 
 /* Ready-made, as text and as JSON: neither a signal handler nor a full heap can format. */
 #define LAST_WORDS(message, status)                                                         \
@@ -19,6 +23,8 @@
 
 static const char *const out_of_memory[] =
     LAST_WORDS("out of memory; lower --threads or --max-memory", 1);
+static const char *const too_few_addresses[] =
+    LAST_WORDS("too little address space to start; raise the limit (ulimit -v)", 1);
 static const char *const interrupted[] =
     LAST_WORDS("stopped by SIGINT; the same command continues", 130);
 static const char *const terminated[] =
@@ -46,6 +52,36 @@ static void stop(int number)
     raise(number);
     _exit(128 + number);
 }
+
+/* As it loads, OpenBLAS makes a reservation for every core unless this is set; our own threads do
+ * not heed it. The environment cannot be changed this early, so the program starts again. */
+static void spare_address_space(int argc, char **argv, char **variables)
+{
+    static char one_caller[] = "OMP_NUM_THREADS=1";
+    struct rlimit limit;
+    size_t count = 0;
+
+    (void)argc;
+    if (getrlimit(RLIMIT_AS, &limit) || limit.rlim_cur == RLIM_INFINITY)
+        return;
+    if (!host_can_reserve(BLAS_RESERVATION)) {
+        say(too_few_addresses);
+        _exit(EXIT_FAILURE);
+    }
+    if (text_is(variables[0], one_caller))
+        return;
+    while (variables[count])
+        count++;
+    char **wider = allocate(count + 2, sizeof *wider);
+    wider[0] = one_caller;
+    memcpy(wider + 1, variables, count * sizeof *wider);
+    execve((const char *)getauxval(AT_EXECFN), argv, wider); // NOLINT(performance-no-int-to-ptr)
+    free(wider);
+}
+
+__attribute__((section(".preinit_array"),
+               used)) static void (*const before_libraries)(int, char **,
+                                                            char **) = spare_address_space;
 
 void prepare_process(bool speaks_json)
 {

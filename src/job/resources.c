@@ -12,6 +12,24 @@
 /* What the process holds varies a little between runs; the least that we name must do next time. */
 #define JITTER_BYTES MIB
 
+/* Beside BLAS's, a thread reserves its stack and a heap. */
+#define THREAD_RESERVATION (BLAS_RESERVATION + 80 * MIB)
+
+int need_for_model(struct memory_need *need, struct run_cost cost, struct error *err)
+{
+    uint64_t shared = cost.fixed_bytes + cost.state_bytes,
+             each = cost.worker_bytes + THREAD_RESERVATION;
+
+    *need = (struct memory_need){ cost.fixed_bytes, cost.worker_bytes, MAX_BLAS_CALLERS };
+    while (need->most_workers && !host_can_reserve(shared + need->most_workers * each))
+        need->most_workers--;
+    if (!need->most_workers)
+        return fail(err,
+                    "running the model needs %s more of address space; raise the limit (ulimit -v)",
+                    size_text(shared + each).text);
+    return 0;
+}
+
 bool add_if_it_fits(const struct resources *resources, struct memory_need *need, uint64_t bytes)
 {
     uint64_t workers = MIN(resources->threads, need->most_workers);

@@ -3,6 +3,7 @@
 
 #include "base/report.h"
 #include "quant/kernels.h"
+#include "src/model/forward.h"
 
 struct resources {
     unsigned threads;
@@ -16,6 +17,9 @@ struct memory_need {
     uint64_t fixed, per_worker;
     unsigned most_workers;
 };
+
+/* The need of a phase that runs a model, without its hidden states. */
+int need_for_model(struct memory_need *need, struct run_cost cost, struct error *err);
 
 /* Adds optional memory to a need, if it would not cost a worker. */
 bool add_if_it_fits(const struct resources *resources, struct memory_need *need, uint64_t bytes);

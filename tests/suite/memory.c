@@ -1,5 +1,5 @@
 /* Memory is bounded by the cap and not by the model. The large sources are holes. */
-#include "tests/support/expect.h"
+#include "tests/support/calibration.h"
 
 SUITE(memory);
 
@@ -62,8 +62,7 @@ Test(memory, flat_with_depth)
     cr_assert_leq(peak_of(QUANTIZE("--threads", "1")), shallow + 2 * MIB);
 }
 
-/* Before main(), OpenBLAS reserves 128 MiB for each thread, and hangs if it cannot. */
-#define CRAMPED .address_limit = 256 * MIB, .variable = "OMP_NUM_THREADS=1"
+#define CRAMPED .address_limit = 256 * MIB
 
 Test(memory, a_shard_far_larger_than_the_address_space)
 {
@@ -92,4 +91,16 @@ Test(memory, planning_a_hundred_thousand_tensors)
     }
     write_model(source, "src");
     cr_assert_leq(peak_of(QUANTIZE("--dry-run")), 256 * MIB);
+}
+
+/* OpenBLAS would spin for ever in each of these. */
+Test(memory, an_address_limit_costs_threads_or_is_named)
+{
+    skip_if_sanitized();
+    write_inputs(LLAMA());
+
+    EXPECT_FAILURE(REQUANT(CONVERT(NULL), .address_limit = 128 * MIB), "ulimit -v");
+    EXPECT_FAILURE(REQUANT(SMOOTH(NULL), CRAMPED), "running the model needs", "ulimit -v");
+    cr_assert_not(exists("out"));
+    expect_success(REQUANT(SMOOTH("--threads", "8"), .address_limit = 512 * MIB));
 }
