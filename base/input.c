@@ -26,7 +26,7 @@ int input_open(struct input_file *file, const char *path, struct error *err)
         return fail_errno(err, "%s: cannot open", path);
     if (fstat(file->fd, &status) || !S_ISREG(status.st_mode)) {
         input_close(file);
-        return refuse(err, "%s: not a regular file", path);
+        return refuse(err, "%s: not a regular file; give a file, and not a folder or a pipe", path);
     }
     file->size = status.st_size;
     file->modified = status.st_mtim;

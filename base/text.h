@@ -44,6 +44,11 @@ struct short_text duration_text(double seconds);
 struct short_text count_text(uint64_t count); /* "32.8 billion" */
 struct short_text hash_text(uint64_t hash);   /* 16 hex digits */
 
+static inline const char *plural(uint64_t count)
+{
+    return count == 1 ? "" : "s";
+}
+
 /* For a command that the user may paste into a shell. */
 const char *shell_quoted(const char *word, struct arena *arena);
 

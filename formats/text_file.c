@@ -112,6 +112,9 @@ int text_file_open(struct text_file *file, const char *path, struct error *err)
     file->source = allocate(1, sizeof *file->source);
     if (input_open(&file->source->input, path, err))
         return -1;
+    if (matches_any(path, LIST("*.gz", "*.bz2", "*.xz", "*.zip", "*.parquet", "*.arrow")))
+        return refuse(err, "%s: this kind of file is not read; unpack it, or export it as JSONL",
+                      path);
     if (has_suffix(span_of(path), ".zst"))
         file->source->zstd = must(ZSTD_createDCtx());
     text_file_peek(file);

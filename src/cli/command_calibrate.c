@@ -13,8 +13,8 @@ void describe_calibration(json_object *out, const struct calibration_report *rep
 
 void print_calibration(const struct calibration_report *report, bool is_estimate)
 {
-    printf("  %-12s %" PRIu64 " tokens in %" PRIu64 " samples", "calibration", report->tokens,
-           report->samples);
+    printf("  %-12s %" PRIu64 " tokens in %" PRIu64 " sample%s", "calibration", report->tokens,
+           report->samples, plural(report->samples));
     if (report->seconds > 0)
         printf("; %s%s, in at most %s of memory", is_estimate ? "estimated at " : "",
                duration_text(report->seconds).text, size_text(report->memory_bytes).text);

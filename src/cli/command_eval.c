@@ -82,8 +82,8 @@ static void print_blocks(const struct model_result *model)
 static void print_report(const struct evaluate_request *request,
                          const struct evaluate_result *result)
 {
-    printf("%" PRIu64 " tokens in %" PRIu64 " samples\n\n%10s  %9s  %7s  %s\n", result->tokens,
-           result->samples, "perplexity", "KL", "top-1", "model");
+    printf("%" PRIu64 " tokens in %" PRIu64 " sample%s\n\n%10s  %9s  %7s  %s\n", result->tokens,
+           result->samples, plural(result->samples), "perplexity", "KL", "top-1", "model");
     for (size_t i = 0; i < request->count; i++) {
         const struct model_result *model = &result->models[i];
         printf("%10.4f  %9.6f  %6.2f%%", model->perplexity, model->kl, 100 * model->top1);

@@ -159,11 +159,14 @@ static void print_advice(const struct fit_request *request, struct fit_result *r
     if (best)
         printf("Best: %s%s\n", best->name,
                result->is_best_as_it_is ? ", which the model is already: serve it as it is." : "");
+    else if (least->obstacle)
+        puts("This engine and device can run none of these.");
     else if (least->least_devices)
-        printf("Nothing fits. With %u devices, %s would:\n", least->least_devices, least->name);
+        printf("Nothing fits. With %u device%s, %s would:\n", least->least_devices,
+               plural(least->least_devices), least->name);
     else
         puts("Nothing fits, however it is split. Try a shorter --context, or larger devices.");
-    if (!result->is_best_as_it_is && (best || least->least_devices))
+    if (!result->is_best_as_it_is && (best || (!least->obstacle && least->least_devices)))
         print_lines(stdout, "  ", command_for(request, best ? best : least, result));
     for (const char **hint = hints_for(result); *hint; hint++)
         printf("%s\n", *hint);

@@ -148,8 +148,8 @@ static void print_summary(const struct write_request *request, const struct writ
                size_text((uint64_t)((double)result->pending_bytes / writing_seconds)).text);
     if (result->missing_shards)
         printf("  %-12s other parts have %" PRIu64
-               " shards to go; if the last does not publish, a run without --part will\n",
-               "unfinished", result->missing_shards);
+               " shard%s to go; if the last does not publish, a run without --part will\n",
+               "unfinished", result->missing_shards, plural(result->missing_shards));
     else
         print_serving(request, result);
 }

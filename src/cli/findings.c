@@ -36,5 +36,5 @@ int fail_on_problems(const char *path, const struct findings *findings, struct e
     size_t count = findings->of[FINDING_PROBLEM].count;
 
     fflush(stdout);
-    return count ? fail(err, "%s: %zu problem%s", path, count, count > 1 ? "s" : "") : 0;
+    return count ? fail(err, "%s: %zu problem%s", path, count, plural(count)) : 0;
 }

@@ -143,6 +143,13 @@ static int run(char **words, struct console *console, struct error *err)
 
     if (check_dashes(words, err))
         return -1;
+    for (size_t i = 0; i < COMMAND_COUNT; i++) {
+        names[i] = commands[i].name;
+        if (text_is(*words, "help") && text_is(words[1], names[i])) {
+            print_help(i);
+            return 0;
+        }
+    }
     if (matches_any(*words, LIST("--help", "-h", "help"))) {
         print_overview(stdout);
         return 0;
@@ -151,8 +158,6 @@ static int run(char **words, struct console *console, struct error *err)
         puts("requant " REQUANT_VERSION);
         return 0;
     }
-    for (size_t i = 0; i < COMMAND_COUNT; i++)
-        names[i] = commands[i].name;
     int id = parse_name("unknown command", *words, names, COMMAND_COUNT, err);
     if (id < 0)
         return -1;

@@ -348,17 +348,21 @@ char **translate_script_flags(const char *command, char **words, struct arena *a
     struct translation job = {
         .command = command, .arena = arena, .reporter = reporter, .err = err
     };
-    bool has_script_flag = false, flags_ended = false;
+    bool has_script_flag = false, has_script_setting = false, flags_ended = false;
     int taken = 1;
 
     for (char **word = words; taken > 0 && *word; word += MAX(taken, 0)) {
         const struct script_flag *flag = flags_ended ? NULL : find_script_flag(*word);
         flags_ended |= text_is(*word, "--");
         has_script_flag |= flag != NULL;
+        has_script_setting |= flag && flag->action != IGNORE;
         taken = flag ? take_flag(&job, flag, word) : 1;
         if (!flag)
             array_push(&job.rest, *word);
     }
+    if (has_script_flag && !has_script_setting && taken > 0)
+        report_warning(reporter, "a flag of msModelSlim's scripts brings their defaults, --scheme "
+                                 "w8a8-static and --format ascend; leave it out for requant's own");
     if (has_script_flag)
         words = taken < 0 || add_settings(&job) ? NULL : finish(&job);
     free(job.made.items);

@@ -1,8 +1,23 @@
 #include "src/fit/footprint.h"
 
+#include <math.h>
+
 #include "src/model/settings.h"
 
 enum { MAX_SIZE = 1 << 19, MAX_LAYERS = 4096 };
+
+/* Qwen's users add YaRN by hand, and leave max_position_embeddings as it was. */
+static uint64_t longest_context(json_object *config)
+{
+    json_object *scaling = json_member(config, "rope_scaling");
+    bool is_yarn = text_is(json_string(scaling, "rope_type"), "yarn") ||
+                   text_is(json_string(scaling, "type"), "yarn");
+    double scaled = json_number(scaling, "original_max_position_embeddings", 0) *
+                    json_number(scaling, "factor", 1);
+    double longest = fmax(json_number(config, "max_position_embeddings", 0), is_yarn ? scaled : 0);
+
+    return (uint64_t)fmin(fmax(longest, 0), UINT32_MAX);
+}
 
 int attention_shape_read(struct attention_shape *shape, const struct checkpoint *checkpoint,
                          struct error *err)
@@ -16,7 +31,7 @@ int attention_shape_read(struct attention_shape *shape, const struct checkpoint 
             MAX_LAYERS),
         .heads = read_size(&settings, first_key(&settings, LIST("num_attention_heads", "n_head")),
                            0, MAX_SIZE),
-        .longest = MAX(json_integer(settings.config, "max_position_embeddings", 0), 0),
+        .longest = longest_context(settings.config),
     };
     uint64_t hidden =
         read_size(&settings, first_key(&settings, LIST("hidden_size", "n_embd")), 0, MAX_SIZE);

@@ -78,8 +78,8 @@ int evidence_gather(struct evidence *evidence, const struct checkpoint *source,
         is_int8_source(source)) {
         options->method = METHOD_RTN;
         report_note(
-            resources->reporter,
-            "the source is INT8 already, so it is repacked with its own codes, and not smoothed");
+            resources->reporter, "the source is INT8 already, so it is %s, and not smoothed",
+            options->scheme == SCHEME_FP8 ? "rounded again" : "repacked with its own codes");
     }
     is_static =
         is_static && !(options->method == METHOD_RTN && !has_data && has_static_layers(source));

@@ -189,6 +189,16 @@ static int size_options(struct job *job, struct error *err)
     return 0;
 }
 
+/* By its tensors too: a config may have lost its quantization_config. */
+static bool is_stored_as(const struct checkpoint *source, enum dtype dtype)
+{
+    for (size_t i = 0; i < source->tensors.count; i++)
+        if (source->tensors.items[i].scale)
+            return false;
+    return dtype == checkpoint_dtype(source) && !config_quantization(source->config) &&
+           !source->dialect.name;
+}
+
 /* F32 is never the choice: it is no closer to a 16-bit source, and far slower. */
 static void choose_best(struct job *job)
 {
@@ -204,8 +214,7 @@ static void choose_best(struct job *job)
         if (result->options[order[i]].fits && !result->options[order[i]].obstacle)
             result->best = &result->options[order[i]];
     result->is_best_as_it_is =
-        result->best && result->best->options.dtype == checkpoint_dtype(job->source) &&
-        !config_quantization(job->source->config) && !job->source->dialect.name;
+        result->best && is_stored_as(job->source, result->best->options.dtype);
 }
 
 static void settle_question(struct job *job)
@@ -223,6 +232,10 @@ static void settle_question(struct job *job)
                                        : MODEST_CONTEXT;
     for (result->count = MAX(request->count, 1); !can_split(&job->shape, result->count);)
         result->count--;
+    if (result->device_memory < GIB)
+        report_warning(job->reporter,
+                       "--device-memory is only %s: a size needs its unit, as in 24G",
+                       size_text(result->device_memory).text);
     if (result->count < request->count)
         report_warning(job->reporter,
                        "%zu heads and %zu key heads cannot be dealt to %u devices, so these "

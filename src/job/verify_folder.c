@@ -27,7 +27,6 @@ int verify_folder(const char *path, struct target target, const struct resources
         return -1;
     const char *folder = checkpoint->folder;
     struct team team = team_make(workers, scratch, &resources->kernels);
-    target_resolve(&target, FORMAT_NONE);
 
     const struct shard_set *shards =
         check_contents(checkpoint, &target, &team, findings) ? &checkpoint->shards : NULL;

@@ -1,6 +1,7 @@
 #include "src/job/write_model.h"
 
 #include <limits.h>
+#include <string.h>
 #include <sys/stat.h>
 
 #include "base/host.h"
@@ -53,6 +54,11 @@ static int open_source(struct job *job, struct error *err)
     job->source = checkpoint_open(job->request->source, err);
     if (!job->source)
         return -1;
+    if (!job->source->folder && strstr(last_part(job->source->path, '/'), "-of-"))
+        report_warning(reporter,
+                       "%s is one shard of several, so no server will load the output; for the "
+                       "whole model, give its folder",
+                       job->source->path);
     if (!job->source->folder)
         return 0;
     if (!job->source->config)
@@ -139,6 +145,16 @@ static int check_memory(struct job *job, struct error *err)
     return job->result->workers ? 0 : -1;
 }
 
+/* Calibration refuses such a source. Converting or rounding part of a model has its uses. */
+static void warn_of_missing_tensors(const struct job *job)
+{
+    struct error why = { 0 };
+
+    if (!job->evidence.model && model_check(job->source, &why))
+        report_warning(job->resources->reporter, "no server will load the output as it is: %.*s",
+                       (int)strcspn(why.message, "\n"), why.message);
+}
+
 /* A cap too low for calibration may be further still from what writing needs: name the larger. */
 static int gather_evidence(struct job *job, struct error *err)
 {
@@ -197,8 +213,10 @@ static int prepare(struct job *job, struct error *err)
     if (resolve_target(&job->options, job->resources->reporter, err) || open_source(job, err) ||
         check_no_overlap(request->destination, job->source, &job->side, err) ||
         check_outside_output(request->evidence.statistics_path, request->destination, err) ||
-        gather_evidence(job, err) || make_plan(job, err) || open_destination(job, err) ||
-        check_memory(job, err))
+        gather_evidence(job, err))
+        return -1;
+    warn_of_missing_tensors(job);
+    if (make_plan(job, err) || open_destination(job, err) || check_memory(job, err))
         return -1;
 
     struct error shortage = { 0 };

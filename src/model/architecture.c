@@ -79,7 +79,8 @@ static void read_plain_heads(struct architecture *out, const struct family *fami
     uint64_t usual_width =
         family->head_width ? family->head_width : MAX(out->hidden / out->heads, 1);
 
-    out->kv_heads = read_size(settings, "num_key_value_heads", out->heads, (int64_t)out->heads);
+    out->kv_heads = read_size(settings, "num_key_value_heads", out->heads,
+                              has_error(settings->err) ? MAX_WIDTH : (int64_t)out->heads);
     out->value_width = out->rope.width = out->head_width =
         read_size(settings, "head_dim", usual_width, MAX_WIDTH);
     if (family->rotary_share) {
@@ -90,7 +91,7 @@ static void read_plain_heads(struct architecture *out, const struct family *fami
     }
     out->has_head_norms = family->has_head_norms ||
                           (family->may_have_head_norms && json_flag(config, "use_qk_norm", false));
-    if (out->heads % out->kv_heads)
+    if (out->heads % out->kv_heads && !has_error(settings->err))
         not_implemented(settings, "num_key_value_heads", "no divisor of the heads");
 }
 

@@ -311,6 +311,11 @@ struct model *model_open(const struct checkpoint *checkpoint, struct error *err)
 
 int model_check(const struct checkpoint *checkpoint, struct error *err)
 {
+    struct architecture architecture;
+    struct error unknown = { 0 };
+
+    if (architecture_read(&architecture, checkpoint, &unknown))
+        return 0;
     model_close(bind_model(checkpoint, true, err));
     return has_error(err) ? -1 : 0;
 }

@@ -105,7 +105,7 @@ struct model {
 struct model *model_open(const struct checkpoint *checkpoint, struct error *err);
 void model_close(struct model *model);
 
-/* The same checks, but of the tensors that the config calls for alone. */
+/* The same checks, but only of the tensors that the config calls for. Other families pass. */
 int model_check(const struct checkpoint *checkpoint, struct error *err);
 
 /* From now on, the inputs of quantized layers are rounded as a server would round them. */

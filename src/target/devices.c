@@ -45,8 +45,9 @@ static const struct device devices[] = {
 };
 
 /* Words that users put before a name. */
-static const char *const makers[] = { "huawei",  "atlas", "ascend", "hygon", "dcu",     "nvidia",
-                                      "geforce", "tesla", "rtx",    "amd",   "instinct" };
+static const char *const makers[] = { "华为",   "昇腾",  "海光", "huawei",  "atlas",
+                                      "ascend", "hygon", "dcu",  "nvidia",  "geforce",
+                                      "tesla",  "rtx",   "amd",  "instinct" };
 
 /* "Atlas 800I-A2" becomes "800ia2". */
 static struct short_text simplified(const char *name)

@@ -63,7 +63,8 @@ static bool append_content(struct buffer *out, json_object *message)
         return true;
     }
     for (size_t i = 0; i < json_length(content); i++) {
-        struct span text = json_span(json_member(json_object_array_get_idx(content, i), "text"));
+        json_object *part = json_object_array_get_idx(content, i);
+        struct span text = json_span(json_span(part).bytes ? part : json_member(part, "text"));
         if (text.bytes)
             buffer_append(out, text);
     }

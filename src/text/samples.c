@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <stdlib.h>
 
+#include "base/text.h"
 #include "src/text/sources.h"
 
 enum {
@@ -31,7 +32,8 @@ static int sample_file(struct sampling *sampling, const char *path)
     struct text_file file;
     int status = text_file_open(&file, path, sampling->encoder->err);
 
-    if (!status && (text_file_is(&file, ".jsonl") || text_file_is(&file, ".json")))
+    if (!status && (text_file_is(&file, ".jsonl") || text_file_is(&file, ".ndjson") ||
+                    text_file_is(&file, ".json")))
         status = sample_records(sampling, &file);
     else if (!status)
         status = sample_plain_text(sampling, &file);
@@ -97,7 +99,7 @@ static void report_amount(const struct sampling *sampling, enum text_purpose pur
                     sampling->cut_count, count, sampling->length);
     if (sampling->skipped_count)
         report_note(reporter, "%s: skipped %zu empty or too short record%s", name,
-                    sampling->skipped_count, sampling->skipped_count == 1 ? "" : "s");
+                    sampling->skipped_count, plural(sampling->skipped_count));
     if (count < sampling->count)
         report_note(reporter, "%s has only %zu of the %zu samples asked for", name, count,
                     sampling->count);

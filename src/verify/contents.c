@@ -20,17 +20,6 @@ static void sort_problems(struct findings *findings, size_t first)
         sort_names(findings->of[FINDING_PROBLEM].items + first, count - first);
 }
 
-/* For the families that we know: every tensor that the config calls for, in its shape. */
-static void check_against_config(const struct job *job)
-{
-    struct architecture architecture;
-    struct error err = { 0 }, unknown = { 0 };
-
-    if (architecture_read(&architecture, job->checkpoint, &unknown) == 0)
-        model_check(job->checkpoint, &err);
-    findings_take(job->findings, FINDING_PROBLEM, &err);
-}
-
 static void check_tensors(const struct job *job)
 {
     struct checkpoint *checkpoint = job->checkpoint;
@@ -55,12 +44,14 @@ static void check_tensors(const struct job *job)
     if (job->team)
         check_values(checkpoint, &layers, job->team, job->findings);
     sort_problems(job->findings, known);
-    check_against_config(job);
+    err = (struct error){ 0 };
+    model_check(checkpoint, &err);
+    findings_take(job->findings, FINDING_PROBLEM, &err);
     layers_free(&layers);
 }
 
-bool check_contents(struct checkpoint *checkpoint, const struct target *target,
-                    const struct team *team, struct findings *findings)
+bool check_contents(struct checkpoint *checkpoint, struct target *target, const struct team *team,
+                    struct findings *findings)
 {
     struct error err = { 0 };
 
@@ -77,6 +68,7 @@ bool check_contents(struct checkpoint *checkpoint, const struct target *target,
 
     bool has_dialect =
         !dialect_read(&checkpoint->dialect, checkpoint->folder, checkpoint->config, &err);
+    target_resolve(target, target->device ? checkpoint->dialect.format : FORMAT_NONE);
     if (err.is_unsupported)
         doubt(findings, "the quantized layers were not checked, for this reason:");
     findings_take(findings, err.is_unsupported ? FINDING_DOUBT : FINDING_PROBLEM, &err);

@@ -5,7 +5,7 @@
 #include "src/model/team.h"
 #include "src/target/target.h"
 
-/* `checkpoint` is from checkpoint_locate(). Without a team, no tensor is read. Returns whether the
- * shards could be opened. */
-bool check_contents(struct checkpoint *checkpoint, const struct target *target,
-                    const struct team *team, struct findings *findings);
+/* `checkpoint` is from checkpoint_locate(). Without a team, no tensor is read. Fills in the engine
+ * that a device implies. Returns whether the shards could be opened. */
+bool check_contents(struct checkpoint *checkpoint, struct target *target, const struct team *team,
+                    struct findings *findings);

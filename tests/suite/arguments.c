@@ -20,6 +20,7 @@ Test(arguments, help_has_flags_and_examples)
                      "--threads", "--max-memory", "--json", "--quiet"));
     expect_help(LIST("quantize", "src", "--help"),
                 LIST("Examples:", "--scheme", "--method", "--skip", "w8a16"));
+    expect_help(LIST("help", "eval"), LIST("--max-kl"));
     expect_help(LIST("--version"), LIST("requant " REQUANT_VERSION "\n"));
 }
 

@@ -206,3 +206,27 @@ Test(fit, refusals)
     write_config("{'model_type': 'llama'}");
     EXPECT_REFUSAL(REQUANT(FIT("--device", "910B")), "num_hidden_layers");
 }
+
+Test(fit, advises_nothing_that_would_not_load)
+{
+    struct model *source = LLAMA(.is_fp8 = true);
+
+    json_object_object_del(source->config, "quantization_config");
+    write_model(source, "src");
+    expect_text(expect_success(REQUANT(FIT("--device", "910B")))->out, "requant convert src");
+    expect_no_text(expect_success(REQUANT(FIT("--device", "A100", "--engine", "mindie")))->out,
+                   "requant ");
+    EXPECT_REMARK(REQUANT(FIT("--device-memory", "24")), "only 24 B", "24G");
+}
+
+Test(fit, yarn_lengthens_the_context)
+{
+    struct model *source = LLAMA(0);
+
+    set_config(source, "/max_position_embeddings", "2048");
+    set_config(source, "/rope_scaling",
+               "{'type': 'yarn', 'factor': 4.0, 'original_max_position_embeddings': 2048}");
+    write_model(source, "src");
+    json_object *result = json_result(REQUANT(FIT("--device", "910B", "--json")));
+    cr_assert_eq(figure(result, BF16_OPTION, "max_context"), 8192);
+}

@@ -28,6 +28,7 @@ Test(layers, those_that_servers_need_in_float_stay_so_without_a_warning)
              "model.visual.blocks.0.mlp.up_proj", "vision_tower.layers.0.self_attn.q_proj",
              "multi_modal_projector.linear_1"));
 
+    set_config(source, "/model_type", "'other'"); /* no Llama has these */
     write_model(source, "src");
     expect_no_text(expect_success(REQUANT(QUANTIZE()))->err, "warning");
     expect_quantized(source, "out", "w8a8", BF16, "model.layers.*.@([qkvo]|gate|up|down)_proj");

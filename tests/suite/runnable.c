@@ -148,3 +148,18 @@ Test(runnable, bad_text_is_refused_before_any_output)
     write_text(IDS, "[1,2,3]\n[1,50]\n");
     EXPECT_EARLY_REFUSAL(SMOOTH(), IDS, "line 2", "from 0 to 49");
 }
+
+Test(runnable, an_incomplete_source_is_written_with_a_warning)
+{
+    struct model *source = LLAMA(.is_sharded = true);
+
+    write_model(source, "src");
+    cr_assert_str_empty(expect_success(REQUANT(CONVERT("--quiet")))->err);
+    const char *shard = text("src/%s", shard_name(source, 0));
+    EXPECT_REMARK(REQUANT(LIST("convert", shard, "one", "--quiet")), "one shard of several");
+
+    set_config(source, "/num_hidden_layers", "3");
+    write_model(source, "src");
+    EXPECT_REMARK(REQUANT(CONVERT("--quiet", "--force")), "warning", "layers.2.input_layernorm");
+    EXPECT_REMARK(REQUANT(LIST("quantize", "src", "rounded", "--quiet")), "no server will load");
+}

@@ -157,3 +157,11 @@ Test(scripts, inline_text_equals_a_file_of_it)
                             " --calib-text 'a \"b\"\n" LETTERS "'"));
     cr_assert(same_bytes(read_file("filed"), read_file("inline")));
 }
+
+Test(scripts, an_ignored_flag_alone_warns_of_the_defaults_that_it_brings)
+{
+    write_inputs(LLAMA(0));
+    EXPECT_REMARK(REQUANT(SMOOTH("--batch_size", "4", "--quiet")), "warning", "--format ascend");
+    expect_no_text(expect_success(run_line(DEEPSEEK "--batch_size 4 --calib " IDS " --force"))->err,
+                   "defaults");
+}

@@ -222,3 +222,11 @@ Test(targets, bf16_for_no_device_notes_those_that_lack_it)
     expect_no_text(expect_success(REQUANT(QUANTIZE("--dry-run", "--device", "910B")))->out, note);
     expect_no_text(expect_success(REQUANT(QUANTIZE("--dry-run")))->out, note);
 }
+
+Test(targets, verify_implies_the_engine_that_the_writer_did)
+{
+    write_model(LLAMA(0), "src");
+    expect_success(REQUANT(QUANTIZE("--device", "昇腾910B", "--format", "compressed-tensors")));
+    EXPECT_SOUND(VERIFY("out", "--device", "910B"));
+    EXPECT_PROBLEM(VERIFY("out", "--device", "910B", "--engine", "mindie"), "does not read");
+}

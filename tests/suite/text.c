@@ -218,3 +218,14 @@ Test(text_input, unsupported_components_are_refused_by_name)
         EXPECT_REFUSAL(load("-", 1, 2), "src/tokenizer.json", cases[i][2]);
     }
 }
+
+Test(text_input, ndjson_is_records_and_archives_are_named)
+{
+    write_text(
+        "a.ndjson",
+        requoted("{'messages': [{'role': 'user', 'content': ['ab', {'text': 'c'}]}]}\n'de'\n"));
+    expect_samples(load("a.ndjson", 2, 8), LIST("abc\n", "de"));
+    write_text("a.jsonl.gz", "\x1f\x8b");
+    cr_assert_neq(load("a.jsonl.gz", 2, 8)->status, 0);
+    expect_text(read_file("err").data, "unpack it");
+}
