@@ -66,7 +66,7 @@ static int parse_entries(struct seekable *seekable, const uint8_t *entries, size
 
     for (size_t i = 0; i < seekable->count; i++, entries += entry_bytes) {
         struct frame_size size = { u32_at(entries), u32_at(entries + 4) };
-        if (size.plain > MAX_FRAME_BYTES || size.packed > packed_bound(MAX_FRAME_BYTES))
+        if (size.plain > MAX_FRAME_BYTES || size.packed > ZSTD_compressBound(MAX_FRAME_BYTES))
             return refuse(err,
                           "%s: frame %zu is over the limit of %s; unpack the file with `zstd -d`",
                           seekable->stored.path, i + 1, size_text(MAX_FRAME_BYTES).text);
@@ -227,14 +227,10 @@ void seekable_advise(const struct seekable *seekable, uint64_t begin, uint64_t e
                      seekable->starts[frame_at(seekable, end - 1) + 1].packed, advice);
 }
 
-size_t packed_bound(size_t plain)
-{
-    return ZSTD_compressBound(plain);
-}
-
 uint64_t packer_bytes(size_t plain)
 {
-    return packed_bound(plain) + 2 * MIB; /* zstd's tables at our level take under half of that */
+    return ZSTD_compressBound(plain) +
+           2 * MIB; /* zstd's tables at our level take under half of that */
 }
 
 struct frame_size packer_run(struct packer *packer, const void *bytes, size_t size)
@@ -244,8 +240,8 @@ struct frame_size packer_run(struct packer *packer, const void *bytes, size_t si
         ZSTD_CCtx_setParameter(packer->context, ZSTD_c_compressionLevel, LEVEL);
         ZSTD_CCtx_setParameter(packer->context, ZSTD_c_checksumFlag, 1);
     }
-    if (packer->capacity < packed_bound(size)) {
-        packer->capacity = packed_bound(size);
+    if (packer->capacity < ZSTD_compressBound(size)) {
+        packer->capacity = ZSTD_compressBound(size);
         packer->frame = must(realloc(packer->frame, packer->capacity));
     }
     size_t packed = ZSTD_compress2(packer->context, packer->frame, packer->capacity, bytes, size);

@@ -35,8 +35,7 @@ struct packer {
     size_t capacity;
 };
 
-/* The most that a frame takes, and that a packer holds. */
-size_t packed_bound(size_t plain);
+/* The most memory that a packer holds. */
 uint64_t packer_bytes(size_t plain);
 
 /* Leaves the frame in packer->frame. */

@@ -34,8 +34,8 @@ class Case:
 
 
 SPEED_CASE = Case(2, 4)
-# The default samples on one layer, and the effect of depth on few tokens.
-MEMORY_CASES = [Case(1, 32), Case(2, 1, 256), Case(8, 1, 256)]
+DEFAULT_CASE = Case(1, 32)
+MEMORY_CASES = [Case(2, 1, 256), Case(8, 1, 256)]
 FULL_MEMORY_CASES = [Case(2, 32), Case(8, 32)]
 BEST_CASE = Case(1, 4)
 BEST = ("--method", "best")
@@ -93,8 +93,11 @@ def run(options: argparse.Namespace) -> None:
             print_table([calibrate_row(inputs)])
             print()
             print_table([quantize_row(inputs, "smoothquant", options)])
+        print(f"\nOne layer and the default samples, {DEFAULT_CASE.tokens:,} tokens.\n")
+        with inputs_of(DEFAULT_CASE, options) as inputs:
+            print_table([calibrate_row(inputs)])
     if "memory" in options.parts:
-        print("\n`requant quantize`, calibration included. The default samples are 32 x 512.\n")
+        print("\n`requant quantize`, calibration included, by depth.\n")
         cases = FULL_MEMORY_CASES if options.full else MEMORY_CASES
         print_table([memory_row(case, options) for case in cases])
     if "best" in options.parts:
@@ -138,8 +141,8 @@ def calibrate_row(inputs: Inputs) -> dict[str, str]:
 
 
 def sgemm_rate(tokens: int, hidden: int) -> float:
-    """On all the tokens and one square projection."""
-    shape = tokens, hidden, hidden
+    """On one square projection, and as many tokens as it takes to reach full speed."""
+    shape = min(tokens, 4096), hidden, hidden
     return float(output_of([sys.executable, "-m", "benchmarks.sgemm", *map(str, shape)]))
 
 

@@ -96,7 +96,7 @@ const struct device *device_named(const char *name, struct error *err)
     return NULL;
 }
 
-bool is_ascend_chip(enum chip chip)
+static bool is_ascend_chip(enum chip chip)
 {
     return chip >= CHIP_310P && chip <= CHIP_910B;
 }

@@ -56,7 +56,6 @@ static inline enum chip chip_of(const struct target *target)
     return target->device ? target->device->chip : CHIP_NONE;
 }
 
-bool is_ascend_chip(enum chip chip);
 bool has_bf16(const struct target *target);
 
 /* Fills in the engine, and returns `format`, or the one that the target needs if that is
