@@ -19,9 +19,9 @@ static const struct routing ernie_router = { .normalizes = true, .least_sum = 1e
 /* A family selects among shared parts. A linear has a bias if the files have one. */
 static const struct family {
     const char *model_type;
-    const struct routing *router;        /* NULL for a dense model */
-    uint64_t head_width;                 /* if the config has none; 0 for hidden / heads */
-    double rotary_share, theta, epsilon; /* likewise; 0 for all of a head, 10000 and 1e-6 */
+    const struct routing *router; /* NULL for a dense model */
+    uint64_t head_width;          /* if the config has none; 0 for hidden / heads */
+    double rotary_share, theta;   /* likewise; 0 for all of a head, and for 10000 */
     enum windowing windowing;
     bool has_head_norms, may_have_head_norms, is_latent, is_interleaved, has_router_bias;
     bool has_qkv_biases, lacks_output_bias, has_f32_router, has_dense_predictor;
@@ -37,11 +37,10 @@ static const struct family {
       .has_router_bias = true },
     { "kimi_k2", &deepseek_v3_router, .is_latent = true, .is_interleaved = true,
       .has_router_bias = true },
-    { "ernie4_5", .is_interleaved = true, .head_width = 128, .theta = 500000, .epsilon = 1e-5 },
     { "ernie4_5_moe", &ernie_router, .is_interleaved = true, .has_router_bias = true,
-      .theta = 500000, .epsilon = 1e-5, .has_f32_router = true, .has_dense_predictor = true },
+      .theta = 500000, .has_f32_router = true, .has_dense_predictor = true },
     { "glm4_moe", &deepseek_v3_router, .has_router_bias = true, .rotary_share = 0.5,
-      .epsilon = 1e-5, .may_have_head_norms = true, .lacks_output_bias = true },
+      .may_have_head_norms = true, .lacks_output_bias = true },
 };
 
 static void read_window(struct architecture *architecture, const struct family *family,
@@ -192,8 +191,7 @@ int architecture_read(struct architecture *architecture, const struct checkpoint
         return -1;
     *architecture = (struct architecture){
         .model_type = family->model_type,
-        .epsilon = read_real(&settings, checkpoint->config, "rms_norm_eps",
-                             family->epsilon ? family->epsilon : 1e-6, 0),
+        .epsilon = read_real(&settings, checkpoint->config, "rms_norm_eps", 1e-6, 0),
         .is_tied = config_ties_embeddings(checkpoint->config),
         .has_qkv_biases =
             family->has_qkv_biases || json_flag(checkpoint->config, "attention_bias", false),

@@ -53,7 +53,6 @@ FAMILIES = {
     "mistral": Variant("mistral", {"head_dim": 24, "sliding_window": 33}),
     "qwen2": Variant("qwen2", {"rope_theta": 1e6, "sliding_window": 20, "max_window_layers": 0}),
     "qwen3": Variant("qwen3", {"head_dim": 32, "attention_bias": True, **TIED}),
-    "ernie-dense": Variant("ernie4_5", TIED),
 }
 VARIANTS = FAMILIES | {
     "llama3-rope": Variant("llama", {"rope_theta": 500.0, "rope_scaling": LLAMA3, **TIED}),
