@@ -6,6 +6,9 @@
 
 #include "base/memory.h"
 
+/* Of a key in a big object, such as a tensor's name. */
+enum { MAX_NAME_BYTES = 4096 };
+
 /* Look-ups that accept any `object`, NULL too. They give NULL, or `otherwise`, for a member that
  * is absent, null or of another type. */
 json_object *json_member(json_object *object, const char *key);

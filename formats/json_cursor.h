@@ -10,9 +10,6 @@
 #define JSON_MAX_TREE_BYTES (8 * MIB)
 #define JSON_MAX_FILE_BYTES (256 * MIB)
 
-/* Of a key that is walked, such as a tensor's name. */
-enum { MAX_NAME_BYTES = 4096 };
-
 /* Objects and arrays in one tree. Each takes up to 1 KiB there, for as little as 3 bytes of text.
  */
 enum { JSON_MAX_CONTAINERS = 200000 };

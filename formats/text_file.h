@@ -2,7 +2,7 @@
  * CRLF. */
 #pragma once
 
-#include "formats/utf8.h"
+#include "formats/span.h"
 
 struct text_file {
     const char *path; /* not owned */

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "formats/json_cursor.h"
-#include "formats/utf8.h"
+#include "formats/span.h"
 
 #define NO_TOKEN UINT32_MAX
 

@@ -13,15 +13,15 @@ static void print_json(struct console *console, const struct verify_result *resu
     print_result(console, out);
 }
 
-static void print_report(const char *path, const struct verify_result *result, enum engine engine)
+static void print_report(const char *path, const struct verify_result *result)
 {
     print_findings(&result->findings);
     if (result->findings.of[FINDING_PROBLEM].count)
         return;
     print_lines(stdout, "No problems found in ", path);
     printf("  %-12s %" PRIu64 ", by the rules of %s%s%s\n", "tensors", result->tensors,
-           result->format ? format_name(result->format) : "safetensors", engine ? " and " : "",
-           engine ? engine_names[engine] : "");
+           result->format ? format_name(result->format) : "safetensors",
+           result->engine ? " and " : "", result->engine ? engine_names[result->engine] : "");
     printf("  %-12s %s%s\n", "checksums",
            result->has_manifest ? size_text(result->checked_bytes).text : "none",
            result->has_manifest ? ", all as in the manifest"
@@ -40,7 +40,7 @@ int command_verify(const struct invocation *invocation, struct error *err)
     if (!status && arguments->wants_json)
         print_json(invocation->console, &result);
     else if (!status)
-        print_report(path, &result, target.engine);
+        print_report(path, &result);
     status = status ? status : fail_on_problems(path, &result.findings, err);
     findings_free(&result.findings);
     return status;

@@ -61,10 +61,11 @@ static void spare_address_space(int argc, char **argv, char **variables)
     struct rlimit limit;
     size_t count = 0;
 
-    (void)argc;
     if (getrlimit(RLIMIT_AS, &limit) || limit.rlim_cur == RLIM_INFINITY)
         return;
     if (!host_can_reserve(BLAS_RESERVATION)) {
+        for (int i = 1; i < argc; i++)
+            is_json |= text_is(argv[i], "--json");
         say(too_few_addresses);
         _exit(EXIT_FAILURE);
     }

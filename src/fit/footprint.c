@@ -1,22 +1,19 @@
 #include "src/fit/footprint.h"
 
-#include <math.h>
-
+#include "src/model/architecture.h"
 #include "src/model/settings.h"
 
 enum { MAX_SIZE = 1 << 19, MAX_LAYERS = 4096 };
 
-/* Qwen's users add YaRN by hand, and leave max_position_embeddings as it was. */
-static uint64_t longest_context(json_object *config)
+/* Some families have their own. */
+static uint64_t usual_head_width(const struct checkpoint *checkpoint, uint64_t hidden,
+                                 uint64_t heads)
 {
-    json_object *scaling = json_member(config, "rope_scaling");
-    bool is_yarn = text_is(json_string(scaling, "rope_type"), "yarn") ||
-                   text_is(json_string(scaling, "type"), "yarn");
-    double scaled = json_number(scaling, "original_max_position_embeddings", 0) *
-                    json_number(scaling, "factor", 1);
-    double longest = fmax(json_number(config, "max_position_embeddings", 0), is_yarn ? scaled : 0);
+    struct architecture known;
+    struct error unknown = { 0 };
 
-    return (uint64_t)fmin(fmax(longest, 0), UINT32_MAX);
+    return architecture_read(&known, checkpoint, &unknown) ? MAX(hidden / heads, 1)
+                                                           : known.head_width;
 }
 
 int attention_shape_read(struct attention_shape *shape, const struct checkpoint *checkpoint,
@@ -42,8 +39,8 @@ int attention_shape_read(struct attention_shape *shape, const struct checkpoint 
         shape->latent_width = read_size(&settings, "kv_lora_rank", 0, MAX_SIZE) +
                               read_size(&settings, "qk_rope_head_dim", 0, MAX_SIZE);
     else
-        shape->head_width =
-            read_size(&settings, "head_dim", MAX(hidden / shape->heads, 1), MAX_SIZE);
+        shape->head_width = read_size(&settings, "head_dim",
+                                      usual_head_width(checkpoint, hidden, shape->heads), MAX_SIZE);
     return has_error(err) ? -1 : 0;
 }
 

@@ -31,11 +31,9 @@ int calibration_step_prepare(struct calibration_step *step, const struct model *
     struct run_cost cost = calibration_cost_of(model, samples);
     struct run_cost extra =
         step->is_for_best ? finisher_cost_of(model, samples) : (struct run_cost){ 0 };
-    struct memory_need need;
+    struct memory_need need = { cost.fixed_bytes + extra.fixed_bytes, cost.worker_bytes,
+                                .uses_blas = true };
 
-    cost.fixed_bytes += extra.fixed_bytes;
-    if (need_for_model(&need, cost, err))
-        return -1;
     step->spills = !add_if_it_fits(resources, &need, cost.state_bytes);
     step->operations = cost.operations + extra.operations;
     /* A bookmark is written before the last one is removed. */

@@ -62,12 +62,10 @@ static int budget(struct evaluation *evaluation, const struct resources *resourc
                   struct error *err)
 {
     struct run_cost cost = evaluation_cost_of(evaluation);
-    struct memory_need need;
+    struct memory_need need = { cost.fixed_bytes, cost.worker_bytes, .uses_blas = true };
     const char *temporary = getenv("TMPDIR");
     uint64_t peak;
 
-    if (need_for_model(&need, cost, err))
-        return -1;
     /* Not /tmp, which is often memory itself. */
     if (!add_if_it_fits(resources, &need, cost.state_bytes))
         evaluation->spill_folder = temporary && *temporary ? temporary : "/var/tmp";

@@ -5,6 +5,7 @@
 #include "base/host.h"
 #include "base/seekable.h"
 #include "base/text.h"
+#include "quant/matrix.h"
 
 /* Code and library pages that have not been touched yet. */
 #define UNTOUCHED_BYTES (2 * MIB)
@@ -12,33 +13,48 @@
 /* What the process holds varies a little between runs; the least that we name must do next time. */
 #define JITTER_BYTES MIB
 
-/* Beside BLAS's, a thread reserves its stack and a heap. */
-#define THREAD_RESERVATION (BLAS_RESERVATION + 80 * MIB)
+/* Of address space: a further thread's stack and heap. */
+#define THREAD_RESERVATION (80 * MIB)
 
-int need_for_model(struct memory_need *need, struct run_cost cost, struct error *err)
+static unsigned wanted_workers(const struct resources *resources, struct memory_need need)
 {
-    uint64_t shared = cost.fixed_bytes + cost.state_bytes,
-             each = cost.worker_bytes + THREAD_RESERVATION;
+    return need.uses_blas ? MIN(resources->threads, (unsigned)MAX_BLAS_CALLERS)
+                          : resources->threads;
+}
 
-    *need = (struct memory_need){ cost.fixed_bytes, cost.worker_bytes, MAX_BLAS_CALLERS };
-    while (need->most_workers && !host_can_reserve(shared + need->most_workers * each))
-        need->most_workers--;
-    if (!need->most_workers)
-        return fail(err,
-                    "running the model needs %s more of address space; raise the limit (ulimit -v)",
-                    size_text(shared + each).text);
-    return 0;
+static uint64_t reservation_for(struct memory_need need, unsigned workers)
+{
+    return need.fixed + workers * (need.per_worker + (need.uses_blas ? BLAS_RESERVATION : 0)) +
+           (workers - 1) * THREAD_RESERVATION;
 }
 
 bool add_if_it_fits(const struct resources *resources, struct memory_need *need, uint64_t bytes)
 {
-    uint64_t workers = MIN(resources->threads, need->most_workers);
+    unsigned workers = wanted_workers(resources, *need);
     bool fits = host_peak_memory() + UNTOUCHED_BYTES + JITTER_BYTES + need->fixed +
-                    workers * (need->per_worker + seekable_thread_bytes()) + bytes <=
-                resources->max_memory;
+                        workers * (need->per_worker + seekable_thread_bytes()) + bytes <=
+                    resources->max_memory &&
+                host_can_reserve(reservation_for(*need, workers) + bytes);
 
     need->fixed += fits ? bytes : 0;
     return fits;
+}
+
+static unsigned workers_with_addresses(const struct resources *resources, struct memory_need need,
+                                       unsigned wanted, struct error *err)
+{
+    unsigned workers = wanted;
+
+    while (workers && !host_can_reserve(reservation_for(need, workers)))
+        workers--;
+    if (!workers)
+        error_add(err, BLAME_SYSTEM,
+                  "this job needs %s of free address space; raise the limit (ulimit -v)",
+                  size_text(reservation_for(need, 1)).text);
+    else if (workers < wanted)
+        report_note(resources->reporter, "using %u of %u threads, to stay under ulimit -v", workers,
+                    resources->threads);
+    return workers;
 }
 
 unsigned workers_within(const struct resources *resources, struct memory_need need, uint64_t *peak,
@@ -56,11 +72,12 @@ unsigned workers_within(const struct resources *resources, struct memory_need ne
                   divide_up(fixed + need.per_worker + JITTER_BYTES, MIB));
         return 0;
     }
-    unsigned wanted = MIN(resources->threads, need.most_workers);
+    unsigned wanted = wanted_workers(resources, need);
     unsigned workers = MIN(wanted, (resources->max_memory - fixed) / need.per_worker);
     if (workers < wanted)
         report_note(resources->reporter, "using %u of %u threads, to stay under %s of memory",
                     workers, resources->threads, size_text(resources->max_memory).text);
+    workers = workers_with_addresses(resources, need, workers, err);
     *peak = fixed + workers * need.per_worker;
     return workers;
 }

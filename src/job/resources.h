@@ -3,7 +3,6 @@
 
 #include "base/report.h"
 #include "quant/kernels.h"
-#include "src/model/forward.h"
 
 struct resources {
     unsigned threads;
@@ -15,11 +14,8 @@ struct resources {
 /* What a phase of a job takes beyond the memory that the process already holds. */
 struct memory_need {
     uint64_t fixed, per_worker;
-    unsigned most_workers;
+    bool uses_blas;
 };
-
-/* The need of a phase that runs a model, without its hidden states. */
-int need_for_model(struct memory_need *need, struct run_cost cost, struct error *err);
 
 /* Adds optional memory to a need, if it would not cost a worker. */
 bool add_if_it_fits(const struct resources *resources, struct memory_need *need, uint64_t bytes);

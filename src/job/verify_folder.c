@@ -1,7 +1,5 @@
 #include "src/job/verify_folder.h"
 
-#include <limits.h>
-
 #include "base/seekable.h"
 #include "src/verify/checksums.h"
 #include "src/verify/contents.h"
@@ -13,7 +11,7 @@ int verify_folder(const char *path, struct target target, const struct resources
 {
     size_t scratch = MAX(CHECKSUM_SCRATCH, (size_t)VALUES_SCRATCH);
     struct memory_need need = {
-        0, team_worker_bytes(scratch) + seekable_thread_bytes_for(WINDOW_BYTES), UINT_MAX
+        0, team_worker_bytes(scratch) + seekable_thread_bytes_for(WINDOW_BYTES), .uses_blas = false
     };
     struct findings *findings = &result->findings;
     uint64_t peak;
@@ -31,6 +29,7 @@ int verify_folder(const char *path, struct target target, const struct resources
     const struct shard_set *shards =
         check_contents(checkpoint, &target, &team, findings) ? &checkpoint->shards : NULL;
     result->format = checkpoint->dialect.format;
+    result->engine = target.engine;
     result->tensors = shards ? shards->tensors.count : 0;
     check_files(folder, shards, &target, findings);
     result->has_manifest =

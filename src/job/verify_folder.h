@@ -8,6 +8,7 @@
 struct verify_result {
     struct findings findings;
     enum format format;
+    enum engine engine; /* given, or implied by the device */
     bool has_manifest;
     uint64_t checked_bytes, tensors;
 };

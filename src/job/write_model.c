@@ -1,6 +1,6 @@
 #include "src/job/write_model.h"
 
-#include <limits.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -47,6 +47,12 @@ static int resolve_target(struct plan_options *options, struct reporter *reporte
     return findings_enforce(&findings, reporter, err);
 }
 
+static bool is_one_of_several(const char *name)
+{
+    return matches_any(name, LIST("*[0-9]-of-[0-9]*")) &&
+           strtol(strstr(name, "-of-") + strlen("-of-"), NULL, 10) > 1;
+}
+
 static int open_source(struct job *job, struct error *err)
 {
     struct reporter *reporter = job->resources->reporter;
@@ -54,7 +60,7 @@ static int open_source(struct job *job, struct error *err)
     job->source = checkpoint_open(job->request->source, err);
     if (!job->source)
         return -1;
-    if (!job->source->folder && strstr(last_part(job->source->path, '/'), "-of-"))
+    if (!job->source->folder && is_one_of_several(last_part(job->source->path, '/')))
         report_warning(reporter,
                        "%s is one shard of several, so no server will load the output; for the "
                        "whole model, give its folder",
@@ -135,7 +141,7 @@ static int check_room(struct job *job, struct error *err)
 static int check_memory(struct job *job, struct error *err)
 {
     struct memory_need need = { executor_fixed_bytes(job->plan), executor_worker_bytes(job->plan),
-                                UINT_MAX };
+                                .uses_blas = false };
 
     /* What calibration leaves behind: BLAS's buffers, and a second plan in the first one's heap. */
     if (awaits_calibration(job))

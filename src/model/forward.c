@@ -1,7 +1,6 @@
 #include "src/model/forward.h"
 
 #include <assert.h>
-
 #include <stdlib.h>
 #include <string.h>
 

@@ -313,8 +313,13 @@ int model_check(const struct checkpoint *checkpoint, struct error *err)
 {
     struct architecture architecture;
     struct error unknown = { 0 };
+    json_object *classes = json_member(checkpoint->config, "architectures");
+    const char *class =
+        json_length(classes) ? json_text(json_object_array_get_idx(classes, 0)) : NULL;
 
-    if (architecture_read(&architecture, checkpoint, &unknown))
+    /* Classifiers and embedding models share a family's model_type, but not its head. */
+    if ((class && !ends_with(class, "ForCausalLM")) ||
+        architecture_read(&architecture, checkpoint, &unknown))
         return 0;
     model_close(bind_model(checkpoint, true, err));
     return has_error(err) ? -1 : 0;

@@ -59,13 +59,34 @@ static void read_yarn(struct rope *rope, json_object *scaling)
 }
 
 /* transformers 5 keeps all of these under rope_parameters. */
+static json_object *scaling_of(json_object *config)
+{
+    json_object *scaling = json_member(config, "rope_scaling");
+    return scaling ? scaling : json_member(config, "rope_parameters");
+}
+
+static const char *type_of(json_object *scaling)
+{
+    return json_string(scaling, json_member(scaling, "rope_type") ? "rope_type" : "type");
+}
+
+/* Qwen's users add YaRN by hand, and leave max_position_embeddings as it was. */
+uint64_t longest_context(json_object *config)
+{
+    json_object *scaling = scaling_of(config);
+    double stated = json_number(config, "max_position_embeddings", 0);
+    double scaled = json_number(scaling, "original_max_position_embeddings", 0) *
+                    json_number(scaling, "factor", 1);
+
+    return (uint64_t)fmin(fmax(fmax(stated, text_is(type_of(scaling), "yarn") ? scaled : 0), 0),
+                          UINT32_MAX);
+}
+
 double read_rope(struct rope *rope, const struct settings *settings, double usual_theta)
 {
-    json_object *config = settings->config, *scaling = json_member(config, "rope_scaling");
+    json_object *config = settings->config, *scaling = scaling_of(config);
+    const char *type = type_of(scaling);
 
-    scaling = scaling ? scaling : json_member(config, "rope_parameters");
-    const char *type =
-        json_string(scaling, json_member(scaling, "rope_type") ? "rope_type" : "type");
     rope->theta = read_real(settings, json_member(scaling, "rope_theta") ? scaling : config,
                             "rope_theta", usual_theta, 1);
     rope->factor = read_real(settings, scaling, "factor", 1, 0);

@@ -23,4 +23,7 @@ const char *first_key(const struct settings *settings, const char *const *spelli
  * each of its queries and keys, over and above the rope's amplitude. */
 double read_rope(struct rope *rope, const struct settings *settings, double usual_theta);
 
+/* In tokens; 0 if the config does not say. */
+uint64_t longest_context(json_object *config);
+
 void not_implemented(const struct settings *settings, const char *key, const char *value);

@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "formats/json_cursor.h"
+#include "formats/json.h"
 
 enum role {
     ROLE_PROJECTION, /* the only role that is quantized */

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "formats/safetensors.h"
-#include "formats/utf8.h"
+#include "formats/span.h"
 
 #define MARK "\n==> "
 

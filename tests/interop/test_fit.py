@@ -5,9 +5,17 @@ import torch
 
 from benchmarks.program import requant
 from checkpoints import read_tensors, total_bytes
-from families import FAMILIES, MIXTURE_VARIANTS, Text, new_model, write_fp8_twins, write_model
+from families import (
+    FAMILIES,
+    MIXTURE_VARIANTS,
+    Text,
+    Variant,
+    new_model,
+    write_fp8_twins,
+    write_model,
+)
 
-VARIANTS = FAMILIES | MIXTURE_VARIANTS
+VARIANTS = FAMILIES | MIXTURE_VARIANTS | {"qwen3-default-head": Variant("qwen3")}
 TOKENS = 7
 
 

@@ -224,8 +224,8 @@ Test(fit, yarn_lengthens_the_context)
     struct model *source = LLAMA(0);
 
     set_config(source, "/max_position_embeddings", "2048");
-    set_config(source, "/rope_scaling",
-               "{'type': 'yarn', 'factor': 4.0, 'original_max_position_embeddings': 2048}");
+    set_config(source, "/rope_parameters",
+               "{'rope_type': 'yarn', 'factor': 4.0, 'original_max_position_embeddings': 2048}");
     write_model(source, "src");
     json_object *result = json_result(REQUANT(FIT("--device", "910B", "--json")));
     cr_assert_eq(figure(result, BF16_OPTION, "max_context"), 8192);

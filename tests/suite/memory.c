@@ -93,14 +93,16 @@ Test(memory, planning_a_hundred_thousand_tensors)
     cr_assert_leq(peak_of(QUANTIZE("--dry-run")), 256 * MIB);
 }
 
-/* OpenBLAS would spin for ever in each of these. */
+/* OpenBLAS would spin for ever, or libgomp would exit. */
 Test(memory, an_address_limit_costs_threads_or_is_named)
 {
     skip_if_sanitized();
     write_inputs(LLAMA());
 
     EXPECT_FAILURE(REQUANT(CONVERT(NULL), .address_limit = 128 * MIB), "ulimit -v");
-    EXPECT_FAILURE(REQUANT(SMOOTH(NULL), CRAMPED), "running the model needs", "ulimit -v");
+    EXPECT_FAILURE(REQUANT(SMOOTH(NULL), CRAMPED), "free address space", "ulimit -v");
     cr_assert_not(exists("out"));
-    expect_success(REQUANT(SMOOTH("--threads", "8"), .address_limit = 512 * MIB));
+    EXPECT_REMARK(REQUANT(SMOOTH("--threads", "8"), .address_limit = 512 * MIB), "of 8 threads",
+                  "ulimit -v");
+    EXPECT_REMARK(REQUANT(CONVERT("--threads", "64", "--force"), CRAMPED), "of 64 threads");
 }

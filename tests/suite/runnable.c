@@ -162,4 +162,8 @@ Test(runnable, an_incomplete_source_is_written_with_a_warning)
     write_model(source, "src");
     EXPECT_REMARK(REQUANT(CONVERT("--quiet", "--force")), "warning", "layers.2.input_layernorm");
     EXPECT_REMARK(REQUANT(LIST("quantize", "src", "rounded", "--quiet")), "no server will load");
+
+    set_config(source, "/architectures", "['LlamaForSequenceClassification']");
+    write_model(source, "src");
+    cr_assert_str_empty(expect_success(REQUANT(CONVERT("--quiet", "--force")))->err);
 }

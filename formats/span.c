@@ -1,4 +1,4 @@
-#include "formats/utf8.h"
+#include "formats/span.h"
 
 #include <stdlib.h>
 #include <string.h>
