@@ -62,7 +62,7 @@ Test(memory, flat_with_depth)
     cr_assert_leq(peak_of(QUANTIZE("--threads", "1")), shallow + 2 * MIB);
 }
 
-#define CRAMPED .address_limit = 256 * MIB
+#define CRAMPED .address_limit = (256 * MIB)
 
 Test(memory, a_shard_far_larger_than_the_address_space)
 {
