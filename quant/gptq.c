@@ -6,11 +6,8 @@
 #include "quant/scales.h"
 #include "quant/vectorize.h"
 
-/* Some columns, each laid out as a row so that all of its weights are rounded together. */
-struct columns {
-    struct matrix targets; /* what is to be rounded; then the codes */
-    struct matrix weights; /* then their errors */
-};
+/* The weights are worked on transposed, so that a column is a row in memory and is rounded as one
+ * vector. */
 
 VECTORIZED static void round_column(float *targets, float *weights, const float *scales, size_t n)
 {
@@ -22,43 +19,30 @@ VECTORIZED static void round_column(float *targets, float *weights, const float 
     }
 }
 
-static void round_columns(struct columns columns, struct matrix factor, const float *scales)
+/* Rounds columns `first` to `end` of a segment, whose later ones hold their errors by now. Leaves
+ * the codes in `targets`. */
+static void round_block(struct matrix columns, struct matrix factor, size_t first, size_t end,
+                        const float *scales, struct matrix targets)
 {
-    size_t n = columns.targets.cols;
+    size_t n = columns.cols, later = columns.rows - end;
+    struct matrix strip = cols_of(factor, first, end - first);
 
-    for (size_t j = factor.rows; j--;) {
-        float *errors = row_of(columns.weights, j);
-        round_column(row_of(columns.targets, j), errors, scales, n);
+    memcpy(targets.values, row_of(columns, first), targets.rows * n * sizeof(float));
+    if (later)
+        add_column_products(targets, rows_of(strip, end, later), rows_of(columns, end, later));
+    for (size_t j = targets.rows; j--;) {
+        float *errors = row_of(columns, first + j);
+        round_column(row_of(targets, j), errors, scales, n);
         for (size_t i = 0; i < j; i++)
-            add_scaled(row_of(columns.targets, i), errors, n, row_of(factor, j)[i]);
+            add_scaled(row_of(targets, i), errors, n, row_of(strip, first + j)[i]);
     }
 }
 
-/* Rounds columns `first` to `end` of a segment, whose later ones are done. */
-static void round_block(struct matrix weights, struct matrix factor, size_t first, size_t end,
-                        const float *scales, int8_t *codes, float *scratch)
+static void store_codes(int8_t *codes, size_t stride, struct matrix targets)
 {
-    size_t height = weights.rows, count = end - first, later = weights.cols - end;
-    struct matrix owed = matrix_of(scratch, height, count), strip = cols_of(factor, first, count);
-    struct columns columns = { matrix_of(scratch + height * count, count, height),
-                               matrix_of(scratch + 2 * height * count, count, height) };
-
-    if (later)
-        multiply(owed, cols_of(weights, end, later), rows_of(strip, end, later), false);
-    else
-        memset(owed.values, 0, height * count * sizeof(float));
-    for (size_t row = 0; row < height; row++)
-        for (size_t j = 0; j < count; j++) {
-            float weight = row_of(weights, row)[first + j];
-            row_of(columns.weights, j)[row] = weight;
-            row_of(columns.targets, j)[row] = weight + row_of(owed, row)[j];
-        }
-    round_columns(columns, rows_of(strip, first, count), scales);
-    for (size_t row = 0; row < height; row++)
-        for (size_t j = 0; j < count; j++) {
-            row_of(weights, row)[first + j] = row_of(columns.weights, j)[row];
-            codes[row * weights.stride + first + j] = (int8_t)row_of(columns.targets, j)[row];
-        }
+    for (size_t row = 0; row < targets.cols; row++)
+        for (size_t j = 0; j < targets.rows; j++)
+            codes[row * stride + j] = (int8_t)row_of(targets, j)[row];
 }
 
 void gptq_round(struct matrix weights, const struct hessian *factor, const float *scales,
@@ -66,10 +50,15 @@ void gptq_round(struct matrix weights, const struct hessian *factor, const float
 {
     for (size_t start = 0; start < weights.cols; start += segment_width(weights.cols)) {
         struct matrix segment = hessian_segment(factor, start);
+        struct matrix columns = matrix_of(scratch, segment.cols, weights.rows);
+
+        transpose(columns, cols_of(weights, start, segment.cols));
         for (size_t end = segment.cols, first; end; end = first) {
             first = (end - 1) / GPTQ_COLUMNS * GPTQ_COLUMNS;
-            round_block(cols_of(weights, start, segment.cols), segment, first, end, scales,
-                        codes + start, scratch);
+            struct matrix targets =
+                matrix_of(row_of(columns, columns.rows), end - first, weights.rows);
+            round_block(columns, segment, first, end, scales, targets);
+            store_codes(codes + start + first, weights.stride, targets);
         }
     }
 }

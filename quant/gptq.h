@@ -9,9 +9,13 @@
 #include "quant/hessian.h"
 
 /* The most rows at a time, and the scratch that they take. */
-enum { GPTQ_ROWS = 128, GPTQ_COLUMNS = 64, GPTQ_SCRATCH = 3 * GPTQ_COLUMNS * GPTQ_ROWS };
+enum {
+    GPTQ_ROWS = 128,
+    GPTQ_COLUMNS = 64,
+    GPTQ_SCRATCH = (MOST_SEGMENT + GPTQ_COLUMNS) * GPTQ_ROWS
+};
 
 /* `factor` has been through hessian_factor(). Each row has a scale; its codes are from -127 to
- * 127, one row after another. Leaves E in `weights`. */
+ * 127, one row after another.  */
 void gptq_round(struct matrix weights, const struct hessian *factor, const float *scales,
                 int8_t *codes, float *scratch);

@@ -6,7 +6,7 @@
 #include "quant/layer_math.h"
 
 /* Tiles have one size for any number of threads, so that the bits repeat. */
-enum { MOST_SEGMENT = 8192, TILE = 384, DAMPING_TRIES = 3 };
+enum { TILE = 384, DAMPING_TRIES = 3 };
 
 static size_t count_of(size_t width, size_t step)
 {

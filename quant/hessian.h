@@ -6,6 +6,8 @@
 
 #include "quant/matrix.h"
 
+enum { MOST_SEGMENT = 8192 };
+
 struct hessian {
     float *values; /* the caller's: hessian_values() of them, zeroed */
     size_t width;

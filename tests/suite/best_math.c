@@ -204,11 +204,10 @@ Test(best_math, the_factor_and_the_codes_follow_their_definitions)
     plain_factor(wanted);
     expect_factor(&found, wanted);
 
-    const float *weights = random_floats(ROWS * WIDTH, -1, 1);
+    float *weights = random_floats(ROWS * WIDTH, -1, 1);
     const float scales[] = { 1 / 127.0f, 1 / 120.0f, 1 / 50.0f, 1 / 135.0f, 1 / 127.0f };
-    float *errors = memcpy(floats(ROWS * WIDTH), weights, ROWS * WIDTH * sizeof(float));
     int8_t *codes = zeroed(ROWS * WIDTH);
-    gptq_round(matrix_of(errors, ROWS, WIDTH), &found, scales, codes, floats(GPTQ_SCRATCH));
+    gptq_round(matrix_of(weights, ROWS, WIDTH), &found, scales, codes, floats(GPTQ_SCRATCH));
     for (size_t row = 0; row < ROWS; row++)
         expect_codes(weights + row * WIDTH, codes + row * WIDTH, scales[row], wanted);
 }
