@@ -80,9 +80,9 @@ static void spare_address_space(int argc, char **argv, char **variables)
     free(wider);
 }
 
-__attribute__((section(".preinit_array"),
-               used)) static void (*const before_libraries)(int, char **,
-                                                            char **) = spare_address_space;
+typedef void early_hook(int argc, char **argv, char **variables);
+static early_hook *const before_libraries __attribute__((section(".preinit_array"), used)) =
+    spare_address_space;
 
 void prepare_process(bool speaks_json)
 {

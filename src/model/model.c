@@ -309,17 +309,22 @@ struct model *model_open(const struct checkpoint *checkpoint, struct error *err)
     return bind_model(checkpoint, false, err);
 }
 
+/* Classifiers and embedding models have a family's model_type, but not all of its tensors. */
+static bool is_headless(json_object *config)
+{
+    json_object *classes = json_member(config, "architectures");
+    const char *name =
+        json_length(classes) ? json_text(json_object_array_get_idx(classes, 0)) : NULL;
+
+    return name && matches_any(name, LIST("*Classification", "*QuestionAnswering", "*Model"));
+}
+
 int model_check(const struct checkpoint *checkpoint, struct error *err)
 {
     struct architecture architecture;
     struct error unknown = { 0 };
-    json_object *classes = json_member(checkpoint->config, "architectures");
-    const char *class =
-        json_length(classes) ? json_text(json_object_array_get_idx(classes, 0)) : NULL;
 
-    /* Classifiers and embedding models share a family's model_type, but not its head. */
-    if ((class && !ends_with(class, "ForCausalLM")) ||
-        architecture_read(&architecture, checkpoint, &unknown))
+    if (is_headless(checkpoint->config) || architecture_read(&architecture, checkpoint, &unknown))
         return 0;
     model_close(bind_model(checkpoint, true, err));
     return has_error(err) ? -1 : 0;
