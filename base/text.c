@@ -28,10 +28,16 @@ const char *last_part(const char *text, char separator)
     return found ? found + 1 : text;
 }
 
+/* Each tensor's name meets dozens of globs, and most fail at their first character. */
+static bool may_match(char glob, char text)
+{
+    return glob == text || glob == '*' || glob == '?' || glob == '[' || glob == '\\';
+}
+
 bool matches_any(const char *text, const char *const *globs)
 {
     for (; *globs; globs++)
-        if (fnmatch(*globs, text, 0) == 0)
+        if (may_match(**globs, *text) && fnmatch(*globs, text, 0) == 0)
             return true;
     return false;
 }
@@ -54,7 +60,9 @@ size_t utf8_valid_size(const char *bytes, size_t size)
 
     while (at < size) {
         ssize_t step =
-            utf8proc_iterate((const uint8_t *)bytes + at, (ssize_t)(size - at), &character);
+            (uint8_t)bytes[at] < 0x80
+                ? 1
+                : utf8proc_iterate((const uint8_t *)bytes + at, (ssize_t)(size - at), &character);
         if (step < 0)
             break;
         at += step;
