@@ -20,6 +20,7 @@ build_needs=(
     "pkg-config libpcre2-8|libpcre2-dev|pcre2-devel"
     "pkg-config libutf8proc|libutf8proc-dev|utf8proc-devel"
     "pkg-config libzstd|libzstd-dev|libzstd-devel"
+    "pkg-config zlib|zlib1g-dev|zlib-devel"
     "pkg-config openblas|libopenblas-openmp-dev|openblas-devel"
 )
 
