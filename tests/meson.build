@@ -99,6 +99,7 @@ suite = executable(
   'suite/parts.c',
   'suite/random_models.c',
   'suite/refused_encodings.c',
+  'suite/released.c',
   'suite/reporting.c',
   'suite/rerun.c',
   'suite/rivals.c',
@@ -120,6 +121,7 @@ suite = executable(
     '-DREQUANT_PATH="@0@"'.format(requant.full_path()),
     '-DFAULTS_PATH="@0@"'.format(faults.full_path()),
     '-DPRINT_TOKENS_PATH="@0@"'.format(print_tokens.full_path()),
+    '-DRELEASE_PATH="@0@"'.format(meson.current_source_dir() / 'release/0.3.0.tar.gz'),
     '-DIS_SANITIZED=@0@'.format(get_option('b_sanitize') != 'none'),
   ],
   dependencies: [

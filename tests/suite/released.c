@@ -1,0 +1,150 @@
+/* What a release wrote and printed must keep working. tests/release/record.py makes the archive. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "tests/support/ascend.h"
+
+SUITE(released);
+
+/* Unpacks the archive here, and returns one of its groups: results by command line. */
+static json_object *unpack(const char *group)
+{
+    // NOLINTNEXTLINE(cert-env33-c): the command is a constant
+    require(system("tar -xzpf '" RELEASE_PATH "' --no-same-owner") == 0, RELEASE_PATH);
+    json_object *results = json_object_object_get(read_json("index.json"), group);
+    cr_assert_gt(json_object_object_length(results), 0);
+    return results;
+}
+
+static const char **words_of(const char *line)
+{
+    const char **words = zeroed(24 * sizeof *words);
+    char *rest = text("%s --json", line);
+
+    name_case(line);
+    for (size_t i = 0; rest; i++)
+        words[i] = strsep(&rest, " ");
+    return words;
+}
+
+static const char *output_of(const char *line)
+{
+    return words_of(line)[2];
+}
+
+/* The name, size and checksums of each file. */
+static json_object *files_of(const char *folder)
+{
+    return json_at(read_json(text("%s/" MANIFEST_NAME, folder)), "/files");
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): results are three levels deep
+static void expect_keys(json_object *found, json_object *wanted, const char *path)
+{
+    cr_assert_eq(json_object_is_type(found, json_type_object),
+                 json_object_is_type(wanted, json_type_object), "%s%s", current_case(), path);
+    if (json_object_is_type(wanted, json_type_array) && json_object_array_length(wanted))
+        expect_keys(json_object_array_get_idx(found, 0), json_object_array_get_idx(wanted, 0),
+                    path);
+    if (!json_object_is_type(wanted, json_type_object))
+        return;
+    json_object_object_foreach (wanted, key, value) {
+        json_object *member;
+        cr_assert(json_object_object_get_ex(found, key, &member), "%sno key %s/%s", current_case(),
+                  path, key);
+        expect_keys(member, value, text("%s/%s", path, key));
+    }
+}
+
+Test(released, converting_and_rounding_keep_their_bytes)
+{
+    json_object_object_foreach (unpack("exact"), line, result) {
+        const char **words = words_of(line), *released = words[2];
+        words[2] = text("new-%s", released);
+        expect_keys(json_result(REQUANT(words)), result, "");
+        cr_assert(json_object_equal(files_of(words[2]), files_of(released)), "%s", line);
+    }
+}
+
+static void expect_finished(const char *line)
+{
+    const char *folder = output_of(line), *before = fingerprint(folder);
+    json_object *result = json_result(REQUANT(words_of(line)));
+
+    cr_assert_eq(count_at(result, "/pending_bytes"), 0, "%s", line);
+    cr_assert(json_object_get_boolean(json_at(result, "/published")), "%s", line);
+    expect_fingerprint(folder, before);
+    cr_assert_gt(
+        count_at(expect_verdict(REQUANT(VERIFY(folder)), true, LIST(NULL)), "/checked_bytes"), 0);
+}
+
+Test(released, finished_folders_are_done_and_verify)
+{
+    EACH (group, ((const char *const[]){ "exact", "calibrated" })) {
+        start_case(*group);
+        json_object_object_foreach (unpack(*group), line, result) {
+            (void)result;
+            expect_finished(line);
+        }
+    }
+}
+
+Test(released, folders_open_as_sources)
+{
+    unpack("exact");
+    expect_success(REQUANT(LIST("convert", "compressed", "unpacked", "--dtype", "fp16")));
+    cr_assert(json_object_equal(files_of("unpacked"), files_of("fp16")));
+
+    json_object *result = json_result(REQUANT(words_of(
+        "eval --text ids.jsonl dense w8a8 w8a16 ascend legacy static-from-stats smooth best")));
+    for (size_t i = 1; i < 8; i++)
+        cr_assert_lt(number_at(result, text("/models/%zu/kl", i)), 1e-3, "model %zu", i);
+}
+
+Test(released, finished_statistics_are_done)
+{
+    json_object_object_foreach (unpack("statistics"), line, result) {
+        struct bytes before = read_file(output_of(line));
+        expect_keys(json_result(REQUANT(words_of(line))), result, "");
+        cr_assert(same_bytes(read_file(output_of(line)), before), "%s", line);
+    }
+}
+
+Test(released, results_keep_their_keys)
+{
+    json_object_object_foreach (unpack("reports"), line, result)
+        expect_keys(json_result(REQUANT(words_of(line))), result, "");
+}
+
+Test(released, commands_keep_their_flags)
+{
+    json_object_object_foreach (unpack("help"), command, help) {
+        const char *now = expect_success(REQUANT(LIST(command, "--help")))->out;
+        for (const char *at = json_object_get_string(help); (at = strstr(at, "\n  --")); at++)
+            expect_text(now, text("%.*s ", (int)(3 + strcspn(at + 3, " ")), at));
+    }
+}
+
+/* Calibrated bytes depend on the CPU, so a continued run is judged by its accuracy. */
+Test(released, killed_runs_are_continued_or_refused)
+{
+    json_object_object_foreach (unpack("killed"), line, result) {
+        const char **words = words_of(line), *folder = words[2];
+        struct run *run = REQUANT(words);
+        (void)result;
+        if (run->status == 2) {
+            expect_text(run->err, "another version of requant");
+            expect_unfinished(folder);
+            run = REQUANT(words_of(text("%s --force", line)));
+        }
+        expect_success(run);
+        if (matches("*.stats", folder)) {
+            expect_success(REQUANT(LIST("quantize", "dense", "out", "--stats", folder)));
+            folder = "out";
+        }
+        EXPECT_SOUND(VERIFY(folder));
+        result = json_result(REQUANT(words_of(text("eval --text ids.jsonl dense %s", folder))));
+        cr_assert_lt(number_at(result, "/models/1/kl"), 1e-3, "%s", line);
+    }
+    cr_assert(json_object_equal(files_of("killed-rtn"), files_of("w8a8")));
+}
