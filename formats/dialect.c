@@ -137,6 +137,7 @@ int dialect_read(struct dialect *dialect, const char *folder, json_object *confi
         return -1;
     if (!dialect->name)
         return 0;
+    dialect->scheme = SCHEME_FP8;
     if (text_is(json_string(config, "expert_dtype"), "fp4") ||
         text_is(json_string(dialect->rules, "expert_dtype"), "fp4"))
         return dialect_refuse(dialect, "4-bit experts (expert_dtype fp4)", err);

@@ -38,8 +38,9 @@ struct dialect {
     json_object *rules; /* its quantization config; owned */
     struct scale_block blocks[MAX_BLOCK_SHAPES];
     size_t block_count;
+    enum scheme scheme; /* of all its quantized layers, if it has a name and no format */
 
-    /* The formats that we write too describe each layer, and may hold INT8. */
+    /* The formats that we write too describe each layer. */
     enum format format;
     ARRAY(struct selector) selectors; /* compressed-tensors: regexes, */
     struct table named;               /* and claims by name or class */

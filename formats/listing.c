@@ -12,6 +12,12 @@ bool is_shard_name(const char *name)
     return ends_with(name, ".safetensors") || ends_with(name, ".safetensors" PACKED_SUFFIX);
 }
 
+bool is_adapter_file(const char *name)
+{
+    return matches_any(name,
+                       LIST(ADAPTER_CONFIG_NAME, "adapter_model.safetensors", "adapter_model.bin"));
+}
+
 static const char *list_shard(struct listing *listing, const char *name)
 {
     const char *kept = table_get(&listing->seen, name);
@@ -72,7 +78,7 @@ static size_t find_files(struct listing *listing, const char **names, const char
     *found = arena_allocate(&listing->arena, total + 1, sizeof **found);
     for (int second_copy = 0; second_copy < 2 && !count; second_copy++)
         for (size_t i = 0; i < total; i++)
-            if (names[i][0] != '.' && ends_with(names[i], suffix) &&
+            if (names[i][0] != '.' && ends_with(names[i], suffix) && !is_adapter_file(names[i]) &&
                 starts_with(names[i], "consolidated") == second_copy)
                 (*found)[count++] = names[i];
     return count;

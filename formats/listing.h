@@ -5,6 +5,7 @@
 #include "base/text.h"
 
 #define INDEX_SUFFIX ".safetensors.index.json"
+#define ADAPTER_CONFIG_NAME "adapter_config.json"
 
 enum { MAX_SHARDS = 10000 };
 
@@ -27,6 +28,9 @@ void listing_free(struct listing *listing);
 
 /* By its suffix: compressed or not. */
 bool is_shard_name(const char *name);
+
+/* Whether it is the config or the weights of a LoRA or other PEFT adapter, which is no shard. */
+bool is_adapter_file(const char *name);
 
 /* Writes an index: begin, an entry for each tensor, finish. */
 struct index_writer {

@@ -15,6 +15,7 @@ struct side_files {
     struct arena arena;
     struct side_file *files;
     size_t count;
+    bool has_adapter; /* in any folder; it fits the weights only if they keep their basis */
 };
 
 /* Opens them, and reports the files that it leaves out. Close them even after a failure. */
@@ -22,5 +23,6 @@ int side_files_open(struct side_files *side, const char *folder, const struct sh
                     struct reporter *reporter, struct error *err);
 void side_files_close(struct side_files *side);
 
-/* Whether a loader would take a file at the top of a folder for weights or their description. */
+/* Whether a loader would take a file at the top of a folder for weights, an adapter to
+ * them, or their description. */
 bool is_checkpoint_file(const char *name);
