@@ -4,6 +4,7 @@ formats_needs = [
   dependency('libpcre2-8'),
   dependency('libutf8proc'),
   dependency('libzstd'),
+  dependency('zlib'),
 ]
 formats = declare_dependency(
   link_with: static_library(
@@ -15,6 +16,7 @@ formats = declare_dependency(
     'dialect.c',
     'download.c',
     'dtype.c',
+    'foreign_text.c',
     'json.c',
     'json_cursor.c',
     'listing.c',

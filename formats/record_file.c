@@ -21,27 +21,30 @@ int record_refuse(const struct record_file *records, const char *format, ...)
                   cause);
 }
 
-/* Yields the byte that follows them. */
-static int skip_blanks(struct text_file *file)
+void record_file_open_array(struct record_file *records, struct text_file *file)
 {
-    int byte;
-
-    while ((byte = text_file_peek(file)) > 0 && strchr(" \t\r\n", byte))
+    /* The datasets library writes JSON Lines under the name .json too. */
+    *records = (struct record_file){ .file = file, .is_array = text_file_skip_blanks(file) == '[' };
+    if (records->is_array) {
         text_file_take(file);
-    return byte;
+        records->has_ended = text_file_skip_blanks(file) == ']' && text_file_take(file);
+    }
+}
+
+/* Whether the next line is a bracket alone, as it is in an indented array. */
+static bool starts_indented_array(struct text_file *file)
+{
+    text_file_skip_blanks(file);
+    return span_starts_with(file->ahead, span_of("[\n")) ||
+           span_starts_with(file->ahead, span_of("[\r\n"));
 }
 
 void record_file_open(struct record_file *records, struct text_file *file)
 {
-    /* The datasets library writes JSON Lines under the name .json too. */
-    *records = (struct record_file){
-        .file = file,
-        .is_array = text_file_is(file, ".json") && skip_blanks(file) == '[',
-    };
-    if (records->is_array) {
-        text_file_take(file);
-        records->has_ended = skip_blanks(file) == ']' && text_file_take(file);
-    }
+    if (text_file_is(file, ".json") || starts_indented_array(file))
+        record_file_open_array(records, file);
+    else
+        *records = (struct record_file){ .file = file };
 }
 
 void record_file_close(struct record_file *records)
@@ -53,12 +56,17 @@ void record_file_close(struct record_file *records)
 static int take_text(struct record_file *records)
 {
     struct json_nesting nesting = { 0 };
+    bool is_indented = false; /* an object on several lines, as jq writes it */
     int byte;
 
     records->text.size = 0;
     while ((byte = text_file_take(records->file)) != EOF) {
         bool is_outside = json_nesting_step(&nesting, (char)byte);
-        if (records->is_array ? is_outside && (byte == ',' || byte == ']') : byte == '\n')
+        if (byte == '\n' && records->text.size == 1)
+            is_indented = records->text.bytes[0] == '{';
+        bool ends_element = is_outside && (byte == ',' || byte == ']');
+        bool ends_line = byte == '\n' && (is_outside || !is_indented);
+        if (records->is_array ? ends_element : ends_line)
             break;
         if (nesting.containers > JSON_MAX_CONTAINERS)
             return record_refuse(records, "over the limit of %d objects and arrays; split it",
@@ -77,8 +85,44 @@ static int take_text(struct record_file *records)
     return 0;
 }
 
+/* At least the number of zeros and falses in the record's attention_mask. */
+static size_t count_padding(const char *text)
+{
+    const char *mask = strstr(text, "\"attention_mask\"");
+    size_t count = 0;
+
+    if (mask)
+        mask = strchr(mask, '[');
+    for (; mask && *mask && *mask != '"'; mask++)
+        count += *mask == '0' || *mask == 'f';
+    return count;
+}
+
+static void shorten_arrays(struct buffer *text)
+{
+    static const char numbers[] = "0123456789+-.eE, \t\r\n";
+    struct json_nesting nesting = { 0 };
+    size_t kept = RECORD_KEPT_NUMBERS + count_padding(text->bytes), commas = 0, size = 0;
+
+    for (const char *at = text->bytes; *at; at++) {
+        if (nesting.is_quoted || !strchr(numbers, *at)) {
+            commas = 0;
+        } else if (*at == ',' && ++commas == kept) {
+            const char *end = at + strspn(at, numbers);
+            if (*end == ']')
+                at = end;
+        }
+        json_nesting_step(&nesting, *at);
+        text->bytes[size++] = *at;
+    }
+    text->bytes[size] = '\0';
+    text->size = size;
+}
+
 static int parse(struct record_file *records)
 {
+    if (records->text.size > RECORD_KEPT_NUMBERS)
+        shorten_arrays(&records->text);
     json_tokener *tokener = must(json_tokener_new_ex(JSON_MAX_DEPTH));
     struct span text = buffer_span(&records->text);
 
@@ -98,7 +142,7 @@ static int parse(struct record_file *records)
 int record_file_next(struct record_file *records)
 {
     struct text_file *file = records->file;
-    bool is_at_end = skip_blanks(file) == EOF;
+    bool is_at_end = text_file_skip_blanks(file) == EOF;
 
     if (file->has_failed)
         return -1;

@@ -52,7 +52,7 @@ int sample_built_in(struct sampling *sampling, enum text_purpose purpose)
     whole.length = MAX_SAMPLE_TOKENS;
     text_file_open_memory(&file, "the built-in text", span_of((const char *)text),
                           sampling->encoder->err);
-    int status = sample_records(&whole, &file);
+    int status = sample_records(&whole, &file, FILE_RECORDS);
     if (!status)
         deal_windows(sampling, &records);
     samples_free(&records);

@@ -27,16 +27,16 @@ void samples_free(struct sample_set *samples)
     *samples = (struct sample_set){ 0 };
 }
 
-static int sample_file(struct sampling *sampling, const char *path)
+static int sample_file(struct sampling *sampling, const char *path, struct reporter *reporter)
 {
     struct text_file file;
     int status = text_file_open(&file, path, sampling->encoder->err);
 
-    if (!status && (text_file_is(&file, ".jsonl") || text_file_is(&file, ".ndjson") ||
-                    text_file_is(&file, ".json")))
-        status = sample_records(sampling, &file);
-    else if (!status)
-        status = sample_plain_text(sampling, &file);
+    if (!status) {
+        enum file_kind kind = file_kind_of(&file, reporter);
+        status = kind == FILE_PLAIN ? sample_plain_text(sampling, &file)
+                                    : sample_records(sampling, &file, kind);
+    }
     text_file_close(&file);
     return status;
 }
@@ -46,7 +46,7 @@ static int sample_given(struct sampling *sampling, const char *name, const char 
     struct text_file file;
 
     text_file_open_memory(&file, name, span_of(records), sampling->encoder->err);
-    return sample_records(sampling, &file);
+    return sample_records(sampling, &file, FILE_RECORDS);
 }
 
 static const char *how_to_get_more(const struct sampling *sampling)
@@ -122,26 +122,32 @@ int samples_load(struct sample_set *samples, const struct text_request *request,
                        : request->records ? "--calib-text"
                                           : "the built-in text";
     struct encoder encoder = { .folder = model_folder, .vocabulary = vocabulary, .err = err };
+    struct unused_fields unused = { 0 };
     struct sampling sampling = {
         .samples = samples,
         .count = request->count,
         .length = request->length,
         .shortest = purpose == TEXT_FOR_EVALUATION ? FEWEST_TO_EVALUATE : 1,
         .encoder = &encoder,
+        .unused = &unused,
     };
 
     assert(request->count && request->length);
     if (request->path && request->records)
         return refuse(err, "--calib and --calib-text both give the text; keep one");
-    int status = request->path      ? sample_file(&sampling, request->path)
+    int status = request->path      ? sample_file(&sampling, request->path, reporter)
                  : request->records ? sample_given(&sampling, name, request->records)
                                     : sample_built_in(&sampling, purpose);
+    if (!status && unused.names.size)
+        report_note(reporter, "%s: the text in these fields is not used: %s%s", name,
+                    unused.names.bytes, unused.has_more ? " and more" : "");
     if (!status)
         status = check_amount(&sampling, purpose, name, err);
     if (!status) {
         report_amount(&sampling, purpose, name, reporter);
         samples->opener_count = encoder_openers(&encoder, samples->openers);
     }
+    free(unused.names.bytes);
     encoder_close(&encoder);
     return status;
 }

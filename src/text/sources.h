@@ -3,6 +3,8 @@
 
 #include "formats/text_file.h"
 #include "src/text/encoder.h"
+#include "src/text/fields.h"
+#include "src/text/file_kind.h"
 #include "src/text/samples.h"
 
 struct sampling {
@@ -12,10 +14,11 @@ struct sampling {
     struct encoder *encoder;
 
     size_t cut_count, skipped_count;
+    struct unused_fields *unused;
 };
 
 /* One sample for each record. */
-int sample_records(struct sampling *sampling, struct text_file *file);
+int sample_records(struct sampling *sampling, struct text_file *file, enum file_kind kind);
 
 /* Consecutive windows of the whole text. */
 int sample_plain_text(struct sampling *sampling, struct text_file *file);
