@@ -7,7 +7,8 @@
 /* Refuses a path, existing or not, that lies in the source's folder. */
 int check_outside_source(const char *path, const struct checkpoint *source, struct error *err);
 
-/* Refuses a folder, existing or not, that holds any file of the source or lies in its folder. */
+/* Refuses a folder, existing or not, that lies in the source, or holds any of its files or any
+ * link or folder on the way to one. */
 int check_no_overlap(const char *folder, const struct checkpoint *source,
                      const struct side_files *side, struct error *err);
 

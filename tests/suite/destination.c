@@ -1,4 +1,5 @@
 /* Whose folder the output goes to. */
+#include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -136,4 +137,80 @@ Test(destination, a_dry_run_changes_nothing_and_predicts_the_run)
     const char *before = fingerprint("out");
     expect_text(expect_success(REQUANT(CONVERT("--dry-run", "--force")))->out, "Dry run");
     expect_fingerprint("out", before);
+}
+
+static void expect_overlap(const char *source, const char *culprit)
+{
+    const char *before = fingerprint("out");
+
+    EXPECT_REFUSAL(REQUANT(LIST("convert", source, "out", "--force")), "overlaps", culprit);
+    expect_fingerprint("out", before);
+}
+
+Test(destination, a_lone_file_that_is_a_link_in_it)
+{
+    write_model(LLAMA(0), "blobs");
+    make_link("out/model.safetensors", "../blobs/model.safetensors");
+    make_link("alias.safetensors", "out/model.safetensors");
+    expect_overlap("out/model.safetensors", "out/model.safetensors");
+    expect_overlap("alias.safetensors", "alias.safetensors");
+}
+
+Test(destination, any_file_of_the_source_that_lies_in_it_or_leads_through_it)
+{
+    static const char *const names[] = {
+        "config.json",
+        INDEX_NAME,
+        "model-00002-of-00003.safetensors",
+        "recipe.yaml",
+        "consolidated.safetensors",
+        "tokenizer.json",
+        "checkpoint-5/model.safetensors",
+    };
+
+    EACH (name, names) {
+        const char *path = text("src/%s", *name);
+        start_case(*name);
+        write_model(LLAMA(.is_sharded = true), "src");
+        if (!exists(path))
+            write_text(path, "{}");
+        move_file(path, "out/model.safetensors");
+        make_link(path, realpath("out/model.safetensors", NULL));
+        expect_overlap("src", path);
+
+        move_file("out/model.safetensors", "blobs/0");
+        make_link("out/model.safetensors", "../blobs/0");
+        expect_overlap("src", path);
+    }
+}
+
+/* --force would remove a link with such a name. */
+Test(destination, a_linked_folder_in_it_on_the_way_to_the_source)
+{
+    write_model(LLAMA(0), "disk/model");
+    make_link("out/old.safetensors", "../disk");
+    make_link("src", "out/old.safetensors/model");
+    EXPECT_REFUSAL(REQUANT(CONVERT("--force")), "overlaps");
+    cr_assert(exists("src/config.json"));
+    expect_success(REQUANT(LIST("convert", "out/../disk/model", "out", "--force")));
+}
+
+Test(destination, a_folder_that_the_source_links_to)
+{
+    write_model(LLAMA(0), "src");
+    write_model(LLAMA(0), "out");
+    make_link("src/checkpoint-9", "../out");
+    expect_overlap("src", "src/checkpoint-9");
+    EXPECT_REFUSAL(REQUANT(LIST("convert", "src", "out/new")), "overlaps", "src/checkpoint-9");
+}
+
+Test(destination, statistics_that_lead_through_it)
+{
+    write_model(LLAMA(0), "src");
+    write_text("kept", "mine");
+    make_link("out/stats.safetensors", "../kept");
+    make_link("stats", "out/stats.safetensors");
+    EXPECT_REFUSAL(REQUANT(LIST("quantize", "src", "out", "--stats", "stats", "--force")),
+                   "stats: lies in the output folder");
+    cr_assert(exists("stats"));
 }
