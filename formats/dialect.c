@@ -8,14 +8,12 @@
 #include "formats/compressed_tensors.h"
 #include "formats/config.h"
 #include "formats/json_cursor.h"
+#include "formats/quark.h"
 
 int dialect_refuse(const struct dialect *dialect, const char *what, struct error *err)
 {
-    return unsupported_input(
-        err,
-        "%s: %s quantization%s%s is not supported; start from the model's BF16, FP16 or "
-        "FP8 release",
-        dialect->path, dialect->name, what ? " with " : "", what ? what : "");
+    return unsupported_input(err, "%s: %s quantization%s%s is not supported; " DECODE_REMEDY,
+                             dialect->path, dialect->name, what ? " with " : "", what ? what : "");
 }
 
 int dialect_add_block(struct dialect *dialect, uint64_t rows, uint64_t cols, struct error *err)
@@ -70,6 +68,23 @@ static int read_modelopt(struct dialect *dialect, struct error *err)
     return text_is(algorithm, "FP8_PB_WO") ? dialect_add_block(dialect, 128, 128, err) : 0;
 }
 
+/* SGLang takes compressed-tensors' groups under this name too. */
+static int read_row_int8(struct dialect *dialect, struct error *err)
+{
+    dialect->scheme = SCHEME_W8A8;
+    for (struct lh_entry *at = json_members(json_member(dialect->rules, "config_groups")); at;
+         at = at->next)
+        if (json_integer(json_member(lh_entry_v(at), "weights"), "num_bits", 8) != 8)
+            return dialect_refuse(dialect, "weights that are not 8-bit", err);
+    return 0;
+}
+
+static int read_block_int8(struct dialect *dialect, struct error *err)
+{
+    dialect->scheme = SCHEME_W8A8;
+    return dialect_add_block_from(dialect, dialect->rules, "weight_block_size", err);
+}
+
 static const struct kind {
     const char *quant_method;
     int (*read)(struct dialect *dialect, struct error *err); /* NULL: it is refused */
@@ -79,6 +94,9 @@ static const struct kind {
     { "fbgemm_fp8", .read = read_fp8 },
     { "mxfp8", .read = read_mxfp8 },
     { "modelopt", .read = read_modelopt, .description = "hf_quant_config.json" },
+    { "quark", .read = quark_read },
+    { "w8a8_int8", .read = read_row_int8 },
+    { "blockwise_int8", .read = read_block_int8 },
     { "compressed-tensors", .read = compressed_tensors_read },
     { "ascend", .read = ascend_read, .description = ASCEND_DESCRIPTIONS },
     { "gptq", .description = "quantize_config.json" },
@@ -124,8 +142,8 @@ static int find_dialect(struct dialect *dialect, const char *folder, json_object
     }
     if (!dialect->name && json_members(rules))
         return refuse(err,
-                      "%s: quantization_config names no quant_method (%.100s); start from the "
-                      "model's BF16, FP16 or FP8 release",
+                      "%s: quantization_config names no quant_method (%.100s); remove it if the "
+                      "weights are floats, or else " DECODE_REMEDY,
                       config_path, json_compact(rules));
     return 0;
 }

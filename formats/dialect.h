@@ -10,6 +10,11 @@
 
 enum { MAX_BLOCK_SHAPES = 8 };
 
+/* For an encoding that is not read. Some models are published in no other. */
+#define DECODE_REMEDY                                                                           \
+    "dequantize the model with the tool that made it, or use its BF16, FP16 or FP8 weights if " \
+    "there are any"
+
 /* How many rows and columns share a scale. */
 struct scale_block {
     uint64_t rows, cols;

@@ -18,7 +18,7 @@ int check_download(const char *path, const char *start, size_t size, struct erro
     static const char zeros[8];
 
     if (size == 0)
-        return refuse(err, "%s: the file is empty; download it again", path);
+        return refuse(err, "%s: the file is empty; copy or download it again", path);
     if (is_lfs_pointer(start, size))
         return refuse(err, "%s: a Git LFS pointer, not the file; download it again (git lfs pull)",
                       path);

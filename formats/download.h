@@ -5,6 +5,10 @@
 
 #include "base/error.h"
 
+/* Ends a message about a fault that may come from the transfer, or from whoever wrote the file. */
+#define DAMAGE_REMEDY \
+    "; fetch the file again if its checksum is not the original's, or else report it to its maker"
+
 enum { DOWNLOAD_PROBE_BYTES = 64 };
 
 /* Both take the first `size` bytes of the file. */

@@ -5,7 +5,18 @@
 #include <string.h>
 
 #include "base/seekable.h"
+#include "formats/config.h"
 #include "formats/safetensors.h"
+
+#define USUAL_INDEX "model" INDEX_SUFFIX
+
+/* Writes X.safetensors for each X.bin, one at a time. Tied tensors share memory, which safetensors
+ * refuses, so each is cloned. */
+#define PYTORCH_CONVERSION                                                                   \
+    "python3 -c 'import sys, torch; from safetensors.torch import save_file; "               \
+    "[save_file({k: v.contiguous().clone() for k, v in torch.load(f, \"cpu\", "              \
+    "weights_only=True).items()}, f[:-3] + \"safetensors\", {\"format\": \"pt\"}) for f in " \
+    "sys.argv[1:]]'"
 
 bool is_shard_name(const char *name)
 {
@@ -111,9 +122,92 @@ static int list_from_index(struct listing *listing, const char *name, struct err
     if (json_visit_file(listing->index_path, read_index, listing, err))
         return -1;
     if (!listing->names.count)
-        return refuse(err, "%s: no tensors under \"weight_map\"; download it again",
+        return refuse(err, "%s: no tensors under \"weight_map\"; remove this index",
                       listing->index_path);
     return 0;
+}
+
+static const char *first_missing(struct listing *listing)
+{
+    for (size_t i = 0; i < listing->names.count; i++) {
+        const char *name = listing->names.items[i];
+        const char *path = arena_printf(&listing->arena, "%s/%s", listing->folder, name);
+        if (!path_exists(plain_or_packed(path, &listing->arena)))
+            return name;
+    }
+    return NULL;
+}
+
+/* transformers takes model.safetensors before an index, and vLLM takes only what the index names.
+ * Saving a model whole over its shards leaves the index behind. */
+static int list_index_or_lone_shard(struct listing *listing, struct error *err)
+{
+    struct error why = { 0 };
+    bool is_readable = !list_from_index(listing, USUAL_INDEX, &why);
+
+    if (why.blame == BLAME_SYSTEM)
+        return fail(err, "%s", why.message);
+    if (is_readable && table_get(&listing->seen, LONE_SHARD_NAME))
+        return 0;
+    const char *missing = is_readable ? first_missing(listing) : NULL;
+    if (is_readable && !missing) {
+        listing->dispute = arena_printf(
+            &listing->arena,
+            "%s has two sets of weights: reading the shards that its index names, as vLLM does. "
+            "transformers would load " LONE_SHARD_NAME "; for that one, move the index away",
+            listing->folder);
+        return 0;
+    }
+    listing->dispute = arena_printf(
+        &listing->arena,
+        "%s is stale (%s is %s): reading " LONE_SHARD_NAME ", as transformers does. vLLM would "
+        "follow the index, so remove it before serving that folder",
+        listing->index_path, missing ? missing : "it", missing ? "missing" : "unreadable");
+    listing->names.count = listing->entries.count = 0;
+    array_push(&listing->names, LONE_SHARD_NAME);
+    return 0;
+}
+
+/* The file or index that config.json tells transformers to load, if the folder has it. */
+static const char *stated_weights(struct listing *listing, const char **names)
+{
+    struct error ignored = { 0 }; /* whoever reads the config reports its faults */
+    json_object *config =
+        json_load(arena_printf(&listing->arena, "%s/" CONFIG_NAME, listing->folder), &ignored);
+    const char *stated = json_string(config, "transformers_weights");
+
+    while (*names && !text_is(stated, *names))
+        names++;
+    json_object_put(config);
+    return *names && !is_adapter_file(*names) ? *names : NULL;
+}
+
+static int refuse_without_shards(struct listing *listing, const char **names, struct error *err)
+{
+    const char *folder = listing->folder, *files = NULL;
+
+    for (const char **name = names; *name && !files; name++)
+        if (matches_any(*name, LIST("pytorch_model-*.bin")))
+            files = "pytorch_model-*.bin";
+    if (has_name(names, "pytorch_model.bin"))
+        files = "pytorch_model.bin";
+    if (files)
+        return refuse(err,
+                      "%s: no .safetensors files here, and PyTorch's .bin files are not read. This "
+                      "command writes safetensors beside them, and needs Python's torch and "
+                      "safetensors; then try again:\n" PYTORCH_CONVERSION " %s/%s",
+                      folder, shell_quoted(folder, &listing->arena), files);
+    if (has_name(names, ADAPTER_CONFIG_NAME) || has_name(names, "adapter_model.safetensors"))
+        return refuse(err,
+                      "%s: holds an adapter, and no model; give its base model "
+                      "(base_model_name_or_path in " ADAPTER_CONFIG_NAME
+                      "), or first merge the two "
+                      "with PEFT's merge_and_unload()",
+                      folder);
+    return refuse(err,
+                  "%s: no .safetensors files here; give the folder that has the model's weights "
+                  "(GGUF and ONNX files are not read)",
+                  folder);
 }
 
 int listing_read(struct listing *listing, struct error *err)
@@ -127,11 +221,20 @@ int listing_read(struct listing *listing, struct error *err)
             *name = arena_copy(&listing->arena, *name, strlen(*name) - strlen(PACKED_SUFFIX));
     size_t index_count = find_files(listing, names, INDEX_SUFFIX, &indexes);
     size_t file_count = find_files(listing, names, ".safetensors", &files);
+    const char *stated = stated_weights(listing, names);
+    bool has_lone_shard = has_name(files, LONE_SHARD_NAME);
 
-    if (has_name(indexes, "model" INDEX_SUFFIX))
-        return list_from_index(listing, "model" INDEX_SUFFIX, err);
-    if (has_name(files, "model.safetensors")) {
-        list_shard(listing, "model.safetensors");
+    if (stated && ends_with(stated, INDEX_SUFFIX))
+        return list_from_index(listing, stated, err);
+    if (stated && is_shard_name(stated) && !text_is(stated, LONE_SHARD_NAME)) {
+        list_shard(listing, stated);
+        return 0;
+    }
+    if (has_name(indexes, USUAL_INDEX))
+        return has_lone_shard ? list_index_or_lone_shard(listing, err)
+                              : list_from_index(listing, USUAL_INDEX, err);
+    if (has_lone_shard) {
+        list_shard(listing, LONE_SHARD_NAME);
         return 0;
     }
     if (index_count > 1)
@@ -140,10 +243,7 @@ int listing_read(struct listing *listing, struct error *err)
     if (index_count)
         return list_from_index(listing, indexes[0], err);
     if (!file_count)
-        return refuse(err,
-                      "%s: no .safetensors files here; give the model's own folder (PyTorch .bin "
-                      "and GGUF files are not read: get the safetensors release)",
-                      listing->folder);
+        return refuse_without_shards(listing, names, err);
     for (size_t i = 0; i < file_count; i++)
         list_shard(listing, files[i]);
     list_siblings(listing, files[0]);

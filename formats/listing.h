@@ -5,6 +5,7 @@
 #include "base/text.h"
 
 #define INDEX_SUFFIX ".safetensors.index.json"
+#define LONE_SHARD_NAME "model.safetensors"
 #define ADAPTER_CONFIG_NAME "adapter_config.json"
 
 enum { MAX_SHARDS = 10000 };
@@ -20,6 +21,7 @@ struct listing {
     ARRAY(const char *) names;
     struct table seen;
     ARRAY(struct index_entry) entries;
+    const char *dispute; /* if loaders differ on which files count: how, and which we took */
 };
 
 /* Free the listing even after a failure. */

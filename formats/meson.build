@@ -21,6 +21,7 @@ formats = declare_dependency(
     'json_cursor.c',
     'listing.c',
     'manifest.c',
+    'quark.c',
     'record_file.c',
     'run_folder.c',
     'safetensors.c',

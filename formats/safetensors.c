@@ -89,8 +89,10 @@ static int read_entry(struct json_cursor *cursor, const char *key, void *context
         return -1;
     const char *problem = parse_entry(reader, entry, &tensor);
     if (problem) {
-        error_add(cursor->err, BLAME_INPUT, "%s: tensor %s has %s: %.200s; download the file again",
-                  cursor->path, key, problem, json_compact(entry));
+        bool is_new = !tensor.dtype && json_string(entry, "dtype");
+        error_add(cursor->err, BLAME_INPUT, "%s: tensor %s has %s: %.200s%s", cursor->path, key,
+                  problem, json_compact(entry),
+                  is_new ? "; save it in BF16, FP16 or F32" : DAMAGE_REMEDY);
     } else {
         tensor.name = arena_copy(reader->arena, key, strlen(key));
         array_push(reader->tensors, tensor);
@@ -125,9 +127,8 @@ static int check_tiling(const struct header_reader *reader, size_t first, struct
     for (size_t i = first; i < reader->tensors->count; i++) {
         const struct stored_tensor *tensor = &reader->tensors->items[i];
         if (tensor->offset != end)
-            return refuse(err, "%s: tensor %s %s the one before it; download the file again",
-                          file->path, tensor->name,
-                          tensor->offset < end ? "overlaps" : "leaves a gap after");
+            return refuse(err, "%s: tensor %s %s the one before it" DAMAGE_REMEDY, file->path,
+                          tensor->name, tensor->offset < end ? "overlaps" : "leaves a gap after");
         end += tensor->size;
         if (!cut && end > file->size)
             cut = tensor->name;
@@ -137,7 +138,7 @@ static int check_tiling(const struct header_reader *reader, size_t first, struct
             err, "%s: truncated, %" PRIu64 " bytes short (it ends inside %s); download it again",
             file->path, end - file->size, cut);
     if (end < file->size)
-        return refuse(err, "%s: %" PRIu64 " extra bytes follow the last tensor; download it again",
+        return refuse(err, "%s: %" PRIu64 " extra bytes follow the last tensor" DAMAGE_REMEDY,
                       file->path, file->size - end);
     return 0;
 }
@@ -156,7 +157,8 @@ static int read_length(const struct input_file *file, uint64_t *length, struct e
     if (*length > SAFETENSORS_MAX_HEADER)
         return refuse(err,
                       "%s: not a safetensors file (header too large: %" PRIu64 " bytes); download "
-                      "it again, or if it is a PyTorch or GGUF file, get the safetensors release",
+                      "it again if it should be one. GGUF is not read; for pytorch_model.bin, give "
+                      "its folder to see a command that converts it",
                       file->path, *length);
     if (LENGTH_BYTES + *length > file->size)
         return refuse(err,

@@ -89,10 +89,9 @@ int scale_grid_fit(struct tensor *tensor, const struct dialect *dialect, struct 
         return 0;
     int declared = fit_declared(tensor, dialect);
     if (declared > 1)
-        return refuse(
-            err,
-            "%s: %s fits several of the block sizes in %s; start from another release of the model",
-            scale->file->path, scale->name, dialect->path);
+        return refuse(err,
+                      "%s: %s fits several of the block sizes in %s; keep only the right one there",
+                      scale->file->path, scale->name, dialect->path);
     if (declared || fit_undeclared(tensor, dialect))
         return 0;
 
@@ -101,7 +100,7 @@ int scale_grid_fit(struct tensor *tensor, const struct dialect *dialect, struct 
     return refuse(err,
                   "%s: scale %s has shape %s, but its weight %s needs one scale, one per row, or "
                   "a grid of [%" PRIu64 ", %" PRIu64 "] for blocks of %" PRIu64 "x%" PRIu64
-                  "; check the block size in config.json, or download the model again",
+                  "; correct the block size in config.json, or if that is right, " DECODE_REMEDY,
                   scale->file->path, scale->name, shape_text(scale->shape).text,
                   shape_text(tensor->shape).text, wanted.rows, wanted.cols, block.rows, block.cols);
 }

@@ -5,6 +5,11 @@
 
 #include "base/seekable.h"
 
+/* What a save may drop and still list in its index: a tied head, and buffers that loaders compute.
+ */
+static const char *const dispensable[] = { "*lm_head.weight", "*.inv_freq",     "*.position_ids",
+                                           "*.masked_bias",   "*._extra_state", NULL };
+
 static int open_shard(struct shard_set *set, const char *name, const char *path, struct error *err)
 {
     struct shard *shard = &set->shards[set->count++];
@@ -24,8 +29,8 @@ static int name_tensors(struct shard_set *set, const char *path, struct error *e
         const struct stored_tensor *twin = table_add(&set->by_name, tensor->name, tensor);
         if (twin)
             return refuse(err,
-                          "%s: duplicate tensor %s, also in %s; remove the stray file, or "
-                          "download the model again",
+                          "%s: duplicate tensor %s, also in %s; keep one set of weights in "
+                          "the folder, with each tensor once",
                           tensor->file->path, tensor->name, twin->file->path);
     }
     return 0;
@@ -67,6 +72,8 @@ static const struct shard *shard_of(const struct stored_tensor *tensor)
 static int check_index(struct shard_set *set, const struct listing *listing, struct error *err)
 {
     bool *is_indexed = allocate(set->tensors.count, sizeof *is_indexed);
+    /* transformers does not open the index of this file. */
+    bool is_lone = set->count == 1 && text_is(set->shards[0].name, LONE_SHARD_NAME);
     int status = 0;
 
     for (size_t i = 0; i < listing->entries.count; i++) {
@@ -74,8 +81,12 @@ static int check_index(struct shard_set *set, const struct listing *listing, str
         const struct stored_tensor *tensor = table_get(&set->by_name, entry->tensor);
         if (tensor)
             is_indexed[tensor - set->tensors.items] = text_is(shard_of(tensor)->name, entry->shard);
+        else if (is_lone || matches_any(entry->tensor, dispensable))
+            name_list_add(&set->phantoms, entry->tensor);
         else
-            status = refuse(err, "%s: lists tensor %s, which %s lacks; download both again",
+            status = refuse(err,
+                            "%s: lists tensor %s, which %s lacks; get both from one revision of "
+                            "the model, or if it needs no such tensor, remove the entry",
                             listing->index_path, entry->tensor, entry->shard);
     }
     for (size_t i = 0; i < set->tensors.count && listing->index_path; i++)
@@ -91,6 +102,8 @@ int shards_open_folder(struct shard_set *set, const char *folder, struct error *
     bool failed = listing_read(&listing, err) || open_listed(set, &listing, err) ||
                   name_tensors(set, folder, err) || check_index(set, &listing, err);
 
+    if (listing.dispute)
+        set->dispute = arena_printf(&set->arena, "%s", listing.dispute);
     listing_free(&listing);
     return failed ? -1 : 0;
 }
@@ -112,6 +125,15 @@ void shards_close(struct shard_set *set)
     free(set->tensors.items);
     table_free(&set->by_name);
     arena_free(&set->arena);
+}
+
+void shards_report(const struct shard_set *set, struct reporter *reporter)
+{
+    if (set->dispute)
+        report_warning(reporter, "%s", set->dispute);
+    if (set->phantoms.count)
+        report_warning(reporter, "the index lists %s, which no shard holds; going by the shards",
+                       set->phantoms.text);
 }
 
 const struct stored_tensor *shards_find(const struct shard_set *set, const char *stem,

@@ -214,8 +214,10 @@ int side_files_open(struct side_files *side, const char *folder, const struct sh
     side->files = arena_allocate(&side->arena, count, sizeof *side->files);
     for (size_t i = 0; i < count; i++)
         status |= open_side_file(&search, search.found.items[i], reporter, err);
-    if (!status)
+    if (!status) {
+        shards_report(shards, reporter);
         report_omissions(&search, reporter);
+    }
     free(search.pending.items);
     free(search.found.items);
     table_free(&search.shards);

@@ -18,7 +18,8 @@ struct side_files {
     bool has_adapter; /* in any folder; it fits the weights only if they keep their basis */
 };
 
-/* Opens them, and reports the files that it leaves out. Close them even after a failure. */
+/* Opens them, and reports what it leaves out, with shards_report(). Close them even after a
+ * failure. */
 int side_files_open(struct side_files *side, const char *folder, const struct shard_set *shards,
                     struct reporter *reporter, struct error *err);
 void side_files_close(struct side_files *side);

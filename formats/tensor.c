@@ -14,14 +14,25 @@ static const char *const scale_suffixes[] = { ".weight_scale_inv", ".weight_scal
 /* What may follow the name of a parameter that is not a ".weight", such as fused experts. */
 static const char *const parameter_scale_suffixes[] = { "_scale_inv", "_scale", NULL };
 
-static const char *const activation_scales[] = {
-    "input_scale",        "input_zero_point",  "input_global_scale",
-    "input_scale_ub",     "activation_scale",  "*_activation_scale",
-    "*_proj_input_scale", "qscale_act",        "scale_input",
-    "output_scale",       "output_zero_point", "[kvq]_scale",
-    "[kvq]_zero_point",   "kv_scale",          "input_offset",
-    "kv_cache_scale",     "kv_cache_offset",   NULL
-};
+static const char *const activation_scales[] = { "input_scale",
+                                                 "input_zero_point",
+                                                 "input_global_scale",
+                                                 "input_scale_ub",
+                                                 "activation_scale",
+                                                 "*_activation_scale",
+                                                 "*_proj_input_scale",
+                                                 "qscale_act",
+                                                 "scale_input",
+                                                 "output_scale",
+                                                 "output_zero_point",
+                                                 "[kvq]_scale",
+                                                 "[kvq]_zero_point",
+                                                 "kv_scale",
+                                                 "input_offset",
+                                                 "kv_cache_scale",
+                                                 "kv_cache_offset",
+                                                 "prob_output_scale",
+                                                 NULL };
 
 /* Parts of encodings that are not read here, for checkpoints whose config does not name theirs. */
 static const char *const foreign_parts[] = { "qweight",
@@ -66,11 +77,9 @@ static const struct stored_tensor *claim(struct assembly *assembly, const char *
 static int unsupported(const struct assembly *assembly, const struct stored_tensor *stored,
                        const char *what)
 {
-    return unsupported_input(
-        assembly->err,
-        "%s: tensor %s (%s) %s, which is not supported; start from the model's BF16, "
-        "FP16 or FP8 release",
-        stored->file->path, stored->name, dtype_name(stored->dtype), what);
+    return unsupported_input(assembly->err,
+                             "%s: tensor %s (%s) %s, which is not supported; " DECODE_REMEDY,
+                             stored->file->path, stored->name, dtype_name(stored->dtype), what);
 }
 
 static int find_scale(struct assembly *assembly, struct tensor *tensor, const char *stem,
@@ -79,12 +88,28 @@ static int find_scale(struct assembly *assembly, struct tensor *tensor, const ch
     for (; *suffixes; suffixes++) {
         const struct stored_tensor *scale = claim(assembly, stem, *suffixes);
         if (scale && tensor->scale)
-            return refuse(assembly->err,
-                          "%s: %s has two scales, %s and %s; download the model again",
-                          scale->file->path, tensor->name, tensor->scale->name, scale->name);
+            return refuse(
+                assembly->err,
+                "%s: %s has two scales, %s and %s; remove the one that its loader does not use",
+                scale->file->path, tensor->name, tensor->scale->name, scale->name);
         if (scale)
             tensor->scale = scale;
     }
+    return 0;
+}
+
+/* A table too large for one shard is stored as X.shard_0.weight, X.shard_1.weight and so on. The
+ * pieces share the one number in X.weight_scale. */
+static int find_shared_scale(struct assembly *assembly, struct tensor *tensor, const char *module)
+{
+    const char *piece = last_part(module, '.');
+
+    if (piece == module || !matches_any(piece, LIST("shard_[0-9]*")))
+        return 0;
+    tensor->scale =
+        claim(assembly, arena_copy(assembly->arena, module, piece - module), "weight_scale");
+    if (tensor->scale && shape_elements(tensor->scale->shape) != 1)
+        return unsupported(assembly, tensor->scale, "is shared by pieces but is not one number");
     return 0;
 }
 
@@ -125,7 +150,26 @@ static bool zero_point_fits(const struct tensor *tensor)
                                  2, (uint64_t[]){ divide_up(tensor->rows, 4), scale.dims[1] } });
 }
 
-static int check_parts(const struct assembly *assembly, const struct tensor *tensor)
+/* SGLang's INT8 is symmetric, with dynamic inputs. Its scales are [N, 1] unless the config gives a
+ * block size, and with that layout the config may name no quantization at all. */
+static bool is_sglang_int8(const struct assembly *assembly, const struct tensor *tensor,
+                           const char *module)
+{
+    const struct dialect *dialect = assembly->dialect;
+    struct shape scale = tensor->scale->shape;
+
+    if ((dialect->name && dialect->scheme != SCHEME_W8A8) || tensor->zero_point ||
+        shards_find(assembly->shards, module, ".weight_offset") ||
+        shards_find(assembly->shards, module, ".input_scale"))
+        return false;
+    return dialect->block_count ||
+           (ends_with(tensor->scale->name, "_scale") && scale.rank == tensor->shape.rank &&
+            scale.rank >= 2 && scale.dims[scale.rank - 1] == 1 &&
+            shape_elements(scale) == tensor->rows);
+}
+
+static int check_parts(const struct assembly *assembly, const struct tensor *tensor,
+                       const char *module)
 {
     const struct stored_tensor *data = tensor->data, *scale = tensor->scale;
     const struct stored_tensor *zero = tensor->zero_point;
@@ -134,9 +178,9 @@ static int check_parts(const struct assembly *assembly, const struct tensor *ten
 
     if (!is_fp8 && !tensor->is_packed && (is_exponent || data->dtype == DTYPE_U8))
         return unsupported(assembly, data, "holds 4-bit (FP4) values");
-    if (!is_fp8 && !assembly->dialect->format)
+    if (!is_fp8 && !assembly->dialect->format && !is_sglang_int8(assembly, tensor, module))
         return unsupported(assembly, data,
-                           "is INT8 outside the compressed-tensors and Ascend formats");
+                           "is INT8 outside the compressed-tensors, Ascend and SGLang formats");
     if (!is_plain_float(scale->dtype) && !is_exponent &&
         !(tensor->scale_divisor && scale->dtype == DTYPE_I64))
         return unsupported(assembly, scale, "is a scale of an unknown dtype");
@@ -174,6 +218,8 @@ static int attach_scale(struct assembly *assembly, struct tensor *tensor)
     if ((is_packed && unpack_shape(assembly, tensor, stem)) ||
         find_scale(assembly, tensor, stem, is_weight ? scale_suffixes : parameter_scale_suffixes))
         return -1;
+    if (!tensor->scale && is_weight && find_shared_scale(assembly, tensor, stem))
+        return -1;
     if (is_ascend_format(assembly->dialect->format))
         attach_ascend_parts(assembly, tensor, stem);
     bool is_integer = data->dtype == DTYPE_I8 || data->dtype == DTYPE_U8;
@@ -184,12 +230,12 @@ static int attach_scale(struct assembly *assembly, struct tensor *tensor)
     if (!tensor->scale)
         return refuse(assembly->err,
                       "%s: tensor %s is %s but has no scale (%s_scale_inv or %s_scale); give the "
-                      "whole model folder, or download it again",
+                      "whole model folder, or if this is all of it, " DECODE_REMEDY,
                       data->file->path, data->name, dtype_name(data->dtype), tensor->name,
                       tensor->name);
     if (!tensor->zero_point)
         tensor->zero_point = claim(assembly, tensor->name, "_zero_point");
-    if (check_parts(assembly, tensor))
+    if (check_parts(assembly, tensor, stem))
         return -1;
     return scale_grid_fit(tensor, assembly->dialect, assembly->err);
 }
@@ -253,11 +299,12 @@ static int keep_parameters(const struct assembly *assembly, tensor_list *tensors
         if (assembly->claimed[i] || (is_quantized && matches_any(leaf, activation_scales)))
             continue;
         if (matches_any(leaf, weight_parts) || stored->dtype == DTYPE_E8M0)
-            status =
-                refuse(assembly->err,
-                       "%s: %s has no FP8 or INT8 weight to belong to: the weight is missing, "
-                       "or was cast to float with or without it; start from the original release",
-                       stored->file->path, stored->name);
+            status = refuse(
+                assembly->err,
+                "%s: %s has no FP8 or INT8 weight to belong to: the weight is missing, "
+                "or was cast to float with or without it; give the whole model folder, as it "
+                "was before any cast",
+                stored->file->path, stored->name);
         tensors->items[kept++] = tensors->items[i];
     }
     tensors->count = kept;

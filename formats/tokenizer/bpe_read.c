@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "formats/download.h"
 #include "formats/tokenizer/bpe.h"
 
 enum { MAX_ENTRY_BYTES = 64 * 1024 };
@@ -42,8 +43,8 @@ static int read_vocabulary(struct json_cursor *cursor, struct reading *reading)
             return -1;
     } while (json_accept(cursor, ','));
     if (!json_accept(cursor, '}'))
-        return refuse(cursor->err, "%s: bad JSON at byte %zu, in vocab; download the file again",
-                      cursor->path, cursor->at);
+        return refuse(cursor->err, "%s: bad JSON at byte %zu, in vocab" DAMAGE_REMEDY, cursor->path,
+                      cursor->at);
     return 0;
 }
 

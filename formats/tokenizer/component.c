@@ -1,5 +1,7 @@
 #include "formats/tokenizer/component.h"
 
+#include "formats/download.h"
+
 int refuse_unsupported(const struct origin *origin, const char *kind, const char *name)
 {
     return refuse(origin->err, "%s: the %s %.200s is not supported", origin->path, kind,
@@ -8,7 +10,7 @@ int refuse_unsupported(const struct origin *origin, const char *kind, const char
 
 int refuse_damaged(const struct origin *origin, const char *kind, json_object *value)
 {
-    return refuse(origin->err, "%s: bad %s: %.200s; download the file again", origin->path, kind,
+    return refuse(origin->err, "%s: bad %s: %.200s" DAMAGE_REMEDY, origin->path, kind,
                   json_compact(value));
 }
 

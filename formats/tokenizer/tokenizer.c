@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/text.h"
+#include "formats/download.h"
 #include "formats/tokenizer/added_tokens.h"
 #include "formats/tokenizer/bpe.h"
 #include "formats/tokenizer/normalizer.h"
@@ -73,7 +74,7 @@ static int read_parts(struct reading *reading)
     json_object *parts = reading->parts, *added = json_member(parts, "added_tokens");
 
     if (!tokenizer->bpe.vocabulary.count)
-        return refuse(origin->err, "%s: has no vocabulary; download the file again", origin->path);
+        return refuse(origin->err, "%s: has no vocabulary" DAMAGE_REMEDY, origin->path);
     if (normalizer_read(&tokenizer->normalizer, json_member(parts, "normalizer"), origin) ||
         pre_tokenizer_read(&tokenizer->pre, json_member(parts, "pre_tokenizer"), origin) ||
         post_processor_read(&tokenizer->post, json_member(parts, "post_processor"), origin))

@@ -28,12 +28,25 @@ static int read_static_grid(struct input_rounding *rounding, const struct layer 
     return 0;
 }
 
+/* SGLang scales an input for each token, and for each block of the weight's columns. */
+static struct input_rounding sglang_rounding(const struct layer *layer)
+{
+    return (struct input_rounding){ .type = INPUT_INT8,
+                                    .is_symmetric = true,
+                                    .group = layer->tensor->grid.block.cols };
+}
+
 int activations_describe(struct input_rounding *rounding, const struct layer *layer,
                          const struct checkpoint *checkpoint, struct error *err)
 {
     *rounding = (struct input_rounding){ INPUT_FLOAT };
-    if (!checkpoint->dialect.format || !layer->tensor->scale || layer->role == ROLE_EMBEDDING)
+    if (!layer->tensor->scale || layer->role == ROLE_EMBEDDING)
         return 0;
+    if (!checkpoint->dialect.format) {
+        if (layer->tensor->data->dtype == DTYPE_I8)
+            *rounding = sglang_rounding(layer);
+        return 0;
+    }
 
     struct claim claim = dialect_claim(&checkpoint->dialect, layer->name);
     if (claim.scheme == SCHEME_FLOAT)

@@ -14,7 +14,8 @@ struct input_rounding {
     struct affine grid; /* static */
 };
 
-/* FP8 releases are their models' originals, so only what a quantizer's format describes counts. */
+/* FP8 releases are their models' originals, so FP8 counts only where a quantizer's format
+ * describes it. */
 int activations_describe(struct input_rounding *rounding, const struct layer *layer,
                          const struct checkpoint *checkpoint, struct error *err);
 

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "formats/download.h"
 #include "quant/floats.h"
 
 #define DATA_SPAN (2 * MIB)
@@ -175,8 +176,7 @@ static int dequantize_run(const struct read_request *request, const uint8_t *cod
             scale /= divisor;
         if (!isfinite(scale))
             return refuse(request->err,
-                          "%s: scale %s holds NaN or infinity (element %" PRIu64
-                          "); download the file again",
+                          "%s: scale %s holds NaN or infinity (element %" PRIu64 ")" DAMAGE_REMEDY,
                           tensor->scale->file->path, tensor->scale->name, first + block);
         if (zero != 0)
             dequantize_shifted(kernel, request->out + at, codes + at, n, scale, zero);

@@ -31,12 +31,12 @@ STRATEGIES = {
 
 @dataclass(frozen=True)
 class Dialect:
-    config: dict
+    config: dict | None
     block: tuple[int, int]
     code_dtype: torch.dtype = E4M3
     scale_name: str = "weight_scale"
     scale_dtype: torch.dtype = torch.float32
-    scale_axes: int = 2  # 0 and 1 hold a lone scale; 4 is ModelOpt's [rows, 1, columns, 1].
+    scale_axes: int = 2  # 0 holds a lone scale; 1 is flat; 4 is ModelOpt's [rows, 1, columns, 1].
     zero_points: bool = False
     packed: bool = False
     extras: list[str] = field(default_factory=list)  # Activation scales, which must be dropped.
@@ -64,7 +64,7 @@ class Dialect:
     def shaped(self, grid):
         if self.scale_axes == 4:
             return grid[:, None, :, None]
-        return grid if self.scale_axes == 2 else grid.reshape([1] * self.scale_axes)
+        return grid if self.scale_axes == 2 else grid.reshape([-1] * self.scale_axes)
 
 
 def random_codes(shape, dtype):
@@ -133,6 +133,18 @@ def compressed_dialects():
     yield "ct-mxfp8", compressed("mxfp8-quantized", GROUP, E4M3, scale_dtype=torch.uint8)
 
 
+def quark(qscheme, block, weight=None, **storage):
+    weight = {"dtype": "fp8_e4m3", "qscheme": qscheme, "is_dynamic": False} | (weight or {})
+    config = {
+        "quant_method": "quark",
+        "global_quant_config": {"weight": weight, "bias": None},
+        "layer_quant_config": {},
+        "exclude": ["lm_head"],
+        "export": {"weight_format": "real_quantized", "pack_method": "reorder"},
+    }
+    return Dialect(config, block, **storage)
+
+
 STATIC_FP8 = {"quant_method": "fp8", "activation_scheme": "static"}
 DIALECTS = {
     **{f"fp8-block-{name}": deepseek(scale_dtype=dtype) for name, dtype in SCALE_DTYPES.items()},
@@ -157,5 +169,11 @@ DIALECTS = {
     "modelopt-block": Dialect(
         {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, BLOCK, scale_axes=4
     ),
+    "quark-tensor": quark("per_tensor", TENSOR, scale_axes=0, extras=["input_scale"]),
+    "quark-channel": quark("per_channel", ROW, {"ch_axis": 0}, scale_axes=1),
+    "quark-block": quark("per_block", BLOCK, {"block_size": [128, 128]}, scale_dtype=E8M0),
+    "sglang-channel": Dialect({"quant_method": "w8a8_int8"}, ROW, torch.int8),
+    "sglang-channel-unnamed": Dialect(None, ROW, torch.int8),
+    "sglang-block": deepseek({"quant_method": "blockwise_int8"}, code_dtype=torch.int8),
     **dict(compressed_dialects()),
 }

@@ -55,7 +55,7 @@ def test_convert(tmp_path, dialect, dtype):
 
 
 # INT8 with one scale for a whole row is repacked, not rounded again.
-REPACKED = [name for name in DIALECTS if re.match(r"ct-(int8|packed)-(tensor|channel)", name)]
+REPACKED = [name for name in DIALECTS if re.search(r"(int8|packed|sglang)-(tensor|channel)", name)]
 
 
 @pytest.mark.parametrize("dialect", REPACKED)
@@ -81,6 +81,25 @@ def test_quantize_starts_from_the_f32_values(tmp_path, dialect):
     requant("quantize", source, output, "--method", "rtn", "--scheme", "w8a8")
 
     assert_same_bytes(read_tensors(output), quantize_all(weights, "w8a8", torch.bfloat16) | floats)
+
+
+def test_pieces_that_share_a_scale(tmp_path):
+    stored, values = DIALECTS["ct-fp8-tensor"].random_weight(300, 160)
+    names = [f"model.ngram_embedding.shard_{number}.weight" for number in range(3)]
+    source = write_source(
+        tmp_path / "source",
+        LLAMA | {"quantization_config": deepseek().config},
+        *(
+            {name: codes.clone()}
+            for name, codes in zip(names, stored["weight"].chunk(3), strict=True)
+        ),
+        {"model.ngram_embedding.weight_scale": stored["weight_scale"]},
+    )
+
+    requant("convert", source, tmp_path / "output")
+
+    expected = dict(zip(names, values.chunk(3), strict=True))
+    assert_same_bytes(read_tensors(tmp_path / "output"), cast(expected, torch.bfloat16))
 
 
 def test_modelopt_described_only_by_its_side_file(tmp_path):

@@ -6,6 +6,10 @@
 #define COMPRESSED(format, weights)                                                    \
     "{'quant_method': 'compressed-tensors', 'format': '" format "', 'config_groups': " \
     "{'group_0': {'targets': ['Linear'], 'weights': {'num_bits': 8, " weights "}}}}"
+#define QUARK(weight)                                                                           \
+    "{'quant_method': 'quark', 'global_quant_config': {'weight': {'dtype': 'fp8_e4m3', " weight \
+    "}}}"
+#define ROW_INT8 ((struct encoding){ I8, F32, 1, 0, "weight_scale" })
 
 SUITE(dialects);
 
@@ -54,6 +58,24 @@ Test(dialects, each_dialect_and_scale_layout)
           "{'quant_method': 'modelopt', 'quant_algo': 'FP8'}",
           { E4M3, F32, 0, 0, "weight_scale" },
           0 },
+        { "Quark tensor",
+          QUARK("'qscheme': 'per_tensor'"),
+          { E4M3, F32, 0, 0, "weight_scale" },
+          0 },
+        { "Quark channel",
+          QUARK("'qscheme': 'per_channel', 'ch_axis': 0"),
+          { E4M3, BF16, 1, 0, "weight_scale" },
+          1 },
+        { "Quark block",
+          QUARK("'qscheme': 'per_block', 'block_size': [64, 128]"),
+          { E4M3, F32, 64, 128, "weight_scale" },
+          2 },
+        { "SGLang rows", "{'quant_method': 'w8a8_int8'}", ROW_INT8, 2 },
+        { "SGLang rows, by its flag alone", NULL, ROW_INT8, 2 },
+        { "SGLang blocks",
+          "{'quant_method': 'blockwise_int8', 'weight_block_size': [64, 128]}",
+          { I8, F32, 64, 128, NULL },
+          2 },
         { "FP8 tensor",
           COMPRESSED("naive-quantized", "'strategy': 'tensor'"),
           { E4M3, BF16, 0, 0, "weight_scale" },
@@ -121,6 +143,37 @@ Test(dialects, a_shard_of_scales_alone_yields_no_empty_shard)
     cr_assert_eq(check_convert(source)->shard, 0);
 }
 
+Test(dialects, pieces_that_share_a_scale)
+{
+    struct model *source = new_model(BLOCK_FP8_RULES);
+    struct tensor *first = add_encoded(source, "ngram_embedding.shard_0.weight",
+                                       (struct encoding){ E4M3, BF16, 0, 0, NULL }, SHAPE(130, 16));
+
+    first->scale->name = "ngram_embedding.weight_scale";
+    first->scale->shape = SHAPE(1);
+    source->shard = 1;
+    struct tensor *second =
+        add_random(source, "ngram_embedding.shard_1.weight", E4M3, SHAPE(7, 16));
+    second->encoding = first->encoding;
+    second->scale = first->scale;
+    check_convert(source);
+}
+
+Test(dialects, sglang_rows_are_repacked_as_dynamic_w8a8)
+{
+    struct model *source = new_model("{'quant_method': 'w8a8_int8'}");
+    struct tensor *weight = add_encoded(source, WEIGHT, ROW_INT8, SHAPE(8, 64));
+
+    write_model(source, "src");
+    expect_success(REQUANT(LIST("quantize", "src", "out")));
+    struct model *output = read_output("out");
+    cr_assert_arr_eq(get_tensor(output, WEIGHT)->data, weight->data, tensor_bytes(weight));
+    cr_assert_str_eq(
+        string_at(output->config,
+                  "/quantization_config/config_groups/group_0/input_activations/strategy"),
+        "token");
+}
+
 Test(dialects, u8_scales_are_exponents)
 {
     struct model *source = new_model("{'quant_method': 'mxfp8'}");
@@ -158,8 +211,12 @@ Test(dialects, modelopt_blocks_described_beside_the_config)
 
 Test(dialects, activation_scales_go_and_parameters_named_scale_stay)
 {
-    static const char *const dropped[] = { "q_proj.input_scale", "q_proj.activation_scale",
-                                           "q_proj.input_scale_ub", "k_scale", "v_scale" };
+    static const char *const dropped[] = { "q_proj.input_scale",
+                                           "q_proj.activation_scale",
+                                           "q_proj.input_scale_ub",
+                                           "k_scale",
+                                           "v_scale",
+                                           "prob_output_scale" };
     struct model *source = LLAMA(.is_fp8 = true);
 
     EACH (name, dropped)

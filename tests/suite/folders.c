@@ -54,9 +54,87 @@ Test(folders, the_index_decides_which_files_count)
     move_file("src/model.safetensors", "src/weights/odd name.st");
     write_text("src/" INDEX_NAME, requoted("{'weight_map': {'a': 'weights/odd name.st'}}"));
     write_model(LLAMA(0), "src");
-    EXPECT_REMARK(REQUANT(CONVERT()), "left out", "model.safetensors");
+    EXPECT_REMARK(REQUANT(CONVERT()), "left out", "transformers would load model.safetensors");
     expect_converted(source, "out", BF16);
     cr_assert(!exists("out/weights"));
+}
+
+Test(folders, a_stale_index_beside_a_whole_file)
+{
+    static const char *const cases[][2] = {
+        { "{'weight_map': {'a': '" SHARD(1) "'}}", SHARD(1) " is missing" },
+        { "{'weight_map': {'a': ", "it is unreadable" },
+        { "{'weight_map': {'ghost': 'model.safetensors'}}", "lists ghost" },
+    };
+    struct model *source = LLAMA(0);
+
+    EACH (item, cases) {
+        start_case((*item)[1]);
+        write_model(source, "src");
+        write_text("src/" INDEX_NAME, requoted((*item)[0]));
+        EXPECT_REMARK(REQUANT(CONVERT()), "warning", (*item)[1]);
+        expect_converted(source, "out", BF16);
+        cr_assert_eq(REQUANT(LIST("verify", "src"))->status, 1);
+    }
+}
+
+Test(folders, model_safetensors_is_not_whole_if_the_index_names_it_with_another)
+{
+    write_model(LLAMA(0), "src");
+    write_text("src/" INDEX_NAME,
+               requoted("{'weight_map': {'a': 'model.safetensors', 'b': 'mtp.safetensors'}}"));
+    EXPECT_EARLY_REFUSAL(CONVERT(), "mtp.safetensors: missing");
+}
+
+Test(folders, an_index_entry_for_a_buffer_that_was_not_saved)
+{
+    struct model *source = write_three_shards();
+    json_object *index = read_json("src/" INDEX_NAME);
+
+    json_object_object_add(json_at(index, "/weight_map"), "model.rotary_emb.inv_freq",
+                           json_object_new_string(SHARD(1)));
+    write_text("src/" INDEX_NAME, json_object_to_json_string(index));
+    EXPECT_REMARK(REQUANT(CONVERT()), "warning", "model.rotary_emb.inv_freq");
+    expect_converted(source, "out", BF16);
+}
+
+Test(folders, the_config_may_name_the_weights)
+{
+    struct model *source = LLAMA(0), *other = new_model(NULL);
+
+    set_config(source, "/transformers_weights", "'tuned.safetensors'");
+    write_model(source, "src");
+    move_file("src/model.safetensors", "src/tuned.safetensors");
+    add_random(other, "a", BF16, SHAPE(4));
+    other->config = NULL;
+    write_model(other, "src");
+    EXPECT_REMARK(REQUANT(CONVERT()), "left out", "model.safetensors");
+    expect_converted(source, "out", BF16);
+}
+
+Test(folders, the_index_of_a_variant_is_not_copied)
+{
+    write_three_shards();
+    move_file("src/" INDEX_NAME, "src/model.safetensors.index.fp16.json");
+    expect_success(REQUANT(CONVERT()));
+    cr_assert(!exists("out/model.safetensors.index.fp16.json"));
+}
+
+Test(folders, an_adapter_alone_is_no_model)
+{
+    write_model(LLAMA(0), "src");
+    move_file("src/model.safetensors", "src/adapter_model.safetensors");
+    write_text("src/adapter_config.json", "{}");
+    EXPECT_EARLY_REFUSAL(CONVERT(), "holds an adapter", "merge_and_unload");
+}
+
+/* tests/interop/test_folders.py runs the command. */
+Test(folders, pytorch_files_are_refused_with_a_command)
+{
+    write_text("src/pytorch_model-00001-of-00002.bin", "PK");
+    EXPECT_EARLY_REFUSAL(CONVERT(), "python3 -c", "' src/pytorch_model-*.bin");
+    write_text("my model/pytorch_model.bin", "PK");
+    EXPECT_REFUSAL(REQUANT(LIST("convert", "my model", "out")), "'my model'/pytorch_model.bin");
 }
 
 Test(folders, shards_without_an_index)

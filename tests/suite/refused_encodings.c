@@ -5,6 +5,9 @@
 
 #define MODULE "model.layers.0.mlp.down_proj"
 #define WEIGHT MODULE ".weight"
+#define QUARK(weight, rest) \
+    "{'quant_method': 'quark', 'global_quant_config': {'weight': " weight "}" rest "}"
+#define QUARK_FP8(qscheme) "{'dtype': 'fp8_e4m3', 'qscheme': " qscheme "}"
 
 SUITE(refused_encodings);
 
@@ -27,6 +30,19 @@ Test(refused_encodings, dialects_by_name)
           "transform_config" },
         { "{'quant_method': 'compressed-tensors', 'sparsity_config': {'format': 'sparse-24'}}",
           "sparse-24" },
+        { "{'quant_method': 'blockwise_int8'}", "weight_block_size" },
+        { "{'quant_method': 'w8a8_int8', 'config_groups': {'g': {'weights': {'num_bits': 4}}}}",
+          "not 8-bit" },
+        { "{'quant_method': 'quark'}", "no global_quant_config" },
+        { QUARK("{'dtype': 'int8'}", ""), "dtype \"int8\"" },
+        { QUARK("[{}, {}]", ""), "several stages" },
+        { QUARK(QUARK_FP8("'per_group'"), ""), "per_group" },
+        { QUARK(QUARK_FP8("'per_channel', 'ch_axis': 1"), ""), "ch_axis 1" },
+        { QUARK("null, 'bias': {}", ""), "biases" },
+        { QUARK("null", ", 'layer_quant_config': {'*up_proj': {'weight': {'dtype': 'fp4'}}}"),
+          "fp4" },
+        { QUARK("null", ", 'export': {'weight_format': 'fake_quantized'}"), "fake_quantized" },
+        { QUARK("null", ", 'algo_config': [{'name': 'rotation'}]"), "rotation" },
         { "{'bits': 4, 'group_size': 64}", "no quant_method" },
         { "{'quant_method': 'fp8', 'weight_block_size': [0, 128]}", "weight_block_size" },
         { "{'quant_method': 'fp8', 'weight_block_size': '128'}", "weight_block_size" },
@@ -82,6 +98,39 @@ Test(refused_encodings, fp4_in_bytes)
     EXPECT_EARLY_REFUSAL(CONVERT(), WEIGHT, "4-bit");
 }
 
+/* Such as an Ascend folder without its description, or ChatGLM's, whose bytes may hold two codes.
+ */
+Test(refused_encodings, int8_that_is_not_sglangs)
+{
+    static const struct {
+        const char *rules, *extra;
+        int scale_rank;
+    } cases[] = { { NULL, MODULE ".weight_offset", 2 },
+                  { NULL, MODULE ".input_scale", 2 },
+                  { NULL, "norm.weight", 1 },
+                  { BLOCK_FP8_RULES, "norm.weight", 2 },
+                  { "{'quant_method': 'w8a8_int8'}", WEIGHT "_zero_point", 2 } };
+
+    EACH (item, cases) {
+        struct model *source = new_model(item->rules);
+        add_encoded(source, WEIGHT, (struct encoding){ I8, F32, 1, 0, "weight_scale" }, SHAPE(4, 8))
+            ->scale->shape.rank = item->scale_rank;
+        add_random(source, item->extra, F32, SHAPE(4, 1));
+        write_model(source, "src");
+        EXPECT_EARLY_REFUSAL(CONVERT(), WEIGHT, "INT8 outside", "if there are any");
+    }
+}
+
+Test(refused_encodings, pieces_that_share_several_scales)
+{
+    struct model *source = new_model(BLOCK_FP8_RULES);
+
+    add_random(source, "table.shard_0.weight", E4M3, SHAPE(4, 8));
+    add_random(source, "table.weight_scale", F32, SHAPE(4, 1));
+    write_model(source, "src");
+    EXPECT_EARLY_REFUSAL(CONVERT(), "table.weight_scale", "not one number");
+}
+
 Test(refused_encodings, fnuz_and_sub_byte_dtypes)
 {
     write_raw_shard("src",
@@ -98,7 +147,8 @@ Test(refused_encodings, fp8_without_a_scale)
     add_random(source, "extra.weight", E4M3, SHAPE(4, 4));
     add_random(source, "other", E5M2, SHAPE(4));
     write_model(source, "src");
-    EXPECT_EARLY_REFUSAL(CONVERT(), "src/model.safetensors", "extra.weight", "other", "no scale");
+    EXPECT_EARLY_REFUSAL(CONVERT(), "src/model.safetensors", "extra.weight", "other", "no scale",
+                         "dequantize");
 }
 
 Test(refused_encodings, a_scale_beside_a_float_weight)
@@ -116,7 +166,7 @@ Test(refused_encodings, two_scales)
 
     add_random(source, WEIGHT "_scale", F32, SCALAR);
     write_model(source, "src");
-    EXPECT_EARLY_REFUSAL(CONVERT(), WEIGHT, "two scales");
+    EXPECT_EARLY_REFUSAL(CONVERT(), WEIGHT, "two scales", "remove the one");
 }
 
 Test(refused_encodings, wrong_scale_grids)
@@ -151,7 +201,7 @@ Test(refused_encodings, a_scale_that_is_not_finite)
     EACH (value, values) {
         fill(get_tensor(source, WEIGHT)->scale, *value);
         write_model(source, "src");
-        EXPECT_REFUSAL(REQUANT(CONVERT()), WEIGHT "_scale_inv", "NaN or infinity");
+        EXPECT_REFUSAL(REQUANT(CONVERT()), WEIGHT "_scale_inv", "NaN or infinity", "checksum");
         expect_unfinished("out");
     }
 }
