@@ -30,20 +30,48 @@ static double slowed_share(const struct rope *rope, size_t pair, double frequenc
     return ramp((double)pair, low, high == low ? high + 0.001 : high);
 }
 
-void rope_fill_table(const struct rope *rope, float *table, size_t positions)
+/* `factors` is NULL except for LongRoPE. */
+static void fill_rows(const struct rope *rope, const float *factors, float *table, size_t positions)
 {
     size_t pairs = rope->width / 2;
 
     for (size_t i = 0; i < pairs; i++) {
         double frequency = pow(rope->theta, -(double)i / (double)pairs);
         double slowed = slowed_share(rope, i, frequency);
-        frequency *= 1 - slowed + slowed / rope->factor;
+        frequency *= factors ? 1.0 / factors[i] : 1 - slowed + slowed / rope->factor;
         for (size_t position = 0; position < positions; position++) {
             float *turn = table + position * rope->width;
             turn[i] = (float)(rope->amplitude * cos(frequency * (double)position));
             turn[pairs + i] = (float)(rope->amplitude * sin(frequency * (double)position));
         }
     }
+}
+
+/* The table has the rows for long sequences, if there are any, after those for short ones. */
+static size_t first_row_for(const struct rope *rope, size_t length)
+{
+    bool is_long = rope->scaling == ROPE_LONG && (double)length > rope->original_length;
+    return is_long ? (size_t)rope->original_length : 0;
+}
+
+size_t rope_table_values(const struct rope *rope, size_t longest)
+{
+    return (first_row_for(rope, longest) + longest) * rope->width;
+}
+
+void rope_fill_table(const struct rope *rope, float *table, size_t longest)
+{
+    size_t first_long = first_row_for(rope, longest);
+
+    fill_rows(rope, rope->scaling == ROPE_LONG ? rope->short_factors : NULL, table,
+              first_long ? first_long : longest);
+    if (first_long)
+        fill_rows(rope, rope->long_factors, table + first_long * rope->width, longest);
+}
+
+const float *rope_turns(const struct rope *rope, const float *table, size_t length)
+{
+    return table + first_row_for(rope, length) * rope->width;
 }
 
 void rope_apply(const struct rope *rope, float *x, const float *turn)

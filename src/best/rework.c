@@ -76,7 +76,8 @@ static int settle_row(const struct chunk *chunk, struct worker *worker, size_t i
     if (!isfinite(most))
         return refuse(
             &worker->err,
-            "%s: %s holds NaN or infinity, so it cannot be quantized; download the file again",
+            "%s: %s holds NaN or infinity, so it cannot be quantized; if the file's checksum is "
+            "its publisher's, the release itself is faulty",
             chunk->source->data->file->path, chunk->source->name);
     if (precision == PRECISION_F16 && rework->dtype != DTYPE_F32 && most >= F16_OVERFLOW)
         return overflows_f16(chunk->source, most, &worker->err);

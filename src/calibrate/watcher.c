@@ -6,16 +6,20 @@
 
 #include "quant/layer_math.h"
 
+/* It stays where it is until the next call. */
 static struct tally *tally_of(struct watcher *watcher, const struct place *place)
 {
-    struct tally *unused = watcher->tallies;
+    struct tally *unused = NULL;
 
-    for (struct tally *tally = watcher->tallies; tally < watcher->tallies + OPEN_TALLIES; tally++) {
+    for (size_t i = 0; i < watcher->tallies.count; i++) {
+        struct tally *tally = &watcher->tallies.items[i];
         if (tally->place == place)
             return tally;
         if (!tally->place)
             unused = tally;
     }
+    if (!unused)
+        return array_push(&watcher->tallies, tally_start(place));
     *unused = tally_start(place);
     return unused;
 }
@@ -86,10 +90,11 @@ static void see_output(struct observer *observer, struct matrix values)
 
 static int not_finite(const struct watcher *watcher, const char *where, struct error *err)
 {
-    return refuse(err,
-                  "%s: NaN or infinity appears at %s, so a weight there or just before it is "
-                  "damaged; download the model again",
-                  watcher->calibration->model->checkpoint->path, where);
+    return refuse(
+        err,
+        "%s: NaN or infinity appears at %s, so a weight there or just before it is "
+        "damaged; if the files' checksums are the publisher's, the release itself is faulty",
+        watcher->calibration->model->checkpoint->path, where);
 }
 
 static int finish(struct observer *observer, const struct place *place, struct error *err)
@@ -131,7 +136,8 @@ struct watcher watcher_make(const struct calibration *calibration, const struct 
 
 void watcher_free(struct watcher *watcher)
 {
-    for (size_t i = 0; i < OPEN_TALLIES; i++)
-        tally_end(&watcher->tallies[i]);
+    for (size_t i = 0; i < watcher->tallies.count; i++)
+        tally_end(&watcher->tallies.items[i]);
+    free(watcher->tallies.items);
     free(watcher->is_leader);
 }

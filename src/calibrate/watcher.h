@@ -3,9 +3,6 @@
 
 #include "src/calibrate/calibrate.h"
 
-/* A block has at most this many places being tallied at once. */
-enum { OPEN_TALLIES = 4 };
-
 struct watcher {
     struct observer observer; /* first, so that its callbacks find the rest */
     const struct calibration *calibration;
@@ -13,9 +10,9 @@ struct watcher {
     const struct bases *bases; /* the refiner's */
     const struct forward *forward;
     const struct statistics_writer *writer;
-    bool *is_leader; /* for each token */
-    struct tally tallies[OPEN_TALLIES];
-    float peak; /* the largest magnitude since it was last zeroed */
+    bool *is_leader;             /* for each token */
+    ARRAY(struct tally) tallies; /* of the places that are open, and spare ones */
+    float peak;                  /* the largest magnitude since it was last zeroed */
 };
 
 struct watcher watcher_make(const struct calibration *calibration, const struct forward *forward,

@@ -18,7 +18,10 @@ int calibration_step_prepare(struct calibration_step *step, const struct model *
 {
     struct sample_set *samples = &step->samples;
     struct calibration_report *report = &step->report;
+    struct error why = { 0 };
 
+    if (model_check_depth(model, &why))
+        report_warning(resources->reporter, "%s", why.message);
     if (samples_load(samples, text, TEXT_FOR_CALIBRATION, model->checkpoint->folder,
                      model->architecture.vocabulary, resources->reporter, err))
         return -1;

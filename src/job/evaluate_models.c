@@ -21,6 +21,11 @@ static int open_model(struct job *job, size_t index, struct error *err)
 
     if (!model || model_simulate(model, err))
         return -1;
+    if (!model->head.layer)
+        return refuse(err,
+                      "%s: is an embedding model or a classifier, and eval measures only how a "
+                      "model predicts tokens; compare its outputs in the server instead",
+                      checkpoint->path);
     if (json_member(checkpoint->dialect.rules, "kv_cache_scheme") ||
         json_member(checkpoint->dialect.rules, "kv_cache_type"))
         report_warning(job->resources->reporter,

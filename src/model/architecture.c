@@ -43,20 +43,23 @@ static const struct family {
       .may_have_head_norms = true, .lacks_output_bias = true },
 };
 
+/* A Mistral with layer_types is a Ministral to transformers, and slides only where they say. */
 static void read_window(struct architecture *architecture, const struct family *family,
-                        json_object *config)
+                        const struct settings *settings)
 {
+    json_object *config = settings->config;
     bool is_switched = family->windowing >= WINDOW_IF_SWITCHED_ON;
     int64_t unset = json_object_object_get_ex(config, "sliding_window", NULL) ? 0 : 4096;
 
     if (family->windowing == WINDOW_NEVER ||
-        (is_switched && !json_flag(config, "use_sliding_window", false)))
+        (is_switched && !read_flag(settings, config, "use_sliding_window", false)))
         return;
-    architecture->window = MAX(json_integer(config, "sliding_window", unset), 0);
-    if (family->windowing == WINDOW_IF_SWITCHED_ON) {
-        architecture->first_windowed = json_integer(config, "max_window_layers", 28);
-        architecture->layer_types = json_member(config, "layer_types");
-    }
+    int64_t window = read_integer(settings, "sliding_window", unset);
+    architecture->window = MAX(window, 0);
+    if (family->windowing == WINDOW_IF_SWITCHED_ON)
+        architecture->first_windowed = read_integer(settings, "max_window_layers", 28);
+    if (family->windowing != WINDOW_ALL_IF_SWITCHED_ON)
+        architecture->layer_types = read_list(settings, "layer_types");
 }
 
 /* A head is [plain channels, rotary ones], and there are as many key heads as query heads. */
@@ -88,26 +91,11 @@ static void read_plain_heads(struct architecture *out, const struct family *fami
                       "partial_rotary_factor", family->rotary_share, 0);
         out->rope.width = (size_t)((double)out->head_width * fmin(share, 1));
     }
-    out->has_head_norms = family->has_head_norms ||
-                          (family->may_have_head_norms && json_flag(config, "use_qk_norm", false));
+    out->has_head_norms =
+        family->has_head_norms ||
+        (family->may_have_head_norms && read_flag(settings, config, "use_qk_norm", false));
     if (out->heads % out->kv_heads && !has_error(settings->err))
-        not_implemented(settings, "num_key_value_heads", "no divisor of the heads");
-}
-
-static void read_attention(struct architecture *out, const struct family *family,
-                           const struct settings *settings)
-{
-    out->heads = read_size(settings, "num_attention_heads", 0, MAX_WIDTH);
-    if (family->is_latent)
-        read_latent_heads(out, settings);
-    else
-        read_plain_heads(out, family, settings);
-    out->rope.is_interleaved =
-        family->is_interleaved && json_flag(settings->config, "rope_interleave", true);
-
-    double boost = read_rope(&out->rope, settings, family->theta ? family->theta : 10000);
-    out->attention_scale = (family->is_latent ? boost * boost : 1) / sqrt((double)out->head_width);
-    read_window(out, family, settings->config);
+        bad_setting(settings, "num_key_value_heads", "a divisor of num_attention_heads");
 }
 
 static void read_routing(struct routing *out, const struct family *family,
@@ -122,10 +110,10 @@ static void read_routing(struct routing *out, const struct family *family,
     out->picks = read_size(settings, first_key(settings, LIST("num_experts_per_tok", "moe_k")), 0,
                            (int64_t)out->experts);
     out->scale = (float)read_real(settings, config, "routed_scaling_factor", 1, 0);
-    out->least_sum = (float)json_number(config, "moe_norm_min", out->least_sum);
+    out->least_sum = (float)read_real(settings, config, "moe_norm_min", out->least_sum, -1);
     /* transformers ignores the flag in DeepSeek V2, and ERNIE has none. */
     if (family->router == &qwen_router || family->router == &deepseek_v3_router)
-        out->normalizes = json_flag(config, "norm_topk_prob", out->normalizes);
+        out->normalizes = read_flag(settings, config, "norm_topk_prob", out->normalizes);
     if (out->group_score == GROUPS_BY_BEST &&
         !text_is(json_string(config, "topk_method"), "group_limited_greedy"))
         out->group_score = GROUPS_NONE;
@@ -134,45 +122,55 @@ static void read_routing(struct routing *out, const struct family *family,
     out->groups = read_size(settings, "n_group", 1, (int64_t)out->experts);
     out->kept_groups = read_size(settings, "topk_group", 1, (int64_t)out->groups);
     if (out->experts % out->groups || out->experts / out->groups * out->kept_groups < out->picks)
-        not_implemented(settings, "n_group", "at odds with its experts");
+        bad_setting(settings, "n_group",
+                    "a divisor of the experts, with enough of them in topk_group");
 }
 
 static void read_experts(struct architecture *out, const struct family *family,
                          const struct settings *settings)
 {
-    json_object *config = settings->config;
-    int64_t shared = json_integer(
-        config, first_key(settings, LIST("n_shared_experts", "moe_num_shared_experts")), 0);
+    int64_t shared = read_integer(
+        settings, first_key(settings, LIST("n_shared_experts", "moe_num_shared_experts")), 0);
 
     read_routing(&out->routing, family, settings);
     out->has_router_bias = family->has_router_bias;
     out->expert_width = read_size(settings, "moe_intermediate_size", 0, MAX_WIDTH);
     out->shared_width = out->expert_width * MIN(MAX(shared, 0), MAX_EXPERTS);
-    out->first_sparse = json_integer(
-        config, first_key(settings, LIST("first_k_dense_replace", "moe_layer_start_index")), 0);
-    out->last_sparse = json_integer(config, "moe_layer_end_index", -1); /* -1 wraps to no end */
+    out->first_sparse = read_integer(
+        settings, first_key(settings, LIST("first_k_dense_replace", "moe_layer_start_index")), 0);
+    out->last_sparse = read_integer(settings, "moe_layer_end_index", -1); /* -1 wraps to no end */
     out->sparse_step =
         read_size(settings, first_key(settings, LIST("decoder_sparse_step", "moe_layer_interval")),
                   1, MAX_DEPTH);
-    out->dense_layers = json_member(config, "mlp_only_layers");
+    out->dense_layers = read_list(settings, "mlp_only_layers");
     if (json_length(out->dense_layers) > MAX_DEPTH)
-        not_implemented(settings, "mlp_only_layers", "longer than any model");
+        bad_setting(settings, "mlp_only_layers", "no longer than the model");
+}
+
+static void refuse_family(const struct checkpoint *checkpoint, const char *model_type,
+                          struct error *err)
+{
+    struct arena arena = { 0 };
+    struct text_stream known;
+
+    text_stream_open(&known);
+    for (size_t i = 0; i < COUNT_OF(families); i++)
+        fprintf(known.file, "%s%s", i ? ", " : "", families[i].model_type);
+    error_add(err, BLAME_INPUT, "%s: model_type %s is not a family that requant can run (%s)",
+              checkpoint->path, model_type, text_stream_close(&known, &arena));
+    arena_free(&arena);
 }
 
 static const struct family *find_family(const struct checkpoint *checkpoint, struct error *err)
 {
     const char *model_type = json_string(checkpoint->config, "model_type");
-    char known[256] = "";
 
-    for (size_t i = 0, used = 0; i < COUNT_OF(families); i++) {
+    for (size_t i = 0; i < COUNT_OF(families); i++)
         if (text_is(model_type, families[i].model_type))
             return &families[i];
-        used += snprintf(known + used, sizeof known - used, "%s%s", i ? ", " : "",
-                         families[i].model_type);
-    }
+    err->is_unsupported = true;
     if (model_type)
-        error_add(err, BLAME_INPUT, "%s: model_type %s is not a family that requant can run (%s)",
-                  checkpoint->path, model_type, known);
+        refuse_family(checkpoint, model_type, err);
     else
         error_add(err, BLAME_INPUT,
                   "%s: no " CONFIG_NAME " gives its model_type, so it cannot be run",
@@ -180,21 +178,21 @@ static const struct family *find_family(const struct checkpoint *checkpoint, str
     return NULL;
 }
 
-int architecture_read(struct architecture *architecture, const struct checkpoint *checkpoint,
-                      struct error *err)
+int architecture_read_shapes(struct architecture *architecture, const struct checkpoint *checkpoint,
+                             struct error *err)
 {
     const struct family *family = find_family(checkpoint, err);
-    struct settings settings = { checkpoint->config, checkpoint->folder, err };
-    const char *activation = json_string(checkpoint->config, "hidden_act");
+    json_object *config = checkpoint->config;
+    struct settings settings = { config, checkpoint->folder, err };
 
     if (!family)
         return -1;
     *architecture = (struct architecture){
         .model_type = family->model_type,
-        .epsilon = read_real(&settings, checkpoint->config, "rms_norm_eps", 1e-6, 0),
-        .is_tied = config_ties_embeddings(checkpoint->config),
+        .is_tied =
+            read_flag(&settings, config, "tie_word_embeddings", config_ties_embeddings(config)),
         .has_qkv_biases =
-            family->has_qkv_biases || json_flag(checkpoint->config, "attention_bias", false),
+            family->has_qkv_biases || read_flag(&settings, config, "attention_bias", false),
         .has_f32_router = family->has_f32_router,
         .has_dense_predictor = family->has_dense_predictor,
     };
@@ -203,11 +201,62 @@ int architecture_read(struct architecture *architecture, const struct checkpoint
     architecture->hidden = read_size(&settings, "hidden_size", 0, MAX_WIDTH);
     architecture->intermediate = read_size(&settings, "intermediate_size", 0, MAX_WIDTH);
     architecture->depth = read_size(&settings, "num_hidden_layers", 0, MAX_DEPTH);
-    read_attention(architecture, family, &settings);
+    architecture->heads = read_size(&settings, "num_attention_heads", 0, MAX_WIDTH);
+    if (family->is_latent)
+        read_latent_heads(architecture, &settings);
+    else
+        read_plain_heads(architecture, family, &settings);
     if (family->router)
         read_experts(architecture, family, &settings);
+    return has_error(err) ? -1 : 0;
+}
+
+int architecture_read_arithmetic(struct architecture *out, const struct checkpoint *checkpoint,
+                                 struct error *err)
+{
+    const struct family *family = find_family(checkpoint, err);
+    struct settings settings = { checkpoint->config, checkpoint->folder, err };
+
+    if (!family)
+        return -1;
+    out->epsilon = read_real(&settings, settings.config, "rms_norm_eps", 1e-6, 0);
+    out->rope.is_interleaved =
+        family->is_interleaved && read_flag(&settings, settings.config, "rope_interleave", true);
+
+    double boost = read_rope(&out->rope, &settings, family->theta ? family->theta : 10000);
+    out->attention_scale = (family->is_latent ? boost * boost : 1) / sqrt((double)out->head_width);
+    read_window(out, family, &settings);
+    return has_error(err) ? -1 : 0;
+}
+
+static void check_implemented(const struct architecture *architecture,
+                              const struct settings *settings)
+{
+    const char *activation = json_string(settings->config, "hidden_act");
+
     if (activation && !text_is(activation, "silu") && !text_is(activation, "swish"))
-        not_implemented(&settings, "hidden_act", activation);
+        not_implemented(settings, "hidden_act", activation);
+    if (!read_flag(settings, settings->config, "is_causal", true))
+        not_implemented(settings, "is_causal", "false");
+    check_rope_implemented(&architecture->rope, settings);
+    for (size_t i = 0; i < json_length(architecture->layer_types); i++) {
+        json_object *type = json_object_array_get_idx(architecture->layer_types, i);
+        if (!text_is(json_text(type), "full_attention") &&
+            !text_is(json_text(type), "sliding_attention")) {
+            not_implemented(settings, "entry in layer_types", json_compact(type));
+            return;
+        }
+    }
+}
+
+int architecture_read(struct architecture *architecture, const struct checkpoint *checkpoint,
+                      struct error *err)
+{
+    if (architecture_read_shapes(architecture, checkpoint, err) ||
+        architecture_read_arithmetic(architecture, checkpoint, err))
+        return -1;
+    check_implemented(architecture,
+                      &(struct settings){ checkpoint->config, checkpoint->folder, err });
     return has_error(err) ? -1 : 0;
 }
 

@@ -34,6 +34,13 @@ struct architecture {
 int architecture_read(struct architecture *architecture, const struct checkpoint *checkpoint,
                       struct error *err);
 
+/* Its first two steps, which refuse only bad values. The first reads what decides the tensors. It
+ * sets err->is_unsupported if the family is unknown, or the config leaves a size out. */
+int architecture_read_shapes(struct architecture *architecture, const struct checkpoint *checkpoint,
+                             struct error *err);
+int architecture_read_arithmetic(struct architecture *architecture,
+                                 const struct checkpoint *checkpoint, struct error *err);
+
 /* How many tokens back, itself included, a token of this layer attends; 0 for all. */
 uint64_t attention_window(const struct architecture *architecture, size_t layer);
 

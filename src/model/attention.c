@@ -27,11 +27,12 @@ static void rotate(const struct forward *forward, const struct rope *rope,
 #pragma omp parallel num_threads(forward->team.size)
     for (size_t i = 0; i < batch->sample_count; i++) {
         struct sample sample = batch->samples[i];
+        const float *turns = rope_turns(rope, forward->turns, sample.length);
 #pragma omp for nowait
         for (size_t position = 0; position < sample.length; position++)
             for (size_t at = offset; at < x.cols; at += stride)
                 rope_apply(rope, row_of(x, sample.first - batch->first + position) + at,
-                           forward->turns + position * rope->width);
+                           turns + position * rope->width);
     }
 }
 

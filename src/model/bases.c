@@ -16,21 +16,28 @@ static const struct tensor *norm_bias_in(const struct model *model, enum space s
 
 /* A tensor that we do not run may use the stream in a way that cannot be turned. A prediction
  * layer does: it norms the final norm's output again, weight and all. */
-static const struct tensor *stream_obstacle(const struct model *model)
+static const char *stream_obstacle(const struct model *model)
 {
-    return model->unbound ? model->unbound : norm_bias_in(model, SPACE_STREAM);
+    const struct tensor *tensor =
+        model->unbound ? model->unbound : norm_bias_in(model, SPACE_STREAM);
+
+    if (tensor)
+        return tensor->name;
+    if (model->score.layer)
+        return model->score.layer->tensor->name;
+    return model->gives_states ? "hidden states as the model's output" : NULL;
 }
 
 struct bases bases_choose(struct model *model)
 {
     const struct architecture *sizes = &model->architecture;
-    const struct tensor *obstacle = stream_obstacle(model);
+    const char *obstacle = stream_obstacle(model);
     size_t widths[SPACE_COUNT] = {
         [SPACE_STREAM] = obstacle ? 0 : sizes->hidden,
         [SPACE_VALUES] = sizes->value_width,
         [SPACE_QUERY_LATENT] = norm_bias_in(model, SPACE_QUERY_LATENT) ? 0 : sizes->q_rank,
     };
-    struct bases bases = { .obstacle = obstacle ? obstacle->name : NULL };
+    struct bases bases = { .obstacle = obstacle };
 
     for (enum space space = 0; space < SPACE_COUNT; space++)
         if (widths[space])

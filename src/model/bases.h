@@ -7,7 +7,7 @@
 
 struct bases {
     struct rotation of[SPACE_COUNT]; /* of width 0 where a space stays as it is */
-    const char *obstacle;            /* the tensor that keeps the residual stream so, or NULL */
+    const char *obstacle;            /* what keeps the residual stream so, or NULL */
 };
 
 /* They live as long as the model. */

@@ -53,7 +53,7 @@ struct forward_size forward_size_of(const struct model *model, const struct samp
                        (size_t)POOL_ALIGNMENT * MAX_POOL_MATRICES,
         .scratch_values =
             MAX((size_t)LINEAR_SCRATCH, MAX(QUERY_TILE * longest, STAGED_TOKENS * widest)),
-        .turn_values = longest * sizes->rope.width,
+        .turn_values = rope_table_values(&sizes->rope, longest),
         .routing_bytes = samples->ids.count * experts_bytes_per_token(sizes),
         .normed_bytes =
             sizes->routing.experts ? samples->ids.count * sizes->hidden * sizeof(float) : 0,

@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define LAYERS "model.layers."
-
 /* Binding goes on after a problem, so that one message lists them all. */
 struct binder {
     struct model *model;
@@ -25,7 +23,8 @@ static void mismatch(const struct binder *binder, const char *name, const char *
 {
     error_add(binder->err, BLAME_INPUT,
               "%s: %s is %s, but " CONFIG_NAME
-              " calls for floats of shape %s; download the model again",
+              " calls for floats of shape %s; check that the config and all the shards are of one "
+              "release",
               binder->model->checkpoint->path, name, found, shape_text(wanted).text);
 }
 
@@ -212,7 +211,7 @@ static void bind_experts(struct binder *binder, struct block *block, struct plac
 
 static void bind_layer(struct binder *binder, size_t index)
 {
-    const char *name = arena_printf(binder->arena, LAYERS "%zu", index);
+    const char *name = arena_printf(binder->arena, "%slayers.%zu", binder->model->prefix, index);
     struct block *first = &binder->model->blocks[2 * index], *second = first + 1;
     uint64_t hidden = binder->architecture->hidden, depth = binder->architecture->depth;
     struct place input = { .space = SPACE_STREAM,
@@ -239,95 +238,210 @@ static void bind_layer(struct binder *binder, size_t index)
                               (const struct linear *[]){ &second->mlp.gate, &second->mlp.up }, 2);
 }
 
-static void bind_ends(struct binder *binder)
+/* transformers saves a model that has no head without the prefix. */
+static const char *find_prefix(const struct checkpoint *checkpoint)
 {
-    struct model *model = binder->model;
-    const struct architecture *sizes = binder->architecture;
-
-    bool has_head = table_get(&model->layers.by_name, "lm_head") != NULL;
-
-    model->embedding = bind_linear(binder, "model.embed_tokens", sizes->vocabulary, sizes->hidden);
-    model->final_norm = bind_norm(binder, "model.norm", sizes->hidden);
-    model->head = sizes->is_tied && !has_head
-                      ? model->embedding
-                      : bind_linear(binder, "lm_head", sizes->vocabulary, sizes->hidden);
-}
-
-static bool is_run(const struct model *model, const char *name)
-{
-    return starts_with(name, LAYERS) && !is_predictor(name, model->checkpoint->config);
-}
-
-/* A stray tensor in a layer means a variant of the family that we would run, and smooth, wrongly.
- */
-static void check_all_bound(const struct binder *binder)
-{
-    const struct checkpoint *checkpoint = binder->model->checkpoint;
-
-    for (size_t i = 0; i < checkpoint->tensors.count && !has_error(binder->err); i++) {
-        const struct tensor *tensor = &checkpoint->tensors.items[i];
-        const char *name = tensor->name;
-        if (ends_with(name, ".inv_freq") || table_get(&binder->bound, name))
-            continue;
-        if (!binder->model->unbound)
-            binder->model->unbound = tensor;
-        if (is_run(binder->model, name))
-            error_add(binder->err, BLAME_INPUT,
-                      "%s: tensor %s is no part of a %s model, so it cannot be run",
-                      checkpoint->path, name, binder->architecture->model_type);
+    for (size_t i = 0; i < checkpoint->tensors.count; i++) {
+        const char *name = checkpoint->tensors.items[i].name;
+        if (starts_with(name, "model.layers."))
+            break;
+        if (starts_with(name, "layers."))
+            return "";
+        if (starts_with(name, "transformer.layers.")) /* for question answering */
+            return "transformer.";
     }
+    return "model.";
 }
 
-static struct model *bind_model(const struct checkpoint *checkpoint, bool allows_strays,
-                                struct error *err)
-{
-    struct model *model = allocate(1, sizeof *model);
-    struct binder binder = { model, &model->architecture, &model->arena, { 0 }, err };
-
-    model->checkpoint = checkpoint;
-    if (!architecture_read(&model->architecture, checkpoint, err) &&
-        !layers_find(&model->layers, checkpoint, err)) {
-        model->roundings =
-            arena_allocate(&model->arena, model->layers.all.count, sizeof *model->roundings);
-        model->block_count = 2 * model->architecture.depth;
-        model->blocks = arena_allocate(&model->arena, model->block_count, sizeof *model->blocks);
-        bind_ends(&binder);
-        for (size_t i = 0; i < model->architecture.depth && !has_error(err); i++)
-            bind_layer(&binder, i);
-        if (!allows_strays)
-            check_all_bound(&binder);
-    }
-    table_free(&binder.bound);
-    if (!has_error(err))
-        return model;
-    model_close(model);
-    return NULL;
-}
-
-struct model *model_open(const struct checkpoint *checkpoint, struct error *err)
-{
-    return bind_model(checkpoint, false, err);
-}
-
-/* Classifiers and embedding models have a family's model_type, but not all of its tensors. */
-static bool is_headless(json_object *config)
+static bool is_of_class(json_object *config, const char *const *globs)
 {
     json_object *classes = json_member(config, "architectures");
     const char *name =
         json_length(classes) ? json_text(json_object_array_get_idx(classes, 0)) : NULL;
 
-    return name && matches_any(name, LIST("*Classification", "*QuestionAnswering", "*Model"));
+    return name && matches_any(name, globs);
+}
+
+/* A model's own code may name its classifier otherwise, and vLLM can make one from lm_head. */
+static void bind_score(struct binder *binder)
+{
+    struct model *model = binder->model;
+    json_object *config = model->checkpoint->config;
+    const struct layer *score = table_get(&model->layers.by_name, "score");
+    bool is_required = is_of_class(config, LIST("*Classification")) &&
+                       !json_member(config, "auto_map") &&
+                       !json_member(config, "classifier_from_token");
+    struct lh_table *labels = json_object_get_object(json_member(config, "id2label"));
+    uint64_t rows = labels ? lh_table_length(labels) : 2; /* transformers' default */
+
+    if (score || is_required)
+        model->score =
+            bind_linear(binder, "score", score ? score->rows : rows, binder->architecture->hidden);
+}
+
+/* Classifiers and embedding models have a family's model_type, and some even the class of its
+ * causal model, but they need no head. */
+static void bind_head(struct binder *binder)
+{
+    struct model *model = binder->model;
+    const struct architecture *sizes = binder->architecture;
+    const struct checkpoint *checkpoint = model->checkpoint;
+    bool is_causal =
+        text_is(model->prefix, "model.") && !model->score.layer &&
+        !is_of_class(checkpoint->config, LIST("*Classification", "*QuestionAnswering", "*Model"));
+
+    if (table_get(&model->layers.by_name, "lm_head") || (is_causal && !sizes->is_tied))
+        model->head = bind_linear(binder, "lm_head", sizes->vocabulary, sizes->hidden);
+    else if (is_causal)
+        model->head = model->embedding;
+    /* sentence-transformers pools the states, whatever the class. */
+    model->gives_states = !is_causal || path_exists(arena_printf(binder->arena, "%s/modules.json",
+                                                                 checkpoint->folder));
+}
+
+static void bind_ends(struct binder *binder)
+{
+    struct model *model = binder->model;
+    const struct architecture *sizes = binder->architecture;
+
+    model->embedding =
+        bind_linear(binder, arena_printf(binder->arena, "%sembed_tokens", model->prefix),
+                    sizes->vocabulary, sizes->hidden);
+    model->final_norm =
+        bind_norm(binder, arena_printf(binder->arena, "%snorm", model->prefix), sizes->hidden);
+    bind_score(binder);
+    bind_head(binder);
+}
+
+#define NO_LAYER UINT64_MAX
+
+static uint64_t layer_number(const struct model *model, const char *name)
+{
+    static const char layers[] = "layers.";
+
+    if (!starts_with(name, model->prefix) || !starts_with(name + strlen(model->prefix), layers))
+        return NO_LAYER;
+    return strtoull(name + strlen(model->prefix) + strlen(layers), NULL, 10);
+}
+
+/* For a layer after the last. Some users set the count of prediction layers to 0 and keep their
+ * tensors, so the linear that only they have counts too. */
+static bool is_prediction_layer(const struct model *model, uint64_t number)
+{
+    json_object *config = model->checkpoint->config;
+    int64_t count =
+        json_integer(config, "num_nextn_predict_layers", json_integer(config, "num_mtp_layers", 0));
+    char joiner[64];
+
+    snprintf(joiner, sizeof joiner, "%slayers.%" PRIu64 ".eh_proj", model->prefix, number);
+    return number - model->architecture.depth < (uint64_t)MAX(count, 0) ||
+           table_get(&model->layers.by_name, joiner);
+}
+
+static void review_unbound(const struct binder *binder)
+{
+    struct model *model = binder->model;
+    const struct checkpoint *checkpoint = model->checkpoint;
+    uint64_t depth = model->architecture.depth;
+
+    for (size_t i = 0; i < checkpoint->tensors.count && !has_error(binder->err); i++) {
+        const struct tensor *tensor = &checkpoint->tensors.items[i];
+        if (ends_with(tensor->name, ".inv_freq") || table_get(&binder->bound, tensor->name))
+            continue;
+        uint64_t number = layer_number(model, tensor->name);
+        if (!model->unbound)
+            model->unbound = tensor;
+        if (number < depth)
+            name_list_add(&model->strays, tensor->name);
+        else if (!model->surplus && number != NO_LAYER && !is_prediction_layer(model, number))
+            model->surplus = tensor;
+    }
+}
+
+int model_check_depth(const struct model *model, struct error *err)
+{
+    if (!model->surplus)
+        return 0;
+    return refuse(err,
+                  "%s: has a tensor %s, but num_hidden_layers is %" PRIu64 " in " CONFIG_NAME
+                  "; correct that, or num_nextn_predict_layers if this is a prediction layer",
+                  model->checkpoint->path, model->surplus->name, model->architecture.depth);
+}
+
+static int bind_model(struct model *model, struct error *err)
+{
+    struct binder binder = { model, &model->architecture, &model->arena, { 0 }, err };
+
+    if (layers_find(&model->layers, model->checkpoint, err))
+        return -1;
+    model->prefix = find_prefix(model->checkpoint);
+    model->roundings =
+        arena_allocate(&model->arena, model->layers.all.count, sizeof *model->roundings);
+    model->block_count = 2 * model->architecture.depth;
+    model->blocks = arena_allocate(&model->arena, model->block_count, sizeof *model->blocks);
+    bind_ends(&binder);
+    for (size_t i = 0; i < model->architecture.depth && !has_error(err); i++)
+        bind_layer(&binder, i);
+    review_unbound(&binder);
+    table_free(&binder.bound);
+    return has_error(err) ? -1 : 0;
+}
+
+/* A stray tensor in a layer means a variant of the family that we would run, and smooth, wrongly.
+ */
+static int check_no_strays(const struct model *model, struct error *err)
+{
+    if (!model->strays.count)
+        return 0;
+    return unsupported_input(err,
+                             "%s: its layers have tensors that are no part of a %s model, and "
+                             "that requant does not understand: %s",
+                             model->checkpoint->path, model->architecture.model_type,
+                             model->strays.text);
+}
+
+static struct model *model_make(const struct checkpoint *checkpoint)
+{
+    struct model *model = allocate(1, sizeof *model);
+
+    model->checkpoint = checkpoint;
+    return model;
+}
+
+struct model *model_open(const struct checkpoint *checkpoint, struct error *err)
+{
+    struct model *model = model_make(checkpoint);
+
+    if (!architecture_read(&model->architecture, checkpoint, err) && !bind_model(model, err) &&
+        !check_no_strays(model, err))
+        return model;
+    model_close(model);
+    return NULL;
+}
+
+bool model_can_be_checked(const struct checkpoint *checkpoint)
+{
+    struct architecture architecture;
+    struct error why = { 0 };
+
+    architecture_read_shapes(&architecture, checkpoint, &why);
+    return !why.is_unsupported;
 }
 
 int model_check(const struct checkpoint *checkpoint, struct error *err)
 {
-    struct architecture architecture;
-    struct error unknown = { 0 };
-
-    if (is_headless(checkpoint->config) || architecture_read(&architecture, checkpoint, &unknown))
+    if (!model_can_be_checked(checkpoint))
         return 0;
-    model_close(bind_model(checkpoint, true, err));
-    return has_error(err) ? -1 : 0;
+    struct model *model = model_make(checkpoint);
+
+    if (!architecture_read_shapes(&model->architecture, checkpoint, err)) {
+        bind_model(model, err);
+        model_check_depth(model, err);
+        architecture_read_arithmetic(&model->architecture, checkpoint, err);
+    }
+    int status = has_error(err) ? -1 : check_no_strays(model, err);
+    model_close(model);
+    return status;
 }
 
 void model_close(struct model *model)
@@ -356,7 +470,7 @@ uint64_t model_active_parameters(const struct model *model)
 
     for (size_t i = 0; i < model->layers.all.count; i++) {
         const struct layer *layer = &model->layers.all.items[i];
-        if (is_run(model, layer->name))
+        if (layer_number(model, layer->name) < sizes->depth)
             *(experts_prefix(layer->name) ? &routed : &others) += layer->rows * layer->cols;
     }
     return others + routed / MAX(sizes->routing.experts, 1) * sizes->routing.picks;

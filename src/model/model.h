@@ -89,15 +89,20 @@ struct model {
     struct arena arena;
     const struct checkpoint *checkpoint;
     struct architecture architecture;
+    const char *prefix; /* of the names of its layers: "model." in most */
     struct layer_set layers;
     struct input_rounding *roundings; /* one for each layer; float unless simulated */
     struct linear embedding;
     struct block *blocks;
     size_t block_count;
     struct norm final_norm;
-    struct linear head;
+    struct linear head;  /* with no layer if the model predicts no tokens */
+    struct linear score; /* a classifier's; it is checked, but not run */
+    bool gives_states;   /* whether more than the head reads the final norm's output */
     ARRAY(const struct place *) places;
     const struct tensor *unbound; /* the first that has no part in all this, or NULL */
+    struct name_list strays;      /* those of them that lie in a layer; none in an open model */
+    const struct tensor *surplus; /* the first in a layer too many, or NULL */
 };
 
 /* Checks that every tensor of every layer is there, has its shape, and is understood. The
@@ -105,7 +110,15 @@ struct model {
 struct model *model_open(const struct checkpoint *checkpoint, struct error *err);
 void model_close(struct model *model);
 
-/* The same checks, but only of the tensors that the config calls for. Other families pass. */
+/* Refuses layers after the config's last, prediction layers aside. A model runs without them. */
+int model_check_depth(const struct model *model, struct error *err);
+
+/* False for an unknown family, and for a config that leaves a size to transformers' default. */
+bool model_can_be_checked(const struct checkpoint *checkpoint);
+
+/* The checks of model_open() and model_check_depth(), for a model that need not be one that we can
+ * run. One that cannot be checked passes. If the only finding is a tensor in a layer that is not
+ * understood, err->is_unsupported is set: the model may well be sound. */
 int model_check(const struct checkpoint *checkpoint, struct error *err);
 
 /* From now on, the inputs of quantized layers are rounded as a server would round them. */

@@ -12,6 +12,8 @@ uint64_t read_size(const struct settings *settings, const char *key, uint64_t ot
 
     if (value >= 1 && value <= most)
         return value;
+    if (!otherwise && !json_object_object_get_ex(settings->config, key, NULL))
+        settings->err->is_unsupported = true;
     error_add(settings->err, BLAME_INPUT,
               "%s/" CONFIG_NAME ": %s must be a whole number from 1 to %d; correct it",
               settings->folder, key, (int)most);
@@ -32,6 +34,51 @@ double read_real(const struct settings *settings, json_object *object, const cha
     return otherwise;
 }
 
+static double read_number(const struct settings *settings, json_object *object, const char *key,
+                          double otherwise)
+{
+    if (json_member(object, key) && !isfinite(json_number(object, key, NAN)))
+        bad_setting(settings, key, "a number");
+    return json_number(object, key, otherwise);
+}
+
+int64_t read_integer(const struct settings *settings, const char *key, int64_t otherwise)
+{
+    json_object *value = json_member(settings->config, key);
+
+    if (value && !json_object_is_type(value, json_type_int))
+        bad_setting(settings, key, "a whole number");
+    return json_integer(settings->config, key, otherwise);
+}
+
+/* Python takes 0 and 1 as well. */
+bool read_flag(const struct settings *settings, json_object *object, const char *key,
+               bool otherwise)
+{
+    json_object *value = json_member(object, key);
+
+    if (json_object_is_type(value, json_type_boolean) || json_object_is_type(value, json_type_int))
+        return json_object_get_boolean(value);
+    if (value)
+        bad_setting(settings, key, "true or false");
+    return otherwise;
+}
+
+json_object *read_list(const struct settings *settings, const char *key)
+{
+    json_object *value = json_member(settings->config, key);
+
+    if (value && !json_object_is_type(value, json_type_array))
+        bad_setting(settings, key, "a list");
+    return value;
+}
+
+void bad_setting(const struct settings *settings, const char *key, const char *demand)
+{
+    error_add(settings->err, BLAME_INPUT, "%s/" CONFIG_NAME ": %s must be %s; correct it",
+              settings->folder, key, demand);
+}
+
 void not_implemented(const struct settings *settings, const char *key, const char *value)
 {
     error_add(settings->err, BLAME_INPUT,
@@ -44,18 +91,54 @@ static double yarn_amplitude(double factor, double strength)
     return factor > 1 ? 1 + 0.1 * strength * log(factor) : 1;
 }
 
-static void read_yarn(struct rope *rope, json_object *scaling)
+static void read_yarn(struct rope *rope, const struct settings *settings, json_object *scaling)
 {
-    double own = json_number(scaling, "mscale", 0), all = json_number(scaling, "mscale_all_dim", 0);
+    double own = read_number(settings, scaling, "mscale", 0);
+    double all = read_number(settings, scaling, "mscale_all_dim", 0);
     double amplitude = own && all
                            ? yarn_amplitude(rope->factor, own) / yarn_amplitude(rope->factor, all)
                            : yarn_amplitude(rope->factor, 1);
 
     rope->scaling = ROPE_YARN;
-    rope->fast_turns = json_number(scaling, "beta_fast", 32);
-    rope->slow_turns = json_number(scaling, "beta_slow", 1);
-    rope->rounds_ramp = json_flag(scaling, "truncate", true);
-    rope->amplitude = json_number(scaling, "attention_factor", amplitude);
+    rope->fast_turns = read_number(settings, scaling, "beta_fast", 32);
+    rope->slow_turns = read_number(settings, scaling, "beta_slow", 1);
+    rope->rounds_ramp = read_flag(settings, scaling, "truncate", true);
+    rope->amplitude = read_number(settings, scaling, "attention_factor", amplitude);
+}
+
+static void read_pair_factors(float *factors, const struct settings *settings, json_object *scaling,
+                              const char *key)
+{
+    json_object *list = json_member(scaling, key);
+    bool is_sound = json_length(list) > 0;
+
+    for (size_t i = 0; i < MIN(json_length(list), (size_t)MAX_LONGROPE_PAIRS); i++) {
+        json_object *item = json_object_array_get_idx(list, i);
+        factors[i] = (float)json_object_get_double(item);
+        is_sound &= (json_object_is_type(item, json_type_double) ||
+                     json_object_is_type(item, json_type_int)) &&
+                    isfinite(factors[i]) && factors[i] > 0;
+    }
+    if (!is_sound)
+        bad_setting(settings, key, "a list of numbers above 0, for longrope");
+}
+
+/* As in transformers, an original length outside `scaling` wins over one inside it. */
+static void read_longrope(struct rope *rope, const struct settings *settings, json_object *scaling)
+{
+    json_object *config = settings->config;
+
+    rope->scaling = ROPE_LONG;
+    rope->original_length =
+        read_real(settings, config, "original_max_position_embeddings", rope->original_length, 1);
+    read_pair_factors(rope->short_factors, settings, scaling, "short_factor");
+    read_pair_factors(rope->long_factors, settings, scaling, "long_factor");
+    if (!json_member(scaling, "factor"))
+        rope->factor =
+            read_real(settings, config, "max_position_embeddings", 0, 0) / rope->original_length;
+
+    double usual = rope->factor > 1 ? sqrt(1 + log(rope->factor) / log(rope->original_length)) : 1;
+    rope->amplitude = read_number(settings, scaling, "attention_factor", usual);
 }
 
 /* transformers 5 keeps all of these under rope_parameters. */
@@ -96,21 +179,39 @@ double read_rope(struct rope *rope, const struct settings *settings, double usua
     rope->amplitude = 1;
 
     if (text_is(type, "yarn")) {
-        read_yarn(rope, scaling);
+        read_yarn(rope, settings, scaling);
+    } else if (text_is(type, "longrope")) {
+        read_longrope(rope, settings, scaling);
     } else if (text_is(type, "llama3")) {
         rope->scaling = ROPE_LLAMA3;
-        rope->slow_turns = json_number(scaling, "low_freq_factor", 1);
-        rope->fast_turns = json_number(scaling, "high_freq_factor", 4);
+        rope->slow_turns = read_number(settings, scaling, "low_freq_factor", 1);
+        rope->fast_turns = read_number(settings, scaling, "high_freq_factor", 4);
     } else if (text_is(type, "linear")) {
         rope->scaling = ROPE_LINEAR;
-    } else if (type && !text_is(type, "default") && !text_is(type, "dynamic")) {
-        not_implemented(settings, "RoPE type", type); /* dynamic is plain within the context */
     }
-    if (rope->width % 2 && !has_error(settings->err))
-        not_implemented(settings, "head_dim", "odd");
     return rope->scaling == ROPE_PLAIN
                ? 1
                : yarn_amplitude(rope->factor, json_number(scaling, "mscale_all_dim", 0));
+}
+
+void check_rope_implemented(const struct rope *rope, const struct settings *settings)
+{
+    json_object *scaling = scaling_of(settings->config);
+    const char *type = type_of(scaling);
+    size_t pairs = rope->width / 2;
+
+    /* Dynamic scaling is plain within the context. */
+    if (rope->scaling == ROPE_PLAIN && type && !matches_any(type, LIST("default", "dynamic")))
+        not_implemented(settings, "RoPE type", type);
+    if (rope->width % 2)
+        not_implemented(settings, "head_dim", "odd");
+    if (rope->scaling != ROPE_LONG)
+        return;
+    if (pairs > MAX_LONGROPE_PAIRS)
+        not_implemented(settings, "head_dim", "over 512, with longrope,");
+    if (json_length(json_member(scaling, "short_factor")) != pairs ||
+        json_length(json_member(scaling, "long_factor")) != pairs)
+        not_implemented(settings, "short_factor or long_factor", "not half as long as a head");
 }
 
 const char *first_key(const struct settings *settings, const char *const *spellings)

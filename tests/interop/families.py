@@ -32,6 +32,13 @@ TIED = {"tie_word_embeddings": True}
 SHORT_CONTEXT = {"factor": 32.0, "original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.5, "high_freq_factor": 6.0, **SHORT_CONTEXT}
 YARN = {"type": "yarn", **SHORT_CONTEXT}
+LONGROPE = {
+    "type": "longrope",
+    "short_factor": [1 + i / 8 for i in range(8)],
+    "long_factor": [1.5**i for i in range(8)],
+}
+# test_forward has samples of this length, and shorter and longer ones.
+ORIGINAL = {"original_max_position_embeddings": 129}
 WINDOW = {"use_sliding_window": True, "sliding_window": 20}
 
 
@@ -57,9 +64,20 @@ FAMILIES = {
 VARIANTS = FAMILIES | {
     "llama3-rope": Variant("llama", {"rope_theta": 500.0, "rope_scaling": LLAMA3, **TIED}),
     "llama-linear-rope": Variant("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
+    "llama-longrope": Variant("llama", {"rope_scaling": LONGROPE | ORIGINAL}),
+    "llama-longrope-outer-length": Variant(
+        "llama", {"rope_scaling": LONGROPE | SHORT_CONTEXT, **ORIGINAL}
+    ),
+    "llama-longrope-amplitude": Variant(
+        "llama", {"rope_scaling": LONGROPE | SHORT_CONTEXT | {"attention_factor": 0.8}}
+    ),
     "llama-no-gqa": Variant("llama", {"num_key_value_heads": 6, "head_dim": 10}),
     "mistral-no-window": Variant("mistral", {"sliding_window": None, "num_key_value_heads": 1}),
     "mistral-wide-window": Variant("mistral", {"sliding_window": 130}),
+    "mistral-layer-types": Variant(
+        "mistral",
+        {"head_dim": 16, **WINDOW, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
     "qwen2-yarn": Variant("qwen2", {"rope_scaling": YARN, **TIED}),
     "qwen2-late-window": Variant("qwen2", {**WINDOW, "max_window_layers": 1}),
     "qwen3-default-head": Variant("qwen3"),

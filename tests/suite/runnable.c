@@ -1,5 +1,6 @@
 /* Models that cannot be run: `quantize` rounds them and says why, unless it was asked for more. */
 #include <math.h>
+#include <string.h>
 
 #include "tests/support/calibration.h"
 
@@ -71,6 +72,13 @@ Test(runnable, bad_config_values_are_named)
         { "/rope_theta", "0", "rope_theta" },
         { "/rope_theta", "'1e6'", "rope_theta" },
         { "/rope_scaling", "{'rope_type': 'longrope'}", "longrope" },
+        { "/rope_scaling", "{'rope_type': 'proportional'}", "proportional" },
+        { "/rope_scaling",
+          "{'type': 'longrope', 'factor': 2, 'short_factor': [1], 'long_factor': [2]}",
+          "short_factor" },
+        { "/rope_scaling", "{'type': 'yarn', 'factor': 2, 'beta_fast': '32'}", "beta_fast" },
+        { "/tie_word_embeddings", "'false'", "tie_word_embeddings" },
+        { "/is_causal", "false", "is_causal" },
         { "/rope_scaling", "{'type': 'yarn', 'factor': 0}", "factor" },
     };
 
@@ -162,8 +170,167 @@ Test(runnable, an_incomplete_source_is_written_with_a_warning)
     write_model(source, "src");
     EXPECT_REMARK(REQUANT(CONVERT("--quiet", "--force")), "warning", "layers.2.input_layernorm");
     EXPECT_REMARK(REQUANT(LIST("quantize", "src", "rounded", "--quiet")), "no server will load");
+}
 
-    set_config(source, "/architectures", "['LlamaForSequenceClassification']");
+static void expect_verify_to_find(const struct model *source, const char *phrase)
+{
     write_model(source, "src");
-    cr_assert_str_empty(expect_success(REQUANT(CONVERT("--quiet", "--force")))->err);
+    struct run *run = REQUANT(LIST("verify", "src"));
+    cr_assert_eq(run->status, 1, "%s%s", current_case(), run->out);
+    expect_text(text("%s%s", run->out, run->err), phrase);
+    expect_no_text(text("%s%s", run->out, run->err), "download");
+}
+
+Test(runnable, tensors_are_checked_even_if_the_model_cannot_be_run)
+{
+    static const char *const settings[][2] = {
+        { "/hidden_act", "'gelu'" },
+        { "/rope_scaling", "{'type': 'proportional'}" },
+        { "/is_causal", "false" },
+    };
+
+    EACH (setting, settings) {
+        struct model *source = LLAMA(0);
+        start_case((*setting)[0]);
+        set_config(source, (*setting)[0], (*setting)[1]);
+        write_model(source, "src");
+        expect_success(REQUANT(LIST("verify", "src")));
+        weight_of(source, "layers.1.mlp.up_proj")->name = "other";
+        expect_verify_to_find(source, "layers.1.mlp.up_proj.weight is missing");
+    }
+}
+
+Test(runnable, verify_reports_a_config_that_is_wrong)
+{
+    static const char *const cases[][3] = {
+        { "/hidden_size", "'64'", "hidden_size" },
+        { "/intermediate_size", "97", "gate_proj" },
+        { "/num_key_value_heads", "3", "num_key_value_heads" },
+        { "/rope_theta", "'1e6'", "rope_theta" },
+        { "/sliding_window", "'4096'", "sliding_window" },
+        { "/num_hidden_layers", "1", "num_hidden_layers is 1" },
+        { "/architectures", "['MistralForSequenceClassification']", "score.weight is missing" },
+    };
+
+    EACH (each, cases) {
+        struct model *source = LLAMA(0);
+        start_case((*each)[0]);
+        set_config(source, "/model_type", "'mistral'");
+        set_config(source, (*each)[0], (*each)[1]);
+        expect_verify_to_find(source, (*each)[2]);
+    }
+}
+
+Test(runnable, a_layer_after_the_last_must_be_declared)
+{
+    struct model *source = LLAMA(.layers = 3);
+
+    set_config(source, "/num_nextn_predict_layers", "1");
+    set_config(source, "/num_hidden_layers", "2");
+    write_model(source, "src");
+    expect_success(REQUANT(LIST("verify", "src")));
+    set_config(source, "/num_hidden_layers", "1");
+    expect_verify_to_find(source, "model.layers.2.");
+    write_ids(3, 40);
+    EXPECT_REMARK(REQUANT(CALIBRATE()), "warning", "num_hidden_layers is 1");
+}
+
+static double perplexity_with(const char *layer_types, const char *window)
+{
+    struct model *source = LLAMA(0);
+
+    set_config(source, "/model_type", "'mistral'");
+    set_config(source, "/layer_types", layer_types);
+    set_config(source, "/sliding_window", window);
+    write_inputs(source);
+    return number_at(json_result(REQUANT(EVAL("--json"))), "/models/0/perplexity");
+}
+
+Test(runnable, mistral_slides_only_where_layer_types_says)
+{
+    double unlimited = perplexity_with("null", "null");
+
+    cr_assert_neq(perplexity_with("null", "4"), unlimited);
+    cr_assert_eq(perplexity_with("['full_attention', 'full_attention']", "4"), unlimited);
+}
+
+#define ONES "[1, 1, 1, 1, 1, 1, 1, 1]"
+#define FOURS "[4, 4, 4, 4, 4, 4, 4, 4]"
+#define LONGROPE(length)                                                             \
+    "{'type': 'longrope', 'factor': 1, 'original_max_position_embeddings': " #length \
+    ", 'short_factor': " ONES ", 'long_factor': " FOURS "}"
+
+static double perplexity_with_rope(const char *scaling)
+{
+    struct model *source = LLAMA(0);
+
+    set_config(source, "/rope_scaling", scaling);
+    write_inputs(source);
+    return number_at(json_result(REQUANT(EVAL("--json"))), "/models/0/perplexity");
+}
+
+/* Equal factors are linear scaling. The samples have 40 tokens. */
+Test(runnable, longrope_takes_its_long_factors_only_past_the_original_length)
+{
+    double plain = perplexity_with_rope("null");
+    double linear = perplexity_with_rope("{'type': 'linear', 'factor': 4}");
+
+    cr_assert_neq(plain, linear);
+    cr_assert_eq(perplexity_with_rope(LONGROPE(40)), plain);
+    cr_assert_eq(perplexity_with_rope(LONGROPE(39)), linear);
+}
+
+/* As Qwen3-Embedding is released: its class is still that of the causal model. */
+static struct model *embedding_model(bool is_tied)
+{
+    struct model *source = LLAMA(.is_tied = true);
+
+    EACH_TENSOR (tensor, source)
+        tensor->name += strlen("model.");
+    set_config(source, "/tie_word_embeddings", is_tied ? "true" : "false");
+    return source;
+}
+
+static struct model *classifier(bool is_tied)
+{
+    struct model *source = LLAMA(.is_tied = true);
+
+    add_random(source, "score.weight", BF16, SHAPE(3, 64));
+    set_config(source, "/architectures", "['LlamaForSequenceClassification']");
+    set_config(source, "/tie_word_embeddings", is_tied ? "true" : "false");
+    return source;
+}
+
+static void expect_ends_are_kept(struct model *source, const char *method)
+{
+    write_inputs(source);
+    expect_success(REQUANT(SMOOTH("--method", method, "--force")));
+    struct model *output = read_output("out");
+    EACH_TENSOR (tensor, source)
+        if (!matches("*layers.*", tensor->name))
+            expect_cast(tensor, get_tensor(output, tensor->name), BF16);
+    cr_assert(!find_tensor(output, "lm_head.weight"));
+    expect_success(REQUANT(LIST("verify", "out")));
+}
+
+Test(runnable, models_without_a_head_are_calibrated_and_keep_their_outputs)
+{
+    struct model *sources[] = { embedding_model(false), embedding_model(true), classifier(false),
+                                classifier(true) };
+
+    EACH (source, sources) {
+        start_case(text("model %td", source - sources));
+        expect_ends_are_kept(*source, "smooth");
+        expect_ends_are_kept(*source, "best");
+        EXPECT_REFUSAL(REQUANT(EVAL("out")), "embedding model or a classifier");
+        get_tensor(*source, source < sources + 2 ? "norm.weight" : "model.norm.weight")->name =
+            "other";
+        expect_verify_to_find(*source, "norm.weight is missing");
+    }
+}
+
+Test(runnable, a_causal_model_that_sentence_transformers_pools_is_not_rotated)
+{
+    write_text("src/modules.json", "[]");
+    expect_ends_are_kept(LLAMA(.is_tied = true), "best");
 }
