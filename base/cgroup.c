@@ -40,9 +40,10 @@ static double cores_in(const char *folder, struct arena *arena)
 }
 
 /* In a container the mount's root is the group itself, and the folders below it do not exist. */
-static double least_above(const char *controllers, char *path, limit_reader *read,
+static double least_above(const char *controllers, const char *group, limit_reader *read,
                           struct arena *arena)
 {
+    char *path = arena_printf(arena, "%s", group);
     double least = INFINITY;
 
     for (char *end = path + strcspn(path, "\n"); end; end = strrchr(path, '/')) {
@@ -68,6 +69,9 @@ static double least_limit(limit_reader *read)
         const char *controllers = strsep(&rest, ":");
         if (rest)
             least = fmin(least, least_above(controllers, rest, read, &arena));
+        /* CentOS 7's kernel lists these two in another order than their folder's name. */
+        if (rest && text_is(controllers, "cpuacct,cpu"))
+            least = fmin(least, least_above("cpu,cpuacct", rest, read, &arena));
     }
     fclose(groups);
     arena_free(&arena);

@@ -1,6 +1,6 @@
 #include "quant/matrix.h"
 
-#include <cblas.h>
+#include CBLAS_HEADER
 
 /* OpenBLAS has LAPACK's Fortran entry points, but not always a header for them. */
 void spotrf_(const char *triangle, const blasint *side, float *a, const blasint *stride,
@@ -9,6 +9,11 @@ void spotrf_(const char *triangle, const blasint *side, float *a, const blasint 
 void blas_use_one_thread(void)
 {
     openblas_set_num_threads(1);
+}
+
+bool blas_is_thread_safe(void)
+{
+    return openblas_get_parallel() != OPENBLAS_SEQUENTIAL;
 }
 
 static void product(struct matrix out, struct matrix a, struct matrix b,

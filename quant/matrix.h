@@ -42,6 +42,10 @@ static inline struct matrix cols_of(struct matrix matrix, size_t first, size_t c
 /* Call once, before any product. */
 void blas_use_one_thread(void);
 
+/* False for a serial build of OpenBLAS, whose callers may share one buffer: two products at once
+ * then give wrong numbers. */
+bool blas_is_thread_safe(void);
+
 /* out = a b, and out = a b^T; with `adds`, out += those. */
 void multiply(struct matrix out, struct matrix a, struct matrix b, bool adds);
 void multiply_transposed(struct matrix out, struct matrix a, struct matrix b, bool adds);

@@ -25,7 +25,19 @@ quant = declare_dependency(
 )
 
 if not get_option('kernels_only')
-  math_needs = [quant, dependency('openmp'), dependency('openblas', include_type: 'system')]
+  # openEuler and Fedora have no .pc file. Their OpenMP build is libopenblaso; libopenblas is serial.
+  openblas = cc.find_library('openblaso', has_headers: 'openblas/cblas.h', required: false)
+  cblas_header = 'openblas/cblas.h'
+  if not openblas.found()
+    openblas = dependency('openblas', include_type: 'system')
+    cblas_header = 'cblas.h'
+  endif
+  blas = declare_dependency(
+    dependencies: openblas,
+    compile_args: '-DCBLAS_HEADER=<@0@>'.format(cblas_header),
+  )
+
+  math_needs = [quant, blas, dependency('openmp')]
   calibration_math = declare_dependency(
     link_with: static_library(
       'calibration_math',
