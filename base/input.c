@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -10,6 +11,18 @@
 #include "base/file.h"
 #include "base/seekable.h"
 #include "base/text.h"
+
+static int refuse_broken_link(const char *path, struct error *err)
+{
+    char target[PATH_MAX] = "";
+
+    if (readlink(path, target, sizeof target - 1) < 0)
+        return fail_errno(err, "%s: cannot open", path);
+    return refuse(err,
+                  "%s: a link to a file that is missing, %s; restore or mount that file, or copy "
+                  "the original folder with `cp -rL`, which follows links",
+                  path, target);
+}
 
 int input_open(struct input_file *file, const char *path, struct error *err)
 {
@@ -19,7 +32,7 @@ int input_open(struct input_file *file, const char *path, struct error *err)
     *file =
         (struct input_file){ .path = path, .fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK) };
     if (file->fd < 0 && errno == ENOENT && path_exists(path))
-        return refuse(err, "%s: a link to a file that is missing; download it again", path);
+        return refuse_broken_link(path, err);
     if (file->fd < 0 && (errno == ENOENT || errno == ENOTDIR))
         return refuse(err, "%s: no such file; check the path", path);
     if (file->fd < 0)

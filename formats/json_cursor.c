@@ -13,9 +13,10 @@ static int malformed(const struct json_cursor *cursor, const char *cause)
 
     for (size_t i = 0; i < cursor->at; i++)
         line += cursor->text[i] == '\n';
-    return refuse(cursor->err,
-                  "%s: bad JSON at line %zu (byte %zu): %s; correct it or download it again",
-                  cursor->path, line, cursor->at, cause);
+    return refuse(cursor->err, "%s: bad JSON at line %zu (byte %zu): %s; %s", cursor->path, line,
+                  cursor->at, cause,
+                  cursor->at < cursor->size ? "correct it, or restore it from a sound copy"
+                                            : "it ends early, so copy or download it again");
 }
 
 char json_peek(struct json_cursor *cursor)
