@@ -47,8 +47,9 @@ static const char *remedy_for(int code)
         return "; raise the open-file limit (ulimit -n)";
     case EACCES:
     case EPERM:
-    case EROFS:
         return "; check its owner and permissions";
+    case EROFS:
+        return "; choose another disk, or mount this one for writing";
     case EIO:
     case ESTALE:
         return "; check the disk or the mount, then run the same command again";

@@ -59,6 +59,26 @@ uint64_t free_bytes_at(const char *path)
     return is_known ? (uint64_t)system.f_bavail * system.f_frsize : UINT64_MAX;
 }
 
+uint64_t bytes_on_disk(const char *path)
+{
+    struct stat status;
+    return lstat(path, &status) ? 0 : (uint64_t)status.st_blocks * 512;
+}
+
+int check_writable(const char *folder, struct error *err)
+{
+    struct arena arena = { 0 };
+    const char *existing = nearest_existing(folder, &arena);
+    int status = 0;
+
+    if (!is_folder(existing))
+        status = refuse(err, "%s: is not a folder; the output needs one", existing);
+    else if (access(existing, W_OK | X_OK))
+        status = fail_errno(err, "%s: cannot write in this folder", existing);
+    arena_free(&arena);
+    return status;
+}
+
 int make_folders(const char *path, struct error *err)
 {
     struct arena arena = { 0 };
@@ -70,7 +90,8 @@ int make_folders(const char *path, struct error *err)
         char *part = arena_copy(&arena, path, end);
         if (is_folder(part))
             continue;
-        status = mkdir(part, 0777) && !is_folder(part)
+        /* Another process may make it first. */
+        status = mkdir(part, 0777) && !(errno == EEXIST && is_folder(part))
                      ? fail_errno(err, "%s: cannot create the folder", part)
                      : sync_folder(dirname(part), err);
     }

@@ -22,6 +22,12 @@ const char *nearest_existing(const char *path, struct arena *arena);
 /* Where `path` is or would be; UINT64_MAX if the file system does not say. */
 uint64_t free_bytes_at(const char *path);
 
+/* The room that removing a file would free; 0 if there is no such file. */
+uint64_t bytes_on_disk(const char *path);
+
+/* Fails unless we may create files in the folder, or create the folder. Writes nothing. */
+int check_writable(const char *folder, struct error *err);
+
 /* Creates a folder and any missing parents, durably. */
 int make_folders(const char *path, struct error *err);
 

@@ -1,10 +1,14 @@
 #include "base/host.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <math.h>
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -40,10 +44,35 @@ uint64_t host_peak_memory(void)
     return peak;
 }
 
-bool host_can_reserve(uint64_t bytes)
+uint64_t host_resident_memory(void)
 {
-    void *place = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    char line[128] = ""; /* "size resident ...", in pages */
+    int saved = errno, fd = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
+    bool is_read = fd >= 0 && read(fd, line, sizeof line - 1) > 0;
+    uint64_t pages = is_read ? strtoull(line + strcspn(line, " "), NULL, 10) : 0;
+
+    if (fd >= 0)
+        close(fd);
+    errno = saved;
+    return pages * sysconf(_SC_PAGESIZE);
+}
+
+static bool can_map(uint64_t bytes, int protection)
+{
+    void *place = mmap(NULL, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     return place != MAP_FAILED && munmap(place, bytes) == 0;
+}
+
+const char *host_limit_against(uint64_t bytes)
+{
+    struct rlimit data = { 0 };
+
+    if (can_map(bytes, PROT_READ | PROT_WRITE))
+        return NULL;
+    if (!can_map(bytes, PROT_NONE))
+        return "ulimit -v";
+    getrlimit(RLIMIT_DATA, &data);
+    return data.rlim_cur == RLIM_INFINITY ? "vm.overcommit_ratio" : "ulimit -d";
 }
 
 double host_seconds(void)

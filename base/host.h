@@ -11,8 +11,11 @@ unsigned host_cores(void);
 /* The most memory that this process has held so far, mapped pages included. */
 uint64_t host_peak_memory(void);
 
-/* Whether `ulimit -v` leaves so many more addresses. */
-bool host_can_reserve(uint64_t bytes);
+/* What it holds now; 0 without /proc. Allocates nothing, and keeps errno. */
+uint64_t host_resident_memory(void);
+
+/* The setting that denies so many more writable addresses, such as "ulimit -v"; NULL if none. */
+const char *host_limit_against(uint64_t bytes);
 
 /* Seconds on a clock that only goes forward. */
 double host_seconds(void);

@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "base/memory_cap.h"
+
 /* A multiple of every page size in use; aarch64 servers often have 64 KiB pages. */
 #define ALIGNMENT (64 * KIB)
 
@@ -33,6 +35,7 @@ static int move_to(struct mapping *mapping, const struct input_file *file, uint6
                    size_t size, struct error *err)
 {
     mapping_release(mapping);
+    memory_cap_admit(size);
     void *bytes = mmap(NULL, size, PROT_READ, MAP_SHARED | MAP_POPULATE, file->fd, (off_t)offset);
     bool is_copy = bytes == MAP_FAILED;
 

@@ -7,16 +7,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#ifndef __has_feature
-#define __has_feature(feature) 0
-#endif
-
 /* AddressSanitizer sees an overrun only if each allocation has a block to itself. */
-#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
-enum { ARENA_BLOCK_BYTES = 0 };
-#else
-enum { ARENA_BLOCK_BYTES = 64 * 1024 };
-#endif
+enum { ARENA_BLOCK_BYTES = IS_ADDRESS_SANITIZED ? 0 : 64 * 1024 };
 
 struct arena_block {
     struct arena_block *next;

@@ -7,6 +7,16 @@
 
 #include "base/error.h"
 
+#ifndef __has_feature
+#define __has_feature(feature) 0
+#endif
+
+#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
+#define IS_ADDRESS_SANITIZED 1
+#else
+#define IS_ADDRESS_SANITIZED 0
+#endif
+
 #define KIB ((uint64_t)1 << 10)
 #define MIB ((uint64_t)1 << 20)
 #define GIB ((uint64_t)1 << 30)

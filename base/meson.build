@@ -10,6 +10,7 @@ base_needs = [
 base = declare_dependency(
   link_with: static_library(
     'base',
+    'allocator.c',
     'cgroup.c',
     'error.c',
     'file.c',
@@ -18,6 +19,7 @@ base = declare_dependency(
     'lock.c',
     'mapping.c',
     'memory.c',
+    'memory_cap.c',
     'pattern.c',
     'report.c',
     'seekable.c',

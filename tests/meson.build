@@ -43,7 +43,10 @@ endif
 faults = shared_module(
   'faults',
   'support/faults.c',
-  dependencies: cc.find_library('dl', required: false),
+  dependencies: [
+    blas.partial_dependency(compile_args: true, includes: true),
+    cc.find_library('dl', required: false),
+  ],
   override_options: unsanitized,
 )
 
@@ -94,6 +97,7 @@ suite = executable(
   'suite/layers.c',
   'suite/limits.c',
   'suite/memory.c',
+  'suite/memory_cap.c',
   'suite/mixtures.c',
   'suite/names.c',
   'suite/parts.c',
@@ -125,12 +129,12 @@ suite = executable(
     '-DIS_SANITIZED=@0@'.format(get_option('b_sanitize') != 'none'),
   ],
   dependencies: [
+    blas,
     fixtures,
     criterion,
     dependency('libpcre2-8'),
     dependency('libxxhash'),
     dependency('libzstd'),
-    dependency('openblas', include_type: 'system'),
     dependency('openmp'),
   ],
   override_options: unsanitized + ['optimization=1'],

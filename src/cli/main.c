@@ -6,8 +6,6 @@
 #include "src/cli/scripts.h"
 #include "src/cli/values.h"
 
-enum { EXIT_BAD_INPUT = 2 };
-
 static const struct command {
     const char *name, *operands, *summary, *details;
     size_t least_operands, most_operands;
@@ -124,8 +122,10 @@ static int run_command(struct arguments *arguments, struct console *console, str
                       command->operands, count, command->name,
                       count > command->most_operands ? " (quote any pattern with a * in it)" : "");
 
-    return command->run(
-        &(struct invocation){ arguments, resources_for(arguments, console), console }, err);
+    struct invocation invocation = { arguments, resources_for(arguments, console), console };
+    keep_under_cap(invocation.resources.max_memory,
+                   arguments->command != COMMAND_INSPECT && arguments->command != COMMAND_FIT);
+    return command->run(&invocation, err);
 }
 
 /* For the two that shape what parsing itself says. */
@@ -186,6 +186,8 @@ int main(int argc, char **argv)
     int status = run(argv + 1, &console, &err);
     if (!status && fflush(stdout))
         status = fail_errno(&err, "cannot print the result");
+    if (!status && ferror(stdout)) /* an earlier write failed, and its errno is gone */
+        status = fail(&err, "cannot print the result; check the file or pipe that it goes to");
     if (!status)
         return EXIT_SUCCESS;
     status = err.blame == BLAME_INPUT ? EXIT_BAD_INPUT : EXIT_FAILURE;

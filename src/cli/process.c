@@ -1,5 +1,6 @@
 #include "src/cli/process.h"
 
+#include <fcntl.h>
 #include <malloc.h>
 #include <signal.h>
 #include <stdio.h>
@@ -11,6 +12,7 @@
 
 #include "base/host.h"
 #include "base/memory.h"
+#include "base/memory_cap.h"
 #include "base/text.h"
 #include "quant/matrix.h"
 
@@ -24,7 +26,7 @@
 static const char *const out_of_memory[] =
     LAST_WORDS("out of memory; lower --threads or --max-memory", 1);
 static const char *const too_few_addresses[] =
-    LAST_WORDS("too little address space to start; raise the limit (ulimit -v)", 1);
+    LAST_WORDS("too little address space to start; raise the limit (ulimit -v, or ulimit -d)", 1);
 static const char *const interrupted[] =
     LAST_WORDS("stopped by SIGINT; the same command continues", 130);
 static const char *const terminated[] =
@@ -32,16 +34,51 @@ static const char *const terminated[] =
 
 static bool is_json;
 
+/* The refusal of a job that reaches the memory cap, made beforehand. */
+static char cap_text[512], cap_json[512];
+
+static void put(int fd, const char *text)
+{
+    ssize_t ignored = write(fd, text, strlen(text));
+    (void)ignored;
+}
+
 static void say(const char *const words[2])
 {
-    ssize_t ignored = write(STDERR_FILENO, words[is_json], strlen(words[is_json]));
-    (void)ignored;
+    put(STDERR_FILENO, words[is_json]);
 }
 
 static void exit_for_memory(void)
 {
     say(out_of_memory);
     _exit(EXIT_FAILURE);
+}
+
+static void exit_at_cap(void)
+{
+    say(LIST(cap_text, cap_json));
+    if (is_json)
+        put(STDOUT_FILENO, cap_json);
+    _exit(EXIT_BAD_INPUT);
+}
+
+void keep_under_cap(uint64_t cap, bool has_budget)
+{
+    static const char *const refusal[] =
+        LAST_WORDS("the memory cap of %s is too low for this job; raise "
+                   "--max-memory%s",
+                   2);
+    const char *advice =
+        has_budget ? ". With a cap of 1M, it takes what it needs to find the least that would do"
+                   : "";
+
+    snprintf(cap_text, sizeof cap_text, refusal[0], size_text(cap).text, advice);
+    snprintf(cap_json, sizeof cap_json, refusal[1], size_text(cap).text, advice);
+    /* A cap that the program alone fills is past keeping. A budget can still name a better one. */
+    bool is_full = !memory_cap_can_hold(cap);
+    if (is_full && !has_budget)
+        exit_at_cap();
+    memory_cap_set(cap, is_full ? NULL : exit_at_cap);
 }
 
 /* There is nothing to tidy: a run survives a kill at any moment. The first process of a container
@@ -53,17 +90,22 @@ static void stop(int number)
     _exit(128 + number);
 }
 
+static bool is_limited(int resource)
+{
+    struct rlimit limit;
+    return getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+}
+
 /* As it loads, OpenBLAS makes a reservation for every core unless this is set; our own threads do
  * not heed it. The environment cannot be changed this early, so the program starts again. */
 static void spare_address_space(int argc, char **argv, char **variables)
 {
     static char one_caller[] = "OMP_NUM_THREADS=1";
-    struct rlimit limit;
     size_t count = 0;
 
-    if (getrlimit(RLIMIT_AS, &limit) || limit.rlim_cur == RLIM_INFINITY)
+    if (!is_limited(RLIMIT_AS) && !is_limited(RLIMIT_DATA))
         return;
-    if (!host_can_reserve(BLAS_RESERVATION)) {
+    if (host_limit_against(BLAS_RESERVATION)) {
         for (int i = 1; i < argc; i++)
             is_json |= text_is(argv[i], "--json");
         say(too_few_addresses);
@@ -84,11 +126,21 @@ typedef void early_hook(int argc, char **argv, char **variables);
 static early_hook *const before_libraries __attribute__((section(".preinit_array"), used)) =
     spare_address_space;
 
+/* Otherwise a file would get a closed stream's number, and messages would be written into it. What
+ * takes its place here can be neither read nor written, so the stream still acts as closed. */
+static void occupy_closed_streams(void)
+{
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0 && open("/", O_PATH) != fd)
+            _exit(EXIT_FAILURE);
+}
+
 void prepare_process(bool speaks_json)
 {
     struct sigaction stopping = { .sa_handler = stop, .sa_flags = SA_RESETHAND | SA_NODEFER };
     struct rlimit files;
 
+    occupy_closed_streams();
     is_json = speaks_json;
     on_out_of_memory(exit_for_memory);
     mallopt(M_MMAP_THRESHOLD, MIB); /* large buffers go back to the system when freed */

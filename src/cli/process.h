@@ -2,5 +2,12 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stdint.h>
+
+enum { EXIT_BAD_INPUT = 2 };
 
 void prepare_process(bool speaks_json);
+
+/* From now on, the process exits with a refusal sooner than pass the cap. `has_budget`: the job
+ * works out its need before long work, and refuses a lower cap by itself. */
+void keep_under_cap(uint64_t cap, bool has_budget);

@@ -61,6 +61,19 @@ static int check_leftovers(struct job *job, bool was_finished, struct error *err
                : 0;
 }
 
+/* What an earlier run left is kept or replaced, so it counts as room. */
+static int check_room(struct job *job, const char *folder, struct error *err)
+{
+    static const char *const suffixes[] = { PARTIAL_SUFFIX, BOOKMARK_SUFFIX,
+                                            BOOKMARK_SUFFIX PARTIAL_SUFFIX };
+    uint64_t room = free_bytes_at(folder);
+
+    for (size_t i = 0; i < COUNT_OF(suffixes) && room != UINT64_MAX; i++)
+        room += bytes_on_disk(
+            arena_printf(&job->arena, "%s%s", job->request->statistics_path, suffixes[i]));
+    return check_space(folder, job->step.report.disk_bytes, room, err);
+}
+
 static int run(struct job *job, struct calibrate_result *result, struct error *err)
 {
     const struct calibrate_request *request = job->request;
@@ -77,12 +90,13 @@ static int run(struct job *job, struct calibrate_result *result, struct error *e
         return -1;
     if (result->was_finished)
         return 0;
+    if (check_writable(folder, err))
+        return -1;
     if (request->is_dry_run) {
         calibration_step_estimate(&job->step);
         return 0;
     }
-    if (check_space(folder, job->step.report.disk_bytes, free_bytes_at(folder), err) ||
-        make_folders(folder, err) ||
+    if (check_room(job, folder, err) || make_folders(folder, err) ||
         calibration_step_run(&job->step, request->statistics_path, err))
         return -1;
     return review_result(job)

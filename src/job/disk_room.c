@@ -39,6 +39,10 @@ int check_disk_room(const struct room_request *request, struct destination *dest
         needed += round_up(size, 4 * KIB) + 8 * KIB + 64 * window_count(size);
         packed += delivery->is_packed ? size : 0;
     }
+    /* A finished folder may be read-only. */
+    if (needed &&
+        (check_writable(destination->path, err) || check_writable(destination->run_folder, err)))
+        return -1;
     uint64_t room = destination_free_bytes(destination);
 
     /* No trained weights that we have seen compress by a third. */

@@ -1,4 +1,4 @@
-/* Whether the disk, and the limit on a file's size, allow what a run has yet to write. */
+/* Whether the disk, its permissions and the file-size limit allow what a run has yet to write. */
 #pragma once
 
 #include "src/stream/publish.h"

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "base/host.h"
+#include "base/memory_cap.h"
 #include "base/seekable.h"
 #include "base/text.h"
 #include "quant/matrix.h"
@@ -18,8 +19,9 @@
 
 static unsigned wanted_workers(const struct resources *resources, struct memory_need need)
 {
-    return need.uses_blas ? MIN(resources->threads, (unsigned)MAX_BLAS_CALLERS)
-                          : resources->threads;
+    if (!need.uses_blas)
+        return resources->threads;
+    return blas_is_thread_safe() ? MIN(resources->threads, (unsigned)MAX_BLAS_CALLERS) : 1;
 }
 
 static uint64_t reservation_for(struct memory_need need, unsigned workers)
@@ -34,7 +36,7 @@ bool add_if_it_fits(const struct resources *resources, struct memory_need *need,
     bool fits = host_peak_memory() + UNTOUCHED_BYTES + JITTER_BYTES + need->fixed +
                         workers * (need->per_worker + seekable_thread_bytes()) + bytes <=
                     resources->max_memory &&
-                host_can_reserve(reservation_for(*need, workers) + bytes);
+                !host_limit_against(reservation_for(*need, workers) + bytes);
 
     need->fixed += fits ? bytes : 0;
     return fits;
@@ -43,17 +45,18 @@ bool add_if_it_fits(const struct resources *resources, struct memory_need *need,
 static unsigned workers_with_addresses(const struct resources *resources, struct memory_need need,
                                        unsigned wanted, struct error *err)
 {
+    const char *limit = host_limit_against(reservation_for(need, wanted));
     unsigned workers = wanted;
 
-    while (workers && !host_can_reserve(reservation_for(need, workers)))
+    while (limit && workers && host_limit_against(reservation_for(need, workers)))
         workers--;
     if (!workers)
         error_add(err, BLAME_SYSTEM,
-                  "this job needs %s of free address space; raise the limit (ulimit -v)",
-                  size_text(reservation_for(need, 1)).text);
+                  "this job needs %s of free address space; raise the limit (%s)",
+                  size_text(reservation_for(need, 1)).text, limit);
     else if (workers < wanted)
-        report_note(resources->reporter, "using %u of %u threads, to stay under ulimit -v", workers,
-                    resources->threads);
+        report_note(resources->reporter, "using %u of %u threads, to stay under %s", workers,
+                    resources->threads, limit);
     return workers;
 }
 
@@ -64,21 +67,26 @@ unsigned workers_within(const struct resources *resources, struct memory_need ne
 
     need.per_worker += seekable_thread_bytes();
     if (fixed + need.per_worker > resources->max_memory) {
-        *peak = fixed + need.per_worker;
+        *peak = MAX(fixed + need.per_worker, memory_cap_needed());
         error_add(err, BLAME_INPUT,
                   "the memory cap of %s is too low for this job; the least that would do is "
                   "--max-memory %" PRIu64 "M",
-                  size_text(resources->max_memory).text,
-                  divide_up(fixed + need.per_worker + JITTER_BYTES, MIB));
+                  size_text(resources->max_memory).text, divide_up(*peak + JITTER_BYTES, MIB));
         return 0;
     }
     unsigned wanted = wanted_workers(resources, need);
     unsigned workers = MIN(wanted, (resources->max_memory - fixed) / need.per_worker);
+    if (need.uses_blas && !blas_is_thread_safe() && resources->threads > 1)
+        report_note(resources->reporter,
+                    "using 1 of %u threads, since this OpenBLAS is a serial build, which is not "
+                    "safe for more; install its OpenMP build: libopenblas0-openmp (apt) or "
+                    "openblas-openmp (dnf)",
+                    resources->threads);
     if (workers < wanted)
         report_note(resources->reporter, "using %u of %u threads, to stay under %s of memory",
                     workers, resources->threads, size_text(resources->max_memory).text);
     workers = workers_with_addresses(resources, need, workers, err);
-    *peak = fixed + workers * need.per_worker;
+    *peak = MAX(fixed + workers * need.per_worker, memory_cap_needed());
     return workers;
 }
 

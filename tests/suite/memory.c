@@ -106,3 +106,17 @@ Test(memory, an_address_limit_costs_threads_or_is_named)
                   "ulimit -v");
     EXPECT_REMARK(REQUANT(CONVERT("--threads", "64", "--force"), CRAMPED), "of 64 threads");
 }
+
+/* This limit counts only the addresses that can be written to. */
+Test(memory, a_data_limit_costs_threads_or_is_named)
+{
+    skip_if_sanitized();
+    write_inputs(LLAMA());
+
+    EXPECT_FAILURE(REQUANT(LIST("--version"), .data_limit = 64 * MIB), "ulimit -d");
+    expect_success(REQUANT(LIST("--version"), .data_limit = 200 * MIB));
+    EXPECT_FAILURE(REQUANT(SMOOTH(NULL), .data_limit = 200 * MIB), "(ulimit -d)");
+    cr_assert_not(exists("out"));
+    EXPECT_REMARK(REQUANT(SMOOTH("--threads", "8"), .data_limit = 512 * MIB), "of 8 threads",
+                  "ulimit -d");
+}

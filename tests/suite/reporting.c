@@ -1,5 +1,7 @@
 /* What is printed, and where. */
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "tests/support/expect.h"
 
@@ -56,6 +58,27 @@ Test(reporting, a_result_that_cannot_be_printed_is_a_failure)
 {
     write_model(LLAMA(0), "src");
     EXPECT_FAILURE(REQUANT(CONVERT("--json"), .stdout_path = "/dev/full"), "cannot print");
+    EXPECT_FAILURE(REQUANT(LIST("inspect", "src", "--json"), .stdout_path = "/dev/full"),
+                   "cannot print");
+    EXPECT_FAILURE(REQUANT(LIST("verify", "src"), .stdout_path = "/dev/full"), "cannot print");
+    EXPECT_FAILURE(REQUANT(LIST("inspect", "src"), .closed_streams = 1 << STDOUT_FILENO),
+                   "cannot print");
+}
+
+Test(reporting, no_file_takes_the_place_of_a_closed_stream)
+{
+    struct model *source = LLAMA(0);
+
+    write_model(source, "src");
+    struct run *run = REQUANT_STOPPED(CONVERT("--quiet"), .closed_streams = 07,
+                                      .fault = "pwrite:1:stop", .file = "00001-*");
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++) {
+        struct stat status;
+        cr_assert(stat(text("/proc/%d/fd/%d", run->pid, fd), &status) || !S_ISREG(status.st_mode),
+                  "descriptor %d is a file", fd);
+    }
+    expect_success(finish_run(run));
+    expect_converted(source, "out", BF16);
 }
 
 /* With the fake clock, each of the 11 files takes a second. */

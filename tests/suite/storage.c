@@ -1,4 +1,8 @@
 /* Disks that are full, failing or limited. */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
 #include "tests/support/batch.h"
 
 SUITE(storage);
@@ -194,4 +198,65 @@ Test(storage, a_source_rewritten_during_the_run)
     write_model(LLAMA(.seed = 1), "src");
     EXPECT_FAILURE(finish_run(run), "src/model.safetensors", "changed while in use");
     expect_fingerprint("out", "");
+}
+
+#define NOT_AS_ROOT .heeds_permissions = true
+
+Test(storage, a_folder_that_cannot_be_written_is_named_before_work)
+{
+    const char *const *commands[] = {
+        LIST("convert", "src", "shut"),
+        LIST("convert", "src", "shut/new/out"),
+        LIST("quantize", "src", "shut/out", "--calib", IDS),
+        LIST("calibrate", "src", "shut/stats", "--calib", IDS),
+        LIST("calibrate", "src", "shut/new/stats", "--calib", IDS, "--dry-run"),
+    };
+    static const char cause[] = "shut: cannot write in this folder: Permission denied";
+
+    write_inputs(LLAMA(0));
+    require(mkdir("shut", 0555) == 0, "shut");
+    EACH (words, commands)
+        EXPECT_FAILURE(REQUANT(*words, NOT_AS_ROOT), cause);
+    expect_text(REQUANT(LIST("convert", "src", "shut/out", "--dry-run"), NOT_AS_ROOT)->err, cause);
+}
+
+Test(storage, a_finished_folder_may_be_read_only)
+{
+    write_model(LLAMA(0), "src");
+    expect_success(REQUANT(CONVERT()));
+    require(chmod("out", 0555) == 0, "out");
+    struct run *run = REQUANT(CONVERT(), NOT_AS_ROOT);
+    require(chmod("out", 0755) == 0, "out");
+    expect_success(run);
+}
+
+Test(storage, a_killed_calibration_counts_its_own_files_as_room)
+{
+    write_model(LLAMA(.layers = 3), "src");
+    write_ids(16, 64);
+    const char *refusal =
+        EXPECT_FAILURE(REQUANT(CALIBRATE(), .variable = "FAKE_FREE_BYTES=0"), "not enough")->err;
+    size_t disk = strtoul(strchr(refusal, '(') + 1, NULL, 10) + 8 * KIB;
+
+    expect_exit(REQUANT(CALIBRATE(), .fault = "rename:2:kill", .file = "*.resume"), KILLED, NULL);
+    size_t taken = file_size(STATS ".resume") + file_size(STATS ".resume.partial");
+    EXPECT_REMARK(REQUANT(CALIBRATE(), .variable = text("FAKE_FREE_BYTES=%zu", disk - taken)),
+                  "continuing");
+}
+
+Test(storage, a_broken_link_names_its_target)
+{
+    write_model(LLAMA(0), "src");
+    remove_tree("src/model.safetensors");
+    make_link("src/model.safetensors", "../unmounted/weights");
+    expect_no_text(EXPECT_REFUSAL(REQUANT(CONVERT()), "../unmounted/weights")->err, "download");
+}
+
+Test(storage, only_json_that_ends_early_is_to_be_downloaded_again)
+{
+    write_model(LLAMA(0), "src");
+    write_text("src/config.json", "{\"a\": 1,, \"b\": 2}");
+    expect_no_text(EXPECT_REFUSAL(REQUANT(CONVERT()), "correct it")->err, "download");
+    write_text("src/config.json", "{\"a\": 1, \"b");
+    EXPECT_REFUSAL(REQUANT(CONVERT()), "download it again");
 }

@@ -14,6 +14,8 @@
  *   NO_LOCKS=1            no lock is supported
  *   FAKE_ROOT=FOLDER      holds the proc/self/cgroup and sys/fs/cgroup that are read
  *   FAKE_FREE_BYTES=N     the free space of every file system
+ *   SERIAL_BLAS=1         OpenBLAS says that it is a serial build; a product on any thread but the
+ *                         first aborts
  *   FAKE_CLOCK=1          time passes by a second whenever it is read
  *   MAPPING_LOG=PATH      gets a line with the offset and size of each mapping of a file
  *   PEAK_MEMORY_LOG=PATH  gets the peak RSS in KiB. The figure from wait4() would be no use: it
@@ -33,8 +35,10 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
+#include CBLAS_HEADER
 
 #define REAL(function) ((__typeof__(&(function)))dlsym(RTLD_NEXT, #function))
 
@@ -251,6 +255,25 @@ int clock_gettime(clockid_t clock, struct timespec *now)
     return 0;
 }
 
+int openblas_get_parallel(void)
+{
+    return getenv("SERIAL_BLAS") ? OPENBLAS_SEQUENTIAL : REAL(openblas_get_parallel)();
+}
+
+void cblas_sgemm(enum CBLAS_ORDER order, enum CBLAS_TRANSPOSE a_order, enum CBLAS_TRANSPOSE b_order,
+                 blasint rows, blasint cols, blasint depth, float factor, const float *a,
+                 blasint a_stride, const float *b, blasint b_stride, float kept, float *out,
+                 blasint out_stride)
+{
+    static _Thread_local __typeof__(&cblas_sgemm) real;
+
+    if (!real && getenv("SERIAL_BLAS") && syscall(SYS_gettid) != getpid())
+        abort();
+    real = real ? real : REAL(cblas_sgemm);
+    real(order, a_order, b_order, rows, cols, depth, factor, a, a_stride, b, b_stride, kept, out,
+         out_stride);
+}
+
 __attribute__((destructor)) static void log_peak_memory(void)
 {
     const char *path = getenv("PEAK_MEMORY_LOG");
@@ -266,4 +289,11 @@ __attribute__((destructor)) static void log_peak_memory(void)
             fputs(line + strlen("VmHWM:"), log);
     fclose(status);
     fclose(log);
+}
+
+/* It runs no destructors. */
+void _exit(int status) // NOLINT(bugprone-reserved-identifier)
+{
+    log_peak_memory();
+    _Exit(status);
 }

@@ -1,6 +1,7 @@
 #include "tests/support/run.h"
 
 #include <fcntl.h>
+#include <linux/capability.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -116,6 +117,12 @@ static void become_requant(const struct launch *launch, const struct run *run)
     char **environment = environment_for(launch, run->logs);
     limit(RLIMIT_FSIZE, launch->file_size_limit);
     limit(RLIMIT_AS, launch->address_limit);
+    limit(RLIMIT_DATA, launch->data_limit);
+    if (launch->heeds_permissions && geteuid() == 0)
+        require(prctl(PR_CAPBSET_DROP, CAP_DAC_OVERRIDE) == 0, "dropping root's access");
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (launch->closed_streams & 1u << fd)
+            close(fd);
     if (launch->has_one_core)
         keep_to_one_core();
     prctl(PR_SET_PDEATHSIG, SIGKILL); /* a failed test leaves no stopped program behind */

@@ -22,8 +22,10 @@ struct launch {
     const char *variable; /* NAME=VALUE, for requant or for faults.c; spaces separate several */
     bool has_one_core;
     bool measures_memory;
-    bool is_bare; /* without faults.c, so that syncs are real */
-    size_t file_size_limit, address_limit;
+    bool is_bare;            /* without faults.c, so that syncs are real */
+    bool heeds_permissions;  /* even if the tests run as root */
+    unsigned closed_streams; /* bit N closes descriptor N */
+    size_t file_size_limit, address_limit, data_limit;
     unsigned short columns; /* not 0: stderr is a terminal this wide */
     const char *stdout_path;
     bool stdout_is_terminal; /* the same one, so that `err` has both */
