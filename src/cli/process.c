@@ -65,15 +65,10 @@ static void exit_at_cap(void)
 void keep_under_cap(uint64_t cap, bool has_budget)
 {
     static const char *const refusal[] =
-        LAST_WORDS("the memory cap of %s is too low for this job; raise "
-                   "--max-memory%s",
-                   2);
-    const char *advice =
-        has_budget ? ". With a cap of 1M, it takes what it needs to find the least that would do"
-                   : "";
+        LAST_WORDS("the memory cap of %s is too low for this job; raise --max-memory", 2);
 
-    snprintf(cap_text, sizeof cap_text, refusal[0], size_text(cap).text, advice);
-    snprintf(cap_json, sizeof cap_json, refusal[1], size_text(cap).text, advice);
+    snprintf(cap_text, sizeof cap_text, refusal[0], size_text(cap).text);
+    snprintf(cap_json, sizeof cap_json, refusal[1], size_text(cap).text);
     /* A cap that the program alone fills is past keeping. A budget can still name a better one. */
     bool is_full = !memory_cap_can_hold(cap);
     if (is_full && !has_budget)
