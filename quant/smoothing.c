@@ -100,6 +100,7 @@ static void compute_reference(const struct search *search)
         double energy = 0;
         for (size_t token = 0; token < reference.rows; token++)
             energy += sum_of_squares(row_of(reference, token) + begin, rows);
+        problem->is_dead[i] = sqrt(energy / (double)(reference.rows * rows)) < DEAD_MAGNITUDE;
         float factor = energy > 0 ? (float)sqrt((double)reference.rows / energy) : 1;
         scale_all(row_of(problem->weights, begin), rows * search->width, factor);
         for (size_t token = 0; token < reference.rows; token++)
@@ -317,7 +318,23 @@ size_t smoothing_scratch(size_t inputs, size_t weight_rows, size_t width, unsign
            threads * thread_values(inputs, weight_rows);
 }
 
-void smoothing_search(const struct smoothing_problem *problem,
+static bool has_live_consumer(const struct smoothing_problem *problem)
+{
+    for (size_t i = 0; i < problem->consumer_count; i++)
+        if (!problem->is_dead[i])
+            return true;
+    return false;
+}
+
+static bool has_finite_errors(const struct smoothing_result *results)
+{
+    for (enum goal goal = 0; goal < GOAL_COUNT; goal++)
+        if (!isfinite(results[goal].plain_error) || !isfinite(results[goal].smoothed_error))
+            return false;
+    return true;
+}
+
+bool smoothing_search(const struct smoothing_problem *problem,
                       struct smoothing_result results[GOAL_COUNT])
 {
     size_t inputs = problem->inputs.rows, leaders = problem->leader_count,
@@ -336,6 +353,8 @@ void smoothing_search(const struct smoothing_problem *problem,
         matrix_of(take(&search, width * 2 * CANDIDATES), (size_t)2 * CANDIDATES, width);
 
     compute_reference(&search);
+    if (!has_live_consumer(problem))
+        return false;
     weigh_inputs(&search, 0, leaders, LEADER_SHARE);
     weigh_inputs(&search, leaders, inputs, 1 - LEADER_SHARE);
     size_channels(&search);
@@ -347,4 +366,5 @@ void smoothing_search(const struct smoothing_problem *problem,
     choose(&search, errors, results);
     if (problem->may_trim && results[GOAL_STATIC].divisors)
         trim_range(&search, &results[GOAL_STATIC], thread_scratch, per_thread);
+    return has_finite_errors(results);
 }

@@ -13,6 +13,9 @@ enum goal {
     GOAL_COUNT,
 };
 
+/* Values below FP16's least step count for nothing beside others. */
+#define DEAD_MAGNITUDE 0x1p-24f
+
 struct smoothing_problem {
     /* Sampled inputs. The first `leader_count` each began a sequence. */
     struct matrix inputs;
@@ -22,6 +25,8 @@ struct smoothing_problem {
     struct matrix weights;
     const size_t *consumer_ends;
     size_t consumer_count;
+    bool *
+        is_dead; /* set for each consumer: whether the RMS of its outputs is below DEAD_MAGNITUDE */
 
     /* For each channel, over all inputs. `typical` is the fourth-power mean of RMS-normed tokens.
      */
@@ -42,8 +47,9 @@ struct smoothing_result {
 };
 
 /* Searches for each goal whose `divisors` is not NULL. Rescales problem->weights, so that
- * all consumers count alike. */
-void smoothing_search(const struct smoothing_problem *problem,
+ * all consumers count alike. Returns false, and leaves the results undefined, if no error can be
+ * measured: relative to dead outputs, it would be noise or infinite. */
+bool smoothing_search(const struct smoothing_problem *problem,
                       struct smoothing_result results[GOAL_COUNT]);
 
 size_t smoothing_scratch(size_t inputs, size_t weight_rows, size_t width, unsigned threads);

@@ -163,11 +163,10 @@ static void see(struct refiner *refiner, const struct place *place, struct matri
 }
 
 /* Drops the Hessian where it would do no good. */
-static void factor(struct finisher *finisher, struct site *site)
+static void factor(struct finisher *finisher, struct site *site, const struct search_result *found)
 {
     const struct team *team = finisher->shop.team;
-    bool is_wanted = site->hessian.values && site->divisors &&
-                     !(site->place->is_routed && site->hessian.tokens < LEAST_EXPERT_TOKENS);
+    bool is_wanted = site->hessian.values && site->divisors && found->is_searched;
 
     if (is_wanted &&
         hessian_factor(&site->hessian, site->divisors, team->size, team->workers[0].scratch))
@@ -195,7 +194,7 @@ static int finish_place(struct refiner *refiner, const struct place *place,
     if (goal != GOAL_COUNT)
         site->divisors = memcpy(allocate_floats(place->width), row_of(found->divisors, goal),
                                 place->width * sizeof(float));
-    factor(finisher, site);
+    factor(finisher, site, found);
     if (basis_open(&site->basis, refiner->bases, place, &finisher->shop.team->workers[0].reader,
                    err) ||
         (place->norm && rework_norm(&finisher->shop, site, err)) ||

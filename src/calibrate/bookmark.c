@@ -7,7 +7,7 @@
 #include "formats/run_folder.h"
 
 /* "requant" and a version. Raise that when the layout, or what a layer leaves behind, changes. */
-#define MAGIC_AND_VERSION 0x01746e6175716572u
+#define MAGIC_AND_VERSION 0x02746e6175716572u
 
 /* As it lies in memory. The states follow, as F32. */
 struct header {

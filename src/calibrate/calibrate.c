@@ -15,6 +15,7 @@ struct calibrator {
     struct statistics_writer writer;
     struct work_writer work; /* the refiner's */
     const char *bookmark_path;
+    bool had_bookmark; /* when this run began */
 };
 
 static size_t widest_place(const struct model *model)
@@ -51,7 +52,8 @@ struct run_cost calibration_cost_of(const struct model *model, const struct samp
                     (double)(sizes->depth * sizes->heads * sizes->head_width);
     return (struct run_cost){
         .fixed_bytes = forward_fixed_bytes(size) + tallied * sizeof(float) +
-                       16 * samples->ids.count + KIB * model->places.count,
+                       (16 + SPILLED_BYTES_PER_TOKEN) * samples->ids.count +
+                       KIB * model->places.count,
         .worker_bytes =
             team_worker_bytes(size.scratch_values + search_scratch(0, 1) - search_scratch(0, 0)),
         .state_bytes = samples->ids.count * sizes->hidden * sizeof(float) + size.normed_bytes,
@@ -66,6 +68,24 @@ static struct matrix spare_rows(const struct calibrator *calibrator)
     return matrix_of(forward->pool, forward->batch_tokens, calibrator->states.width);
 }
 
+/* The first file that an earlier run cannot be continued from, or NULL. */
+static const char *find_unusable(const struct calibrator *calibrator, struct bookmark mark)
+{
+    const struct model *model = calibrator->calibration->model;
+    const struct statistics_writer *writer = &calibrator->writer;
+    const struct refiner *refiner = calibrator->refiner;
+
+    if (!writer->is_kept)
+        return writer->partial_path;
+    if (!mark.blocks || mark.blocks >= model->block_count)
+        return calibrator->bookmark_path;
+    if (!statistics_has_blocks(writer, model, mark.blocks))
+        return writer->partial_path;
+    if (refiner && work_file_size(refiner->work_path) < mark.work.size)
+        return refiner->work_path;
+    return NULL;
+}
+
 /* Returns the first block that is still to be run, with the states and the work file ready for it.
  */
 static ssize_t take_up(struct calibrator *calibrator, struct error *err)
@@ -74,9 +94,14 @@ static ssize_t take_up(struct calibrator *calibrator, struct error *err)
     struct refiner *refiner = calibrator->refiner;
     struct bookmark mark = bookmark_load(calibrator->bookmark_path, &calibration->provenance,
                                          &calibrator->states, spare_rows(calibrator));
+    const char *unusable = find_unusable(calibrator, mark);
 
-    if (mark.blocks > calibration->model->block_count ||
-        (refiner && work_file_size(refiner->work_path) < mark.work.size))
+    if (unusable && calibrator->had_bookmark)
+        report_note(calibration->reporter,
+                    "starting the calibration again: %s is lost, damaged, or from another "
+                    "calibration or another version of requant",
+                    unusable);
+    if (unusable)
         mark = (struct bookmark){ 0 };
     if (mark.blocks)
         report_note(calibration->reporter,
@@ -153,6 +178,7 @@ int calibration_run(const struct calibration *calibration, struct error *err)
                                 calibration->workers, calibration->kernels),
     };
 
+    calibrator.had_bookmark = path_exists(calibrator.bookmark_path);
     calibrator.watcher = watcher_make(calibration, &calibrator.forward, &calibrator.writer);
     calibrator.forward.observer = &calibrator.watcher.observer;
     calibrator.forward.spill_folder = calibration->spill_folder;

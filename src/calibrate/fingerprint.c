@@ -9,7 +9,8 @@
 #define MOST_PER_TENSOR MIB
 enum { MOST_TENSORS_READ = 8192 };
 
-static uint64_t hash_architecture(const struct architecture *sizes)
+/* The few settings that version 1 of the statistics file covers. */
+static uint64_t hash_first_settings(const struct architecture *sizes)
 {
     const struct rope *rope = &sizes->rope;
     double numbers[] = { (double)sizes->depth,
@@ -35,6 +36,131 @@ static uint64_t hash_architecture(const struct architecture *sizes)
                                 XXH3_64bits(sizes->model_type, strlen(sizes->model_type)));
 }
 
+/* Adds a setting to a hash, in any order. One that is 0 adds nothing, so a new setting leaves the
+ * fingerprints of the models that do without it.
+ *
+ * The three functions below call this from an initializer without designators, in the order of the
+ * struct's members. So a member that is added to the struct, but not here, stops the build with a
+ * "missing initializer". The result, always 0, only serves that. */
+static int cover(uint64_t *hash, const char *name, double value)
+{
+    if (value != 0)
+        *hash += XXH3_64bits_withSeed(&value, sizeof value, XXH3_64bits(name, strlen(name)));
+    return 0;
+}
+
+static int cover_item(uint64_t *hash, const char *list, size_t index, double value)
+{
+    char name[64];
+
+    snprintf(name, sizeof name, "%s %zu", list, index);
+    return cover(hash, name, value);
+}
+
+static int cover_factors(uint64_t *hash, const char *list, const float *factors)
+{
+    for (size_t i = 0; i < MAX_LONGROPE_PAIRS; i++)
+        cover_item(hash, list, i, factors[i]);
+    return 0;
+}
+
+static struct rope cover_rope(uint64_t *hash, const struct rope *rope)
+{
+    struct rope covered = {
+        cover(hash, "rope width", (double)rope->width),
+        cover(hash, "interleaved", rope->is_interleaved),
+        cover(hash, "scaling", rope->scaling),
+        cover(hash, "theta", rope->theta),
+        cover(hash, "factor", rope->factor),
+        cover(hash, "original length", rope->scaling ? rope->original_length : 0),
+        cover(hash, "slow turns", rope->slow_turns),
+        cover(hash, "fast turns", rope->fast_turns),
+        cover(hash, "rounds ramp", rope->rounds_ramp),
+        cover(hash, "amplitude", rope->amplitude),
+        { (float)cover_factors(hash, "short factor", rope->short_factors) },
+        { (float)cover_factors(hash, "long factor", rope->long_factors) },
+    };
+    return covered;
+}
+
+static struct routing cover_routing(uint64_t *hash, const struct routing *routing)
+{
+    struct routing covered = {
+        cover(hash, "experts", (double)routing->experts),
+        cover(hash, "picks", (double)routing->picks),
+        cover(hash, "sigmoid", routing->is_sigmoid),
+        cover(hash, "group score", routing->group_score),
+        cover(hash, "groups", (double)routing->groups),
+        cover(hash, "kept groups", (double)routing->kept_groups),
+        cover(hash, "normalizes", routing->normalizes),
+        (float)cover(hash, "least sum", routing->least_sum),
+        (float)cover(hash, "routed scale", routing->scale),
+    };
+    return covered;
+}
+
+static struct architecture cover_architecture(uint64_t *hash, const struct architecture *sizes)
+{
+    struct architecture covered = {
+        NULL, /* model_type is among the first settings */
+        cover(hash, "vocabulary", (double)sizes->vocabulary),
+        cover(hash, "hidden", (double)sizes->hidden),
+        cover(hash, "intermediate", (double)sizes->intermediate),
+        cover(hash, "depth", (double)sizes->depth),
+        cover(hash, "heads", (double)sizes->heads),
+        cover(hash, "kv heads", (double)sizes->kv_heads),
+        cover(hash, "head width", (double)sizes->head_width),
+        cover(hash, "value width", (double)sizes->value_width),
+        cover(hash, "epsilon", sizes->epsilon),
+        cover(hash, "attention scale", sizes->attention_scale),
+        cover_rope(hash, &sizes->rope),
+        cover(hash, "head norms", sizes->has_head_norms),
+        cover(hash, "tied", sizes->is_tied),
+        false, /* has_qkv_biases: the tensors decide these four */
+        false, /* has_output_bias */
+        false, /* has_f32_router */
+        false, /* has_dense_predictor */
+        0,     /* window: the blocks have the outcome of these three */
+        0,     /* first_windowed */
+        NULL,  /* layer_types */
+        cover(hash, "q rank", (double)sizes->q_rank),
+        cover(hash, "kv rank", (double)sizes->kv_rank),
+        cover_routing(hash, &sizes->routing),
+        cover(hash, "router bias", sizes->has_router_bias),
+        cover(hash, "expert width", (double)sizes->expert_width),
+        cover(hash, "shared width", (double)sizes->shared_width),
+        0,    /* first_sparse: the blocks have the outcome of these four */
+        0,    /* last_sparse */
+        0,    /* sparse_step */
+        NULL, /* dense_layers */
+    };
+    return covered;
+}
+
+/* The config decides how scales tile a weight, and several sizes of block may fit one grid. */
+static uint64_t hash_scale_blocks(const tensor_list *tensors)
+{
+    uint64_t hash = 0;
+
+    for (const struct tensor *each = tensors->items; each < tensors->items + tensors->count; each++)
+        if (each->scale)
+            hash += XXH3_64bits_withSeed(&each->grid.block, sizeof each->grid.block,
+                                         XXH3_64bits(each->name, strlen(each->name)));
+    return hash;
+}
+
+static uint64_t hash_all_settings(const struct model *model)
+{
+    uint64_t hash = hash_scale_blocks(&model->checkpoint->tensors);
+
+    cover_architecture(&hash, &model->architecture);
+    for (size_t i = 0; i < model->block_count; i++) {
+        cover_item(&hash, "kind", i, model->blocks[i].kind);
+        cover_item(&hash, "window", i, (double)model->blocks[i].attention.window);
+    }
+    return hash;
+}
+
 static int hash_tensor(const struct stored_tensor *tensor, size_t count, uint8_t *buffer,
                        uint64_t *hash, struct error *err)
 {
@@ -58,14 +184,20 @@ int model_fingerprint(const struct model *model, uint64_t *hash, struct error *e
     uint8_t *buffer = allocate(MOST_PER_TENSOR, 1);
     int status = 0;
 
-    *hash = hash_architecture(&model->architecture);
+    *hash = hash_first_settings(&model->architecture);
     for (size_t i = 0; i < tensors->count && !status; i++) {
         uint64_t one = 0;
         status = hash_tensor(&tensors->items[i], tensors->count, buffer, &one, err);
         *hash += one; /* a sum, so that the order does not matter */
     }
     free(buffer);
+    *hash ^= hash_all_settings(model);
     return status;
+}
+
+uint64_t version_1_fingerprint(const struct model *model, uint64_t hash)
+{
+    return hash ^ hash_all_settings(model);
 }
 
 uint64_t samples_fingerprint(const struct sample_set *samples)

@@ -13,8 +13,9 @@ enum { SAMPLED_ROWS = 384, SAMPLED_EXPERT_ROWS = 128, MAX_SAMPLED_CONSUMERS = 16
 struct weight_sample {
     const struct basis *basis;
     struct matrix rows;
-    const struct layer *layers[MAX_SAMPLED_CONSUMERS];
+    const struct linear *consumers[MAX_SAMPLED_CONSUMERS];
     size_t ends[MAX_SAMPLED_CONSUMERS], count;
+    bool is_dead[MAX_SAMPLED_CONSUMERS];
 };
 
 size_t search_scratch(size_t width, unsigned threads)
@@ -31,8 +32,8 @@ static void plan_sample(struct weight_sample *sample, const struct place *place,
     for (size_t i = 0; i < sample->count; i++) {
         /* An odd step, so that the gates and ups of experts both have their turn. */
         size_t step = place->consumer_count / sample->count;
-        sample->layers[i] = place->consumers[i * (step - (step % 2 == 0))]->layer;
-        rows += MIN(sample->layers[i]->rows, most / sample->count);
+        sample->consumers[i] = place->consumers[i * (step - (step % 2 == 0))];
+        rows += MIN(sample->consumers[i]->layer->rows, most / sample->count);
         sample->ends[i] = rows;
     }
     sample->rows = matrix_of(values, rows, place->width);
@@ -45,7 +46,7 @@ static int read_sampled_row(void *context, struct worker *worker, size_t item)
 
     while (item >= sample->ends[consumer])
         consumer++;
-    const struct layer *layer = sample->layers[consumer];
+    const struct layer *layer = sample->consumers[consumer]->layer;
     size_t begin = consumer ? sample->ends[consumer - 1] : 0,
            count = sample->ends[consumer] - begin;
     /* One from each stretch of rows; not always its first, or heads would line up with them. */
@@ -80,26 +81,52 @@ static int snap_to_norm(const struct tensor *norm, const struct basis *basis, st
     return 0;
 }
 
+/* Inputs that are all but zero would give a static scale that no dtype holds. */
+static struct range live_range(const struct smoothing_problem *problem, const float *divisors)
+{
+    struct range range =
+        smoothed_range(problem->low, problem->high, divisors, problem->inputs.cols);
+    return range_magnitude(range) < DEAD_MAGNITUDE ? (struct range){ 0, 0 } : range;
+}
+
 static void summarize(struct place_summary *summary, const struct smoothing_problem *problem,
                       const struct smoothing_result *results)
 {
-    size_t width = problem->inputs.cols;
-
     for (enum goal goal = 0; goal < GOAL_COUNT; goal++) {
         summary->outcomes[0][goal] =
-            (struct outcome){ smoothed_range(problem->low, problem->high, NULL, width),
-                              results[goal].plain_error };
-        struct range range =
-            smoothed_range(problem->low, problem->high, results[goal].divisors, width);
+            (struct outcome){ live_range(problem, NULL), results[goal].plain_error };
+        struct range range = live_range(problem, results[goal].divisors);
         range.low *= results[goal].kept_range;
         range.high *= results[goal].kept_range;
         summary->outcomes[1][goal] = (struct outcome){ range, results[goal].smoothed_error };
     }
 }
 
+static void leave_unsmoothed(const struct place *place, struct matrix divisors,
+                             struct smoothing_result *results)
+{
+    for (size_t i = 0; i < divisors.rows * divisors.cols; i++)
+        divisors.values[i] = 1;
+    for (enum goal goal = 0; goal < GOAL_COUNT; goal++)
+        results[goal] =
+            (struct smoothing_result){ .divisors = row_of(divisors, goal), .kept_range = 1 };
+    if (place->is_routed)
+        results[GOAL_STATIC].divisors = NULL; /* no server has static experts */
+}
+
+/* A static layer may hold its bias as an integer, in steps of its two scales. A dead one's are so
+ * small that the bias, which is all of its output, would not fit. */
+static void mark_dead_biases(const struct weight_sample *sample, struct smoothing_result *fixed)
+{
+    for (size_t i = 0; i < sample->count; i++)
+        if (sample->is_dead[i] && sample->consumers[i]->bias)
+            fixed->plain_error = fixed->smoothed_error = 1;
+}
+
 static int search_divisors(const struct place *place, const struct basis *basis,
                            struct smoothing_problem problem, const struct team *team,
-                           float *scratch, struct smoothing_result *results, struct error *err)
+                           float *scratch, struct smoothing_result *results,
+                           struct search_result *found, struct error *err)
 {
     struct weight_sample sample = { .basis = basis };
 
@@ -110,13 +137,17 @@ static int search_divisors(const struct place *place, const struct basis *basis,
     problem.weights = sample.rows;
     problem.consumer_ends = sample.ends;
     problem.consumer_count = sample.count;
+    problem.is_dead = sample.is_dead;
     problem.run_width = run_width;
     problem.tied_runs = place->map.stride / run_width;
     /* After a norm the extremes are common values, and before down_proj they matter too much. */
     problem.may_trim = place->space == SPACE_VALUES;
     problem.threads = team->size;
     problem.scratch = scratch + round_up(SAMPLED_ROWS * place->width, 16);
-    smoothing_search(&problem, results);
+    found->is_searched = smoothing_search(&problem, results);
+    if (!found->is_searched)
+        leave_unsmoothed(place, found->divisors, results);
+    mark_dead_biases(&sample, &results[GOAL_STATIC]);
 
     /* The last MLPs cancel the first token's huge activations, which magnifies its error there far
      * beyond what the outputs show. The static divisors flatten its peaks, and so protect it. */
@@ -136,21 +167,17 @@ int search_place(struct tally *tally, const struct bases *bases, const struct te
     struct basis basis;
 
     result->divisors = matrix_of(scratch, GOAL_COUNT, place->width);
-    for (size_t i = 0; i < values; i++)
-        scratch[i] = 1;
-    for (enum goal goal = 0; goal < GOAL_COUNT; goal++)
-        results[goal] = (struct smoothing_result){ .divisors = row_of(result->divisors, goal),
-                                                   .kept_range = 1 };
-    if (place->is_routed)
-        results[GOAL_STATIC].divisors = NULL; /* no server has static experts */
+    result->is_searched = false;
+    leave_unsmoothed(place, result->divisors, results);
     tally_conclude(tally, &problem);
 
     bool is_starved = place->is_routed && tally->leaders + tally->others < LEAST_EXPERT_TOKENS;
-    bool failed = basis_open(&basis, bases, place, &team->workers[0].reader, err) ||
-                  (!is_starved && search_divisors(place, &basis, problem, team,
-                                                  scratch + round_up(values, 16), results, err)) ||
-                  (place->norm && snap_to_norm(place->norm->weight, &basis, &team->workers[0],
-                                               result->divisors, err));
+    bool failed =
+        basis_open(&basis, bases, place, &team->workers[0].reader, err) ||
+        (!is_starved && search_divisors(place, &basis, problem, team,
+                                        scratch + round_up(values, 16), results, result, err)) ||
+        (place->norm && result->is_searched &&
+         snap_to_norm(place->norm->weight, &basis, &team->workers[0], result->divisors, err));
     basis_close(&basis);
     summarize(&result->summary, &problem, results);
     result->summary.tokens = (float)(tally->leaders + tally->others);

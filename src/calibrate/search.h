@@ -12,6 +12,7 @@ size_t search_scratch(size_t width, unsigned threads);
 struct search_result {
     struct place_summary summary;
     struct matrix divisors; /* a view, into the scratch, of a row for each goal */
+    bool is_searched;       /* else it saw too few tokens, or is dead, and is only to be rounded */
 };
 
 /* With `bases`, the search is for --method best, and the tally is in the place's new basis. */

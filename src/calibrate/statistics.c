@@ -5,9 +5,38 @@
 #include <string.h>
 #include <xxhash.h>
 
+#include "src/calibrate/fingerprint.h"
+
+#define DAMAGE_REMEDY "copy the file anew, or calibrate again"
+
 static json_object *metadata_of(const struct checkpoint *file)
 {
     return file && !file->folder ? file->shards.shards[0].header.metadata : NULL;
+}
+
+uint64_t statistics_checksum(uint64_t header_checksum, size_t index, const void *values,
+                             size_t size)
+{
+    return XXH3_64bits_withSeed(values, size, header_checksum + index);
+}
+
+/* Two of the three keys will do, for one may be where the damage is. Unlike any text that quotes
+ * them, the file has zeros in the length of its header. */
+static bool starts_like_statistics(const char *path)
+{
+    static const char *const keys[] = { "\"" VERSION_KEY "\":", "\"" MODEL_KEY "\":",
+                                        "\"" TEXT_KEY "\":" };
+    struct error ignored = { 0 };
+    struct input_file file;
+    char start[256] = { 0 };
+    size_t found = 0;
+
+    if (!input_open(&file, path, &ignored))
+        input_read(&file, 0, start, MIN(sizeof start, file.size), &ignored);
+    input_close(&file);
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        found += memmem(start, sizeof start, keys[i], strlen(keys[i])) != NULL;
+    return found >= 2 && memchr(start, 0, sizeof(uint64_t));
 }
 
 bool is_statistics_file(const char *path)
@@ -17,26 +46,80 @@ bool is_statistics_file(const char *path)
     bool found = json_member(metadata_of(file), VERSION_KEY) != NULL;
 
     checkpoint_close(file);
-    return found;
+    return found || starts_like_statistics(path);
+}
+
+static uint64_t header_checksum(const struct statistics *statistics)
+{
+    return statistics->file->shards.shards[0].header.hash;
+}
+
+static int check_checksum(const struct statistics *statistics, size_t index, uint64_t computed,
+                          const char *what, struct error *err)
+{
+    const struct stored_tensor *checksums = statistics->checksums;
+    uint64_t stored;
+
+    if (input_read(checksums->file, checksums->offset + index * sizeof stored, &stored,
+                   sizeof stored, err))
+        return -1;
+    if (stored != computed)
+        return refuse(err, "%s: %s is damaged: its checksum differs; " DAMAGE_REMEDY,
+                      statistics->file->path, what);
+    return 0;
+}
+
+static int check_header(struct statistics *statistics, struct error *err)
+{
+    const struct shard_set *shards = &statistics->file->shards;
+    const char *path = statistics->file->path;
+    const char *version = json_string(metadata_of(statistics->file), VERSION_KEY);
+
+    if (!version && starts_like_statistics(path))
+        return refuse(err, "%s: its header is damaged; " DAMAGE_REMEDY, path);
+    if (!version)
+        return refuse(err, "%s: not a statistics file; make one with `requant calibrate`", path);
+    if (text_is(version, "1"))
+        return 0;
+    if (!text_is(version, STATISTICS_VERSION))
+        return refuse(err,
+                      "%s: statistics of version %s, from a newer requant, or damaged; upgrade, or "
+                      "calibrate again",
+                      path, version);
+    size_t count = shards->tensors.count;
+    statistics->checksums = table_get(&shards->by_name, CHECKSUMS_NAME);
+    if (!statistics->checksums || statistics->checksums->size != count * sizeof(uint64_t))
+        return refuse(err, "%s: its checksums are missing or damaged; " DAMAGE_REMEDY, path);
+    return check_checksum(statistics, count - 1, header_checksum(statistics), "its header", err);
 }
 
 static int check_origin(struct statistics *statistics, uint64_t model_hash, struct error *err)
 {
     json_object *metadata = metadata_of(statistics->file);
-    const char *path = statistics->file->path, *version = json_string(metadata, VERSION_KEY);
-
-    if (!version)
-        return refuse(err, "%s: not a statistics file; make one with `requant calibrate`", path);
-    if (!text_is(version, STATISTICS_VERSION))
-        return refuse(
-            err, "%s: statistics of version %s, from a newer requant; upgrade, or calibrate again",
-            path, version);
-    if (!text_is(json_string(metadata, MODEL_KEY), hash_text(model_hash).text))
-        return refuse(err, "%s: made from another model than %s; calibrate this one", path,
-                      statistics->model->checkpoint->path);
     const char *text = json_string(metadata, TEXT_KEY);
+
+    if (!statistics->checksums)
+        model_hash = version_1_fingerprint(statistics->model, model_hash);
+    if (!text_is(json_string(metadata, MODEL_KEY), hash_text(model_hash).text))
+        return refuse(err, "%s: made from another model than %s; calibrate this one",
+                      statistics->file->path, statistics->model->checkpoint->path);
     statistics->text_hash = text ? strtoull(text, NULL, 16) : 0;
     return 0;
+}
+
+static int read_values(const struct statistics *statistics, const struct stored_tensor *stored,
+                       float *out, struct error *err)
+{
+    size_t index = stored - statistics->file->shards.tensors.items;
+
+    if (input_read(stored->file, stored->offset, out, stored->size, err))
+        return -1;
+    if (!statistics->checksums)
+        return 0;
+    return check_checksum(
+        statistics, index,
+        statistics_checksum(header_checksum(statistics), index, out, stored->size), stored->name,
+        err);
 }
 
 /* Reads a tensor whose values must all be finite and above `least`. NULL on failure. */
@@ -47,7 +130,7 @@ static const struct tensor *load(struct statistics *statistics, const char *owne
     const struct stored_tensor *stored = shards_find(&file->shards, owner, leaf);
     bool is_sound = stored && stored->dtype == DTYPE_F32 && stored->size == count * sizeof(float);
 
-    if (is_sound && input_read(stored->file, stored->offset, out, stored->size, err))
+    if (is_sound && read_values(statistics, stored, out, err))
         return NULL;
     for (size_t i = 0; i < count && is_sound; i++)
         is_sound = isfinite(out[i]) && out[i] > least;
@@ -123,8 +206,8 @@ struct statistics *statistics_open(const char *path, const struct model *model, 
 
     statistics->model = model;
     statistics->file = open_file(path, err);
-    if (statistics->file && !check_origin(statistics, model_hash, err) &&
-        !load_all(statistics, err))
+    if (statistics->file && !check_header(statistics, err) &&
+        !check_origin(statistics, model_hash, err) && !load_all(statistics, err))
         return statistics;
     statistics_close(statistics);
     return NULL;
@@ -143,7 +226,7 @@ static int by_value(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-void statistics_report_experts(const struct statistics *statistics, struct reporter *reporter)
+static void report_experts(const struct statistics *statistics, struct reporter *reporter)
 {
     const struct model *model = statistics->model;
     float *tokens = allocate(model->places.count, sizeof *tokens);
@@ -171,4 +254,33 @@ void statistics_report_experts(const struct statistics *statistics, struct repor
                     "smoothing: %s",
                     starved.count, count, LEAST_EXPERT_TOKENS, starved.text);
     free(tokens);
+}
+
+/* Rounding always leaves some error, except where none could be measured. */
+static void report_dead_layers(const struct statistics *statistics, struct reporter *reporter)
+{
+    struct name_list dead = { 0 };
+
+    for (size_t i = 0; i < statistics->model->places.count; i++) {
+        const struct place *place = statistics->model->places.items[i];
+        const struct place_summary *summary = &statistics->summaries[i];
+        bool is_starved = place->is_routed && summary->tokens < LEAST_EXPERT_TOKENS;
+        if (!is_starved && summary->outcomes[0][GOAL_DYNAMIC].error == 0)
+            name_list_add(&dead, place->name);
+    }
+    if (dead.count)
+        report_note(reporter,
+                    "layers whose output is all but zero are rounded without smoothing: %s",
+                    dead.text);
+}
+
+void statistics_report_experts(const struct statistics *statistics, struct reporter *reporter)
+{
+    if (!statistics->checksums)
+        report_note(reporter,
+                    "%s: statistics of version 1 have no checksum, and record only some of the "
+                    "model's settings; if in doubt, delete the file and calibrate again",
+                    statistics->file->path);
+    report_experts(statistics, reporter);
+    report_dead_layers(statistics, reporter);
 }

@@ -6,7 +6,10 @@
 #include "quant/smoothing.h"
 #include "src/model/model.h"
 
-#define STATISTICS_VERSION "1"
+#define STATISTICS_VERSION "2"
+
+/* The last tensor: a checksum for each of the others, in their order, and then the header's. */
+#define CHECKSUMS_NAME "checksums"
 
 #define VERSION_KEY OWN_METADATA "statistics"
 #define MODEL_KEY OWN_METADATA "model"
@@ -35,20 +38,26 @@ _Static_assert(SUMMARY_VALUES == 19, "a summary is stored as it lies in memory")
 struct statistics {
     struct checkpoint *file;
     const struct model *model;
-    uint64_t hash; /* of all its data */
+    const struct stored_tensor *checksums; /* NULL in version 1 */
+    uint64_t hash;                         /* of all its values, whatever the version */
     uint64_t text_hash;
     struct place_summary *summaries; /* for each of the model's places */
     const struct tensor **divisors;  /* likewise: [GOAL_COUNT, width] */
     float *peaks;                    /* for each block: the largest magnitude in it */
 };
 
-/* Refuses a file that was made from another model. NULL on failure. */
+/* Refuses a file that is damaged, or was made from another model. NULL on failure. */
 struct statistics *statistics_open(const char *path, const struct model *model, uint64_t model_hash,
                                    struct error *err);
 void statistics_close(struct statistics *statistics);
 
-/* Whether a file is statistics, of any model. */
+/* Seeded by the header's, so that values fit no other file and no other tensor. */
+uint64_t statistics_checksum(uint64_t header_checksum, size_t index, const void *values,
+                             size_t size);
+
+/* Whether a file is statistics, of any model, or was before it was damaged. */
 bool is_statistics_file(const char *path);
 
-/* Says how many tokens the routed experts saw, if there are any. */
+/* Says how many tokens the routed experts saw, which layers are dead, and if there is no checksum.
+ */
 void statistics_report_experts(const struct statistics *statistics, struct reporter *reporter);

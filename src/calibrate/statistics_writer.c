@@ -5,9 +5,19 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "base/lock.h"
 #include "formats/run_folder.h"
+
+/* A tensor of the file. */
+struct entry {
+    size_t index;
+    uint64_t offset, size; /* from the start of the data */
+};
+
+/* A place has both entries, and a block only the first. */
+enum { ENTRY_SUMMARY, ENTRY_DIVISORS, PLACE_ENTRIES };
 
 uint64_t statistics_bytes(const struct model *model)
 {
@@ -15,7 +25,8 @@ uint64_t statistics_bytes(const struct model *model)
 
     for (size_t i = 0; i < model->places.count; i++)
         values += SUMMARY_VALUES + GOAL_COUNT * model->places.items[i]->width;
-    return values * sizeof(float);
+    return values * sizeof(float) +
+           (PLACE_ENTRIES * model->places.count + model->block_count + 1) * sizeof(uint64_t);
 }
 
 static json_object *metadata_for(const struct provenance *provenance, struct arena *arena)
@@ -32,12 +43,68 @@ static json_object *metadata_for(const struct provenance *provenance, struct are
     return metadata;
 }
 
-static void add_entry(struct statistics_writer *writer, struct header_writer *header,
-                      const char *owner, const char *leaf, struct shape shape)
+static struct entry add_entry(struct statistics_writer *writer, struct header_writer *header,
+                              const char *owner, const char *leaf, struct shape shape)
 {
-    table_add(&writer->offsets, owner,
-              arena_copy(&writer->arena, &header->data_size, sizeof(uint64_t)));
+    uint64_t offset = header->data_size;
+
     header_add(header, arena_printf(&writer->arena, "%s.%s", owner, leaf), DTYPE_F32, shape);
+    return (struct entry){ writer->count++, offset, header->data_size - offset };
+}
+
+static void add_entries(struct statistics_writer *writer, struct header_writer *header,
+                        const struct model *model)
+{
+    struct arena *arena = &writer->arena;
+
+    for (size_t i = 0; i < model->places.count; i++) {
+        const struct place *place = model->places.items[i];
+        struct entry *entries = arena_allocate(arena, PLACE_ENTRIES, sizeof *entries);
+        entries[ENTRY_SUMMARY] =
+            add_entry(writer, header, place->name, "summary", SHAPE(arena, SUMMARY_VALUES));
+        entries[ENTRY_DIVISORS] = add_entry(writer, header, place->name, "divisors",
+                                            SHAPE(arena, GOAL_COUNT, place->width));
+        table_add(&writer->entries, place->name, entries);
+    }
+    for (size_t i = 0; i < model->block_count; i++) {
+        const char *name = model->blocks[i].name;
+        struct entry peak = add_entry(writer, header, name, "peak", SHAPE(arena, 1));
+        table_add(&writer->entries, name, arena_copy(arena, &peak, sizeof peak));
+    }
+    writer->checksums_offset = header->data_size;
+    header_add(header, CHECKSUMS_NAME, DTYPE_I64, SHAPE(arena, writer->count + 1));
+}
+
+static uint64_t checksum_offset(const struct statistics_writer *writer, size_t index)
+{
+    return writer->data_offset + writer->checksums_offset + index * sizeof(uint64_t);
+}
+
+static int write_checksum(const struct statistics_writer *writer, size_t index, uint64_t checksum)
+{
+    return write_at(writer->fd, checksum_offset(writer, index), &checksum, sizeof checksum);
+}
+
+static bool has_checksum(const struct statistics_writer *writer, size_t index, uint64_t checksum)
+{
+    uint64_t stored;
+
+    return pread(writer->fd, &stored, sizeof stored, (off_t)checksum_offset(writer, index)) ==
+               sizeof stored &&
+           stored == checksum;
+}
+
+/* Whether an earlier run of this calibration began the file. The header's checksum ends it. */
+static bool has_header(const struct statistics_writer *writer, const void *header)
+{
+    size_t size = writer->data_offset;
+    void *found = allocate(size, 1);
+    bool is_same =
+        pread(writer->fd, found, size, 0) == (ssize_t)size && !memcmp(found, header, size);
+
+    free(found);
+    return is_same && has_checksum(writer, writer->count, writer->header_checksum) &&
+           lseek(writer->fd, 0, SEEK_END) == (off_t)checksum_offset(writer, writer->count + 1);
 }
 
 /* Before we had the lock, its last holder may have given the file its final name. */
@@ -51,8 +118,6 @@ static bool lock_partial(const struct statistics_writer *writer)
 
 static int open_partial(struct statistics_writer *writer, const void *header, struct error *err)
 {
-    size_t size = writer->data_offset;
-
     writer->is_kept = true;
     writer->fd = open(writer->partial_path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
     if (writer->fd < 0)
@@ -61,16 +126,14 @@ static int open_partial(struct statistics_writer *writer, const void *header, st
         return fail(err, "%s: another requant is writing this; wait for it, or stop it",
                     writer->path);
 
-    void *found = allocate(size, 1);
-    writer->is_kept =
-        pread(writer->fd, found, size, 0) == (ssize_t)size && !memcmp(found, header, size);
-    free(found);
-    if (writer->is_kept) /* an earlier run of this calibration began it */
+    writer->is_kept = has_header(writer, header);
+    if (writer->is_kept)
         return 0;
     /* A bookmark must never outlive the results that it vouches for. */
     if (remove_file(arena_printf(&writer->arena, "%s" BOOKMARK_SUFFIX, writer->path), err))
         return -1;
-    if (ftruncate(writer->fd, 0) || write_at(writer->fd, 0, header, size))
+    if (ftruncate(writer->fd, 0) || write_at(writer->fd, 0, header, writer->data_offset) ||
+        write_checksum(writer, writer->count, writer->header_checksum))
         return fail_errno(err, "%s: cannot write", writer->path);
     return 0;
 }
@@ -85,26 +148,24 @@ int statistics_create(struct statistics_writer *writer, const char *path, const 
 
     header_begin(&header, metadata);
     json_object_put(metadata);
-    for (size_t i = 0; i < model->places.count; i++) {
-        const struct place *place = model->places.items[i];
-        add_entry(writer, &header, place->name, "summary", SHAPE(arena, SUMMARY_VALUES));
-        add_entry(writer, &header, place->name, "divisors", SHAPE(arena, GOAL_COUNT, place->width));
-    }
-    for (size_t i = 0; i < model->block_count; i++)
-        add_entry(writer, &header, model->blocks[i].name, "peak", SHAPE(arena, 1));
-    const void *bytes = header_finish(&header, arena, &writer->data_offset);
+    add_entries(writer, &header, model);
+    const char *bytes = header_finish(&header, arena, &writer->data_offset);
 
+    /* As in a header_summary: of all that follows the length. */
+    writer->header_checksum =
+        XXH3_64bits(bytes + sizeof(uint64_t), writer->data_offset - sizeof(uint64_t));
     writer->partial_path = arena_printf(arena, "%s" PARTIAL_SUFFIX, path);
     return open_partial(writer, bytes, err);
 }
 
-static int write_values(const struct statistics_writer *writer, const char *owner, size_t skip,
-                        const void *values, size_t count, struct error *err)
+static int write_entry(const struct statistics_writer *writer, const struct entry *entry,
+                       const void *values, struct error *err)
 {
-    const uint64_t *offset = table_get(&writer->offsets, owner);
+    uint64_t checksum =
+        statistics_checksum(writer->header_checksum, entry->index, values, entry->size);
 
-    if (write_at(writer->fd, writer->data_offset + *offset + skip * sizeof(float), values,
-                 count * sizeof(float)))
+    if (write_at(writer->fd, writer->data_offset + entry->offset, values, entry->size) ||
+        write_checksum(writer, entry->index, checksum))
         return fail_errno(err, "%s: cannot write", writer->path);
     return 0;
 }
@@ -113,16 +174,46 @@ int statistics_write_place(const struct statistics_writer *writer, const struct 
                            const struct place_summary *summary, struct matrix divisors,
                            struct error *err)
 {
-    if (write_values(writer, place->name, 0, summary, SUMMARY_VALUES, err))
+    const struct entry *entries = table_get(&writer->entries, place->name);
+
+    if (write_entry(writer, &entries[ENTRY_SUMMARY], summary, err))
         return -1;
-    return write_values(writer, place->name, SUMMARY_VALUES, divisors.values,
-                        divisors.rows * divisors.cols, err);
+    return write_entry(writer, &entries[ENTRY_DIVISORS], divisors.values, err);
 }
 
 int statistics_write_peak(const struct statistics_writer *writer, const struct block *block,
                           float peak, struct error *err)
 {
-    return write_values(writer, block->name, 0, &peak, 1, err);
+    return write_entry(writer, table_get(&writer->entries, block->name), &peak, err);
+}
+
+static bool has_entry(const struct statistics_writer *writer, const struct entry *entry)
+{
+    void *values = allocate(entry->size, 1);
+    bool is_read = pread(writer->fd, values, entry->size,
+                         (off_t)(writer->data_offset + entry->offset)) == (ssize_t)entry->size;
+    uint64_t checksum =
+        statistics_checksum(writer->header_checksum, entry->index, values, entry->size);
+
+    free(values);
+    return is_read && has_checksum(writer, entry->index, checksum);
+}
+
+bool statistics_has_blocks(const struct statistics_writer *writer, const struct model *model,
+                           size_t blocks)
+{
+    for (size_t i = 0; i < blocks; i++)
+        if (!has_entry(writer, table_get(&writer->entries, model->blocks[i].name)))
+            return false;
+    /* Places are in the order of their blocks, and have names inside theirs. */
+    for (size_t i = 0; !starts_with(model->places.items[i]->name, model->blocks[blocks].name);
+         i++) {
+        const struct entry *entries = table_get(&writer->entries, model->places.items[i]->name);
+        if (!has_entry(writer, &entries[ENTRY_SUMMARY]) ||
+            !has_entry(writer, &entries[ENTRY_DIVISORS]))
+            return false;
+    }
+    return true;
 }
 
 int statistics_sync(const struct statistics_writer *writer, struct error *err)
@@ -149,6 +240,6 @@ void statistics_writer_close(struct statistics_writer *writer)
         }
         close(writer->fd);
     }
-    table_free(&writer->offsets);
+    table_free(&writer->entries);
     arena_free(&writer->arena);
 }

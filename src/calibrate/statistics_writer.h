@@ -17,8 +17,9 @@ struct statistics_writer {
     struct arena arena;
     const char *path, *partial_path;
     int fd;
-    uint64_t data_offset;
-    struct table offsets; /* from there, by place or block name */
+    uint64_t data_offset, checksums_offset, header_checksum;
+    size_t count;         /* of the tensors that have values */
+    struct table entries; /* by place or block name */
     bool is_kept;         /* for a later run, if this one stops */
 };
 
@@ -34,6 +35,11 @@ int statistics_write_place(const struct statistics_writer *writer, const struct 
                            struct error *err);
 int statistics_write_peak(const struct statistics_writer *writer, const struct block *block,
                           float peak, struct error *err);
+
+/* Whether the results of the first `blocks` blocks, which are not all, are there and undamaged. */
+bool statistics_has_blocks(const struct statistics_writer *writer, const struct model *model,
+                           size_t blocks);
+
 int statistics_sync(const struct statistics_writer *writer, struct error *err);
 int statistics_commit(struct statistics_writer *writer, struct error *err);
 void statistics_writer_close(struct statistics_writer *writer);

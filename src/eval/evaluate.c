@@ -48,7 +48,8 @@ struct run_cost evaluation_cost_of(const struct evaluation *evaluation)
     uint64_t values = first->vocabulary * 2 * LOGIT_TOKENS +
                       PROBE_COUNT * samples->all.items[0].length * first->hidden;
     struct run_cost cost = { .fixed_bytes = forward_fixed_bytes(size) + values * sizeof(float) +
-                                            8 * samples->ids.count,
+                                            (8 + evaluation->count * SPILLED_BYTES_PER_TOKEN) *
+                                                samples->ids.count,
                              .worker_bytes = team_worker_bytes(size.scratch_values),
                              .state_bytes = size.normed_bytes };
 

@@ -32,7 +32,9 @@ struct transfer {
 
 size_t experts_bytes_per_token(const struct architecture *sizes)
 {
-    return sizes->routing.picks * (sizeof(struct pick) + sizeof(uint32_t) + sizeof(float));
+    size_t per_pick = sizeof(struct pick) + sizeof(uint32_t) + sizeof(float);
+
+    return sizes->routing.experts ? sizes->routing.picks * per_pick + SPILLED_BYTES_PER_TOKEN : 0;
 }
 
 static int route_tokens(void *context, struct worker *worker, size_t item)

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "base/file.h"
 
@@ -20,6 +21,7 @@ int states_open(struct states *states, size_t tokens, size_t width, const char *
     char *path = arena_printf(&arena, "%s/requant-states-XXXXXX", spill_folder);
     struct input_file *file = &states->file;
 
+    states->checksums = allocate(tokens, SPILLED_BYTES_PER_TOKEN);
     *file = (struct input_file){ .path = spill_folder,
                                  .fd = mkostemp(path, O_CLOEXEC),
                                  .size = tokens * width * sizeof(float) };
@@ -35,17 +37,32 @@ int states_open(struct states *states, size_t tokens, size_t width, const char *
 void states_close(struct states *states)
 {
     free(states->values);
+    free(states->checksums);
     input_close(&states->file);
     *states = (struct states){ 0 };
+}
+
+static uint64_t checksum_of(const struct states *states, struct matrix part, size_t row)
+{
+    return XXH3_64bits(row_of(part, row), states->width * sizeof(float));
 }
 
 int states_load(const struct states *states, size_t first, struct matrix out, struct error *err)
 {
     size_t at = first * states->width, size = out.rows * states->width * sizeof(float);
 
-    if (!states->values)
-        return input_read(&states->file, at * sizeof(float), out.values, size, err);
-    memcpy(out.values, states->values + at, size);
+    if (states->values) {
+        memcpy(out.values, states->values + at, size);
+        return 0;
+    }
+    if (input_read(&states->file, at * sizeof(float), out.values, size, err))
+        return -1;
+    for (size_t row = 0; row < out.rows; row++)
+        if (checksum_of(states, out, row) != states->checksums[first + row])
+            return fail(err,
+                        "%s: hidden states that were kept here read back damaged; check the disk, "
+                        "or raise --max-memory, then run the same command again",
+                        states->file.path);
     return 0;
 }
 
@@ -53,9 +70,13 @@ int states_store(struct states *states, size_t first, struct matrix in, struct e
 {
     size_t at = first * states->width, size = in.rows * states->width * sizeof(float);
 
-    if (states->values)
+    if (states->values) {
         memcpy(states->values + at, in.values, size);
-    else if (write_at(states->file.fd, at * sizeof(float), in.values, size))
+        return 0;
+    }
+    for (size_t row = 0; row < in.rows; row++)
+        states->checksums[first + row] = checksum_of(states, in, row);
+    if (write_at(states->file.fd, at * sizeof(float), in.values, size))
         return fail_errno(err, "%s: cannot write hidden states", states->file.path);
     return 0;
 }

@@ -8,7 +8,11 @@ struct states {
     size_t tokens, width;
     float *values; /* NULL if spilled */
     struct input_file file;
+    uint64_t *checksums; /* of each token's state in the file */
 };
+
+/* Of memory, even if the states spill. */
+enum { SPILLED_BYTES_PER_TOKEN = sizeof(uint64_t) };
 
 /* Spills if `spill_folder` is not NULL. Close the states even after a failure. */
 int states_open(struct states *states, size_t tokens, size_t width, const char *spill_folder,

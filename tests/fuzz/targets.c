@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/seekable.h"
+#include "src/calibrate/fingerprint.h"
 #include "src/job/fit_model.h"
 #include "src/job/inspect_model.h"
 #include "src/job/verify_folder.h"
@@ -144,12 +145,22 @@ static bool plan_with(const struct statistics *statistics, enum format format)
     return is_planned;
 }
 
-/* The model's hash is taken to be 0, so that both files can be mutated. */
+/* The model's hash is taken to be 0 in either version, so that both files can be mutated. Few
+ * mutations get past the checksums of version 2, so the seeds of version 1 test the values. */
+static struct statistics *open_statistics(const struct model *model)
+{
+    struct error ignored = { 0 };
+    struct statistics *statistics = statistics_open("statistics", model, 0, &ignored);
+
+    return statistics ? statistics
+                      : statistics_open("statistics", model, version_1_fingerprint(model, 0), &err);
+}
+
 static bool run_statistics(void)
 {
     struct checkpoint *source = checkpoint_open("src", &err);
     struct model *model = source ? model_open(source, &err) : NULL;
-    struct statistics *statistics = model ? statistics_open("statistics", model, 0, &err) : NULL;
+    struct statistics *statistics = model ? open_statistics(model) : NULL;
     bool is_used = passed(!statistics);
 
     if (is_used) {

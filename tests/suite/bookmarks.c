@@ -1,4 +1,7 @@
 /* A calibration that is stopped keeps its finished layers. */
+#include <string.h>
+#include <unistd.h>
+
 #include "tests/support/batch.h"
 #include "tests/support/mixture.h"
 
@@ -40,7 +43,7 @@ Test(bookmarks, finished_layers_are_not_run_again)
         start_case(text("command %td", words - commands));
         write_inputs(SMALL());
         cr_assert_eq(layers_kept(*words), 0);
-        size_t per_layer = (results_written() - 1) / 3; /* the first is the header */
+        size_t per_layer = (results_written() - 2) / 3; /* the header, and its checksum */
         remove_tree("changes");
         const char *wanted = exists("out") ? fingerprint("out") : fingerprint(".");
         remove_tree("out");
@@ -93,6 +96,79 @@ Test(bookmarks, a_damaged_one_starts_again)
         expect_finished(wanted);
         remove_tree("out");
     }
+}
+
+#define PARTIAL STATS ".partial"
+
+static size_t offset_in_partial(const char *tensor)
+{
+    struct bytes file = read_file(PARTIAL);
+    size_t length = load_code(I64, file.data, 0);
+
+    return 8 + length +
+           count_at(parse_strict_json(file.data + 8, length), text("/%s/data_offsets/0", tensor));
+}
+
+static void expect_new_start(struct bytes wanted)
+{
+    struct run *run =
+        EXPECT_REMARK(REQUANT(CALIBRATE()), "starting the calibration again", PARTIAL);
+
+    expect_no_text(run->err, "continuing");
+    cr_assert(same_bytes(read_file(STATS), wanted), "%s", current_case());
+    remove_tree(STATS);
+}
+
+Test(bookmarks, no_damaged_result_is_kept)
+{
+    static const char *const tensors[] = { "model.layers.0.self_attn.q_proj.divisors",
+                                           "model.layers.1.mlp.gate_proj.summary",
+                                           "model.layers.1.mlp.down_proj.divisors",
+                                           "model.layers.1.mlp.peak", "checksums" };
+
+    write_inputs(SMALL());
+    expect_success(REQUANT(CALIBRATE()));
+    struct bytes wanted = read_file(STATS);
+    remove_tree(STATS);
+    EACH (tensor, tensors) {
+        name_case(*tensor);
+        interrupt(CALIBRATE(), 3);
+        flip_byte(PARTIAL, offset_in_partial(*tensor));
+        expect_new_start(wanted);
+    }
+
+    name_case("version 1");
+    interrupt(CALIBRATE(), 3);
+    struct bytes file = read_file(PARTIAL);
+    strstr(file.data + 8, "statistics\":\"2")[strlen("statistics\":\"")] = '1';
+    write_file(PARTIAL, file.data, file.size);
+    expect_new_start(wanted);
+}
+
+/* The file has no name, but the stopped program holds it open. */
+static const char *spill_file_of(const struct run *run)
+{
+    for (int fd = 0; fd < 64; fd++) {
+        const char *path = text("/proc/%d/fd/%d", (int)run->pid, fd);
+        char target[4096] = "";
+        if (readlink(path, target, sizeof target - 1) > 0 && strstr(target, "requant-states"))
+            return path;
+    }
+    cr_assert_fail("nothing has spilled");
+    return NULL;
+}
+
+Test(bookmarks, spilled_states_that_are_damaged_are_not_used)
+{
+    write_model(LLAMA(.hidden = 256), "src");
+    write_ids(32, 256);
+    const char *cap = text("%zuM", least_mib(CALIBRATE("--max-memory", "1M")));
+    struct run *run =
+        REQUANT_STOPPED(CALIBRATE("--max-memory", cap), .fault = "fsync:1:stop", .file = PARTIAL);
+
+    flip_byte(spill_file_of(run), 5000);
+    EXPECT_FAILURE(finish_run(run), "hidden states", "damaged");
+    cr_assert(!exists(STATS));
 }
 
 Test(bookmarks, a_lost_or_shortened_file_starts_again)

@@ -153,3 +153,54 @@ Test(mixtures, a_release_without_tokenizer_json_is_told_how_to_make_ids)
     EXPECT_REMARK(REQUANT(LIST("quantize", "src", "out", "--dry-run")), "rtn", "input_ids");
     cr_assert_str_eq(string_at(json_result(REQUANT(SMOOTH("--json"))), "/method"), "smooth");
 }
+
+static void scale_weights(struct model *source, const char *glob, double factor)
+{
+    EACH_TENSOR (tensor, source)
+        for (size_t i = 0;
+             matches(text("*.%s.weight", glob), tensor->name) && i < element_count(tensor->shape);
+             i++)
+            set_value(tensor, i, value_at(tensor, i) * factor);
+}
+
+Test(mixtures, a_dead_expert_is_only_rounded)
+{
+    struct model *source = MIXTURE(.experts = 2);
+
+    scale_weights(source, "experts.1.*", 1e-9);
+    write_inputs(source);
+    expect_success(REQUANT(QUANTIZE()));
+    struct model *rounded = read_output("out");
+    EXPECT_REMARK(REQUANT(SMOOTH("--force")), "all but zero", "experts.1.down_proj");
+    cr_assert(is_only_rounded(read_output("out"), rounded, 1));
+    cr_assert(!is_only_rounded(read_output("out"), rounded, 0));
+}
+
+static void expect_sound_output(const char *method, const char *dtype)
+{
+    struct run *run = REQUANT(SMOOTH("--method", method, "--dtype", dtype, "--scheme",
+                                     "w8a8-static", "--format", "ascend", "--force"));
+
+    expect_no_text(expect_success(run)->err, "too alike");
+    expect_success(REQUANT(LIST("verify", "out")));
+    cr_assert_lt(number_at(json_result(REQUANT(EVAL("out", "--json"))), "/models/1/kl"), 0.01, "%s",
+                 current_case());
+}
+
+Test(mixtures, no_dead_layer_fails_a_run)
+{
+    static const char *const globs[] = { "layers.0.mlp.*", "experts.1.*", "layers.0.self_attn.*",
+                                         "layers.0.self_attn.k_proj", "layers.1.*_layernorm" };
+    static const double factors[] = { 0, 1e-9, 1e-20 };
+
+    EACH (glob, globs)
+        EACH (factor, factors) {
+            struct model *source = MIXTURE(.is_ernie = true, .experts = 2);
+            start_case(text("%s times %g", *glob, *factor));
+            add_random(source, "model.layers.0.self_attn.k_proj.bias", BF16, SHAPE(64));
+            scale_weights(source, *glob, *factor);
+            write_inputs(source);
+            expect_sound_output("smooth", "bf16");
+            expect_sound_output("best", "fp16");
+        }
+}

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "tests/support/calibration.h"
+#include "tests/support/mixture.h"
 
 SUITE(statistics);
 
@@ -73,6 +74,34 @@ Test(statistics, another_model_is_refused)
     }
 }
 
+static void expect_setting_matters(struct model *source, const char *key, const char *value)
+{
+    start_case(key);
+    calibrated(source);
+    expect_success(REQUANT(FROM_STATS("--dry-run")));
+    set_config(source, key, value);
+    write_model(source, "src");
+    EXPECT_EARLY_REFUSAL(FROM_STATS(), STATS, "another model");
+}
+
+Test(statistics, every_setting_of_the_forward_pass_is_part_of_the_model)
+{
+    struct model *dense = LLAMA(0), *mixture = MIXTURE(0),
+                 *blocks = LLAMA(.is_fp8 = true, .intermediate = 160);
+
+    set_config(dense, "/model_type", "'qwen2'");
+    set_config(dense, "/use_sliding_window", "true");
+    set_config(dense, "/layer_types", "['sliding_attention', 'full_attention']");
+    set_config(dense, "/rope_scaling", "{'type': 'yarn', 'factor': 2}");
+    expect_setting_matters(dense, "/layer_types", "['full_attention', 'sliding_attention']");
+    expect_setting_matters(dense, "/rope_scaling/truncate", "false");
+    expect_setting_matters(dense, "/tie_word_embeddings", "true");
+    expect_setting_matters(mixture, "/n_group", "2");
+    expect_setting_matters(mixture, "/rope_interleave", "false");
+    expect_setting_matters(mixture, "/moe_norm_min", "0.5");
+    expect_setting_matters(blocks, "/quantization_config/weight_block_size", "[100, 100]");
+}
+
 /* Writes the file with its first `old` replaced by as many other bytes. */
 static void write_edited(struct bytes file, const char *old, const char *replacement)
 {
@@ -90,10 +119,12 @@ Test(statistics, a_damaged_or_newer_file_is_refused)
 
     calibrated(LLAMA(0));
     struct bytes file = read_file(STATS);
-    write_edited(file, "statistics\":\"1\"", "statistics\":\"2\"");
-    EXPECT_EARLY_REFUSAL(FROM_STATS(), STATS, "version 2", "upgrade");
+    write_edited(file, "statistics\":\"2\"", "statistics\":\"3\"");
+    EXPECT_EARLY_REFUSAL(FROM_STATS(), STATS, "version 3", "upgrade");
+    write_edited(file, "statistics\":\"2\"", "statistics\":\"1\"");
+    EXPECT_EARLY_REFUSAL(FROM_STATS(), STATS);
     write_edited(file, "o_proj.divisors", "o_proj.divisorz");
-    EXPECT_EARLY_REFUSAL(FROM_STATS(), "o_proj.divisors", "calibrate again");
+    EXPECT_EARLY_REFUSAL(FROM_STATS(), "header is damaged", "calibrate again");
     write_file(STATS, file.data, file.size - 4);
     EXPECT_EARLY_REFUSAL(FROM_STATS(), STATS, "requant calibrate");
 
@@ -103,6 +134,46 @@ Test(statistics, a_damaged_or_newer_file_is_refused)
         write_file(STATS, file.data, file.size);
         EXPECT_EARLY_REFUSAL(FROM_STATS(), "q_proj.divisors", "damaged");
     }
+}
+
+static void write_flipped(struct bytes file, size_t at)
+{
+    char *copy = memcpy(zeroed(file.size), file.data, file.size);
+
+    name_case(text("byte %zu", at));
+    copy[at] = (char)(copy[at] ^ 1 << at % 8);
+    write_file(STATS, copy, file.size);
+}
+
+Test(statistics, a_flipped_bit_anywhere_is_refused)
+{
+    calibrated(LLAMA(.layers = 1, .hidden = 8, .intermediate = 8));
+    struct bytes file = read_file(STATS);
+
+    for (size_t at = 0; at < file.size; at += 7) {
+        write_flipped(file, at);
+        EXPECT_EARLY_REFUSAL(FROM_STATS(), STATS, "calibrate");
+    }
+}
+
+Test(statistics, calibrating_again_mends_a_damaged_file)
+{
+    calibrated(LLAMA(.layers = 1));
+    struct bytes file = read_file(STATS);
+    /* The length, a brace, the version's key, a tensor's entry, a divisor and a checksum. */
+    size_t offsets[] = { 1, 8, 45, 300, file.size / 2, file.size - 1 };
+
+    EACH (offset, offsets) {
+        write_flipped(file, *offset);
+        expect_text(expect_success(REQUANT(CALIBRATE()))->out, "Wrote");
+        cr_assert(same_bytes(read_file(STATS), file), "%s", current_case());
+    }
+    resize_file(STATS, 200);
+    expect_success(REQUANT(CALIBRATE()));
+    cr_assert(same_bytes(read_file(STATS), file));
+
+    write_file(STATS, file.data + 8, 200); /* a text that quotes a header */
+    EXPECT_REFUSAL(REQUANT(CALIBRATE()), "not a statistics file");
 }
 
 Test(statistics, other_files_are_not_taken_for_it)
