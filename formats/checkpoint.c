@@ -32,6 +32,7 @@ int checkpoint_read_config(struct checkpoint *checkpoint, struct error *err)
 
     if (path_exists(path)) {
         checkpoint->config = json_load(path, err);
+        checkpoint->shards.stated = json_string(checkpoint->config, "transformers_weights");
         return checkpoint->config ? 0 : -1;
     }
     return check_run_finished(folder, err);

@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "base/seekable.h"
-#include "formats/config.h"
 #include "formats/safetensors.h"
 
 #define USUAL_INDEX "model" INDEX_SUFFIX
@@ -142,15 +141,12 @@ static const char *first_missing(struct listing *listing)
  * Saving a model whole over its shards leaves the index behind. */
 static int list_index_or_lone_shard(struct listing *listing, struct error *err)
 {
-    struct error why = { 0 };
-    bool is_readable = !list_from_index(listing, USUAL_INDEX, &why);
-
-    if (why.blame == BLAME_SYSTEM)
-        return fail(err, "%s", why.message);
-    if (is_readable && table_get(&listing->seen, LONE_SHARD_NAME))
+    if (list_from_index(listing, USUAL_INDEX, err))
+        return refuse(err, "or if " LONE_SHARD_NAME " is the whole model, remove the index");
+    if (table_get(&listing->seen, LONE_SHARD_NAME))
         return 0;
-    const char *missing = is_readable ? first_missing(listing) : NULL;
-    if (is_readable && !missing) {
+    const char *missing = first_missing(listing);
+    if (!missing) {
         listing->dispute = arena_printf(
             &listing->arena,
             "%s has two sets of weights: reading the shards that its index names, as vLLM does. "
@@ -158,28 +154,14 @@ static int list_index_or_lone_shard(struct listing *listing, struct error *err)
             listing->folder);
         return 0;
     }
-    listing->dispute = arena_printf(
-        &listing->arena,
-        "%s is stale (%s is %s): reading " LONE_SHARD_NAME ", as transformers does. vLLM would "
-        "follow the index, so remove it before serving that folder",
-        listing->index_path, missing ? missing : "it", missing ? "missing" : "unreadable");
+    listing->dispute = arena_printf(&listing->arena,
+                                    "%s is stale (%s is missing): reading " LONE_SHARD_NAME
+                                    ", as transformers does. vLLM would "
+                                    "follow the index, so remove it before serving that folder",
+                                    listing->index_path, missing);
     listing->names.count = listing->entries.count = 0;
     array_push(&listing->names, LONE_SHARD_NAME);
     return 0;
-}
-
-/* The file or index that config.json tells transformers to load, if the folder has it. */
-static const char *stated_weights(struct listing *listing, const char **names)
-{
-    struct error ignored = { 0 }; /* whoever reads the config reports its faults */
-    json_object *config =
-        json_load(arena_printf(&listing->arena, "%s/" CONFIG_NAME, listing->folder), &ignored);
-    const char *stated = json_string(config, "transformers_weights");
-
-    while (*names && !text_is(stated, *names))
-        names++;
-    json_object_put(config);
-    return *names && !is_adapter_file(*names) ? *names : NULL;
 }
 
 static int refuse_without_shards(struct listing *listing, const char **names, struct error *err)
@@ -221,7 +203,8 @@ int listing_read(struct listing *listing, struct error *err)
             *name = arena_copy(&listing->arena, *name, strlen(*name) - strlen(PACKED_SUFFIX));
     size_t index_count = find_files(listing, names, INDEX_SUFFIX, &indexes);
     size_t file_count = find_files(listing, names, ".safetensors", &files);
-    const char *stated = stated_weights(listing, names);
+    const char *stated =
+        listing->stated && has_name(names, listing->stated) ? listing->stated : NULL;
     bool has_lone_shard = has_name(files, LONE_SHARD_NAME);
 
     if (stated && ends_with(stated, INDEX_SUFFIX))

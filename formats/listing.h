@@ -14,10 +14,11 @@ struct index_entry {
     const char *tensor, *shard;
 };
 
-/* What a folder says that it holds. Zero it and set `folder`. */
+/* What a folder says that it holds. Zero it and set `folder` and `stated`. */
 struct listing {
     struct arena arena;
     const char *folder, *index_path;
+    const char *stated; /* the file or index that the config tells transformers to load, or NULL */
     ARRAY(const char *) names;
     struct table seen;
     ARRAY(struct index_entry) entries;

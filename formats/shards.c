@@ -98,7 +98,7 @@ static int check_index(struct shard_set *set, const struct listing *listing, str
 
 int shards_open_folder(struct shard_set *set, const char *folder, struct error *err)
 {
-    struct listing listing = { .folder = folder };
+    struct listing listing = { .folder = folder, .stated = set->stated };
     bool failed = listing_read(&listing, err) || open_listed(set, &listing, err) ||
                   name_tensors(set, folder, err) || check_index(set, &listing, err);
 

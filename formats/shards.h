@@ -16,6 +16,7 @@ struct shard {
 /* Starts zeroed. */
 struct shard_set {
     struct arena arena;
+    const char *stated; /* for the listing; set before the folder is opened */
     struct shard *shards;
     size_t count;
     stored_tensor_list tensors; /* by shard, then in file order */

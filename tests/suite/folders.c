@@ -63,7 +63,6 @@ Test(folders, a_stale_index_beside_a_whole_file)
 {
     static const char *const cases[][2] = {
         { "{'weight_map': {'a': '" SHARD(1) "'}}", SHARD(1) " is missing" },
-        { "{'weight_map': {'a': ", "it is unreadable" },
         { "{'weight_map': {'ghost': 'model.safetensors'}}", "lists ghost" },
     };
     struct model *source = LLAMA(0);
@@ -78,12 +77,14 @@ Test(folders, a_stale_index_beside_a_whole_file)
     }
 }
 
-Test(folders, model_safetensors_is_not_whole_if_the_index_names_it_with_another)
+Test(folders, model_safetensors_may_be_one_shard_of_several)
 {
     write_model(LLAMA(0), "src");
     write_text("src/" INDEX_NAME,
                requoted("{'weight_map': {'a': 'model.safetensors', 'b': 'mtp.safetensors'}}"));
     EXPECT_EARLY_REFUSAL(CONVERT(), "mtp.safetensors: missing");
+    write_text("src/" INDEX_NAME, requoted("{'weight_map': {'a': "));
+    EXPECT_EARLY_REFUSAL(CONVERT(), "bad JSON", "remove the index");
 }
 
 Test(folders, an_index_entry_for_a_buffer_that_was_not_saved)
