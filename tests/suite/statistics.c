@@ -1,5 +1,6 @@
 /* The statistics file: what it serves, what it refuses, and where it may be written. */
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "tests/support/calibration.h"
@@ -231,4 +232,14 @@ Test(statistics, force_does_not_delete_the_statistics_that_it_was_given)
     struct run *run = REQUANT(LIST("quantize", "src", "out", "--stats", "out/" STATS, "--force"));
     EXPECT_REFUSAL(run, "out/" STATS, "move");
     cr_assert(exists("out/" STATS));
+}
+
+Test(statistics, version_1_serves_with_a_note_and_only_for_its_model)
+{
+    // NOLINTNEXTLINE(cert-env33-c): the command is a constant
+    require(system("tar -xzf '" RELEASE_PATH "' --no-same-owner") == 0, RELEASE_PATH);
+    EXPECT_REMARK(REQUANT(LIST("quantize", "dense", "out", "--stats", "dense.stats")),
+                  "dense.stats", "no checksum");
+    EXPECT_REFUSAL(REQUANT(LIST("quantize", "dense", "other", "--stats", "moe.stats")),
+                   "another model");
 }
