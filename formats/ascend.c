@@ -124,15 +124,41 @@ struct claim ascend_claim(const struct dialect *dialect, const char *module)
                            .is_per_channel = true };
 }
 
-void description_begin(struct text_stream *stream, enum scheme scheme, bool is_legacy)
+bool ascend_is_rotated(const struct dialect *dialect)
 {
+    return json_flag(dialect->rules, "is_rot_used", false) ||
+           json_member(json_member(dialect->rules, "optional"), "quarot");
+}
+
+/* Settings that tell of the source's own codes, or of scales that are dropped. */
+static bool is_stale_setting(const char *key)
+{
+    return matches_any(
+        key, LIST("model_quant_type", "version", "group_size", "kv_cache_type", "*_quant_type"));
+}
+
+void description_begin(struct text_stream *stream, enum scheme scheme, bool is_legacy,
+                       json_object *carried)
+{
+    json_object *settings = must(json_object_new_object());
     FILE *out = text_stream_open(stream);
 
+    if (!is_legacy) {
+        json_set_string(settings, "version", "1.0.0");
+        json_set_integer(settings, "group_size", 0);
+        json_set_object(settings, "metadata");
+        json_set_object(settings, "optional");
+    }
+    for (struct lh_entry *at = json_members(carried); at; at = at->next)
+        if (lh_entry_v(at) && !is_stale_setting(lh_entry_k(at)))
+            json_object_object_add(settings, lh_entry_k(at), json_object_get(lh_entry_v(at)));
     fprintf(out, "{\n  \"model_quant_type\": \"%s\"", ascend_type(scheme));
-    if (!is_legacy)
-        fputs(",\n  \"version\": \"1.0.0\",\n  \"group_size\": 0,\n  \"metadata\": {},\n  "
-              "\"optional\": {}",
-              out);
+    for (struct lh_entry *at = json_members(settings); at; at = at->next) {
+        fputs(",\n  ", out);
+        json_write_string(out, lh_entry_k(at));
+        fprintf(out, ": %s", json_compact(lh_entry_v(at)));
+    }
+    json_object_put(settings);
 }
 
 void description_add(struct text_stream *stream, const char *tensor, enum scheme scheme)

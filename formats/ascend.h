@@ -17,7 +17,12 @@ int ascend_parse(struct dialect *dialect, const char *text, struct error *err);
 
 struct claim ascend_claim(const struct dialect *dialect, const char *module);
 
-/* Writes a description: begin, an entry for each tensor, finish. */
-void description_begin(struct text_stream *stream, enum scheme scheme, bool is_legacy);
+/* Whether the description tells vllm-ascend of a rotation to apply to a draft model. */
+bool ascend_is_rotated(const struct dialect *dialect);
+
+/* Writes a description: begin, an entry for each tensor, finish. It keeps those of the `carried`
+ * settings, which may be NULL, that still hold. */
+void description_begin(struct text_stream *stream, enum scheme scheme, bool is_legacy,
+                       json_object *carried);
 void description_add(struct text_stream *stream, const char *tensor, enum scheme scheme);
 const char *description_finish(struct text_stream *stream, struct arena *arena);

@@ -118,13 +118,13 @@ int compressed_tensors_read(struct dialect *dialect, struct error *err)
 }
 
 static void describe_values(json_object *group, const char *key, enum scheme scheme,
-                            const char *strategy)
+                            const char *strategy, bool is_symmetric)
 {
     json_object *values = json_set_object(group, key);
 
     json_set_integer(values, "num_bits", 8);
     json_set_string(values, "type", scheme == SCHEME_FP8 ? "float" : "int");
-    json_set_flag(values, "symmetric", !text_is(strategy, "tensor"));
+    json_set_flag(values, "symmetric", is_symmetric);
     json_set_string(values, "strategy", strategy);
     json_set_flag(values, "dynamic", text_is(strategy, "token"));
 }
@@ -139,7 +139,8 @@ json_object *compressed_tensors_begin(json_object *config)
     return rules;
 }
 
-json_object *compressed_tensors_add_group(json_object *rules, enum scheme scheme)
+json_object *compressed_tensors_add_group(json_object *rules, enum scheme scheme,
+                                          bool has_zero_points)
 {
     json_object *groups = json_member(rules, "config_groups");
     const char *format = scheme == SCHEME_FP8     ? "float-quantized"
@@ -150,12 +151,13 @@ json_object *compressed_tensors_add_group(json_object *rules, enum scheme scheme
 
     snprintf(name, sizeof name, "group_%d", json_object_object_length(groups));
     json_object *group = json_set_object(groups, name), *targets = json_set_array(group, "targets");
-    describe_values(group, "weights", scheme, "channel");
+    describe_values(group, "weights", scheme, "channel", true);
     if (scheme == SCHEME_W8A16)
         json_object_object_add(group, "input_activations", NULL);
+    else if (scheme == SCHEME_W8A8_STATIC)
+        describe_values(group, "input_activations", scheme, "tensor", !has_zero_points);
     else
-        describe_values(group, "input_activations", scheme,
-                        scheme == SCHEME_W8A8_STATIC ? "tensor" : "token");
+        describe_values(group, "input_activations", scheme, "token", true);
 
     /* Older readers refuse a format inside a group, so groups have one only where they differ. */
     if (so_far && !text_is(so_far, format)) {

@@ -10,5 +10,7 @@ struct claim compressed_tensors_claim(const struct dialect *dialect, const char 
 /* Adds a quantization_config with no groups yet, and returns it. */
 json_object *compressed_tensors_begin(json_object *config);
 
-/* Adds a group for a scheme, and returns its empty `targets`. */
-json_object *compressed_tensors_add_group(json_object *rules, enum scheme scheme);
+/* Adds a group for a scheme, and returns its empty `targets`. Only static inputs can have zero
+ * points. */
+json_object *compressed_tensors_add_group(json_object *rules, enum scheme scheme,
+                                          bool has_zero_points);

@@ -1,6 +1,7 @@
 #include "formats/config.h"
 
 #include <json-c/json_visit.h>
+#include <string.h>
 
 /* In order of precedence. */
 static const char *const dtype_keys[] = { "dtype", "torch_dtype" };
@@ -33,10 +34,43 @@ enum dtype config_dtype(json_object *config)
     return DTYPE_NONE;
 }
 
+json_object *config_of_text_model(json_object *config)
+{
+    json_object *nested = json_member(config, "text_config");
+
+    return nested ? nested : config;
+}
+
+/* msModelSlim's legacy layout calls both DeepSeek V2 and V3 so. V3's router tells them apart. */
+static const char *deepseek_version(json_object *config)
+{
+    bool is_v3 = text_is(json_string(config, "topk_method"), "noaux_tc") ||
+                 text_is(json_string(config, "scoring_func"), "sigmoid") ||
+                 strstr(json_compact(json_member(config, "architectures")), "V3");
+
+    return is_v3 ? "deepseek_v3" : "deepseek_v2";
+}
+
+const char *config_model_type(json_object *config)
+{
+    const char *stated = json_string(config, "model_type");
+
+    return text_is(stated, LEGACY_DEEPSEEK) ? deepseek_version(config) : stated;
+}
+
+bool config_is_family(json_object *config, const char *const *globs)
+{
+    const char *model_type = config_model_type(config);
+
+    return model_type && matches_any(model_type, globs);
+}
+
 bool config_ties_embeddings(json_object *config)
 {
-    const char *model_type = json_string(config, "model_type");
-    return json_flag(config, "tie_word_embeddings", model_type && starts_with(model_type, "ernie"));
+    static const char key[] = "tie_word_embeddings";
+    bool is_usual = config_is_family(config, LIST("ernie*", "gemma*"));
+
+    return json_flag(config, key, json_flag(config_of_text_model(config), key, is_usual));
 }
 
 json_object *config_quantization(json_object *config)
@@ -82,5 +116,8 @@ json_object *config_for_floats(json_object *config, enum dtype dtype)
     if (config)
         json_object_deep_copy(config, &copy, NULL);
     json_c_visit(must(copy), 0, rewrite, &dtype);
+    json_object_object_del(copy, "transformers_weights"); /* names a file of the source */
+    if (text_is(json_string(copy, "model_type"), LEGACY_DEEPSEEK))
+        json_set_string(copy, "model_type", deepseek_version(copy));
     return copy;
 }

@@ -6,6 +6,16 @@
 
 #define CONFIG_NAME "config.json"
 
+/* The model_type of DeepSeek V2 and V3 in msModelSlim's legacy layout. */
+#define LEGACY_DEEPSEEK "deepseekv2"
+
+/* As transformers spells it; NULL if the config has none. */
+const char *config_model_type(json_object *config);
+bool config_is_family(json_object *config, const char *const *globs);
+
+/* Where a multimodal model has the sizes of its text model; otherwise the config itself. */
+json_object *config_of_text_model(json_object *config);
+
 /* The dtype that the model says it runs in; DTYPE_NONE if it does not say. */
 enum dtype config_dtype(json_object *config);
 

@@ -274,7 +274,7 @@ static void report_dead_layers(const struct statistics *statistics, struct repor
                     dead.text);
 }
 
-void statistics_report_experts(const struct statistics *statistics, struct reporter *reporter)
+void statistics_report(const struct statistics *statistics, struct reporter *reporter)
 {
     if (!statistics->checksums)
         report_note(reporter,

@@ -60,4 +60,4 @@ bool is_statistics_file(const char *path);
 
 /* Says how many tokens the routed experts saw, which layers are dead, and if there is no checksum.
  */
-void statistics_report_experts(const struct statistics *statistics, struct reporter *reporter);
+void statistics_report(const struct statistics *statistics, struct reporter *reporter);

@@ -91,8 +91,7 @@ static int set_engine(struct arguments *out, struct given in)
 
 static int set_device(struct arguments *out, struct given in)
 {
-    out->write.options.target.device = device_named(in.value, in.err);
-    return out->write.options.target.device ? 0 : -1;
+    return target_set_device(&out->write.options.target, in.value, in.err);
 }
 
 static int add_skip(struct arguments *out, struct given in)
@@ -213,7 +212,8 @@ static const struct flag {
     size_t switch_at;
 } flags[] = {
     { "--scheme", QUANTIZE, "NAME",
-      "w8a8 (default): INT8 weights, INT8 activations scaled per token\n"
+      "w8a8: INT8 weights, INT8 activations scaled per token (default,\nunless the device needs "
+      "another)\n"
       "w8a8-static: calibrated activation scales, where they are safe\n"
       "w8a16: INT8 weights, 16-bit activations\n"
       "fp8: FP8 weights and activations",
@@ -242,11 +242,11 @@ static const struct flag {
     { "--layer", QUANTIZE, "PATTERN=SCHEME",
       "give these modules another scheme, or float; the last wins", .set = add_layer },
     { "--calib", CALIBRATORS, "FILE",
-      "plain text, .jsonl or .json, or their .zst (default: built-in text)", .set = set_text },
+      "plain text or JSON records; may be .gz or .zst (default: built-in text)", .set = set_text },
     { "--calib-text", CALIBRATORS, "TEXT", "one sample, in place of a file; may be repeated",
       .set = add_text },
-    { "--text", EVAL, "FILE", "plain text, .jsonl or .json, or their .zst (default: built-in text)",
-      .set = set_text },
+    { "--text", EVAL, "FILE",
+      "plain text or JSON records; may be .gz or .zst (default: built-in text)", .set = set_text },
     { "--samples", CALIBRATORS, "N", "the most samples to use (default: 32)", .set = set_samples },
     { "--samples", EVAL, "N", "the most samples to use (default: 8)", .set = set_samples },
     { "--seq-len", CALIBRATORS | EVAL, "N", "the most tokens in a sample (default: 512)",

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "src/cli/commands.h"
+#include "src/target/launch.h"
 
 /* The command that makes an option. */
 static const char *command_for(const struct fit_request *request, const struct fit_option *option,
@@ -9,16 +10,14 @@ static const char *command_for(const struct fit_request *request, const struct f
 {
     struct arena *arena = &result->arena;
     const char *source = result->folder ? without_closing_slashes(result->folder, arena) : "MODEL";
-    bool is_named = !matches_any(last_part(source, '/'), LIST(".", ".."));
+
     const struct plan_options *options = &option->options;
     struct text_stream stream;
     FILE *out = text_stream_open(&stream);
 
     fprintf(out, "requant %s %s %s", options->scheme ? "quantize" : "convert",
-            shell_quoted(source, arena),
-            shell_quoted(arena_printf(arena, "%s-%s", is_named ? source : "../model", option->name),
-                         arena));
-    if (options->scheme == SCHEME_W8A8_STATIC)
+            shell_quoted(source, arena), shell_quoted(option->output, arena));
+    if (options->scheme == SCHEME_W8A8_STATIC || (options->scheme && result->is_quantized))
         fprintf(out, " --scheme %s", scheme_names[options->scheme]);
     if (options->dtype)
         fprintf(out, " --dtype %s", option->name);
@@ -82,8 +81,10 @@ static void describe_option(json_object *out, const struct fit_request *request,
         json_set_integer(out, "least_devices", option->least_devices);
     if (option->obstacle || option->doubt)
         json_set_string(out, "note", option->obstacle ? option->obstacle : option->doubt);
-    if (!option->obstacle)
-        json_set_text(out, "command", command_for(request, option, result));
+    if (option->obstacle)
+        return;
+    json_set_text(out, "command", command_for(request, option, result));
+    json_set_text(out, "serve_command", option->serve_command);
 }
 
 static void print_json(struct console *console, const struct fit_request *request,
@@ -121,8 +122,11 @@ static void print_question(const struct fit_request *request, const struct fit_r
            size_text(result->device_memory).text, request->target.device ? " " : "",
            request->target.device ? request->target.device->name : "",
            request->device_memory ? "" : " (if yours differ, add --device-memory)");
-    printf("  %-12s %s on each: %d%% of it, and %d GiB\n", "allowance",
-           size_text(result->allowance).text, RESERVED_PERCENT, RUNTIME_GIB);
+    printf("  %-12s %s on each: the %u%% that %s leaves unused, and %d GiB\n", "allowance",
+           size_text(result->allowance).text, 100 - server_memory_percent(&result->server),
+           result->server.engine ? engine_names[result->server.engine] : "a server", RUNTIME_GIB);
+    if (server_halves_cache(&result->server))
+        printf("  %-12s half of what is left, as the server keeps the rest free\n", "cache");
     printf("  %-12s %" PRIu64 " tokens (--context)\n\n", "context", result->context);
 }
 
@@ -133,6 +137,8 @@ static void print_options(const struct fit_result *result)
     for (const struct fit_option *option = result->options; option < result->options + OPTION_COUNT;
          option++) {
         char least[16] = "too big";
+        if (!option->is_sized)
+            continue;
         if (option->least_devices)
             snprintf(least, sizeof least, "%u", option->least_devices);
         printf("%-5s %9s %11s %9s %12" PRIu64 " %12s  %s%s\n", option->name,
@@ -168,6 +174,8 @@ static void print_advice(const struct fit_request *request, struct fit_result *r
         puts("Nothing fits, however it is split. Try a shorter --context, or larger devices.");
     if (!result->is_best_as_it_is && (best || (!least->obstacle && least->least_devices)))
         print_lines(stdout, "  ", command_for(request, best ? best : least, result));
+    if (best && !result->is_best_as_it_is)
+        print_lines(stdout, "  ", best->serve_command);
     for (const char **hint = hints_for(result); *hint; hint++)
         printf("%s\n", *hint);
 }

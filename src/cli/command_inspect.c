@@ -18,6 +18,7 @@ static void print_json(struct console *console, const struct inspection *result)
     json_set_integer(out, "bytes", (int64_t)result->bytes);
     json_set_integer(out, "parameters", (int64_t)result->parameters);
     json_set_flag(out, "can_run", !result->why_not_run);
+    json_set_flag(out, "can_quantize", !result->why_not_rounded);
     json_set_flag(out, "has_tokenizer", !result->why_no_tokenizer);
 
     json_object *dtypes = json_set_object(out, "bytes_by_dtype"),
@@ -63,10 +64,14 @@ static void print_facts(const struct inspection *result, struct arena *arena)
     printf("  %-12s %s\n", "parameters", count_text(result->parameters).text);
     printf("  %-12s %s; tensors: %zu, shards: %zu\n", "size", size_text(result->bytes).text,
            checkpoint->shards.tensors.count, checkpoint->shards.count);
-    print_lines(stdout, "  calibration  ",
-                result->why_not_run
-                    ? arena_printf(arena, "no, only --method rtn: %s", result->why_not_run)
-                    : "yes");
+    if (result->why_not_rounded)
+        print_lines(stdout, "  quantize     ",
+                    arena_printf(arena, "no: %s", result->why_not_rounded));
+    else if (result->why_not_run)
+        print_lines(stdout, "  calibration  ",
+                    arena_printf(arena, "no, only --method rtn: %s", result->why_not_run));
+    else
+        puts("  calibration  yes");
     print_lines(stdout, "  tokenizer    ",
                 result->why_no_tokenizer
                     ? arena_printf(arena, "none usable: %s", result->why_no_tokenizer)

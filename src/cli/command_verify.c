@@ -22,10 +22,9 @@ static void print_report(const char *path, const struct verify_result *result)
     printf("  %-12s %" PRIu64 ", by the rules of %s%s%s\n", "tensors", result->tensors,
            result->format ? format_name(result->format) : "safetensors",
            result->engine ? " and " : "", result->engine ? engine_names[result->engine] : "");
-    printf("  %-12s %s%s\n", "checksums",
-           result->has_manifest ? size_text(result->checked_bytes).text : "none",
-           result->has_manifest ? ", all as in the manifest"
-                                : ": there is no manifest, so damaged weights would not show");
+    if (result->has_manifest)
+        printf("  %-12s %s, all as in the manifest\n", "checksums",
+               size_text(result->checked_bytes).text);
 }
 
 int command_verify(const struct invocation *invocation, struct error *err)

@@ -5,6 +5,28 @@
 #include "formats/config.h"
 #include "src/cli/commands.h"
 
+#define OTHER_TENSORS "norms, biases and other tensors"
+
+/* They add up to "parameters". */
+static void describe_parameters(json_object *out, const struct write_result *result)
+{
+    json_object *schemes = json_set_object(out, "parameters_by_scheme");
+    json_object *roles = json_set_object(out, "float_parameters");
+
+    for (enum scheme scheme = 0; scheme < SCHEME_COUNT; scheme++) {
+        uint64_t parameters = result->by_scheme[scheme].parameters +
+                              (scheme == SCHEME_FLOAT ? result->other_tensors.parameters : 0);
+        if (parameters)
+            json_set_integer(schemes, scheme_names[scheme], (int64_t)parameters);
+    }
+    for (enum role role = 0; role < ROLE_COUNT; role++)
+        if (result->float_by_role[role].layers)
+            json_set_integer(roles, role_names[role],
+                             (int64_t)result->float_by_role[role].parameters);
+    if (result->other_tensors.layers)
+        json_set_integer(roles, OTHER_TENSORS, (int64_t)result->other_tensors.parameters);
+}
+
 static void print_json(struct console *console, const struct write_request *request,
                        const struct write_result *result)
 {
@@ -29,8 +51,12 @@ static void print_json(struct console *console, const struct write_request *requ
         if (result->by_scheme[scheme].layers)
             json_set_integer(layers, scheme_names[scheme],
                              (int64_t)result->by_scheme[scheme].layers);
-    if (result->method)
+    if (result->method) {
         json_set_string(out, "method", method_names[result->method]);
+        describe_parameters(out, result);
+    }
+    if (result->serving[0])
+        json_set_text(out, "serve_command", result->serving[0]);
     if (result->format)
         json_set_string(out, "format", format_name(result->format));
     json_object *demoted = result->method ? json_set_array(out, "not_static") : NULL;
@@ -63,11 +89,13 @@ static void print_layers(const struct write_result *result)
             printf("  %-12s %" PRIu64 " layers, %.1f%% of the parameters\n", scheme_names[scheme],
                    tally->layers, 100.0 * (double)tally->parameters / (double)result->parameters);
     }
-    for (enum role role = 0; role < ROLE_COUNT; role++) {
-        const struct layer_tally *tally = &result->float_by_role[role];
+    for (enum role role = 0; role <= ROLE_COUNT; role++) {
+        const struct layer_tally *tally =
+            role < ROLE_COUNT ? &result->float_by_role[role] : &result->other_tensors;
         if (!tally->layers)
             continue;
-        printf("  %-12s %s: %" PRIu64 ", %.1f%%\n", label, role_names[role], tally->layers,
+        printf("  %-12s %s: %" PRIu64 ", %.1f%%\n", label,
+               role < ROLE_COUNT ? role_names[role] : OTHER_TENSORS, tally->layers,
                100.0 * (double)tally->parameters / (double)result->parameters);
         label = "";
     }

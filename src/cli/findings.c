@@ -5,7 +5,7 @@ enum { FINDINGS_SHOWN = 100 };
 
 void describe_findings(json_object *out, const struct findings *findings)
 {
-    static const char *const keys[FINDING_KINDS] = { "problems", "warnings" };
+    static const char *const keys[FINDING_KINDS] = { "problems", "warnings", "unchecked" };
 
     json_set_flag(out, "ok", !findings->of[FINDING_PROBLEM].count);
     for (enum finding_kind kind = 0; kind < FINDING_KINDS; kind++) {
@@ -20,7 +20,8 @@ void describe_findings(json_object *out, const struct findings *findings)
 
 void print_findings(const struct findings *findings)
 {
-    static const char *const prefixes[FINDING_KINDS] = { "problem: ", "warning: " };
+    static const char *const prefixes[FINDING_KINDS] = { "problem: ", "warning: ",
+                                                         "not checked: " };
 
     for (enum finding_kind kind = 0; kind < FINDING_KINDS; kind++) {
         size_t count = findings->of[kind].count;

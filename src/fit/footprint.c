@@ -1,62 +1,8 @@
 #include "src/fit/footprint.h"
 
-#include "src/model/architecture.h"
-#include "src/model/settings.h"
+#include "src/target/launch.h"
 
-enum { MAX_SIZE = 1 << 19, MAX_LAYERS = 4096 };
-
-/* Some families have their own. */
-static uint64_t usual_head_width(const struct checkpoint *checkpoint, uint64_t hidden,
-                                 uint64_t heads)
-{
-    struct architecture known;
-    struct error unknown = { 0 };
-
-    return architecture_read(&known, checkpoint, &unknown) ? MAX(hidden / heads, 1)
-                                                           : known.head_width;
-}
-
-int attention_shape_read(struct attention_shape *shape, const struct checkpoint *checkpoint,
-                         struct error *err)
-{
-    json_object *nested = json_member(checkpoint->config, "text_config");
-    struct settings settings = { nested ? nested : checkpoint->config, checkpoint->folder, err };
-
-    *shape = (struct attention_shape){
-        .layers = read_size(
-            &settings, first_key(&settings, LIST("num_hidden_layers", "num_layers", "n_layer")), 0,
-            MAX_LAYERS),
-        .heads = read_size(&settings, first_key(&settings, LIST("num_attention_heads", "n_head")),
-                           0, MAX_SIZE),
-        .longest = longest_context(settings.config),
-    };
-    uint64_t hidden =
-        read_size(&settings, first_key(&settings, LIST("hidden_size", "n_embd")), 0, MAX_SIZE);
-    shape->kv_heads = read_size(
-        &settings, first_key(&settings, LIST("num_key_value_heads", "multi_query_group_num")),
-        shape->heads, MAX_SIZE);
-    if (json_member(settings.config, "kv_lora_rank"))
-        shape->latent_width = read_size(&settings, "kv_lora_rank", 0, MAX_SIZE) +
-                              read_size(&settings, "qk_rope_head_dim", 0, MAX_SIZE);
-    else
-        shape->head_width = read_size(&settings, "head_dim",
-                                      usual_head_width(checkpoint, hidden, shape->heads), MAX_SIZE);
-    return has_error(err) ? -1 : 0;
-}
-
-bool can_split(const struct attention_shape *shape, unsigned devices)
-{
-    return shape->heads % devices == 0 &&
-           (shape->kv_heads % devices == 0 || devices % shape->kv_heads == 0);
-}
-
-/* Every head reads MLA's latent, so each device has all of it. */
-uint64_t cache_bytes(const struct attention_shape *shape, enum dtype dtype, unsigned devices)
-{
-    uint64_t values =
-        shape->latent_width + 2 * divide_up(shape->kv_heads, devices) * shape->head_width;
-    return shape->layers * values * dtype_bytes(dtype);
-}
+enum { MODEST_CONTEXT = 4096, MOST_DEVICES = 1024 };
 
 /* `module` is the piece's name without its last part. */
 static uint64_t *share_for(struct footprint *footprint, const struct piece *piece,
@@ -66,7 +12,7 @@ static uint64_t *share_for(struct footprint *footprint, const struct piece *piec
     enum role role = role_of(module);
     bool is_weight = piece->shape.rank > 1 && piece->shape.dims[piece->shape.rank - 1] > 1;
 
-    if (piece->tensor && is_fused_experts(piece->tensor) && is_weight)
+    if (stacks_experts(piece->name, piece->shape))
         return &footprint->split;
     if (role == ROLE_EMBEDDING || role == ROLE_HEAD || text_is(leaf, "kv_b_proj"))
         return &footprint->split;
@@ -84,7 +30,7 @@ static uint64_t *share_for(struct footprint *footprint, const struct piece *piec
 
 struct footprint footprint_of(const struct plan *plan)
 {
-    struct footprint footprint = { 0 };
+    struct footprint footprint = { .dtype = plan->dtype };
 
     for (const struct planned_file *file = plan->files.items;
          file < plan->files.items + plan->shard_count; file++)
@@ -99,4 +45,42 @@ uint64_t weight_bytes(struct footprint footprint, const struct attention_shape *
 {
     return footprint.copied + divide_up(footprint.split, devices) +
            divide_up(footprint.by_kv_head, MIN(devices, shape->kv_heads));
+}
+
+uint64_t allowance_bytes(const struct deployment *deployment)
+{
+    unsigned unused_percent = 100 - server_memory_percent(&deployment->target);
+
+    return deployment->device_bytes / 100 * unused_percent + RUNTIME_GIB * GIB;
+}
+
+uint64_t cache_room(const struct deployment *deployment, struct footprint footprint,
+                    unsigned devices)
+{
+    const struct attention_shape *shape = &deployment->shape;
+    uint64_t taken = allowance_bytes(deployment) + weight_bytes(footprint, shape, devices);
+    uint64_t fixed = cache_bytes_per_sequence(shape, footprint.dtype, devices);
+
+    if (taken >= deployment->device_bytes)
+        return 0;
+    uint64_t room = server_halves_cache(&deployment->target)
+                        ? (deployment->device_bytes - taken) / 2
+                        : deployment->device_bytes - taken;
+    return room > fixed ? (room - fixed) / cache_bytes_per_token(shape, footprint.dtype, devices)
+                        : 0;
+}
+
+unsigned least_devices(const struct deployment *deployment, struct footprint footprint,
+                       uint64_t context)
+{
+    for (unsigned devices = 1; devices <= MOST_DEVICES; devices++)
+        if (can_split(&deployment->shape, devices) &&
+            cache_room(deployment, footprint, devices) >= context)
+            return devices;
+    return 0;
+}
+
+uint64_t modest_context(const struct attention_shape *shape)
+{
+    return shape->longest ? MIN(shape->longest, (uint64_t)MODEST_CONTEXT) : MODEST_CONTEXT;
 }

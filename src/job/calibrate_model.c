@@ -40,7 +40,7 @@ static bool review_result(const struct job *job)
     bool is_same = found && found->text_hash == wanted->text_hash;
 
     if (is_same)
-        statistics_report_experts(found, job->resources->reporter);
+        statistics_report(found, job->resources->reporter);
     statistics_close(found);
     return is_same;
 }

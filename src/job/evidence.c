@@ -58,7 +58,43 @@ static void choose_bases(struct evidence *evidence, struct reporter *reporter)
     evidence->model_hash = ~evidence->model_hash;
 }
 
-int evidence_gather(struct evidence *evidence, const struct checkpoint *source,
+static bool wants_only_fp8(const struct plan_options *options)
+{
+    bool is_only = options->scheme == SCHEME_FP8;
+
+    for (size_t i = 0; i < options->choices.count; i++)
+        is_only &= options->choices.items[i].scheme == SCHEME_FP8 ||
+                   options->choices.items[i].scheme == SCHEME_FLOAT;
+    return is_only;
+}
+
+/* Where smoothing would do no good, or harm. `has_data`: the user gave a text or statistics. */
+static void prefer_rounding(struct plan_options *options, const struct checkpoint *source,
+                            bool has_adapter, bool has_data, struct reporter *reporter)
+{
+    bool is_asked = options->method > METHOD_RTN || has_data;
+    const char *reason = NULL;
+
+    if (options->scheme == SCHEME_FLOAT || options->method == METHOD_RTN)
+        return;
+    if (wants_only_fp8(options))
+        reason =
+            "FP8's error is relative to each value, and smoothing and GPTQ are made for INT8's";
+    else if (!is_asked && is_int8_source(source))
+        reason = "the source is INT8 already";
+    else if (has_adapter && !is_asked)
+        reason = "the adapter beside the model fits its weights only as they are";
+    else if (has_adapter)
+        report_warning(reporter,
+                       "calibration rescales the weights, so the adapter beside them will give "
+                       "wrong results; merge it first, or use --method rtn");
+    if (!reason)
+        return;
+    (options->method ? report_warning : report_note)(reporter, "using --method rtn: %s", reason);
+    options->method = METHOD_RTN;
+}
+
+int evidence_gather(struct evidence *evidence, const struct checkpoint *source, bool has_adapter,
                     struct plan_options *options, const struct evidence_request *request,
                     const struct resources *resources, struct error *err)
 {
@@ -74,13 +110,7 @@ int evidence_gather(struct evidence *evidence, const struct checkpoint *source,
     if (request->statistics_path && request->has_text_flags)
         return refuse(err,
                       "--stats has its text already; leave out --calib, --samples and --seq-len");
-    if (options->scheme != SCHEME_FLOAT && !options->method && !has_data &&
-        is_int8_source(source)) {
-        options->method = METHOD_RTN;
-        report_note(
-            resources->reporter, "the source is INT8 already, so it is %s, and not smoothed",
-            options->scheme == SCHEME_FP8 ? "rounded again" : "repacked with its own codes");
-    }
+    prefer_rounding(options, source, has_adapter, has_data, resources->reporter);
     is_static =
         is_static && !(options->method == METHOD_RTN && !has_data && has_static_layers(source));
     if (options->scheme == SCHEME_FLOAT || (options->method == METHOD_RTN && !is_static)) {

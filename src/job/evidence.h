@@ -27,7 +27,7 @@ struct evidence {
 
 /* Settles options->method, and checks all that calibration would need. Free the evidence even
  * after a failure. */
-int evidence_gather(struct evidence *evidence, const struct checkpoint *source,
+int evidence_gather(struct evidence *evidence, const struct checkpoint *source, bool has_adapter,
                     struct plan_options *options, const struct evidence_request *request,
                     const struct resources *resources, struct error *err);
 int evidence_load(struct evidence *evidence, const char *path, struct error *err);

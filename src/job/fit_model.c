@@ -3,19 +3,19 @@
 #include <libgen.h>
 #include <string.h>
 
-#include "src/fit/footprint.h"
+#include "src/job/defaults.h"
 #include "src/model/sketch.h"
 #include "src/plan/repack.h"
-#include "src/target/mindie.h"
-
-enum { MODEST_CONTEXT = 4096, MOST_DEVICES = 1024 };
+#include "src/target/launch.h"
+#include "src/verify/files.h"
+#include "src/verify/planned.h"
 
 struct job {
     const struct fit_request *request;
     struct reporter *reporter;
     struct fit_result *result;
     struct checkpoint *source;
-    struct attention_shape shape;
+    struct deployment deployment;
 };
 
 static bool has_shards(const char *folder, struct arena *arena)
@@ -45,7 +45,9 @@ static int open_config(struct job *job, struct error *err)
                       path_exists(path) ? "has no config" : "no such folder");
     }
     source->config = json_load(path, err);
-    return source->config ? attention_shape_read(&job->shape, source, err) : -1;
+    if (!source->config)
+        return -1;
+    return attention_shape_read(&job->deployment.shape, source, &job->result->arena, err);
 }
 
 /* No command could make anything of a 4-bit release. */
@@ -72,6 +74,7 @@ static int open_source(struct job *job, struct error *err)
         checkpoint_close(job->source);
         job->source = whole;
         job->result->has_weights = true;
+        shards_report(&whole->shards, job->reporter);
         return 0;
     }
     if (check_dialect(job->source->config, err))
@@ -83,11 +86,6 @@ static int open_source(struct job *job, struct error *err)
         return refuse(err, "without its weights, only a model that requant can run can be sized; "
                            "download it first");
     return 0;
-}
-
-static void ignore_message(struct reporter *reporter, enum report_level level, const char *text)
-{
-    (void)reporter, (void)level, (void)text;
 }
 
 /* Without its remedy, which names another command's flags. */
@@ -105,65 +103,104 @@ static bool has_fp8(struct target target)
     struct findings findings = { 0 };
     enum format format = target_resolve(&target, FORMAT_NONE);
 
-    target_check(&target, format, features_of(DTYPE_F16, SCHEME_FP8), &findings);
+    target_check(&target, (struct folder_traits){ NULL, format, BIT(SCHEME_FP8) }, &findings);
     bool is_known = !findings.of[FINDING_PROBLEM].count && !findings.of[FINDING_DOUBT].count;
     findings_free(&findings);
     return target.device && is_known;
 }
 
-/* The 310P and the 910A are known only for static W8A8, and some families need it in MindIE. */
-static void choose_options(struct job *job, struct fit_option *option, enum dtype dtype)
+/* As `convert` with that dtype, or `quantize` if there is none. */
+static void choose_options(const struct job *job, struct plan_options *options, enum dtype dtype)
 {
-    struct plan_options *options = &option->options;
-    struct findings findings = { 0 };
-
     *options = (struct plan_options){ .dtype = dtype, .target = job->request->target };
     enum format format = target_resolve(&options->target, FORMAT_NONE);
-    enum chip chip = chip_of(&options->target);
-    if (!dtype) {
-        bool is_static = chip == CHIP_310P || chip == CHIP_910A ||
-                         (options->target.engine == ENGINE_MINDIE &&
-                          mindie_refuses_attention(job->source->config, SCHEME_W8A8));
-        options->scheme = is_static ? SCHEME_W8A8_STATIC : SCHEME_W8A8;
-        options->method = is_int8_source(job->source) ? METHOD_RTN : METHOD_SMOOTH;
-        options->format = format;
-    }
-    target_check(&options->target, options->format, features_of(dtype, options->scheme), &findings);
-    option->obstacle = first_finding(job, &findings, FINDING_PROBLEM);
-    option->doubt = first_finding(job, &findings, FINDING_DOUBT);
-    findings_free(&findings);
+    if (dtype)
+        return;
+
+    options->format = format;
+    options->method = is_int8_source(job->source) ? METHOD_RTN : METHOD_SMOOTH;
+    options->scheme = default_scheme(options, job->source, true);
+    options->has_scheme = true;
+    if (options->scheme == SCHEME_FP8 || (options->scheme == SCHEME_W8A8_STATIC &&
+                                          !can_calibrate(job->source, !job->result->has_weights)))
+        options->scheme = SCHEME_W8A8;
 }
 
-/* How many tokens of cache there is room for. */
-static uint64_t room_on(const struct job *job, struct footprint footprint, enum dtype dtype,
-                        unsigned devices)
+static const char *output_name(const struct job *job, const struct fit_option *option)
 {
-    uint64_t taken = job->result->allowance + weight_bytes(footprint, &job->shape, devices),
-             memory = job->result->device_memory;
-    return taken < memory ? (memory - taken) / cache_bytes(&job->shape, dtype, devices) : 0;
+    struct arena *arena = &job->result->arena;
+    const char *source =
+        without_closing_slashes(job->result->folder ? job->result->folder : "MODEL", arena);
+    bool is_named = !matches_any(last_part(source, '/'), LIST(".", ".."));
+
+    return arena_printf(arena, "%s-%s", is_named ? source : "../model", option->name);
 }
 
 static void size_option(const struct job *job, struct fit_option *option, const struct plan *plan)
 {
     const struct fit_result *result = job->result;
+    const struct attention_shape *shape = &job->deployment.shape;
     struct footprint footprint = footprint_of(plan);
 
+    option->is_sized = true;
     option->unsplit_bytes = plan->tensor_bytes;
-    option->weight_bytes = weight_bytes(footprint, &job->shape, result->count);
-    option->token_bytes = cache_bytes(&job->shape, plan->dtype, result->count);
-    option->cache_tokens = room_on(job, footprint, plan->dtype, result->count);
+    option->weight_bytes = weight_bytes(footprint, shape, result->count);
+    option->token_bytes = cache_bytes_per_token(shape, plan->dtype, result->count);
+    option->cache_tokens = cache_room(&job->deployment, footprint, result->count);
     option->max_context =
-        job->shape.longest ? MIN(option->cache_tokens, job->shape.longest) : option->cache_tokens;
+        shape->longest ? MIN(option->cache_tokens, shape->longest) : option->cache_tokens;
     option->fits = option->cache_tokens >= result->context;
-    for (unsigned devices = 1; devices <= MOST_DEVICES && !option->least_devices; devices++)
-        if (can_split(&job->shape, devices) &&
-            room_on(job, footprint, plan->dtype, devices) >= result->context)
-            option->least_devices = devices;
+    option->least_devices = least_devices(&job->deployment, footprint, result->context);
+}
+
+/* By the checks that the command itself would make. */
+static int review_option(struct job *job, struct fit_option *option, const struct plan *plan,
+                         struct error *err)
+{
+    struct fit_result *result = job->result;
+    uint64_t longest = job->deployment.shape.longest;
+    struct findings findings = { 0 };
+    struct launch launch = { option->output,
+                             { job->source->config, plan->options->format, 0 },
+                             plan->dtype,
+                             result->count,
+                             longest ? MIN(result->context, longest) : result->context };
+
+    int status = review_plan(plan, NULL, &findings, &launch.traits.features, err);
+    option->obstacle = first_finding(job, &findings, FINDING_PROBLEM);
+    option->doubt = first_finding(job, &findings, FINDING_DOUBT);
+    option->serve_command = launch_command(&result->server, &launch, &result->arena);
+    findings_free(&findings);
+    return status;
+}
+
+static int work_out_option(struct job *job, struct fit_option *option, struct error *err)
+{
+    static const struct side_files no_side_files;
+    struct plan_inputs inputs = { .source = job->source,
+                                  .side = &no_side_files,
+                                  .options = &option->options,
+                                  .awaits_statistics = true };
+    struct error why = { 0 };
+    struct plan *plan = plan_make(&inputs, &silent_reporter, &why);
+
+    if (!plan && why.blame == BLAME_INPUT && option->options.scheme) {
+        option->obstacle = arena_printf(&job->result->arena, "cannot be made: %.*s",
+                                        (int)strcspn(why.message, ";\n"), why.message);
+        return 0;
+    }
+    if (!plan) {
+        *err = why;
+        return -1;
+    }
+    size_option(job, option, plan);
+    int status = review_option(job, option, plan, err);
+    plan_free(plan);
+    return status;
 }
 
 static int size_options(struct job *job, struct error *err)
 {
-    static const struct side_files no_side_files;
     static const struct {
         const char *name;
         enum dtype dtype;
@@ -174,19 +211,24 @@ static int size_options(struct job *job, struct error *err)
     for (enum fit_option_id id = 0; id < OPTION_COUNT; id++) {
         struct fit_option *option = &job->result->options[id];
         option->name = kinds[id].name;
-        choose_options(job, option, kinds[id].dtype);
-        struct plan_inputs inputs = { .source = job->source,
-                                      .side = &no_side_files,
-                                      .options = &option->options,
-                                      .awaits_statistics = true };
-        struct plan *plan =
-            plan_make(&inputs, &(struct reporter){ .message = ignore_message }, err);
-        if (!plan)
+        option->output = output_name(job, option);
+        choose_options(job, &option->options, kinds[id].dtype);
+        if (work_out_option(job, option, err))
             return -1;
-        size_option(job, option, plan);
-        plan_free(plan);
     }
     return 0;
+}
+
+/* The printed commands put the output beside the source, where MindIE may refuse it. */
+static void warn_of_path(const struct job *job)
+{
+    struct findings findings = { 0 };
+    struct target implied = { .is_engine_implied = true };
+    struct error none = { 0 };
+
+    if (job->result->server.engine == ENGINE_MINDIE)
+        check_mindie_path(job->result->options[OPTION_F16].output, &implied, &findings);
+    findings_enforce(&findings, job->reporter, &none);
 }
 
 /* By its tensors too: a config may have lost its quantization_config. */
@@ -221,17 +263,33 @@ static void settle_question(struct job *job)
 {
     const struct fit_request *request = job->request;
     struct fit_result *result = job->result;
-    uint64_t longest = job->shape.longest;
+    const struct attention_shape *shape = &job->deployment.shape;
 
-    result->device_memory = request->device_memory
-                                ? request->device_memory
-                                : (uint64_t)(request->target.device->gib * (double)GIB);
-    result->allowance = result->device_memory / 100 * RESERVED_PERCENT + RUNTIME_GIB * GIB;
-    result->context = request->context ? request->context
-                      : longest        ? MIN(longest, MODEST_CONTEXT)
-                                       : MODEST_CONTEXT;
-    for (result->count = MAX(request->count, 1); !can_split(&job->shape, result->count);)
+    result->server = request->target;
+    target_resolve(&result->server, FORMAT_NONE);
+    result->server = target_serving(result->server, job->source->config);
+    result->device_memory =
+        request->device_memory ? request->device_memory : device_bytes(request->target.device);
+    job->deployment.target = result->server;
+    job->deployment.device_bytes = result->device_memory;
+    result->allowance = allowance_bytes(&job->deployment);
+    result->context = request->context ? request->context : modest_context(shape);
+    for (result->count = MAX(request->count, 1); !can_split(shape, result->count);)
         result->count--;
+}
+
+static void warn_of_question(const struct job *job)
+{
+    const struct fit_request *request = job->request;
+    const struct fit_result *result = job->result;
+    const struct attention_shape *shape = &job->deployment.shape;
+
+    target_report_assumption(&request->target, job->reporter);
+    if (shape->unread_key)
+        report_warning(job->reporter,
+                       "some layers may cache less than is counted: %s in " CONFIG_NAME
+                       " is not taken into account",
+                       shape->unread_key);
     if (result->device_memory < GIB)
         report_warning(job->reporter,
                        "--device-memory is only %s: a size needs its unit, as in 24G",
@@ -240,16 +298,23 @@ static void settle_question(struct job *job)
         report_warning(job->reporter,
                        "%zu heads and %zu key heads cannot be dealt to %u devices, so these "
                        "figures are for %u",
-                       (size_t)job->shape.heads, (size_t)job->shape.kv_heads, request->count,
+                       (size_t)shape->heads, (size_t)shape->kv_heads, request->count,
                        result->count);
-    if (longest && result->context > longest)
+    if (shape->longest && result->context > shape->longest)
         report_warning(
             job->reporter,
             "--context is over the model's own limit of %zu tokens (max_position_embeddings)",
-            (size_t)longest);
+            (size_t)shape->longest);
+}
+
+static void describe_source(const struct job *job)
+{
+    struct fit_result *result = job->result;
+
     result->is_fp8 =
         text_is(json_string(config_quantization(job->source->config), "quant_method"), "fp8");
-    result->device_has_fp8 = has_fp8(request->target);
+    result->is_quantized = is_int8_source(job->source);
+    result->device_has_fp8 = has_fp8(job->request->target);
     for (size_t i = 0; i < job->source->tensors.count; i++) {
         result->parameters += shape_elements(job->source->tensors.items[i].shape);
         result->has_experts |= experts_prefix(job->source->tensors.items[i].name) > 0;
@@ -266,10 +331,14 @@ int fit_model(const struct fit_request *request, const struct resources *resourc
     int status = open_source(&job, err);
     if (!status) {
         settle_question(&job);
+        warn_of_question(&job);
+        describe_source(&job);
         status = size_options(&job, err);
     }
-    if (!status)
+    if (!status) {
+        warn_of_path(&job);
         choose_best(&job);
+    }
     checkpoint_close(job.source);
     return status;
 }

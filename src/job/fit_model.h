@@ -1,12 +1,8 @@
 /* The job behind `fit`. */
 #pragma once
 
+#include "src/fit/footprint.h"
 #include "src/job/resources.h"
-#include "src/plan/options.h"
-
-/* What a server is taken to need beside weights and cache: vLLM leaves a tenth of the memory
- * unused by default, and the rest is for activations and communication. */
-enum { RESERVED_PERCENT = 10, RUNTIME_GIB = 1 };
 
 struct fit_request {
     const char *source;
@@ -26,8 +22,10 @@ struct fit_option {
     uint64_t cache_tokens;                /* that there is room for, over all requests */
     uint64_t max_context;
     unsigned least_devices; /* 0 if no number will do */
+    bool is_sized;          /* false if requant cannot make it; then there are no figures */
     bool fits;
-    const char *obstacle, *doubt; /* why the device cannot run it, or may not; or NULL */
+    const char *output, *serve_command; /* a name for its folder, and how to serve it */
+    const char *obstacle, *doubt;       /* why the device cannot run it, or may not; or NULL */
 };
 
 /* Starts zeroed. Free its arena even after a failure. */
@@ -36,8 +34,10 @@ struct fit_result {
     const char *folder; /* of the model; NULL if only its config was given */
     bool has_weights, has_experts;
     bool is_fp8, device_has_fp8;
+    bool is_quantized; /* to INT8, so that `quantize` would keep its schemes */
     uint64_t parameters, device_memory, allowance, context;
     unsigned count;
+    struct target server; /* that the figures are for */
     struct fit_option options[OPTION_COUNT];
     const struct fit_option *best; /* the most exact that fits and runs; or NULL */
     bool is_best_as_it_is;         /* the source needs no conversion for it */

@@ -2,7 +2,9 @@
 
 #include <string.h>
 
+#include "src/job/defaults.h"
 #include "src/model/model.h"
+#include "src/plan/plan.h"
 #include "src/text/samples.h"
 #include "src/verify/contents.h"
 #include "src/verify/files.h"
@@ -14,7 +16,7 @@ const char *const kind_names[KIND_COUNT] = {
     [KIND_OTHER] = "other",
 };
 
-static enum layer_kind kind_of(const char *tensor, json_object *config)
+static enum layer_kind kind_of(const char *tensor, struct shape shape, json_object *config)
 {
     struct module_name module = module_of(tensor);
     enum role role = role_of(module.text);
@@ -23,7 +25,7 @@ static enum layer_kind kind_of(const char *tensor, json_object *config)
         return KIND_TOWER;
     if (is_predictor(tensor, config))
         return KIND_PREDICTOR;
-    if (experts_prefix(tensor))
+    if (experts_prefix(tensor) || stacks_experts(tensor, shape))
         return KIND_EXPERTS;
     if (role == ROLE_EMBEDDING || role == ROLE_HEAD)
         return role == ROLE_HEAD ? KIND_HEAD : KIND_EMBEDDING;
@@ -45,7 +47,7 @@ static void count_tensors(struct inspection *result)
         const struct stored_tensor *stored = &checkpoint->shards.tensors.items[i];
         result->bytes += stored->size;
         result->by_dtype[stored->dtype] += stored->size;
-        result->by_kind[kind_of(stored->name, checkpoint->config)] += stored->size;
+        result->by_kind[kind_of(stored->name, stored->shape, checkpoint->config)] += stored->size;
         result->parameters += is_assembled ? 0 : shape_elements(stored->shape);
     }
     for (size_t i = 0; i < checkpoint->tensors.count && is_assembled; i++)
@@ -62,12 +64,29 @@ static const char *first_line(struct inspection *result, struct error *err)
     return line;
 }
 
+/* NULL if `quantize --method rtn` would take the model. */
+static const char *why_not_rounded(struct inspection *result)
+{
+    struct plan_options options = { .scheme = SCHEME_W8A8,
+                                    .method = METHOD_RTN,
+                                    .format = FORMAT_COMPRESSED_TENSORS };
+    struct plan_inputs inputs = { .source = result->checkpoint,
+                                  .side = &result->side,
+                                  .options = &options };
+    struct error err = { 0 };
+
+    if (!result->checkpoint->by_name.count)
+        return "its tensors cannot be read";
+    plan_free(plan_make(&inputs, &silent_reporter, &err));
+    return first_line(result, &err);
+}
+
 static void inspect_folder(struct inspection *result, struct reporter *reporter)
 {
     struct checkpoint *checkpoint = result->checkpoint;
     struct target any = { 0 };
     struct error err = { 0 };
-    bool has_shards = check_contents(checkpoint, &any, NULL, &result->findings);
+    bool has_shards = check_contents(checkpoint, &any, &result->findings);
 
     check_files(checkpoint->folder, has_shards ? &checkpoint->shards : NULL, &any,
                 &result->findings);
@@ -104,6 +123,8 @@ int inspect_model(const char *path, const struct resources *resources, struct in
             checkpoint_assemble(checkpoint, &found))
             findings_take(&result->findings, FINDING_PROBLEM, &found);
     }
+    if (result->why_not_run)
+        result->why_not_rounded = why_not_rounded(result);
     count_tensors(result);
     return 0;
 }

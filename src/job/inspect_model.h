@@ -30,6 +30,7 @@ struct inspection {
     uint64_t parameters, bytes;
     uint64_t by_dtype[DTYPE_COUNT], by_kind[KIND_COUNT]; /* bytes */
     const char *why_not_run, *why_no_tokenizer;          /* NULL if calibration has what it needs */
+    const char *why_not_rounded; /* NULL if `quantize` takes it, at least with rtn */
 };
 
 /* Fails only if it cannot look; what it finds is in the result. */

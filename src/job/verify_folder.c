@@ -6,38 +6,60 @@
 #include "src/verify/files.h"
 #include "src/verify/values.h"
 
+/* After the headers, so that the workers get the memory that those leave. */
+static int check_data(const struct checkpoint *checkpoint, const struct shard_set *shards,
+                      const struct resources *resources, struct verify_result *result,
+                      struct error *err)
+{
+    size_t scratch = MAX(CHECKSUM_SCRATCH, (size_t)VALUES_SCRATCH);
+    struct memory_need need = { checkpoint->tensors.count * KIB / 4,
+                                team_worker_bytes(scratch) +
+                                    seekable_thread_bytes_for(WINDOW_BYTES),
+                                .uses_blas = false };
+    uint64_t peak;
+    unsigned workers = workers_within(resources, need, &peak, err);
+
+    if (!workers)
+        return -1;
+    struct team team = team_make(workers, scratch, &resources->kernels);
+    if (shards)
+        check_values(checkpoint, &team, &result->findings);
+    if (result->has_manifest)
+        result->checked_bytes = check_checksums(checkpoint->folder, shards, &team,
+                                                resources->reporter, &result->findings);
+    team_free(&team);
+    return 0;
+}
+
 int verify_folder(const char *path, struct target target, const struct resources *resources,
                   struct verify_result *result, struct error *err)
 {
-    size_t scratch = MAX(CHECKSUM_SCRATCH, (size_t)VALUES_SCRATCH);
-    struct memory_need need = {
-        0, team_worker_bytes(scratch) + seekable_thread_bytes_for(WINDOW_BYTES), .uses_blas = false
-    };
     struct findings *findings = &result->findings;
-    uint64_t peak;
 
     if (!is_folder(path))
         return refuse(err, "%s: %s; give a model's folder", path,
                       path_exists(path) ? "not a folder" : "no such folder");
-    unsigned workers = workers_within(resources, need, &peak, err);
-    struct checkpoint *checkpoint = workers ? checkpoint_locate(path, err) : NULL;
+    target_report_assumption(&target, resources->reporter);
+    struct checkpoint *checkpoint = checkpoint_locate(path, err);
     if (!checkpoint)
         return -1;
-    const char *folder = checkpoint->folder;
-    struct team team = team_make(workers, scratch, &resources->kernels);
 
+    const char *folder = checkpoint->folder;
     const struct shard_set *shards =
-        check_contents(checkpoint, &target, &team, findings) ? &checkpoint->shards : NULL;
+        check_contents(checkpoint, &target, findings) ? &checkpoint->shards : NULL;
+    target = target_serving(target, checkpoint->config);
     result->format = checkpoint->dialect.format;
     result->engine = target.engine;
     result->tensors = shards ? shards->tensors.count : 0;
-    check_files(folder, shards, &target, findings);
     result->has_manifest =
         path_exists(arena_printf(&checkpoint->arena, "%s/" MANIFEST_NAME, folder));
-    if (result->has_manifest)
-        result->checked_bytes =
-            check_checksums(folder, shards, &team, resources->reporter, findings);
-    team_free(&team);
+    check_files(folder, shards, &target, findings);
+    if (!result->has_manifest)
+        unchecked(findings, "the weights' bytes: there is no manifest, so damage would not show");
+    if (!target.engine)
+        unchecked(findings, "the rules of a server and a device; add --engine or --device");
+
+    int status = check_data(checkpoint, shards, resources, result, err);
     checkpoint_close(checkpoint);
-    return 0;
+    return status;
 }

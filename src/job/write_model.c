@@ -6,7 +6,10 @@
 
 #include "base/host.h"
 #include "src/best/finisher.h"
+#include "src/job/defaults.h"
 #include "src/job/disk_room.h"
+#include "src/job/serving.h"
+#include "src/plan/repack.h"
 #include "src/stream/claim.h"
 #include "src/stream/executor.h"
 #include "src/stream/identity.h"
@@ -32,15 +35,17 @@ static int resolve_target(struct plan_options *options, struct reporter *reporte
 {
     enum format format = target_resolve(&options->target, options->format);
     unsigned features =
-        features_of(options->dtype, options->has_scheme ? options->scheme : SCHEME_FLOAT);
+        model_features(NULL, options->dtype) | (options->has_scheme ? BIT(options->scheme) : 0);
     struct findings findings = { 0 };
 
     options->format = options->scheme == SCHEME_FLOAT ? FORMAT_NONE : format;
 
     for (size_t i = 0; i < options->choices.count; i++)
-        features |= 1u << options->choices.items[i].scheme;
-    target_check(&options->target, options->format, features, &findings);
-    if (is_ascend_format(options->format) && (features & 1u << SCHEME_FP8) &&
+        features |= BIT(options->choices.items[i].scheme);
+    target_report_assumption(&options->target, reporter);
+    target_check(&options->target, (struct folder_traits){ NULL, options->format, features },
+                 &findings);
+    if (is_ascend_format(options->format) && (features & BIT(SCHEME_FP8)) &&
         !findings.of[FINDING_PROBLEM].count)
         problem(&findings, "the Ascend formats have no FP8; use --scheme w8a8");
     findings.of[FINDING_DOUBT].count = 0; /* those wait for the plan */
@@ -74,6 +79,28 @@ static int open_source(struct job *job, struct error *err)
     return side_files_open(&job->side, job->source->folder, &job->source->shards, reporter, err);
 }
 
+static void choose_scheme(struct job *job)
+{
+    const struct evidence_request *evidence = &job->request->evidence;
+    struct plan_options *options = &job->options;
+    bool has_samples = evidence->statistics_path || evidence->text.path;
+
+    if (options->scheme == SCHEME_FLOAT || options->has_scheme || is_int8_source(job->source))
+        return;
+    /* Releases before this default began such a run as w8a8. */
+    if (!job->request->force && began_with_old_default(job->request->destination))
+        return;
+    options->scheme = default_scheme(options, job->source, true);
+    if (options->scheme == SCHEME_W8A8_STATIC &&
+        ((evidence->is_split && !evidence->statistics_path) ||
+         !can_calibrate(job->source, has_samples)))
+        options->scheme = default_scheme(options, job->source, false);
+    if (options->scheme != SCHEME_W8A8)
+        report_note(job->resources->reporter,
+                    "using --scheme %s, which suits this server and device",
+                    scheme_names[options->scheme]);
+}
+
 static bool awaits_calibration(const struct job *job)
 {
     return job->evidence.is_own && !job->evidence.statistics;
@@ -94,10 +121,17 @@ static int make_plan(struct job *job, struct error *err)
 
     plan_free(job->plan);
     job->plan = plan_make(&inputs, job->resources->reporter, err);
-    if (!job->plan ||
-        check_plan(job->plan, job->request->destination, job->resources->reporter, err))
+    if (!job->plan)
+        return -1;
+
+    const char *folder = job->request->destination;
+    struct findings findings = { 0 };
+    unsigned features = 0;
+    int status = review_plan(job->plan, folder, &findings, &features, err);
+    if (findings_enforce(&findings, job->resources->reporter, err) || status)
         return -1;
     write_result_describe(job->result, job->plan, job->side.count);
+    describe_serving(job->result, job->plan, folder, features, job->resources->reporter);
     return 0;
 }
 
@@ -156,8 +190,11 @@ static void warn_of_missing_tensors(const struct job *job)
 {
     struct error why = { 0 };
 
-    if (!job->evidence.model && model_check(job->source, &why))
-        report_warning(job->resources->reporter, "no server will load the output as it is: %.*s",
+    if (job->evidence.model ? model_check_depth(job->evidence.model, &why)
+                            : model_check(job->source, &why))
+        report_warning(job->resources->reporter, "%s load the output as it is: %.*s",
+                       why.is_unsupported || job->evidence.model ? "a server may not"
+                                                                 : "no server will",
                        (int)strcspn(why.message, "\n"), why.message);
 }
 
@@ -167,8 +204,8 @@ static int gather_evidence(struct job *job, struct error *err)
     struct calibration_step *step = &job->evidence.step;
     struct error later = { 0 };
 
-    if (!evidence_gather(&job->evidence, job->source, &job->options, &job->request->evidence,
-                         job->resources, err))
+    if (!evidence_gather(&job->evidence, job->source, job->side.has_adapter, &job->options,
+                         &job->request->evidence, job->resources, err))
         return 0;
     if (step->report.memory_bytes <= job->resources->max_memory)
         return -1;
@@ -196,10 +233,18 @@ static int open_destination(struct job *job, struct error *err)
                     "only %zu of the %u parts have a shard to write; a smaller --max-shard-size "
                     "would give more",
                     run.shard_count, run.part.count);
-    if (destination_open(&job->destination, request->destination, run, err) ||
-        (job->evidence.is_own && job->destination.state == DESTINATION_OURS &&
-         use_own_statistics(job, err)))
+    if (destination_open(&job->destination, request->destination, run, err))
         return -1;
+    bool is_released = job->destination.state == DESTINATION_RELEASED;
+    if (job->evidence.is_own && (job->destination.state == DESTINATION_OURS || is_released) &&
+        use_own_statistics(job, err))
+        return -1;
+    if (is_released)
+        report_note(
+            job->resources->reporter,
+            "an earlier requant finished %s, and it is left as it is; `requant verify` checks "
+            "it by today's rules, and --force writes it again",
+            job->destination.path);
     find_pending(job);
     if (job->options.method == METHOD_BEST && job->evidence.statistics &&
         !job->evidence.work.file.path && !job->result->was_finished)
@@ -219,12 +264,17 @@ static int prepare(struct job *job, struct error *err)
     if (resolve_target(&job->options, job->resources->reporter, err) || open_source(job, err) ||
         check_no_overlap(request->destination, job->source, &job->side, err) ||
         check_outside_output(request->evidence.statistics_path, request->destination, err) ||
-        gather_evidence(job, err))
+        check_outside_output(request->evidence.text.path, request->destination, err))
+        return -1;
+    choose_scheme(job);
+    if (gather_evidence(job, err))
         return -1;
     warn_of_missing_tensors(job);
     if (make_plan(job, err) || open_destination(job, err) || check_memory(job, err))
         return -1;
 
+    if (!job->result->was_finished && check_writable(request->destination, err))
+        return -1;
     struct error shortage = { 0 };
     if (!request->is_dry_run)
         return check_room(job, err);
@@ -236,7 +286,9 @@ static int prepare(struct job *job, struct error *err)
 static bool source_has_changed(const struct job *job)
 {
     struct error ignored = { 0 };
-    bool changed = checkpoint_check_unchanged(job->source, &ignored);
+    const struct statistics *statistics = job->evidence.statistics;
+    bool changed = checkpoint_check_unchanged(job->source, &ignored) ||
+                   (statistics && checkpoint_check_unchanged(statistics->file, &ignored));
 
     for (size_t i = 0; i < job->side.count; i++)
         changed = changed || input_check_unchanged(&job->side.files[i].file, &ignored);

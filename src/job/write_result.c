@@ -23,10 +23,15 @@ void write_result_describe(struct write_result *result, const struct plan *plan,
     result->tensors = plan->tensor_count;
     result->shards = plan->shard_count;
     result->side_files = side_files;
-    for (size_t i = 0; i < plan->source->tensors.count; i++)
-        result->parameters += shape_elements(plan->source->tensors.items[i].shape);
+    result->parameters = plan_parameters(plan);
+    if (plan->options->scheme == SCHEME_FLOAT)
+        return;
+
+    result->other_tensors = (struct layer_tally){ plan->source->tensors.count, result->parameters };
     for (size_t i = 0; i < plan->layers.all.count; i++) {
         const struct layer *layer = &plan->layers.all.items[i];
+        result->other_tensors.layers -= layer->first_row == 0;
+        result->other_tensors.parameters -= layer->rows * layer->cols;
         add_to_tally(&result->by_scheme[plan->decisions[i].scheme], layer);
         if (plan->decisions[i].scheme == SCHEME_FLOAT)
             add_to_tally(&result->float_by_role[layer->role], layer);

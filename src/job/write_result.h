@@ -22,7 +22,10 @@ struct write_result {
     uint64_t tensors, shards, side_files, parameters;
     struct layer_tally by_scheme[SCHEME_COUNT];
     struct layer_tally float_by_role[ROLE_COUNT];
-    ARRAY(const char *) demoted; /* from static */
+    struct layer_tally other_tensors; /* that are no matrix: norms, biases and the like */
+    ARRAY(const char *) demoted;      /* from static */
+    const char *serving[2];           /* commands for servers that load it; or NULL */
+    bool limits_context;
     struct arena arena;
     bool is_upper_bound;                   /* a dry run that stopped short of calibration */
     struct calibration_report calibration; /* no tokens if the job has no calibration of its own */

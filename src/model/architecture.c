@@ -163,7 +163,7 @@ static void refuse_family(const struct checkpoint *checkpoint, const char *model
 
 static const struct family *find_family(const struct checkpoint *checkpoint, struct error *err)
 {
-    const char *model_type = json_string(checkpoint->config, "model_type");
+    const char *model_type = config_model_type(checkpoint->config);
 
     for (size_t i = 0; i < COUNT_OF(families); i++)
         if (text_is(model_type, families[i].model_type))

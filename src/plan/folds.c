@@ -14,7 +14,8 @@ enum goal goal_at(const struct plan *plan, const struct place *place,
         enum scheme scheme = settled_scheme(plan, place, place->consumers[i], outcomes);
         if (scheme == SCHEME_W8A8_STATIC)
             return GOAL_STATIC;
-        if (scheme != SCHEME_FLOAT && goal != GOAL_DYNAMIC)
+        /* The divisors are searched against INT8's error. FP8's is relative, and gains nothing. */
+        if (scheme != SCHEME_FLOAT && scheme != SCHEME_FP8 && goal != GOAL_DYNAMIC)
             goal = scheme == SCHEME_W8A16 ? GOAL_WEIGHTS : GOAL_DYNAMIC;
     }
     return goal;
@@ -46,11 +47,8 @@ static void fold_place(struct plan *plan, const struct place *place, struct divi
 
 static void set_input_grids(struct plan *plan, const struct place *place, struct range range)
 {
-    float scale = asymmetric_scale(range.low, range.high, precision_of(plan));
-
     for (size_t i = 0; i < place->consumer_count; i++)
-        decision_for(plan, place->consumers[i])->input_grid =
-            (struct affine){ scale, zero_point_for(range.low, scale) };
+        decision_for(plan, place->consumers[i])->input_grid = input_grid_for(plan, range);
 }
 
 static void note_peak(struct name_list *near_limit, const char *name, float peak)
@@ -68,7 +66,7 @@ void assign_folds(struct plan *plan, struct reporter *reporter)
     const struct model *model = statistics->model;
     struct name_list near_limit = { 0 };
 
-    statistics_report_experts(statistics, reporter);
+    statistics_report(statistics, reporter);
     for (size_t i = 0; i < model->block_count; i++)
         note_peak(&near_limit, model->blocks[i].name, statistics->peaks[i]);
     for (size_t i = 0; i < model->places.count; i++) {

@@ -6,6 +6,6 @@
 /* Fills in the layers' folds and grids, and plan->vector_folds. */
 void assign_folds(struct plan *plan, struct reporter *reporter);
 
-/* The goal of the consumer that is hardest to please; GOAL_COUNT if all are float. */
+/* The goal of the consumer that is hardest to please; GOAL_COUNT if none is INT8. */
 enum goal goal_at(const struct plan *plan, const struct place *place,
                   const struct outcome *outcomes);

@@ -3,6 +3,7 @@
 
 #include "formats/ascend.h"
 #include "src/plan/format.h"
+#include "src/plan/repack.h"
 #include "src/target/mindie.h"
 
 static bool is_legacy(const struct plan *plan)
@@ -80,14 +81,22 @@ static enum scheme scheme_of_tensor(const struct plan *plan, const char *name)
 
 static void add_description(struct plan *plan, enum scheme scheme)
 {
+    /* An embedding model's names lack "model.". vLLM adds that to the weights' names, and then
+     * looks those up here. */
+    bool lacks_prefix = table_get(&plan->source->by_name, "embed_tokens.weight");
     struct text_stream stream;
 
-    description_begin(&stream, scheme, is_legacy(plan));
+    description_begin(&stream, scheme, is_legacy(plan),
+                      carries_settings(plan) ? plan->source->dialect.rules : NULL);
     for (size_t i = 0; i < plan->shard_count; i++) {
         const struct planned_file *shard = &plan->files.items[i];
-        for (size_t k = 1; k < shard->piece_count; k++)
-            description_add(&stream, shard->pieces[k].name,
-                            scheme_of_tensor(plan, shard->pieces[k].name));
+        for (size_t k = 1; k < shard->piece_count; k++) {
+            const char *name = shard->pieces[k].name;
+            description_add(&stream, name, scheme_of_tensor(plan, name));
+            if (lacks_prefix && matches_any(name, LIST("embed_tokens.*", "layers.*", "norm.*")))
+                description_add(&stream, arena_printf(&plan->arena, "model.%s", name),
+                                scheme_of_tensor(plan, name));
+        }
     }
     layout_add_text(plan,
                     is_legacy(plan) ? arena_printf(&plan->arena, "quant_model_description_%s.json",
@@ -120,6 +129,8 @@ static void describe(struct plan *plan, json_object *config)
         json_set_string(config, attention_key, ascend_config_type(attention));
     if (has_quantized_mtp(plan, config))
         json_set_string(config, "mtp_quantize", ascend_config_type(scheme));
+    if (is_legacy(plan) && config_is_family(config, LIST("deepseek_v[23]")))
+        json_set_string(config, "model_type", LEGACY_DEEPSEEK);
 }
 
 const struct output_format ascend_format = {

@@ -19,13 +19,15 @@ static void add_layer(struct plan *plan, const struct layer *layer, enum scheme 
     if (scheme == SCHEME_W8A8_STATIC) {
         struct affine grid = decision_of(plan, layer)->input_grid;
         format_add_number(plan, layer, "input_scale", plan->dtype, grid.scale);
-        format_add_number(plan, layer, "input_zero_point", DTYPE_I8, grid.zero_point);
+        if (target_takes_zero_points(&plan->options->target))
+            format_add_number(plan, layer, "input_zero_point", DTYPE_I8, grid.zero_point);
     }
 }
 
 static void describe(struct plan *plan, json_object *config)
 {
     json_object *rules = compressed_tensors_begin(config);
+    bool has_zero_points = target_takes_zero_points(&plan->options->target);
     bool is_used[SCHEME_COUNT] = { false };
     size_t groups = 0;
 
@@ -37,7 +39,8 @@ static void describe(struct plan *plan, json_object *config)
     /* With several groups none may target the class: vLLM would take that for a fused layer
      * before it looked for the layer's parts. */
     for (enum scheme scheme = SCHEME_FLOAT + 1; scheme < SCHEME_COUNT; scheme++) {
-        json_object *targets = is_used[scheme] ? compressed_tensors_add_group(rules, scheme) : NULL;
+        json_object *targets =
+            is_used[scheme] ? compressed_tensors_add_group(rules, scheme, has_zero_points) : NULL;
         if (targets && groups > 1)
             add_name_patterns(targets, plan, scheme);
         else if (targets)

@@ -18,19 +18,20 @@ struct others {
     struct table by_kind, endings;
 };
 
-static size_t routed_prefix(const struct layer *layer)
+static bool is_routed(const struct layer *layer)
 {
-    return layer->role == ROLE_PROJECTION ? experts_prefix(layer->name) : 0;
+    return layer->role == ROLE_EXPERT_STACK ||
+           (layer->role == ROLE_PROJECTION && experts_prefix(layer->name));
 }
 
-/* For a routed expert it stops after "experts": all those of a layer share their scheme. */
+/* For routed experts it stops after "experts": all those of a layer share their scheme. */
 static const char *regex_for(const struct layer *layer, bool any_numbers, struct arena *arena)
 {
-    const char *name = layer->name;
-    const char *end = name + (routed_prefix(layer) ? routed_prefix(layer) : strlen(name));
+    const char *name =
+        is_routed(layer) ? experts_module_of(layer->tensor->name, arena) : layer->name;
     char *regex = arena_allocate(arena, 3 * strlen(name) + 1, 1), *out = regex;
 
-    for (const char *at = name; at < end;) {
+    for (const char *at = name; *at;) {
         size_t digits = strspn(at, "0123456789");
         if (any_numbers && digits && at > name && at[-1] == '.' &&
             (at[digits] == '.' || !at[digits])) {
@@ -105,7 +106,7 @@ static const char *whole_entry(struct others *others, const struct layer *layer,
                             tower_of(layer->name));
     const char *tail = scheme == SCHEME_FLOAT ? ANYTHING_BELOW : EXPERT_PROJECTIONS;
     return arena_printf(&others->arena, "%s%s$", entry_for(others, layer),
-                        routed_prefix(layer) ? tail : "");
+                        is_routed(layer) ? tail : "");
 }
 
 void add_name_patterns(json_object *entries, const struct plan *plan, enum scheme scheme)

@@ -15,6 +15,13 @@ const char *const method_names[METHOD_COUNT] = {
     [METHOD_RTN] = "rtn", [METHOD_SMOOTH] = "smooth", [METHOD_BEST] = "best"
 };
 
+enum dtype output_dtype_for(const struct plan_options *options, const struct checkpoint *source)
+{
+    if (options->dtype)
+        return options->dtype;
+    return has_chip(&options->target, WITHOUT_BF16) ? DTYPE_F16 : checkpoint_half_dtype(source);
+}
+
 static bool is_bias_of_quantized(const struct plan *plan, const struct tensor *tensor)
 {
     const struct layer *layer = ends_with(tensor->name, ".bias")
@@ -65,6 +72,8 @@ static void add_layer(struct plan *plan, const struct layer *layer, enum dtype f
         return;
     }
     struct piece *piece = add_unquantized(plan, layer->tensor, float_dtype, fold_of(plan, layer));
+    if (layer->role == ROLE_EXPERT_STACK)
+        return;
     piece->name = arena_printf(&plan->arena, "%s.weight", layer->name);
     piece->shape = SHAPE(&plan->arena, layer->rows, layer->cols);
     piece->first_row = layer->first_row;
@@ -87,16 +96,26 @@ static void add_tensors(struct plan *plan)
     }
 }
 
-static void add_tied_head(struct plan *plan, struct reporter *reporter)
+/* The text model of a multimodal one has a prefix. */
+static const struct tied_pair {
+    const char *embedding, *head;
+} tied_pairs[] = {
+    { "model.embed_tokens.weight", HEAD_WEIGHT },
+    { "model.language_model.embed_tokens.weight", HEAD_WEIGHT },
+    { "model.text_model.embed_tokens.weight", HEAD_WEIGHT },
+    { "language_model.model.embed_tokens.weight", "language_model." HEAD_WEIGHT },
+};
+
+static void add_tied_head(struct plan *plan, struct tied_pair pair, struct reporter *reporter)
 {
     const struct checkpoint *source = plan->source;
-    const struct tensor *embedding = table_get(&source->by_name, "model.embed_tokens.weight");
+    const struct tensor *embedding = table_get(&source->by_name, pair.embedding);
 
-    if (!embedding || table_get(&source->by_name, HEAD_WEIGHT) ||
+    if (!embedding || table_get(&source->by_name, pair.head) ||
         !config_ties_embeddings(source->config))
         return;
     enum dtype dtype = output_dtype(plan, embedding, checkpoint_dtype(source) == DTYPE_F32);
-    add_unquantized(plan, embedding, dtype, NULL)->name = HEAD_WEIGHT;
+    add_unquantized(plan, embedding, dtype, NULL)->name = pair.head;
     if (plan->unties_head)
         report_note(reporter, "rotation unties lm_head from the embedding, which adds %s",
                     size_text(shape_elements(embedding->shape) * dtype_bytes(dtype)).text);
@@ -148,20 +167,44 @@ static void add_config(struct plan *plan)
 
     if (plan->unties_head && config_ties_embeddings(config))
         json_set_flag(config, "tie_word_embeddings", false);
+    /* Without the key, vLLM takes DeepSeek-V4's experts for FP4 and misnames their scales. */
+    if (is_quantized && (json_member(plan->source->config, "expert_dtype") ||
+                         config_is_family(config, LIST("deepseek_v4*"))))
+        json_set_string(config, "expert_dtype", "fp8");
+
+    if (plan->options->target.engine == ENGINE_MINDIE) {
+        mindie_adapt_config(config, plan->dtype);
+        mindie_complete_config(config);
+    }
     if (is_quantized)
         format_of(plan)->describe(plan, config);
-    if (plan->options->target.engine == ENGINE_MINDIE)
-        mindie_adapt_config(config, plan->dtype);
     if (is_quantized || plan->source->config)
         layout_add_text(plan, CONFIG_NAME, arena_printf(&plan->arena, "%s\n", json_pretty(config)));
     json_object_put(config);
 }
 
+static bool must_split_experts(const struct plan *plan)
+{
+    const tensor_list *tensors = &plan->source->tensors;
+
+    if (plan->options->target.engine != ENGINE_MINDIE ||
+        !mindie_needs_split_experts(plan->source->config))
+        return false;
+    for (size_t i = 0; i < tensors->count; i++)
+        if (is_fused_experts(tensors->items[i].name, tensors->items[i].shape))
+            return true;
+    return false;
+}
+
 static int decide(struct plan *plan, struct reporter *reporter, struct error *err)
 {
-    if (layers_find(&plan->layers, plan->source, err))
+    bool is_quantized = plan->options->scheme != SCHEME_FLOAT;
+
+    if ((is_quantized || must_split_experts(plan)) && layers_find(&plan->layers, plan->source, err))
         return -1;
     plan->decisions = arena_allocate(&plan->arena, plan->layers.all.count, sizeof *plan->decisions);
+    if (!is_quantized)
+        return 0;
     if (schemes_choose(plan, reporter, err))
         return -1;
     settle_static_layers(plan, reporter);
@@ -173,11 +216,13 @@ static int decide(struct plan *plan, struct reporter *reporter, struct error *er
 static int build(struct plan *plan, const struct side_files *side, struct reporter *reporter,
                  struct error *err)
 {
-    if (plan->options->scheme != SCHEME_FLOAT && decide(plan, reporter, err))
+    if (decide(plan, reporter, err))
         return -1;
+    report_source_changes(plan, reporter);
     add_tensors(plan);
     if (format_of(plan)->stores_tied_head || plan->unties_head)
-        add_tied_head(plan, reporter);
+        for (size_t i = 0; i < COUNT_OF(tied_pairs); i++)
+            add_tied_head(plan, tied_pairs[i], reporter);
     plan->shard_stem = format_of(plan)->shard_stem ? format_of(plan)->shard_stem(plan) : "model";
     if (!plan->tensors.count)
         return refuse(err, "%s: holds no weights; check the path", plan->source->path);
@@ -201,9 +246,7 @@ struct plan *plan_make(const struct plan_inputs *inputs, struct reporter *report
     plan->awaits_statistics = inputs->awaits_statistics;
     plan->unties_head = inputs->turns_stream;
     plan->is_repack = plan->options->method == METHOD_RTN && is_int8_source(plan->source);
-    plan->dtype = plan->options->dtype               ? plan->options->dtype
-                  : has_bf16(&plan->options->target) ? checkpoint_half_dtype(plan->source)
-                                                     : DTYPE_F16;
+    plan->dtype = output_dtype_for(plan->options, plan->source);
     if (build(plan, inputs->side, reporter, err)) {
         plan_free(plan);
         return NULL;
@@ -232,4 +275,23 @@ uint64_t plan_bytes(const struct plan *plan)
     for (size_t i = 0; i < plan->files.count; i++)
         bytes += plan->files.items[i].size;
     return bytes;
+}
+
+uint64_t plan_parameters(const struct plan *plan)
+{
+    uint64_t parameters = 0;
+
+    for (size_t i = 0; i < plan->source->tensors.count; i++)
+        parameters += shape_elements(plan->source->tensors.items[i].shape);
+    return parameters;
+}
+
+struct affine input_grid_for(const struct plan *plan, struct range range)
+{
+    if (!target_takes_zero_points(&plan->options->target))
+        return (struct affine){
+            symmetric_scale(range_magnitude(range), INT8_LARGEST, precision_of(plan)), 0
+        };
+    float scale = asymmetric_scale(range.low, range.high, precision_of(plan));
+    return (struct affine){ scale, zero_point_for(range.low, scale) };
 }

@@ -47,6 +47,7 @@ struct decision {
     enum scheme scheme;
     bool is_chosen;  /* by the user, by name */
     bool is_demoted; /* from static, which would have ruined it */
+    bool is_pinned;  /* it stays static all the same, as the server has no other way */
     struct affine input_grid;
     struct fold fold;
 };
@@ -88,7 +89,7 @@ struct plan {
     bool awaits_statistics, is_repack, unties_head;
     const char *shard_stem;
     enum dtype dtype;
-    struct layer_set layers;          /* empty for a conversion */
+    struct layer_set layers;          /* empty for a conversion, unless it splits experts */
     struct decision *decisions;       /* one for each layer */
     struct table vector_folds;        /* by tensor name */
     ARRAY(struct piece) tensors;      /* in the source's order, until the layout deals them out */
@@ -111,6 +112,9 @@ struct plan_inputs {
     bool awaits_statistics;
 };
 
+/* The dtype that the output will run in. */
+enum dtype output_dtype_for(const struct plan_options *options, const struct checkpoint *source);
+
 /* What the inputs point to must outlive the plan. NULL on failure. */
 struct plan *plan_make(const struct plan_inputs *inputs, struct reporter *reporter,
                        struct error *err);
@@ -118,6 +122,12 @@ void plan_free(struct plan *plan);
 
 /* Of all files. */
 uint64_t plan_bytes(const struct plan *plan);
+
+/* Of the source. */
+uint64_t plan_parameters(const struct plan *plan);
+
+/* The grid for static inputs of a range, as the target takes it. */
+struct affine input_grid_for(const struct plan *plan, struct range range);
 
 static inline struct decision *decision_of(const struct plan *plan, const struct layer *layer)
 {

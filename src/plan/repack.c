@@ -1,5 +1,6 @@
 #include "src/plan/repack.h"
 
+#include "formats/ascend.h"
 #include "quant/scales.h"
 
 static bool is_int8(const struct tensor *tensor)
@@ -7,9 +8,11 @@ static bool is_int8(const struct tensor *tensor)
     return tensor->scale && (tensor->data->dtype == DTYPE_I8 || tensor->is_packed);
 }
 
-bool has_row_codes(const struct tensor *tensor)
+bool has_row_codes(const struct tensor *tensor, enum dtype codes)
 {
-    return is_int8(tensor) && tensor->grid.cols == 1;
+    bool is_alike = codes == DTYPE_E4M3 ? tensor->data->dtype == DTYPE_E4M3 : is_int8(tensor);
+
+    return is_alike && tensor->scale && tensor->grid.cols == 1;
 }
 
 bool is_int8_source(const struct checkpoint *source)
@@ -28,6 +31,26 @@ bool has_static_layers(const struct checkpoint *source)
     return false;
 }
 
+static enum scheme scheme_in_source(const struct layer *layer,
+                                    const struct input_rounding *rounding)
+{
+    if (!is_int8(layer->tensor))
+        return SCHEME_FP8;
+    if (rounding->type == INPUT_FLOAT)
+        return SCHEME_W8A16;
+    return rounding->is_static ? SCHEME_W8A8_STATIC : SCHEME_W8A8;
+}
+
+static struct affine carried_grid(const struct plan *plan, struct affine grid)
+{
+    struct range covered = { (INT8_MIN - grid.zero_point) * grid.scale,
+                             (INT8_MAX - grid.zero_point) * grid.scale };
+
+    if (grid.zero_point != 0 && !target_takes_zero_points(&plan->options->target))
+        return input_grid_for(plan, covered);
+    return (struct affine){ symmetric_scale(grid.scale, 1, precision_of(plan)), grid.zero_point };
+}
+
 int repack_layer(const struct plan *plan, const struct layer *layer, struct error *err)
 {
     struct decision *decision = decision_of(plan, layer);
@@ -39,14 +62,69 @@ int repack_layer(const struct plan *plan, const struct layer *layer, struct erro
     }
     if (activations_describe(&rounding, layer, plan->source, err))
         return -1;
-    bool is_static = rounding.type == INPUT_INT8 && rounding.is_static;
-    if (is_static)
-        decision->input_grid =
-            (struct affine){ symmetric_scale(rounding.grid.scale, 1, precision_of(plan)),
-                             rounding.grid.zero_point };
+    if (rounding.type == INPUT_INT8 && rounding.is_static)
+        decision->input_grid = carried_grid(plan, rounding.grid);
     if (!plan->options->has_scheme)
-        decision->scheme = is_static                      ? SCHEME_W8A8_STATIC
-                           : rounding.type == INPUT_FLOAT ? SCHEME_W8A16
-                                                          : SCHEME_W8A8;
+        decision->scheme = scheme_in_source(layer, &rounding);
     return 0;
+}
+
+/* The Ascend formats store a weight_offset whether or not it is all zeros. */
+static bool keeps_codes(const struct plan *plan, const struct layer *layer, enum scheme scheme)
+{
+    return has_row_codes(layer->tensor, scheme == SCHEME_FP8 ? DTYPE_E4M3 : DTYPE_I8) &&
+           (!layer->tensor->zero_point || is_ascend_format(plan->source->dialect.format));
+}
+
+static void report_codes(const struct plan *plan, struct reporter *reporter)
+{
+    struct name_list rounded = { 0 }, widened = { 0 };
+    size_t kept = 0;
+
+    for (size_t i = 0; i < plan->layers.all.count; i++) {
+        const struct layer *layer = &plan->layers.all.items[i];
+        enum scheme scheme = plan->decisions[i].scheme;
+        if (!layer->tensor->scale)
+            continue;
+        if (scheme == SCHEME_FLOAT)
+            name_list_add(&widened, layer->name);
+        else if (keeps_codes(plan, layer, scheme))
+            kept++;
+        else
+            name_list_add(&rounded, layer->name);
+    }
+    if (kept)
+        report_note(reporter, "repacked with their own codes: %zu layer%s", kept, plural(kept));
+    if (widened.count)
+        report_note(reporter, "quantized in the source, and written as float: %s", widened.text);
+    if (rounded.count)
+        report_warning(reporter,
+                       "rounded again, which adds error, as the output has another type of code or "
+                       "one symmetric scale a row: %s; the model's float weights would give a "
+                       "better result",
+                       rounded.text);
+}
+
+void report_source_changes(const struct plan *plan, struct reporter *reporter)
+{
+    json_object *rules = plan->source->dialect.rules;
+
+    if (plan->is_repack)
+        report_codes(plan, reporter);
+    if (plan->source->dialect.format &&
+        (json_member(rules, "kv_cache_scheme") || json_member(rules, "kv_cache_type") ||
+         json_member(rules, "fa_quant_type")))
+        report_warning(reporter, "the source's KV-cache scales are left out, so the output is "
+                                 "served with a 16-bit cache");
+    if (ascend_is_rotated(&plan->source->dialect) && !carries_settings(plan))
+        report_warning(reporter,
+                       "the source's description names a rotation for draft models (is_rot_used, "
+                       "optional.quarot), which the output does not keep; serve it without "
+                       "speculative decoding, or use --format ascend and no --method best");
+}
+
+bool carries_settings(const struct plan *plan)
+{
+    return is_ascend_format(plan->source->dialect.format) &&
+           is_ascend_format(plan->options->format) && !plan->unties_head;
 }

@@ -10,5 +10,11 @@ bool has_static_layers(const struct checkpoint *source);
 /* Starts a layer's decision from what the source made of it. */
 int repack_layer(const struct plan *plan, const struct layer *layer, struct error *err);
 
-/* Whether each row of the tensor is INT8 codes with one scale. */
-bool has_row_codes(const struct tensor *tensor);
+/* Whether each row of the tensor is codes of that type (E4M3, or else INT8) with one scale. */
+bool has_row_codes(const struct tensor *tensor, enum dtype codes);
+
+/* Says what the output keeps of a quantized source, and what it does not. */
+void report_source_changes(const struct plan *plan, struct reporter *reporter);
+
+/* Whether the settings of an Ascend source's description hold for the output too. */
+bool carries_settings(const struct plan *plan);

@@ -4,6 +4,7 @@
 
 #include "base/pattern.h"
 #include "src/plan/repack.h"
+#include "src/plan/unrecognised.h"
 
 struct chooser {
     struct arena arena;
@@ -65,9 +66,9 @@ static int apply_choice(struct chooser *chooser, const struct choice *choice, co
         if (!pattern_matches(pattern, layer->name))
             continue;
         matched = true;
-        if (layer->role == ROLE_PROJECTION)
+        if (layer->role == ROLE_PROJECTION || choice->scheme == SCHEME_FLOAT)
             choose_scheme(&chooser->decisions[i], choice->scheme);
-        else if (choice->scheme != SCHEME_FLOAT)
+        else
             name_list_add(&kept, layer->name);
         if (chooser->groups[i])
             table_add(&touched, chooser->groups[i], layer);
@@ -87,7 +88,7 @@ static int apply_choice(struct chooser *chooser, const struct choice *choice, co
     return 0;
 }
 
-static int check_choices(const struct chooser *chooser)
+static int check_choices(const struct chooser *chooser, enum format format)
 {
     bool any = false;
 
@@ -96,42 +97,31 @@ static int check_choices(const struct chooser *chooser)
         if (chooser->decisions[i].scheme == SCHEME_FLOAT)
             continue;
         any = true;
+        if (chooser->decisions[i].scheme == SCHEME_FP8 && is_ascend_format(format))
+            return refuse(
+                chooser->err,
+                "%s: %s is FP8, which the Ascend formats do not have; add --scheme w8a8 to "
+                "round it to INT8",
+                chooser->source->path, layer->name);
         if (layer->cols > MAX_ROW_VALUES)
             return refuse(chooser->err, "%s: %s has rows over the limit of %u values; --skip it",
                           layer->tensor->data->file->path, layer->name, MAX_ROW_VALUES);
     }
     return any ? 0
                : refuse(chooser->err,
-                        "%s: every layer is skipped; for float output use `requant convert`",
+                        "%s: every layer is skipped or must stay float; for float output use "
+                        "`requant convert`",
                         chooser->source->path);
 }
 
-/* Whatever looks like a weight matrix and stays float for want of a rule. */
-static struct name_list list_unknown(const struct chooser *chooser)
-{
-    struct name_list unknown = { 0 };
-
-    for (size_t i = 0; i < chooser->layers->all.count; i++)
-        if (chooser->layers->all.items[i].role == ROLE_UNKNOWN)
-            name_list_add(&unknown, chooser->layers->all.items[i].name);
-    for (size_t i = 0; i < chooser->source->tensors.count; i++) {
-        const struct tensor *tensor = &chooser->source->tensors.items[i];
-        if (tensor->shape.rank == 3 && !is_fused_experts(tensor) && !tower_of(tensor->name) &&
-            (strstr(tensor->name, "expert") || strstr(tensor->name, "moe")))
-            name_list_add(&unknown, tensor->name);
-    }
-    return unknown;
-}
-
-static int choose(struct chooser *chooser, const struct plan *plan)
+static int choose(struct chooser *chooser, struct plan *plan)
 {
     const struct plan_options *options = plan->options;
-    struct name_list unknown = list_unknown(chooser);
     const char *example = NULL;
 
     for (size_t i = 0; i < chooser->layers->all.count; i++) {
         const struct layer *layer = &chooser->layers->all.items[i];
-        chooser->groups[i] = fused_group_of(layer->name, &chooser->arena);
+        chooser->groups[i] = fused_group_of(layer->name, plan->source->config, &chooser->arena);
         chooser->decisions[i].scheme =
             layer->role == ROLE_PROJECTION ? options->scheme : SCHEME_FLOAT;
         if (plan->is_repack && repack_layer(plan, layer, chooser->err))
@@ -139,18 +129,14 @@ static int choose(struct chooser *chooser, const struct plan *plan)
         if (!example && layer->role == ROLE_PROJECTION)
             example = layer->name;
     }
-    if (!example)
-        return refuse(chooser->err,
-                      "%s: no layer is recognised as a projection to quantize%s%s; only `requant "
-                      "convert` can take this model",
-                      chooser->source->path, unknown.count ? " among " : "", unknown.text);
-    for (size_t i = 0; i < options->choices.count; i++)
+    if (!plan->is_repack)
+        keep_neighbours_float(plan, chooser->reporter);
+    for (size_t i = 0; i < options->choices.count && example; i++)
         if (apply_choice(chooser, &options->choices.items[i], example))
             return -1;
-    if (unknown.count)
-        report_warning(chooser->reporter, "no rule recognises these, so they stay float: %s",
-                       unknown.text);
-    return check_choices(chooser);
+    return report_unrecognised(plan, chooser->reporter, chooser->err)
+               ? -1
+               : check_choices(chooser, options->format);
 }
 
 int schemes_choose(struct plan *plan, struct reporter *reporter, struct error *err)

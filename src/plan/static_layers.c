@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "src/target/mindie.h"
+
 /* By the measured errors of the place's outputs. Those cannot show the clipping of what other text
  * will bring, and down_proj's input has by far the longest tail, so there static must be all but
  * free. */
@@ -47,7 +49,13 @@ static void leave_predictor_float(struct plan *plan, struct reporter *reporter)
 
 static bool can_mix(const struct plan *plan)
 {
-    return plan->options->target.engine != ENGINE_MINDIE;
+    return target_mixes_schemes(&plan->options->target);
+}
+
+static bool is_pinned(const struct plan *plan, const char *name)
+{
+    return plan->options->target.engine == ENGINE_MINDIE && is_latent_projection(name) &&
+           mindie_joins_latent_projections(plan->source->config);
 }
 
 static enum scheme fallback_scheme(const struct plan *plan)
@@ -62,13 +70,15 @@ enum scheme settled_scheme(const struct plan *plan, const struct place *place,
 
     if (!decision->is_demoted && decision->scheme != SCHEME_W8A8_STATIC)
         return decision->scheme;
-    return !decision->is_chosen && is_ruined(place, outcomes) ? fallback_scheme(plan)
-                                                              : SCHEME_W8A8_STATIC;
+    if (decision->is_chosen || decision->is_pinned || !is_ruined(place, outcomes))
+        return SCHEME_W8A8_STATIC;
+    return fallback_scheme(plan);
 }
 
-static void spare_measured_layers(struct plan *plan)
+static void spare_measured_layers(struct plan *plan, struct reporter *reporter)
 {
     const struct model *model = plan->statistics->model;
+    struct name_list pinned = { 0 };
 
     for (size_t i = 0; i < model->places.count; i++) {
         const struct place *place = model->places.items[i];
@@ -77,8 +87,15 @@ static void spare_measured_layers(struct plan *plan)
             struct decision *decision = decision_for(plan, place->consumers[k]);
             decision->is_demoted &= settled_scheme(plan, place, place->consumers[k],
                                                    outcomes_at(plan, i)) != SCHEME_W8A8_STATIC;
+            if (decision->is_pinned && is_ruined(place, outcomes_at(plan, i)))
+                name_list_add(&pinned, place->consumers[k]->layer->name);
         }
     }
+    if (pinned.count)
+        report_warning(reporter,
+                       "static scales give a large error in %s, but MindIE cannot load these in "
+                       "float; check the result with `requant eval`, or use --scheme w8a8",
+                       pinned.text);
 }
 
 void settle_static_layers(struct plan *plan, struct reporter *reporter)
@@ -95,6 +112,7 @@ void settle_static_layers(struct plan *plan, struct reporter *reporter)
         if (decision->scheme == SCHEME_W8A8_STATIC && is_moe && !is_attention(name) &&
             !decision->is_chosen)
             decision->scheme = SCHEME_W8A8;
+        decision->is_pinned = decision->scheme == SCHEME_W8A8_STATIC && is_pinned(plan, name);
         /* A guess errs towards the larger output: static, unless the fallback is float. */
         decision->is_demoted =
             decision->scheme == SCHEME_W8A8_STATIC && !decision->input_grid.scale &&
@@ -102,7 +120,7 @@ void settle_static_layers(struct plan *plan, struct reporter *reporter)
              (!can_mix(plan) && ends_with(name, ".down_proj") && !decision->is_chosen));
     }
     if (plan->statistics)
-        spare_measured_layers(plan);
+        spare_measured_layers(plan, reporter);
     for (size_t i = 0; i < plan->layers.all.count; i++)
         if (plan->decisions[i].is_demoted)
             plan->decisions[i].scheme = fallback_scheme(plan);

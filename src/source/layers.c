@@ -9,35 +9,28 @@
 
 enum { MAX_EXPERTS = 65536 };
 
-static void add_layer(struct layer_set *layers, const char *name, const struct tensor *tensor,
-                      uint64_t first_row, uint64_t rows)
+static const struct tensor *fused_sibling(const struct checkpoint *checkpoint,
+                                          const struct tensor *tensor, const char *leaf)
 {
-    array_push(&layers->all,
-               (struct layer){ name, role_of(name), tensor, first_row, rows, tensor->cols });
+    char name[2 * MAX_NAME_BYTES];
+
+    snprintf(name, sizeof name, "%.*s.%s%s", (int)experts_prefix(tensor->name), tensor->name, leaf,
+             ends_with(tensor->name, ".weight") ? ".weight" : "");
+    return table_get(&checkpoint->by_name, name);
 }
 
 /* The usual layout is gate_up [E, 2I, H], gate rows first, with down [E, H, I]. Some families
  * store both transposed. No pair of shapes fits both readings, so the shapes decide. */
-static int check_fused(const struct tensor *tensor, const struct tensor *gate_up,
-                       const struct tensor *down, struct error *err)
+static bool can_split(const struct checkpoint *checkpoint, const struct tensor *tensor)
 {
-    const char *path = tensor->data->file->path;
-
+    if (!is_fused_experts(tensor->name, tensor->shape))
+        return false;
+    const struct tensor *gate_up = fused_sibling(checkpoint, tensor, GATE_UP);
+    const struct tensor *down = fused_sibling(checkpoint, tensor, DOWN);
     if (!gate_up || !down || gate_up->shape.rank != 3 || down->shape.rank != 3)
-        return refuse(err,
-                      "%s: fused experts %s lack their " GATE_UP " or " DOWN
-                      "; download the model again",
-                      path, tensor->name);
+        return false;
     const uint64_t *in = gate_up->shape.dims, *out = down->shape.dims;
-    if (in[0] == out[0] && in[0] <= MAX_EXPERTS && in[1] == 2 * out[2] && in[2] == out[1])
-        return 0;
-    bool is_transposed = in[2] == 2 * out[1] && in[1] == out[2];
-    return refuse(err,
-                  "%s: fused experts %s %s have %s, which can be converted but not quantized; "
-                  "start from a release with a tensor for each expert",
-                  path, gate_up->name, shape_text(gate_up->shape).text,
-                  is_transposed ? "the transposed layout of Llama-4, Qwen3-VL-MoE and gpt-oss"
-                                : "an unknown layout");
+    return in[0] == out[0] && in[0] <= MAX_EXPERTS && in[1] == 2 * out[2] && in[2] == out[1];
 }
 
 static int add_fused(struct layer_set *layers, const struct checkpoint *checkpoint,
@@ -45,33 +38,48 @@ static int add_fused(struct layer_set *layers, const struct checkpoint *checkpoi
 {
     struct arena *arena = &layers->arena;
     const char *experts = arena_copy(arena, tensor->name, experts_prefix(tensor->name));
-    const char *tail = ends_with(tensor->name, ".weight") ? ".weight" : "";
-    const struct tensor *gate_up =
-        table_get(&checkpoint->by_name, arena_printf(arena, "%s." GATE_UP "%s", experts, tail));
-    const struct tensor *down =
-        table_get(&checkpoint->by_name, arena_printf(arena, "%s." DOWN "%s", experts, tail));
-
-    if (check_fused(tensor, gate_up, down, err))
-        return -1;
+    const struct tensor *down = fused_sibling(checkpoint, tensor, DOWN);
     uint64_t parts = tensor == down ? 1 : 2, rows = tensor->shape.dims[1] / parts;
     if (layers->all.count + tensor->shape.dims[0] * parts > MAX_TENSORS)
         return refuse(err, "%s: with its experts split, over the limit of %d tensors",
                       checkpoint->path, MAX_TENSORS);
     for (uint64_t i = 0; i < tensor->shape.dims[0] * parts; i++) {
         const char *leaf = tensor == down ? DOWN : i % 2 ? "up_proj" : "gate_proj";
-        add_layer(layers, arena_printf(arena, "%s.%" PRIu64 ".%s", experts, i / parts, leaf),
-                  tensor, i * rows, rows);
+        const char *name = arena_printf(arena, "%s.%" PRIu64 ".%s", experts, i / parts, leaf);
+        array_push(&layers->all,
+                   (struct layer){ name, role_of(name), tensor, i * rows, rows, tensor->cols });
     }
     return 0;
 }
 
-bool is_fused_experts(const struct tensor *tensor)
+bool is_fused_experts(const char *tensor, struct shape shape)
 {
     static const char *const tails[] = { "." GATE_UP, "." DOWN, "." GATE_UP ".weight",
                                          "." DOWN ".weight", NULL };
-    size_t prefix = experts_prefix(tensor->name);
+    size_t prefix = experts_prefix(tensor);
 
-    return tensor->shape.rank == 3 && prefix && matches_any(tensor->name + prefix, tails);
+    return shape.rank == 3 && prefix && matches_any(tensor + prefix, tails);
+}
+
+static int add_tensor(struct layer_set *layers, const struct checkpoint *checkpoint,
+                      const struct tensor *tensor, struct error *err)
+{
+    bool is_weight = ends_with(tensor->name, ".weight");
+    bool is_stack = stacks_experts(tensor->name, tensor->shape);
+
+    if (is_fused_experts(tensor->name, tensor->shape) && !fused_sibling(checkpoint, tensor, DOWN))
+        return refuse(err,
+                      "%s: fused experts %s lack their " DOWN "; check that every shard is there",
+                      tensor->data->file->path, tensor->name);
+    if (can_split(checkpoint, tensor))
+        return add_fused(layers, checkpoint, tensor, err);
+    if (!is_stack && !(is_weight && tensor->shape.rank == 2))
+        return 0;
+    size_t length = strlen(tensor->name) - (is_weight ? strlen(".weight") : 0);
+    const char *name = arena_copy(&layers->arena, tensor->name, length);
+    array_push(&layers->all, (struct layer){ name, is_stack ? ROLE_EXPERT_STACK : role_of(name),
+                                             tensor, 0, tensor->rows, tensor->cols });
+    return 0;
 }
 
 int layers_find(struct layer_set *layers, const struct checkpoint *checkpoint, struct error *err)
@@ -81,19 +89,15 @@ int layers_find(struct layer_set *layers, const struct checkpoint *checkpoint, s
         if (!tensor->rows || !tensor->cols ||
             !(tensor->scale || is_plain_float(tensor->data->dtype)))
             continue;
-        if (is_fused_experts(tensor) && add_fused(layers, checkpoint, tensor, err))
+        if (add_tensor(layers, checkpoint, tensor, err))
             return -1;
-        if (tensor->shape.rank == 2 && ends_with(tensor->name, ".weight")) {
-            size_t length = strlen(tensor->name) - strlen(".weight");
-            add_layer(layers, arena_copy(&layers->arena, tensor->name, length), tensor, 0,
-                      tensor->rows);
-        }
     }
     for (size_t i = 0; i < layers->all.count; i++) {
         const struct layer *layer = &layers->all.items[i];
         if (table_add(&layers->by_name, layer->name, layer))
-            return refuse(err, "%s: %s is stored both fused and alone; download the model again",
-                          layer->tensor->data->file->path, layer->name);
+            return refuse(
+                err, "%s: %s is stored both fused and alone; keep the shards of one release only",
+                layer->tensor->data->file->path, layer->name);
     }
     return 0;
 }

@@ -22,5 +22,5 @@ struct layer_set {
 int layers_find(struct layer_set *layers, const struct checkpoint *checkpoint, struct error *err);
 void layers_free(struct layer_set *layers);
 
-/* Whether a tensor stacks one projection, or two, of all the experts of a layer. */
-bool is_fused_experts(const struct tensor *tensor);
+/* Whether a tensor stacks a layer's experts under transformers' names, in whatever layout. */
+bool is_fused_experts(const char *tensor, struct shape shape);

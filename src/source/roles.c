@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "formats/config.h"
 
 const char *const role_names[ROLE_COUNT] = {
     [ROLE_PROJECTION] = "projections",
@@ -12,6 +13,7 @@ const char *const role_names[ROLE_COUNT] = {
     [ROLE_ROUTER] = "routers",
     [ROLE_TOWER] = "vision and audio layers",
     [ROLE_READ_AS_FLOAT] = "layers that servers need in float",
+    [ROLE_EXPERT_STACK] = "stacks of experts",
     [ROLE_UNKNOWN] = "unrecognised layers",
 };
 
@@ -53,7 +55,7 @@ static const struct {
                            "embed_in", "wte", "wpe") },
 };
 
-static const struct {
+static const struct fusion {
     const char *name;
     const char *const *parts;
 } fusions[] = {
@@ -62,6 +64,14 @@ static const struct {
     { "fused_qkv_a_proj", LIST("q_a_proj", "kv_a_proj_with_mqa") },
     { "in_proj_qkvz", LIST("in_proj_qkv", "in_proj_z") },
     { "fused_wqa_wkv", LIST("wq_a", "wkv") },
+};
+
+/* Families whose servers fuse more than that. */
+static const struct {
+    const char *family;
+    struct fusion fusion;
+} family_fusions[] = {
+    { "glm5_next*", { "fused_qkvbfg_a_proj", LIST("[qkvb]_proj", "[fg]_a_proj") } },
 };
 
 static bool has_ending(const char *name, const char *const *endings)
@@ -118,16 +128,47 @@ const char *fused_name_of(const char *module)
     return NULL;
 }
 
-const char *fused_group_of(const char *module, struct arena *arena)
+const char *sibling_of(const char *module, const char *name, struct arena *arena)
+{
+    return arena_printf(arena, "%.*s%s", (int)(last_part(module, '.') - module), module, name);
+}
+
+const char *fused_group_of(const char *module, json_object *config, struct arena *arena)
 {
     const char *fused = fused_name_of(module);
     size_t experts = experts_prefix(module);
 
+    for (size_t i = 0; i < COUNT_OF(family_fusions); i++)
+        if (has_ending(module, family_fusions[i].fusion.parts) && !tower_of(module) &&
+            config_is_family(config, LIST(family_fusions[i].family)))
+            return sibling_of(module, family_fusions[i].fusion.name, arena);
     if ((!experts && !fused) || role_of(module) != ROLE_PROJECTION)
         return NULL;
-    if (experts)
-        return arena_copy(arena, module, experts);
-    return arena_printf(arena, "%.*s%s", (int)(last_part(module, '.') - module), module, fused);
+    return experts ? arena_copy(arena, module, experts) : sibling_of(module, fused, arena);
+}
+
+bool stacks_experts(const char *tensor, struct shape shape)
+{
+    enum { LEAST_SIDE = 8 }; /* above the kernel of a convolution between layers */
+
+    /* DBRX flattens its stacks to two axes. */
+    if (shape.rank == 2)
+        return matches_any(last_part(tensor, '.'), LIST("[wv][12]")) && experts_prefix(tensor);
+    if (shape.rank != 3 || tower_of(tensor) ||
+        matches_any(tensor, LIST("*conv*", "*embed*", "*scale*", "*bias*")))
+        return false;
+    return matches_any(tensor, LIST("*expert*", "*moe*")) ||
+           (shape.dims[0] > 1 && shape.dims[1] >= LEAST_SIDE && shape.dims[2] >= LEAST_SIDE);
+}
+
+const char *experts_module_of(const char *tensor, struct arena *arena)
+{
+    size_t prefix = experts_prefix(tensor);
+
+    if (prefix)
+        return arena_copy(arena, tensor, prefix);
+    return sibling_of(ends_with(tensor, ".weight") ? module_of(tensor).text : tensor, "experts",
+                      arena);
 }
 
 bool is_attention(const char *module)
@@ -153,4 +194,9 @@ struct module_name module_of(const char *tensor)
 
     snprintf(module.text, sizeof module.text, "%.*s", dot ? (int)(dot - tensor) : 0, tensor);
     return module;
+}
+
+bool is_latent_projection(const char *module)
+{
+    return text_is(fused_name_of(module), "fused_qkv_a_proj");
 }

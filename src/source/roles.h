@@ -4,6 +4,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "formats/dtype.h"
 #include "formats/json.h"
 
 enum role {
@@ -13,6 +14,7 @@ enum role {
     ROLE_ROUTER,
     ROLE_TOWER,         /* any part of a vision or audio encoder */
     ROLE_READ_AS_FLOAT, /* a projection that servers use outside a quantized matrix product */
+    ROLE_EXPERT_STACK,  /* all the experts of a layer, in a tensor that we cannot split */
     ROLE_UNKNOWN,
     ROLE_COUNT,
 };
@@ -37,9 +39,21 @@ const char *fused_name_of(const char *module);
 
 /* Servers load a fused group as one matrix with one scheme, and a layer's routed experts too.
  * Returns the group's name, or NULL for a module that stands alone. */
-const char *fused_group_of(const char *module, struct arena *arena);
+const char *fused_group_of(const char *module, json_object *config, struct arena *arena);
+
+/* The name of another child of the module's parent. */
+const char *sibling_of(const char *module, const char *name, struct arena *arena);
+
+/* Whether a tensor of this name and shape holds a matrix for each of a layer's experts. */
+bool stacks_experts(const char *tensor, struct shape shape);
+
+/* For such a tensor, the module under which servers build the experts. */
+const char *experts_module_of(const char *tensor, struct arena *arena);
 
 bool is_attention(const char *module);
+
+/* Whether it is q_a_proj or kv_a_proj_with_mqa, which make the latents of MLA. */
+bool is_latent_projection(const char *module);
 
 /* Whether a module or a tensor is part of a layer for multi-token prediction. */
 bool is_predictor(const char *name, json_object *config);

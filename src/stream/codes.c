@@ -1,6 +1,7 @@
 /* The codes of quantized layers, and what follows from them. */
 #include <inttypes.h>
 
+#include "formats/download.h"
 #include "quant/floats.h"
 #include "src/plan/repack.h"
 #include "src/stream/maker.h"
@@ -16,7 +17,7 @@ static int quantize_row(struct window_maker *maker, const struct piece *piece, u
     if (!isfinite(most))
         return refuse(err,
                       "%s: %s holds NaN or infinity in row %" PRIu64
-                      ", so it cannot be quantized; download the file again",
+                      ", so it cannot be quantized" DAMAGE_REMEDY,
                       tensor->data->file->path, tensor->name, piece->first_row + row);
     if (is_f16 && most >= F16_OVERFLOW)
         return overflows_f16(tensor, most, err);
@@ -30,7 +31,7 @@ static int quantize_row(struct window_maker *maker, const struct piece *piece, u
     return 0;
 }
 
-/* Takes over an INT8 source's codes, if its scale survives the output dtype. Returns whether it
+/* Takes over the source's codes, if its scale survives the output dtype. Returns whether it
  * did, or -1. */
 static int keep_row(struct window_maker *maker, const struct piece *piece, uint64_t row,
                     uint8_t *out, struct row_slot *slot, struct error *err)
@@ -39,7 +40,7 @@ static int keep_row(struct window_maker *maker, const struct piece *piece, uint6
     uint64_t source_row = piece->first_row + row;
     struct affine grid;
 
-    if (!piece->keeps_codes || piece->dtype == DTYPE_E4M3 || !has_row_codes(tensor))
+    if (!piece->keeps_codes || !has_row_codes(tensor, piece->dtype))
         return false;
     if (read_row_grid(tensor, source_row, &grid, err))
         return -1;

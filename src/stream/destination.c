@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/seekable.h"
 #include "src/calibrate/statistics_writer.h"
 #include "src/stream/identity.h"
 
@@ -23,6 +24,38 @@ const char *destination_partial_path(struct destination *destination, const char
 {
     return arena_printf(&destination->arena, "%s/%s-%08x" PARTIAL_SUFFIX, destination->run_folder,
                         stem, destination->token);
+}
+
+/* The user may have unpacked a compressed one. */
+bool destination_has_shard(struct destination *destination, const struct file_record *record,
+                           const void *header, size_t header_size)
+{
+    const char *path =
+        plain_or_packed(destination_path(destination, record->name), &destination->arena);
+    struct error ignored = { 0 };
+    struct input_file file;
+    void *found = allocate(header_size, 1);
+    bool is_there = !input_open_shard(&file, path, &ignored) && file.size == record->size &&
+                    (!header || (!input_read(&file, 0, found, header_size, &ignored) &&
+                                 memcmp(found, header, header_size) == 0));
+
+    input_close(&file);
+    free(found);
+    return is_there;
+}
+
+bool began_with_old_default(const char *path)
+{
+    struct arena arena = { 0 };
+    struct error ignored = { 0 };
+    json_object *identity =
+        json_load(arena_printf(&arena, "%s/" RUN_FOLDER "/" IDENTITY_NAME, path), &ignored);
+    bool did = identity_is_older(identity) &&
+               text_is(json_string(json_member(identity, "options"), "scheme"), "w8a8");
+
+    json_object_put(identity);
+    arena_free(&arena);
+    return did;
 }
 
 static bool is_link(const char *path)
@@ -113,6 +146,35 @@ static int judge_foreign(struct destination *destination, const char **names, st
     return 0;
 }
 
+/* Whether each file of the manifest is there, and each shard at its size. */
+static bool is_whole(struct destination *destination)
+{
+    file_record_list records = { 0 };
+    struct error ignored = { 0 };
+    bool is_there = !manifest_read(destination_path(destination, MANIFEST_NAME),
+                                   &destination->arena, &records, &ignored);
+
+    for (size_t i = 0; i < records.count && is_there; i++)
+        is_there = is_shard_name(records.items[i].name)
+                       ? destination_has_shard(destination, &records.items[i], NULL, 0)
+                       : path_exists(destination_path(destination, records.items[i].name));
+    free(records.items);
+    return is_there;
+}
+
+static bool is_released(struct destination *destination, json_object *before)
+{
+    if (!identity_is_older(before) || (destination->run.force && !destination->run.part.count) ||
+        !is_whole(destination))
+        return false;
+    json_object *upgraded = NULL;
+    json_object_deep_copy(before, &upgraded, NULL);
+    identity_upgrade(must(upgraded), destination->run.identity);
+    bool is_same = !identity_changes(upgraded, destination->run.identity).count;
+    json_object_put(upgraded);
+    return is_same;
+}
+
 static int judge_run(struct destination *destination, const char **names, json_object *before,
                      struct error *err)
 {
@@ -126,6 +188,12 @@ static int judge_run(struct destination *destination, const char **names, json_o
     /* A part that starts late must not undo what the others have finished. */
     bool starts_over = is_finished && destination->run.force && !destination->run.part.count;
 
+    if (is_released(destination, before)) {
+        destination->state = DESTINATION_RELEASED;
+        return 0;
+    }
+    if (!identity_can_continue(before))
+        name_list_add(&changes, "another version of requant began it");
     destination->keeps_calibration = !changes.count && has_lost_statistics && !is_finished;
     if (!changes.count && !has_lost_statistics && !starts_over)
         destination->state = DESTINATION_OURS;
@@ -163,7 +231,9 @@ int destination_survey(struct destination *destination, struct error *err)
     int status = before ? judge_run(destination, names, before, err)
                         : judge_foreign(destination, names, err);
     json_object_put(before);
-    return status ? -1 : mark_run_files(destination, err);
+    if (status || destination->state == DESTINATION_RELEASED)
+        return status;
+    return mark_run_files(destination, err);
 }
 
 int destination_open(struct destination *destination, const char *path, struct run run,

@@ -15,6 +15,7 @@
 enum destination_state {
     DESTINATION_NEW,      /* absent or empty */
     DESTINATION_OURS,     /* begun, or finished, by a run of the same identity */
+    DESTINATION_RELEASED, /* finished by the same command under an earlier release */
     DESTINATION_REPLACED, /* someone else's, and to be cleared */
 };
 
@@ -52,8 +53,15 @@ int destination_open(struct destination *destination, const char *path, struct r
                      struct error *err);
 void destination_close(struct destination *destination);
 
+/* Whether the folder holds a run that an earlier release began with --scheme w8a8. */
+bool began_with_old_default(const char *path);
+
 /* Looks again. */
 int destination_survey(struct destination *destination, struct error *err);
+
+/* Whether the shard is there at its size, and begins with `header` unless that is NULL. */
+bool destination_has_shard(struct destination *destination, const struct file_record *record,
+                           const void *header, size_t header_size);
 
 /* Free space, counting what the stale files and a kept calibration hold. */
 uint64_t destination_free_bytes(struct destination *destination);

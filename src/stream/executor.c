@@ -178,9 +178,11 @@ static int check_sources(const struct planned_file *file, struct error *err)
     for (const struct piece *piece = file->pieces; piece < file->pieces + file->piece_count;
          piece++) {
         const struct tensor *tensor = piece->tensor;
+        const struct fold *fold = piece->fold;
         const struct input_file *sources[] = { tensor ? tensor->data->file : piece->file,
-                                               tensor && tensor->scale ? tensor->scale->file
-                                                                       : NULL };
+                                               tensor && tensor->scale ? tensor->scale->file : NULL,
+                                               fold ? fold->columns.file : NULL,
+                                               fold ? fold->rows.file : NULL };
         for (size_t i = 0; i < COUNT_OF(sources); i++) {
             if (sources[i] && sources[i] != checked && input_check_unchanged(sources[i], err))
                 return -1;

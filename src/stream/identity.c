@@ -4,6 +4,9 @@
 #include <string.h>
 #include <xxhash.h>
 
+#define EVIDENCE_KEY "calibration text or statistics"
+#define DEVICE_KEY "static scales for"
+
 static void add_options(json_object *out, const struct plan *plan)
 {
     const struct plan_options *options = plan->options;
@@ -31,6 +34,13 @@ static void add_options(json_object *out, const struct plan *plan)
         json_set_string(choice, "scheme", scheme_names[options->choices.items[i].scheme]);
         json_object_array_add(choices, choice);
     }
+}
+
+/* Whether the device, and not only the engine, decides what static layers become. */
+static bool has_own_static_rules(const struct target *target)
+{
+    return !target_takes_zero_points(target) ||
+           (target->engine != ENGINE_MINDIE && !target_mixes_schemes(target));
 }
 
 /* Whole seconds would miss a quick rewrite. */
@@ -61,7 +71,10 @@ json_object *identity_make(const struct plan *plan, const struct side_files *sid
     json_object *options = json_set_object(identity, "options");
     add_options(options, plan);
     if (evidence)
-        json_set_string(options, "calibration text or statistics", hash_text(evidence).text);
+        json_set_string(options, EVIDENCE_KEY, hash_text(evidence).text);
+    if ((evidence || plan->is_repack) && has_own_static_rules(&plan->options->target))
+        json_set_string(options, DEVICE_KEY,
+                        has_chip(&plan->options->target, HYGON_CHIPS) ? "Hygon" : "310P");
 
     json_object *source = json_set_object(identity, "source");
     add_document(source, CONFIG_NAME, checkpoint->config);
@@ -111,11 +124,39 @@ struct name_list identity_changes(json_object *before, json_object *now)
     static const char *const parts[] = { "options", "source", "copies" };
     struct name_list changes = { 0 };
 
-    if (json_integer(before, "format_version", 0) != RUN_VERSION) {
-        name_list_add(&changes, "another version of requant began it");
-        return changes;
-    }
     for (size_t i = 0; i < COUNT_OF(parts); i++)
         add_changes(&changes, json_member(before, parts[i]), json_member(now, parts[i]), i == 0);
     return changes;
+}
+
+static int64_t version_of(json_object *identity)
+{
+    return json_integer(identity, "format_version", 0);
+}
+
+bool identity_is_older(json_object *identity)
+{
+    return version_of(identity) >= 1 && version_of(identity) < RUN_VERSION;
+}
+
+/* Without statistics a shard depends on nothing but its header, which deliveries_make() compares.
+ */
+bool identity_can_continue(json_object *identity)
+{
+    bool is_calibrated = json_member(json_member(identity, "options"), EVIDENCE_KEY);
+
+    return version_of(identity) == RUN_VERSION || (identity_is_older(identity) && !is_calibrated);
+}
+
+void identity_upgrade(json_object *before, json_object *now)
+{
+    json_object *old = json_member(before, "options"), *new = json_member(now, "options");
+
+    if (json_string(new, DEVICE_KEY) && json_members(old))
+        json_set_string(old, DEVICE_KEY, json_string(new, DEVICE_KEY));
+    /* Version 1 calibrated for FP8. */
+    if (text_is(json_string(old, "scheme"), "fp8") && !json_member(new, EVIDENCE_KEY)) {
+        json_set_string(old, "method", method_names[METHOD_RTN]);
+        json_object_object_del(old, EVIDENCE_KEY);
+    }
 }

@@ -7,12 +7,21 @@
 
 /* Raise this whenever the same identity and statistics would give other bytes, or a file in the run
  * folder changes its meaning. */
-#define RUN_VERSION 1
+#define RUN_VERSION 2
 
 /* An object of "format_version", "options", "source" and "copies", which the caller releases.
  * `evidence` is a hash of the calibration text or the statistics, or 0. */
 json_object *identity_make(const struct plan *plan, const struct side_files *side,
                            uint64_t evidence);
 
-/* What differs between two identities; empty if nothing does. */
+/* What differs between the options and the sources of two identities; empty if nothing does. */
 struct name_list identity_changes(json_object *before, json_object *now);
+
+/* Whether an earlier release wrote the identity. */
+bool identity_is_older(json_object *identity);
+
+/* Whether the shards that its run has finished are those that this release would write. */
+bool identity_can_continue(json_object *identity);
+
+/* Makes an older identity's options say what the same command would now. */
+void identity_upgrade(json_object *before, json_object *now);

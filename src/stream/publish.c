@@ -5,19 +5,6 @@
 
 #include "base/seekable.h"
 
-/* The user may have unpacked a compressed one. */
-static bool is_at_full_size(struct destination *destination, const struct file_record *record)
-{
-    const char *path =
-        plain_or_packed(destination_path(destination, record->name), &destination->arena);
-    struct error ignored = { 0 };
-    struct input_file file;
-    bool is_whole = !input_open_shard(&file, path, &ignored) && file.size == record->size;
-
-    input_close(&file);
-    return is_whole;
-}
-
 static bool load_receipt(struct delivery *delivery, struct arena *arena)
 {
     struct error ignored = { 0 };
@@ -50,7 +37,8 @@ static struct delivery delivery_for(struct destination *destination, const struc
     };
 
     delivery.is_done = is_shard && destination->state == DESTINATION_OURS &&
-                       is_at_full_size(destination, &delivery.record) &&
+                       destination_has_shard(destination, &delivery.record, file->pieces[0].bytes,
+                                             file->pieces[0].size) &&
                        load_receipt(&delivery, arena);
     if (!delivery.is_done)
         delivery.record.checksums =
@@ -68,7 +56,7 @@ struct delivery *deliveries_make(struct destination *destination, const struct p
         is_published &= all[i].receipt_path ? all[i].is_done : path_exists(all[i].path);
     }
     for (size_t i = 0; i < plan->files.count; i++) {
-        all[i].is_done |= is_published;
+        all[i].is_done |= is_published || destination->state == DESTINATION_RELEASED;
         all[i].is_due = !all[i].is_done && is_in_share(&destination->run, i);
     }
     return all;

@@ -3,6 +3,7 @@
 
 #include "base/suggestion.h"
 
+#include "src/target/mindie.h"
 #include "src/target/target.h"
 
 const char *const engine_names[ENGINE_COUNT] = { [ENGINE_VLLM] = "vllm",
@@ -11,17 +12,17 @@ const char *const engine_names[ENGINE_COUNT] = { [ENGINE_VLLM] = "vllm",
                                                  [ENGINE_MINDIE] = "mindie" };
 
 static const struct device devices[] = {
-    { "300I-Pro", CHIP_310P, 21.02, "300i 300vpro 310p 310p3" },
+    { "300I-Pro", CHIP_310P, 21.02, "300i 300vpro 310p 310p[1-7]" },
     { "300I-Duo", CHIP_310P, 43.24, "duo" },
     { "910A", CHIP_910A, 32, "910 910proa 910prob 910premiuma 300t" },
-    { "910B", CHIP_910B, 60.96, "910b1 910b2 910b2c 910b3 800ia2 800ta2 300ia2 300ta2" },
+    { "910B", CHIP_910B, 60.96, "910b1 910b2 910b2c 910b3 910b41 800ia2 800ta2 300ia2 300ta2 a2" },
     { "910B4", CHIP_910B, 29.5, "" },
-    { "910C", CHIP_910B, 60.96, "800ia3 800ta3 900a3" },
+    { "910C", CHIP_910C, 60.96, "800ia3 800ta3 900a3 a3 91093 91093[0-9][0-9]" },
     { "Z100", CHIP_HYGON_EARLY, 32, "z100l" },
     { "K100", CHIP_HYGON_EARLY, 64, "" },
-    { "K100_AI", CHIP_HYGON, 64, "" },
-    { "BW1000", CHIP_HYGON, 64, "" },
-    { "BW1100", CHIP_HYGON_FP8, 144, "" },
+    { "K100_AI", CHIP_K100_AI, 64, "" },
+    { "BW1000", CHIP_BW1000, 64, "" },
+    { "BW1100", CHIP_BW1100, 144, "" },
     { "V100", CHIP_VOLTA, 32, "v100s" },
     { "T4", CHIP_TURING, 15, "" },
     { "2080Ti", CHIP_TURING, 11, "" },
@@ -42,6 +43,26 @@ static const struct device devices[] = {
     { "MI300X", CHIP_CDNA3, 192, "mi300" },
     { "MI308X", CHIP_CDNA3, 128, "" },
     { "MI325X", CHIP_CDNA3, 256, "" },
+};
+
+/* Names that npu-smi prints, or makers use, for more than one chip. */
+static const struct ambiguity {
+    const char *name, *assumption;
+    enum report_level level;
+} ambiguous[] = {
+    { "910",
+      "--device 910 is taken for a first-generation 910A (32 GB, no BF16); npu-smi also prints "
+      "Ascend910 for an Atlas A3 (64 GB), which is --device 910C",
+      REPORT_WARNING },
+    { "910b",
+      "--device 910B is taken for an Atlas A2 chip of 64 GB (910B1 to 910B3); if npu-smi prints "
+      "910B with no further digit, it may be a first-generation chip (32 GB, no BF16), which is "
+      "--device 910A",
+      REPORT_NOTE },
+    { "a2", "--device A2 is taken for an Atlas A2 chip of 64 GB; that of 32 GB is --device 910B4",
+      REPORT_NOTE },
+    { "310p*", "the 310P is taken for a 300I Pro (24 GB); for a Duo, give --device 300I-Duo",
+      REPORT_NOTE },
 };
 
 /* Words that users put before a name. */
@@ -74,36 +95,45 @@ static bool is_named(const struct device *device, struct suggestion *wanted)
     snprintf(aliases.text, sizeof aliases.text, "%s", device->aliases);
     for (char *rest = aliases.text; rest && *rest;) {
         const char *alias = strsep(&rest, " ");
-        is_found |= text_is(alias, wanted->word);
+        is_found |= matches_any(wanted->word, LIST(alias));
         suggestion_offer(wanted, alias, device->name);
     }
     return is_found;
 }
 
-const struct device *device_named(const char *name, struct error *err)
+int target_set_device(struct target *target, const char *name, struct error *err)
 {
     struct short_text plain = simplified(name);
     struct suggestion wanted = { .word = plain.text };
-    char known[512] = "";
+    struct arena arena = { 0 };
+    const char *known = NULL;
 
-    for (size_t i = 0, used = 0; i < COUNT_OF(devices); i++) {
-        if (is_named(&devices[i], &wanted))
-            return &devices[i];
-        used += snprintf(known + used, sizeof known - used, "%s%s", i ? ", " : "", devices[i].name);
-    }
+    target->ambiguity = NULL;
+    for (size_t i = 0; i < COUNT_OF(ambiguous); i++)
+        if (matches_any(plain.text, LIST(ambiguous[i].name)))
+            target->ambiguity = &ambiguous[i];
+    for (size_t i = 0; i < COUNT_OF(devices); i++)
+        if (is_named(&devices[i], &wanted)) {
+            target->device = &devices[i];
+            return 0;
+        }
+    for (size_t i = 0; i < COUNT_OF(devices); i++)
+        known = known ? arena_printf(&arena, "%s, %s", known, devices[i].name) : devices[i].name;
     error_add(err, BLAME_INPUT, "--device: '%s' is not a known device%s; name the nearest of %s",
               name, suggestion_text(&wanted).text, known);
-    return NULL;
+    arena_free(&arena);
+    return -1;
 }
 
-static bool is_ascend_chip(enum chip chip)
+void target_report_assumption(const struct target *target, struct reporter *reporter)
 {
-    return chip >= CHIP_310P && chip <= CHIP_910B;
+    if (target->ambiguity)
+        reporter->message(reporter, target->ambiguity->level, target->ambiguity->assumption);
 }
 
 enum format target_resolve(struct target *target, enum format format)
 {
-    bool is_ascend = is_ascend_chip(chip_of(target));
+    bool is_ascend = has_chip(target, ASCEND_CHIPS);
 
     /* On Ascend, "vLLM" is vLLM with that plug-in. */
     if (is_ascend && target->engine == ENGINE_VLLM)
@@ -119,4 +149,12 @@ enum format target_resolve(struct target *target, enum format format)
     return is_ascend || target->engine == ENGINE_MINDIE || target->engine == ENGINE_VLLM_ASCEND
                ? FORMAT_ASCEND
                : FORMAT_COMPRESSED_TENSORS;
+}
+
+struct target target_serving(struct target target, json_object *config)
+{
+    if (target.engine == ENGINE_MINDIE && target.is_engine_implied &&
+        chip_of(&target) != CHIP_910A && mindie_lacks_family(config))
+        target.engine = ENGINE_VLLM_ASCEND;
+    return target;
 }

@@ -4,7 +4,7 @@
 #include "base/memory.h"
 #include "base/report.h"
 
-enum finding_kind { FINDING_PROBLEM, FINDING_DOUBT, FINDING_KINDS };
+enum finding_kind { FINDING_PROBLEM, FINDING_DOUBT, FINDING_UNCHECKED, FINDING_KINDS };
 
 struct findings {
     struct arena arena;
@@ -17,6 +17,7 @@ void findings_add(struct findings *findings, enum finding_kind kind, const char 
 #define problem(findings, ...) findings_add(findings, FINDING_PROBLEM, __VA_ARGS__)
 #define doubt(findings, ...) findings_add(findings, FINDING_DOUBT, __VA_ARGS__)
 
+#define unchecked(findings, ...) findings_add(findings, FINDING_UNCHECKED, __VA_ARGS__)
 #define REQUANTIZE "; quantize the model again"
 
 /* Takes each line of an error as a finding, and clears the error. */

@@ -1,7 +1,6 @@
 /* What each server and device cannot load, or is not known to. docs/devices.md says how we know. */
+#include "src/target/mindie.h"
 #include "src/target/target.h"
-
-#define BIT(number) (1u << (number))
 
 enum {
     VLLM = BIT(ENGINE_VLLM),
@@ -9,10 +8,7 @@ enum {
     VLLM_ASCEND = BIT(ENGINE_VLLM_ASCEND),
     MINDIE = BIT(ENGINE_MINDIE),
 
-    ASCEND_CHIPS = BIT(CHIP_310P) | BIT(CHIP_910A) | BIT(CHIP_910B),
-    HYGON_CHIPS = BIT(CHIP_HYGON_EARLY) | BIT(CHIP_HYGON) | BIT(CHIP_HYGON_FP8),
-    OTHER_CHIPS = (BIT(CHIP_CDNA3 + 1) - 1) & ~(ASCEND_CHIPS | BIT(CHIP_NONE)),
-    WITHOUT_BF16 = BIT(CHIP_310P) | BIT(CHIP_910A) | BIT(CHIP_VOLTA) | BIT(CHIP_TURING),
+    OTHER_CHIPS = (BIT(CHIP_COUNT) - 1) & ~(ASCEND_CHIPS | BIT(CHIP_NONE)),
 
     COMPRESSED = BIT(FORMAT_COMPRESSED_TENSORS),
     LEGACY = BIT(FORMAT_ASCEND_LEGACY),
@@ -29,16 +25,30 @@ enum {
 static const struct limit {
     const char *text;
     unsigned engines, chips, formats, features;
-    bool is_doubt; /* unconfirmed, rather than known to fail */
+    unsigned beside;             /* a second set of features */
+    const char *const *families; /* globs for model_type */
+    bool is_doubt;               /* unconfirmed, rather than known to fail */
 } limits[] = {
     { "this engine runs only on Ascend; use --engine vllm", .engines = MINDIE | VLLM_ASCEND,
       .chips = OTHER_CHIPS },
     { "the 910A has no vllm-ascend or SGLang; use --engine mindie", .engines = VLLM_ASCEND | SGLANG,
       .chips = BIT(CHIP_910A) },
+    { "MLA does not run on the 310P; use a 910B or a 910C", .engines = VLLM_ASCEND,
+      .chips = BIT(CHIP_310P), .features = HAS_MLA },
+    { "MindIE lists this family as unsupported on the 310P; use a 910B or a 910C",
+      .engines = MINDIE, .chips = BIT(CHIP_310P),
+      .families = LIST("deepseek*", "kimi_k2", "glm4_moe") },
+
+    /* Dtypes */
     { "the device has no BF16; use --dtype fp16", .chips = WITHOUT_BF16, .features = HAS_BF16 },
     { "MindIE takes only BF16 and FP16 models; use one of those for --dtype", .engines = MINDIE,
       .features = HAS_F32 },
+    { "vLLM refuses FP16 for this family, which overflows it; use --dtype bf16 or, where the "
+      "device has none, `requant convert --dtype fp32`",
+      .engines = VLLM | VLLM_ASCEND, .features = HAS_F16,
+      .families = LIST("gemma2", "gemma3", "gemma3_text", "shieldgemma2", "glm4") },
 
+    /* Formats */
     { "MindIE does not read compressed-tensors; use --format ascend", .engines = MINDIE,
       .formats = COMPRESSED },
     { "vLLM reads the Ascend formats only with its plug-in; use --format compressed-tensors, or "
@@ -50,52 +60,79 @@ static const struct limit {
       .formats = LEGACY },
     { "on the 310P only the Ascend format is read; use --format ascend",
       .engines = VLLM_ASCEND | SGLANG, .chips = BIT(CHIP_310P), .formats = COMPRESSED },
-    { "vllm-ascend has no static or W8A16 compressed-tensors; use --format ascend, or --scheme "
-      "w8a8",
+    { "on Ascend this engine has no static or W8A16 compressed-tensors; use --format ascend, or "
+      "--scheme w8a8",
       .engines = VLLM_ASCEND, .formats = COMPRESSED, .features = STATIC | W8A16 },
+    { "on Ascend SGLang has no static compressed-tensors; use --format ascend, or --scheme w8a8",
+      .engines = SGLANG, .chips = ASCEND_CHIPS, .formats = COMPRESSED, .features = STATIC },
 
+    /* Schemes */
     { "Ascend devices before the 950 have no FP8; use --scheme w8a8",
       .engines = MINDIE | VLLM_ASCEND, .features = FP8 },
     { "the device has no FP8; use --scheme w8a8", .engines = VLLM | SGLANG,
-      .chips = ASCEND_CHIPS | BIT(CHIP_HYGON_EARLY) | BIT(CHIP_HYGON) | BIT(CHIP_CDNA2),
+      .chips = ASCEND_CHIPS | (HYGON_CHIPS & ~BIT(CHIP_BW1100)) | BIT(CHIP_CDNA2),
       .features = FP8 },
     { "vLLM has no 8-bit kernels for the device; use `requant convert --dtype fp16`",
       .chips = BIT(CHIP_VOLTA), .features = W8A8 | W8A16 | FP8 },
     { "the device has no INT8 matrix product in vLLM; use --scheme fp8",
       .chips = BIT(CHIP_BLACKWELL), .features = W8A8 },
-    { "vllm-ascend has no W8A16 on the 310P; use --scheme w8a8-static", .engines = VLLM_ASCEND,
+    { "SGLang has no INT8 matrix product on ROCm; use --engine vllm, or on an MI300 --scheme fp8",
+      .engines = SGLANG, .chips = AMD_CHIPS, .features = W8A8 },
+    { "the 910A has kernels only for static W8A8, which routed experts cannot be; use `requant "
+      "convert` for FP16, or for a dense model that can be calibrated --scheme w8a8-static",
+      .chips = BIT(CHIP_910A), .features = DYNAMIC | W8A16 },
+    { "dynamic W8A8 takes no float bias on the 310P, and some layers have one; use --scheme "
+      "w8a8-static, or `requant convert` for FP16",
+      .chips = BIT(CHIP_310P), .features = HAS_DYNAMIC_BIAS },
+    { "there is no W8A16 on the 310P; use --scheme w8a8-static", .engines = MINDIE | VLLM_ASCEND,
       .chips = BIT(CHIP_310P), .features = W8A16 },
+    { "MindIE has W8A16 only on the Atlas 800I A2 (910B); use --scheme w8a8", .engines = MINDIE,
+      .chips = BIT(CHIP_910C), .features = W8A16 },
+    { "MindIE has no W8A16 for this family; use --scheme w8a8", .engines = MINDIE,
+      .features = W8A16, .families = LIST("deepseek_v*", "kimi_k2") },
+    { "Hygon's INT8 kernels take no input_zero_point; use `requant quantize` with this --device, "
+      "which writes symmetric scales",
+      .chips = HYGON_CHIPS, .features = HAS_INPUT_ZERO_POINTS },
 
+    /* Kinds of layer */
     { "routed experts cannot be static in any server; leave them w8a8",
       .features = HAS_STATIC_EXPERTS },
     { "this engine has no W8A16 experts; use --scheme w8a8", .engines = VLLM_ASCEND | SGLANG,
       .formats = ASCEND, .features = HAS_W8A16_EXPERTS },
     { "vLLM takes per-channel W8A16 experts only in its Marlin kernels, which this device lacks; "
       "use --scheme w8a8",
-      .engines = VLLM, .chips = HYGON_CHIPS | BIT(CHIP_CDNA2) | BIT(CHIP_CDNA3),
-      .features = HAS_W8A16_EXPERTS },
+      .engines = VLLM, .chips = HYGON_CHIPS | AMD_CHIPS, .features = HAS_W8A16_EXPERTS },
+    { "on a GPU SGLang loads INT8 experts only if all quantized layers are dynamic W8A8; use "
+      "--scheme w8a8 and no --layer",
+      .engines = SGLANG, .chips = OTHER_CHIPS | BIT(CHIP_NONE), .formats = COMPRESSED,
+      .features = HAS_DYNAMIC_EXPERTS, .beside = STATIC | W8A16 | FP8 },
     { "Ascend servers need kv_b_proj in float; quantize the model again without it",
       .engines = MINDIE | VLLM_ASCEND, .features = HAS_QUANTIZED_KV_B },
     { "MindIE takes this family's attention only as static W8A8 or float; use --scheme "
       "w8a8-static, --skip '*.self_attn.*', or --engine vllm-ascend",
-      .engines = MINDIE, .features = LACKS_STATIC_ATTENTION },
+      .engines = MINDIE, .features = HAS_DYNAMIC_ATTENTION | HAS_W8A16_ATTENTION,
+      .families = LIST("glm4_moe", "qwen3_vl_moe") },
 
-    { "plain INT8 under MindIE on the 310P is unconfirmed: Huawei's recipes for it use sparse "
-      "W8A8SC, which needs the device to make, though one uses W8A8 on the 300I Duo. FP16 "
-      "(`requant convert`) is the safe choice",
-      .engines = MINDIE, .chips = BIT(CHIP_310P), .features = W8A8 | W8A16, .is_doubt = true },
-    { "INT8 under MindIE on the 910A is unconfirmed: its source has a branch for static W8A8, and "
-      "none that we know of for other schemes. FP16 (`requant convert`) is the safe choice",
-      .engines = MINDIE, .chips = BIT(CHIP_910A), .features = W8A8 | W8A16, .is_doubt = true },
-    { "vllm-ascend notes an open accuracy problem with dynamic W8A8 on the 310P; w8a8-static "
-      "avoids it",
+    /* Doubts */
+    { "MindIE lists ERNIE-4.5-300B as unsupported on the 310P, and smaller ones not at all",
+      .engines = MINDIE, .chips = BIT(CHIP_310P), .families = LIST("ernie*moe"), .is_doubt = true },
+    { "the 910A's kernel wants deq_scale in F32, which MindIE 3.0 makes for Llama but not for "
+      "dense Qwen2 and Qwen3, so expect it to fail; use FP16 (`requant convert`)",
+      .engines = MINDIE, .chips = BIT(CHIP_910A), .features = STATIC,
+      .families = LIST("qwen2", "qwen3"), .is_doubt = true },
+    { "dynamic W8A8 is unconfirmed under MindIE on the 310P; static layers, and FP16 (`requant "
+      "convert`), are supported",
+      .engines = MINDIE, .chips = BIT(CHIP_310P), .features = DYNAMIC, .is_doubt = true },
+    { "vllm-ascend notes an open accuracy problem with dynamic W8A8 on the 310P; static layers "
+      "avoid it",
       .engines = VLLM_ASCEND, .chips = BIT(CHIP_310P), .features = DYNAMIC, .is_doubt = true },
     { "W8A16 needs MindIE's ATB backend, where W8A16 experts are unconfirmed: its newer loader "
       "takes the codes for floats. --scheme w8a8 suits both",
       .engines = MINDIE, .features = W8A16, .is_doubt = true },
     { "SGLang on Ascend declares these tensors, but loading them is unconfirmed", .engines = SGLANG,
       .chips = ASCEND_CHIPS | BIT(CHIP_NONE), .formats = BIT(FORMAT_ASCEND), .is_doubt = true },
-    { "static INT8 compressed-tensors is unconfirmed in SGLang; --scheme w8a8 is what it documents",
+    { "SGLang ignores static input scales, and scales each token as it runs; --scheme w8a8 is made "
+      "for that",
       .engines = SGLANG, .formats = COMPRESSED, .features = STATIC, .is_doubt = true },
     { "Hygon documents only dynamic W8A8, so this scheme is unconfirmed there",
       .chips = HYGON_CHIPS, .features = STATIC | W8A16, .is_doubt = true },
@@ -104,13 +141,35 @@ static const struct limit {
     { "the device has no FP8 arithmetic, so at best the weights are widened as it runs; --scheme "
       "w8a8 is faster",
       .chips = BIT(CHIP_TURING) | BIT(CHIP_AMPERE), .features = FP8, .is_doubt = true },
-    { "asymmetric static INT8 and W8A16 are unconfirmed on ROCm",
-      .chips = BIT(CHIP_CDNA2) | BIT(CHIP_CDNA3), .features = STATIC | W8A16, .is_doubt = true },
+    { "asymmetric static INT8 and W8A16 are unconfirmed on ROCm", .chips = AMD_CHIPS,
+      .features = STATIC | W8A16, .is_doubt = true },
 };
 
-bool has_bf16(const struct target *target)
+unsigned model_features(json_object *config, enum dtype dtype)
 {
-    return !(BIT(chip_of(target)) & WITHOUT_BF16);
+    static const unsigned of_dtype[DTYPE_COUNT] = {
+        [DTYPE_BF16] = HAS_BF16, [DTYPE_F16] = HAS_F16, [DTYPE_F32] = HAS_F32
+    };
+    bool has_mla = json_member(config_of_text_model(config), "kv_lora_rank") ||
+                   config_is_family(config, LIST("deepseek_v*"));
+
+    return of_dtype[dtype] | (has_mla ? HAS_MLA : 0);
+}
+
+unsigned layer_features(enum scheme scheme, bool is_expert, bool is_attention)
+{
+    static const struct {
+        unsigned of_expert, of_attention;
+    } kinds[SCHEME_COUNT] = {
+        [SCHEME_W8A8] = { HAS_DYNAMIC_EXPERTS, HAS_DYNAMIC_ATTENTION },
+        [SCHEME_W8A8_STATIC] = { HAS_STATIC_EXPERTS, 0 },
+        [SCHEME_W8A16] = { HAS_W8A16_EXPERTS, HAS_W8A16_ATTENTION },
+    };
+
+    if (scheme == SCHEME_FLOAT)
+        return 0;
+    return BIT(scheme) | (is_expert ? kinds[scheme].of_expert : 0) |
+           (is_attention ? kinds[scheme].of_attention : 0);
 }
 
 static bool is_in(unsigned set, unsigned members)
@@ -118,16 +177,69 @@ static bool is_in(unsigned set, unsigned members)
     return !set || (set & members);
 }
 
-void target_check(const struct target *target, enum format format, unsigned features,
+static bool applies(const struct limit *limit, const struct target *target,
+                    struct folder_traits traits)
+{
+    return is_in(limit->engines, BIT(target->engine)) &&
+           is_in(limit->chips, BIT(chip_of(target))) && is_in(limit->formats, BIT(traits.format)) &&
+           is_in(limit->features, traits.features) && is_in(limit->beside, traits.features) &&
+           (!limit->families || config_is_family(traits.config, limit->families));
+}
+
+void target_check(const struct target *target, struct folder_traits traits,
                   struct findings *findings)
 {
     const char *engine = target->engine ? engine_names[target->engine] : "any server";
 
     for (const struct limit *limit = limits; limit < limits + COUNT_OF(limits); limit++)
-        if (is_in(limit->engines, BIT(target->engine)) &&
-            is_in(limit->chips, BIT(chip_of(target))) && is_in(limit->formats, BIT(format)) &&
-            is_in(limit->features, features))
+        if (applies(limit, target, traits))
             findings_add(findings, limit->is_doubt ? FINDING_DOUBT : FINDING_PROBLEM,
                          "for %s%s%s: %s", engine, target->device ? " on " : "",
                          target->device ? target->device->name : "", limit->text);
+    if (target->engine == ENGINE_MINDIE && mindie_lacks_family(traits.config))
+        findings_add(findings, target->is_engine_implied ? FINDING_DOUBT : FINDING_PROBLEM,
+                     "for mindie: MindIE 3.0 has no model for model_type %s; use --engine "
+                     "vllm-ascend, on a 910B or a 910C",
+                     config_model_type(traits.config));
+}
+
+/* Any problem outweighs all doubts. */
+static size_t objections(const struct target *target, struct folder_traits traits)
+{
+    size_t weight = 0;
+
+    for (const struct limit *limit = limits; limit < limits + COUNT_OF(limits); limit++)
+        if (applies(limit, target, traits))
+            weight += limit->is_doubt ? 1 : COUNT_OF(limits);
+    return weight;
+}
+
+enum scheme target_best_scheme(const struct target *target, struct folder_traits traits,
+                               bool may_be_static)
+{
+    static const enum scheme by_preference[] = { SCHEME_W8A8, SCHEME_W8A8_STATIC, SCHEME_FP8 };
+    enum scheme best = SCHEME_W8A8;
+    size_t least = SIZE_MAX;
+
+    for (size_t i = 0; i < COUNT_OF(by_preference); i++) {
+        struct folder_traits quantized = traits;
+        enum scheme scheme = by_preference[i];
+        quantized.features |= layer_features(scheme, false, true);
+        if ((scheme != SCHEME_W8A8_STATIC || may_be_static) &&
+            objections(target, quantized) < least) {
+            least = objections(target, quantized);
+            best = scheme;
+        }
+    }
+    return best;
+}
+
+bool target_mixes_schemes(const struct target *target)
+{
+    return target->engine != ENGINE_MINDIE && !has_chip(target, BIT(CHIP_310P));
+}
+
+bool target_takes_zero_points(const struct target *target)
+{
+    return !has_chip(target, HYGON_CHIPS);
 }

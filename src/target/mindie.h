@@ -12,12 +12,24 @@ const char *mindie_attention_key(json_object *config);
  */
 bool mindie_assumes_static_attention(json_object *config);
 
-/* Some families build their attention as static whatever the config says, and fail on other parts.
- */
-bool mindie_refuses_attention(json_object *config, enum scheme scheme);
+/* Whether it has no model for the config's model_type. */
+bool mindie_lacks_family(json_object *config);
+
+/* Whether it reads only a tensor for each expert, and none that stacks them. */
+bool mindie_needs_split_experts(json_object *config);
+
+/* Whether it joins q_a_proj and kv_a_proj_with_mqa by the scheme of all attention, and so crashes
+ * where one layer has them in float. */
+bool mindie_joins_latent_projections(json_object *config);
 
 /* A key of rope_scaling on which the ATB loader's common parser fails, or NULL. */
 const char *mindie_unknown_rope_key(json_object *config);
 
 /* Adds transformers 4's spellings of keys that transformers 5 has renamed. */
 void mindie_adapt_config(json_object *config, enum dtype dtype);
+
+/* Adds the keys that a family's loader demands, and that transformers 5 leaves out. */
+void mindie_complete_config(json_object *config);
+
+/* A key that those two would add; or "". */
+struct short_text mindie_missing_key(json_object *config);

@@ -3,55 +3,30 @@
 #include "formats/run_folder.h"
 #include "src/model/model.h"
 #include "src/verify/rules.h"
-#include "src/verify/values.h"
 
-struct job {
-    struct checkpoint *checkpoint;
-    const struct team *team; /* or NULL */
-    struct findings *findings;
-};
-
-/* Threads find problems in any order. */
-static void sort_problems(struct findings *findings, size_t first)
+static void check_tensors(struct checkpoint *checkpoint, struct findings *findings)
 {
-    size_t count = findings->of[FINDING_PROBLEM].count;
-
-    if (count > first)
-        sort_names(findings->of[FINDING_PROBLEM].items + first, count - first);
-}
-
-static void check_tensors(const struct job *job)
-{
-    struct checkpoint *checkpoint = job->checkpoint;
-    size_t known = job->findings->of[FINDING_PROBLEM].count;
-    struct layer_set layers = { 0 };
+    bool has_problems = findings->of[FINDING_PROBLEM].count;
     struct error err = { 0 };
 
     if (checkpoint_assemble(checkpoint, &err)) {
         /* Our own reader says again, less aptly, what the rules have found. */
-        if (err.is_unsupported)
-            findings_take(job->findings, FINDING_DOUBT, &err);
-        else if (!known)
-            findings_take(job->findings, FINDING_PROBLEM, &err);
-        size_t first = job->findings->of[FINDING_PROBLEM].count;
-        if (job->team)
-            check_scales_by_name(checkpoint, job->team, job->findings);
-        sort_problems(job->findings, first);
+        if (err.is_unsupported || !has_problems)
+            findings_take(findings, err.is_unsupported ? FINDING_DOUBT : FINDING_PROBLEM, &err);
+        unchecked(findings,
+                  "whether every tensor is there and has its shape: not all of them could "
+                  "be read");
         return;
     }
-    /* Transposed experts load, though we cannot split them. */
-    layers_find(&layers, checkpoint, &err);
-    if (job->team)
-        check_values(checkpoint, &layers, job->team, job->findings);
-    sort_problems(job->findings, known);
-    err = (struct error){ 0 };
+    if (!model_can_be_checked(checkpoint))
+        unchecked(findings,
+                  "whether every tensor is there and has its shape: requant does not know "
+                  "this family, or config.json leaves out a size");
     model_check(checkpoint, &err);
-    findings_take(job->findings, FINDING_PROBLEM, &err);
-    layers_free(&layers);
+    findings_take(findings, err.is_unsupported ? FINDING_DOUBT : FINDING_PROBLEM, &err);
 }
 
-bool check_contents(struct checkpoint *checkpoint, struct target *target, const struct team *team,
-                    struct findings *findings)
+bool check_contents(struct checkpoint *checkpoint, struct target *target, struct findings *findings)
 {
     struct error err = { 0 };
 
@@ -71,6 +46,8 @@ bool check_contents(struct checkpoint *checkpoint, struct target *target, const 
     target_resolve(target, target->device ? checkpoint->dialect.format : FORMAT_NONE);
     if (err.is_unsupported)
         doubt(findings, "the quantized layers were not checked, for this reason:");
+    if (!has_dialect)
+        unchecked(findings, "the tensors' names, shapes and scales, and the rules of servers");
     findings_take(findings, err.is_unsupported ? FINDING_DOUBT : FINDING_PROBLEM, &err);
     if (shards_open_folder(&checkpoint->shards, checkpoint->folder, &err)) {
         findings_take(findings, FINDING_PROBLEM, &err);
@@ -79,14 +56,19 @@ bool check_contents(struct checkpoint *checkpoint, struct target *target, const 
     if (has_dialect) {
         check_rules(&(struct folder_view){ checkpoint->folder, checkpoint->config,
                                            &checkpoint->dialect, &checkpoint->shards, target,
-                                           findings });
-        check_tensors(&(struct job){ checkpoint, team, findings });
+                                           findings, model_can_be_checked(checkpoint) });
+        check_tensors(checkpoint, findings);
     }
     if (checkpoint->shards.shards[0].file.seekable)
         doubt(findings, "the shards are compressed; a server needs them unpacked with `zstd -d`");
-    checkpoint_spare_cache(checkpoint);
+
     if (checkpoint->shards.misindexed.count)
         problem(findings, "the index omits or misplaces %s; write it again from the shards",
                 checkpoint->shards.misindexed.text);
+    if (checkpoint->shards.phantoms.count)
+        doubt(findings, "the index lists %s, which no shard holds; write it again from the shards",
+              checkpoint->shards.phantoms.text);
+    if (checkpoint->shards.dispute)
+        doubt(findings, "%s", checkpoint->shards.dispute);
     return true;
 }

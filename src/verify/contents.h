@@ -2,10 +2,10 @@
 #pragma once
 
 #include "formats/checkpoint.h"
-#include "src/model/team.h"
+
 #include "src/target/target.h"
 
-/* `checkpoint` is from checkpoint_locate(). Without a team, no tensor is read. Fills in the engine
+/* `checkpoint` is from checkpoint_locate(). No tensor is read. Fills in the engine
  * that a device implies. Returns whether the shards could be opened. */
-bool check_contents(struct checkpoint *checkpoint, struct target *target, const struct team *team,
+bool check_contents(struct checkpoint *checkpoint, struct target *target,
                     struct findings *findings);

@@ -7,6 +7,9 @@
 
 #include "formats/ascend.h"
 #include "formats/config.h"
+#include "formats/download.h"
+#include "formats/json_cursor.h"
+#include "formats/listing.h"
 
 #define MINDIE_PATH_CHARACTERS "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_./-"
 #define MINDIE_JSON_BYTES (100 * MIB)
@@ -81,9 +84,55 @@ static void check_stray(const char *name, bool has_usual_index, const struct tar
 {
     bool is_opened = target->engine == ENGINE_MINDIE || !has_usual_index;
 
+    if (is_adapter_file(name) && !is_opened)
+        return;
     findings_add(findings, is_opened ? FINDING_PROBLEM : FINDING_DOUBT,
                  "%s is not among the model's shards, but some loaders open it; move it away",
                  name);
+}
+
+static int skip_value(struct json_cursor *cursor, void *context)
+{
+    (void)context;
+    return json_skip(cursor);
+}
+
+/* A server reads these as it starts. */
+static void check_side_file(const char *path, struct findings *findings)
+{
+    char start[DOWNLOAD_PROBE_BYTES];
+    struct input_file file;
+    struct error err = { 0 };
+
+    if (!input_open(&file, path, &err)) {
+        size_t size = MIN(sizeof start, file.size);
+        if (!input_read(&file, 0, start, size, &err) && !check_download(path, start, size, &err) &&
+            ends_with(path, ".json"))
+            json_visit_file(path, skip_value, NULL, &err);
+    }
+    input_close(&file);
+    findings_take(findings, FINDING_PROBLEM, &err);
+}
+
+static void check_side_files(const char *folder, const char **names, struct findings *findings)
+{
+    static const char *const vocabularies[] = {
+        "tokenizer.json", "tokenizer*.model*", "*tiktoken*", "vocab.*",
+        "spiece.model",   "tekken.json",       NULL
+    };
+    static const char *const settings[] = { "tokenizer_config.json",  "special_tokens_map.json",
+                                            "added_tokens.json",      "merges.txt",
+                                            "chat_template.*",        "generation_config.json",
+                                            "*processor_config.json", NULL };
+    bool has_tokenizer = false;
+
+    for (; *names; names++) {
+        has_tokenizer |= matches_any(*names, vocabularies);
+        if (matches_any(*names, vocabularies) || matches_any(*names, settings))
+            check_side_file(arena_printf(&findings->arena, "%s/%s", folder, *names), findings);
+    }
+    if (!has_tokenizer)
+        unchecked(findings, "the tokenizer: the folder has none, so a server must be given one");
 }
 
 void check_files(const char *folder, const struct shard_set *shards, const struct target *target,
@@ -104,6 +153,8 @@ void check_files(const char *folder, const struct shard_set *shards, const struc
         if (target->engine == ENGINE_MINDIE)
             check_mindie_file(arena_printf(&arena, "%s/%s", folder, name), findings);
     }
+    if (names)
+        check_side_files(folder, names, findings);
     if (descriptions > 1)
         problem(findings,
                 "%s has more than one " ASCEND_DESCRIPTIONS

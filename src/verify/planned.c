@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "formats/ascend.h"
+#include "formats/listing.h"
 #include "src/verify/files.h"
 #include "src/verify/rules.h"
 
@@ -51,28 +52,53 @@ static void check_planned_files(const struct plan *plan, const char *folder,
         check_mindie_size(plan->files.items[i].name, plan->files.items[i].size, findings);
     }
     check_mindie_entries(entries, findings);
-    check_mindie_path(folder, &plan->options->target, findings);
+    if (folder)
+        check_mindie_path(folder, &plan->options->target, findings);
 }
 
-int check_plan(const struct plan *plan, const char *folder, struct reporter *reporter,
-               struct error *err)
+/* MindIE opens every safetensors file, and so does vLLM unless the index has the usual name. */
+static void check_adapter(const struct plan *plan, struct findings *findings)
+{
+    if (plan->options->target.engine != ENGINE_MINDIE && text_is(plan->shard_stem, "model"))
+        return;
+    for (size_t i = plan->shard_count; i < plan->files.count; i++)
+        if (is_adapter_file(plan->files.items[i].name) && is_shard_name(plan->files.items[i].name))
+            doubt(findings,
+                  "the server would take %s for a shard; move the adapter to a folder of its own "
+                  "before serving",
+                  plan->files.items[i].name);
+}
+
+static bool has_stacks(const struct plan *plan)
+{
+    const tensor_list *tensors = &plan->source->tensors;
+
+    for (size_t i = 0; i < tensors->count; i++)
+        if (stacks_experts(tensors->items[i].name, tensors->items[i].shape))
+            return true;
+    return false;
+}
+
+int review_plan(const struct plan *plan, const char *folder, struct findings *findings,
+                unsigned *features, struct error *err)
 {
     const struct planned_file *config_file = find_text(plan, CONFIG_NAME);
     json_object *config =
         config_file ? json_parse(CONFIG_NAME, config_file->pieces->bytes, err) : NULL;
     struct dialect dialect = { 0 };
     struct shard_set stored = { 0 };
-    struct findings findings = { 0 };
+
     int status = config_file && !config ? -1 : read_dialect(&dialect, plan, config, err);
 
     if (!status) {
-        if (dialect.format)
+        if (dialect.format || has_stacks(plan))
             list_tensors(&stored, plan);
-        check_rules(&(struct folder_view){ folder, config, &dialect, &stored,
-                                           &plan->options->target, &findings });
-        if (plan->options->target.engine == ENGINE_MINDIE)
-            check_planned_files(plan, folder, &findings);
-        status = findings_enforce(&findings, reporter, err);
+        *features = check_rules(&(struct folder_view){ folder, config, &dialect, &stored,
+                                                       &plan->options->target, findings,
+                                                       model_can_be_checked(plan->source) });
+        check_adapter(plan, findings);
+        if (target_serving(plan->options->target, config).engine == ENGINE_MINDIE)
+            check_planned_files(plan, folder, findings);
     }
     shards_close(&stored);
     dialect_close(&dialect);

@@ -3,6 +3,7 @@
 
 #include "src/plan/plan.h"
 
-/* Refuses a plan whose folder would not load, and warns of what is unconfirmed. */
-int check_plan(const struct plan *plan, const char *folder, struct reporter *reporter,
-               struct error *err);
+/* Adds what `verify` would find, and gives the features of the folder. With no `folder`, its path
+ * is not checked. */
+int review_plan(const struct plan *plan, const char *folder, struct findings *findings,
+                unsigned *features, struct error *err);

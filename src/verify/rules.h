@@ -12,9 +12,11 @@ struct folder_view {
     const struct shard_set *stored; /* the rules read no data, so its tensors need no files */
     const struct target *target;
     struct findings *findings;
+    bool is_family_known;
 };
 
-void check_rules(const struct folder_view *view);
+/* Returns what the folder holds, as the features of target.h. */
+unsigned check_rules(const struct folder_view *view);
 
 /* For the rules of each format. */
 struct stored_layer {
@@ -35,6 +37,8 @@ void expect_part(const struct folder_view *view, const struct stored_layer *laye
 void check_compressed_tensors_layer(const struct folder_view *view,
                                     const struct stored_layer *layer);
 void check_compressed_tensors_folder(const struct folder_view *view);
+void check_compressed_tensors_stack(const struct folder_view *view,
+                                    const struct stored_tensor *stack);
 void check_ascend_layer(const struct folder_view *view, const struct stored_layer *layer);
 void check_ascend_folder(const struct folder_view *view);
 

@@ -49,6 +49,14 @@ void check_ascend_layer(const struct folder_view *view, const struct stored_laye
     expect_part(view, layer, ".weight_offset", column, FLOAT_DTYPES);
 }
 
+/* An embedding model is described under its own names, and under those with vLLM's prefix. */
+static bool is_stored(const struct folder_view *view, const char *name)
+{
+    return table_get(&view->stored->by_name, name) ||
+           (starts_with(name, "model.") &&
+            table_get(&view->stored->by_name, name + strlen("model.")));
+}
+
 void check_ascend_folder(const struct folder_view *view)
 {
     const struct dialect *dialect = view->dialect;
@@ -60,11 +68,17 @@ void check_ascend_folder(const struct folder_view *view)
                     description, view->stored->tensors.items[i].name);
     for (size_t i = 0; i < dialect->described.count; i++) {
         const char *name = dialect->described.items[i];
-        if (!table_get(&view->stored->by_name, name) && ends_with(name, ".weight") &&
+        if (!is_stored(view, name) && ends_with(name, ".weight") &&
             !text_is(name, "lm_head.weight"))
             problem(view->findings, "%s lists %s, which no shard holds" REQUANTIZE, description,
                     name);
     }
+    if (table_get(&view->stored->by_name, "embed_tokens.weight") &&
+        !table_get(&dialect->types, "model.embed_tokens.weight"))
+        problem(view->findings,
+                "%s lists the tensors without \"model.\", under which vllm-ascend looks them up; "
+                "add those names",
+                description);
     json_object *stale = config_quantization(view->config);
     if (stale && (dialect->format == FORMAT_ASCEND || json_member(stale, "quant_method")))
         problem(view->findings,
@@ -108,19 +122,30 @@ static bool meets_int8_kernel(json_object *config, const char *weight)
 static void check_deepseek_layers(const struct folder_view *view)
 {
     bool has_key = json_member(view->config, "mtp_quantize");
-    const char *unannounced = NULL, *left_float = NULL;
+    const char *of_attention = json_string(view->config, "mla_quantize");
+    bool joins_codes =
+        mindie_joins_latent_projections(view->config) && !text_is(of_attention, "float");
+    const char *unannounced = NULL, *left_float = NULL, *unjoinable = NULL;
 
     for (size_t i = 0; i < view->stored->tensors.count; i++) {
         const struct stored_tensor *tensor = &view->stored->tensors.items[i];
-        bool is_taken_as_float = !has_key && is_predictor(tensor->name, view->config);
         if (!ends_with(tensor->name, ".weight"))
             continue;
-        if (is_taken_as_float && tensor->dtype == DTYPE_I8)
-            unannounced = tensor->name;
-        if (!is_taken_as_float && tensor->dtype != DTYPE_I8 &&
-            meets_int8_kernel(view->config, tensor->name))
-            left_float = tensor->name;
+        if (!has_key && is_predictor(tensor->name, view->config)) {
+            unannounced = tensor->dtype == DTYPE_I8 ? tensor->name : unannounced;
+        } else if (tensor->dtype != DTYPE_I8) {
+            if (joins_codes && is_latent_projection(module_of(tensor->name).text))
+                unjoinable = tensor->name;
+            else if (meets_int8_kernel(view->config, tensor->name))
+                left_float = tensor->name;
+        }
     }
+    if (unjoinable)
+        problem(
+            view->findings,
+            "%s is float, and MindIE crashes as it joins q_a_proj and kv_a_proj_with_mqa unless "
+            "they are INT8 in every layer; use no --skip for them, or --engine vllm-ascend",
+            unjoinable);
     if (unannounced)
         problem(view->findings,
                 "%s is INT8, but MindIE takes the prediction layer to be float; set "
@@ -174,6 +199,12 @@ void check_mindie_config(const struct folder_view *view, const unsigned schemes[
               "config.json has rope_scaling.%s, and for most families MindIE fails on a key that "
               "it does not know there; remove it if the model can do without",
               rope_key);
+    struct short_text missing = mindie_missing_key(view->config);
+    if (*missing.text)
+        problem(view->findings,
+                "config.json has no %s, which MindIE needs for this family; `requant convert` and "
+                "`quantize` add it with --engine mindie",
+                missing.text);
     if (view->dialect->format)
         check_mindie_schemes(view, schemes);
 }

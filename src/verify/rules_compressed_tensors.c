@@ -83,6 +83,22 @@ void check_compressed_tensors_layer(const struct folder_view *view,
     check_fused_name(view, layer);
 }
 
+/* vLLM asks for the scheme of the first expert's projections, whatever the files call them. */
+void check_compressed_tensors_stack(const struct folder_view *view,
+                                    const struct stored_tensor *stack)
+{
+    struct arena arena = { 0 };
+    const char *experts = experts_module_of(stack->name, &arena);
+
+    if (is_plain_float(stack->dtype) &&
+        dialect_claim(view->dialect, arena_printf(&arena, "%s.0.gate_proj", experts)).scheme)
+        problem(view->findings,
+                "%s is stored as %s, but config.json says that %s is quantized, so vLLM would load "
+                "it as zeros; add a regex for all below that to quantization_config.ignore",
+                stack->name, dtype_name(stack->dtype), experts);
+    arena_free(&arena);
+}
+
 void check_compressed_tensors_folder(const struct folder_view *view)
 {
     bool is_tied =

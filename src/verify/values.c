@@ -62,15 +62,6 @@ static int check_named_scale(void *context, struct worker *worker, size_t index)
     return is_readable && matches_any(tensor->name, names) ? check_scale(check, tensor, worker) : 0;
 }
 
-void check_scales_by_name(const struct checkpoint *checkpoint, const struct team *team,
-                          struct findings *findings)
-{
-    struct value_check check = { .checkpoint = checkpoint, .findings = findings };
-    struct error unused = { 0 };
-
-    team_run(team, checkpoint->shards.tensors.count, check_named_scale, &check, &unused);
-}
-
 /* The tensors of a static Ascend layer that say the same thing twice. */
 struct static_parts {
     const struct stored_tensor *deq_scale, *quant_bias, *bias, *weight_scale;
@@ -152,8 +143,9 @@ static void check_input_grids(const struct value_check *check)
             own->is_static = false;
         findings_take(check->findings, FINDING_PROBLEM, &err);
 
-        const char *group =
-            own->is_static && must_agree ? fused_group_of(layers[i].name, &arena) : NULL;
+        const char *group = own->is_static && must_agree
+                                ? fused_group_of(layers[i].name, check->checkpoint->config, &arena)
+                                : NULL;
         const struct layer *first = group ? table_add(&firsts, group, &layers[i]) : NULL;
         if (first && !same_rounding(own, &check->roundings[first - layers]))
             problem(
@@ -165,16 +157,39 @@ static void check_input_grids(const struct value_check *check)
     arena_free(&arena);
 }
 
-void check_values(const struct checkpoint *checkpoint, const struct layer_set *layers,
-                  const struct team *team, struct findings *findings)
+static void check_layers(const struct checkpoint *checkpoint, const struct team *team,
+                         struct findings *findings)
 {
-    struct value_check check = { checkpoint, layers,
-                                 allocate(layers->all.count, sizeof *check.roundings), findings };
-    struct error unused = { 0 };
+    struct layer_set layers = { 0 };
+    struct error err = { 0 };
 
-    team_run(team, checkpoint->tensors.count, check_paired_scale, &check, &unused);
+    layers_find(&layers, checkpoint, &err);
+    findings_take(findings, FINDING_PROBLEM, &err);
+
+    struct value_check check = { checkpoint, &layers,
+                                 allocate(layers.all.count, sizeof *check.roundings), findings };
+    team_run(team, checkpoint->tensors.count, check_paired_scale, &check, &err);
     check_input_grids(&check);
     if (is_ascend_format(checkpoint->dialect.format))
-        team_run(team, layers->all.count, check_static_layer, &check, &unused);
+        team_run(team, layers.all.count, check_static_layer, &check, &err);
     free(check.roundings);
+    layers_free(&layers);
+}
+
+void check_values(const struct checkpoint *checkpoint, const struct team *team,
+                  struct findings *findings)
+{
+    struct value_check by_name = { .checkpoint = checkpoint, .findings = findings };
+    size_t first = findings->of[FINDING_PROBLEM].count;
+    struct error unused = { 0 };
+
+    if (checkpoint->by_name.count)
+        check_layers(checkpoint, team, findings);
+    else
+        team_run(team, checkpoint->shards.tensors.count, check_named_scale, &by_name, &unused);
+    /* Threads find problems in any order. */
+    if (findings->of[FINDING_PROBLEM].count > first)
+        sort_names(findings->of[FINDING_PROBLEM].items + first,
+                   findings->of[FINDING_PROBLEM].count - first);
+    checkpoint_spare_cache(checkpoint);
 }

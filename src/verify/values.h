@@ -8,9 +8,6 @@
 /* A worker's scratch must hold this many values. */
 enum { VALUES_SCRATCH = 1 << 20 };
 
-void check_values(const struct checkpoint *checkpoint, const struct layer_set *layers,
-                  const struct team *team, struct findings *findings);
-
-/* For a folder whose tensors could not be paired with their scales. */
-void check_scales_by_name(const struct checkpoint *checkpoint, const struct team *team,
-                          struct findings *findings);
+/* If the tensors could not be paired with their scales, it goes by the scales' names. */
+void check_values(const struct checkpoint *checkpoint, const struct team *team,
+                  struct findings *findings);

@@ -139,8 +139,12 @@ static bool plan_with(const struct statistics *statistics, enum format format)
     struct plan_inputs inputs = { statistics->model->checkpoint, &none, &options,
                                   .statistics = statistics };
     struct plan *plan = plan_make(&inputs, &reporter, &err);
-    bool is_planned = passed(!plan || check_plan(plan, "out", &reporter, &err));
+    struct findings findings = { 0 };
+    unsigned features;
+    bool is_planned = passed(!plan || review_plan(plan, "out", &findings, &features, &err) ||
+                             findings_enforce(&findings, &reporter, &err));
 
+    findings_free(&findings);
     plan_free(plan);
     return is_planned;
 }
@@ -164,7 +168,7 @@ static bool run_statistics(void)
     bool is_used = passed(!statistics);
 
     if (is_used) {
-        statistics_report_experts(statistics, &reporter);
+        statistics_report(statistics, &reporter);
         plan_with(statistics, FORMAT_ASCEND);
         is_used = plan_with(statistics, FORMAT_COMPRESSED_TENSORS);
     }

@@ -40,7 +40,7 @@ Test(best, each_scheme_and_format_passes_verify)
         { "w8a8-static", "ascend-legacy" },
         { "w8a16", "compressed-tensors" },
         { "w8a8-static", "compressed-tensors" },
-        { "fp8", "compressed-tensors" },
+
     };
 
     write_inputs(MIXTURE(0));
@@ -154,11 +154,11 @@ static size_t folder_bytes(const char *folder)
 
 Test(best, the_work_file_counts_as_space_and_is_removed)
 {
-    static const char *const schemes[] = { "w8a8", "fp8" };
+    static const char *const layers[] = { "*.down_proj=w8a8", "*.mlp.*=fp8" };
 
     write_inputs(LLAMA(.layers = 1, .hidden = 256, .intermediate = 512));
-    EACH (scheme, schemes) {
-        const char *const *words = BEST("--scheme", *scheme);
+    EACH (layer, layers) {
+        const char *const *words = BEST("--layer", *layer);
         interrupt_once_there_is(OWN_STATS, words);
         size_t work = file_size(WORK);
         expect_success(REQUANT(words));

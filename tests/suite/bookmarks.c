@@ -243,7 +243,7 @@ Test(bookmarks, force_takes_no_layer_from_another_scheme)
     write_inputs(SMALL());
     const char *wanted = clean_fingerprint(BEST());
 
-    interrupt(BEST("--scheme", "fp8"), 3);
+    interrupt(BEST("--scheme", "w8a16"), 3);
     cr_assert_eq(layers_kept(BEST("--json", "--force")), 0);
     expect_finished(wanted);
 }

@@ -1,5 +1,6 @@
 /* `fit`. The configs have the sizes of the released models. */
 #include <math.h>
+#include <string.h>
 
 #include "tests/support/expect.h"
 
@@ -84,10 +85,17 @@ Test(fit, qwen_32b_fits_four_300i_pro_in_plain_fp16)
     cr_assert_str_eq(string_at(result, "/best"), "fp16");
     cr_assert_not(figure(result, BF16_OPTION, "supported"));
     cr_assert_eq(figure(result, FP16_OPTION, "least_devices"), 4);
-    /* (21.02 * 0.9 - 1 - 15.26) GiB over 64 KiB a token. */
-    cr_assert_eq(figure(result, FP16_OPTION, "max_context") / 1000, 43);
-    expect_text(string_at(result, "/options/3/note"), "unconfirmed");
+    /* MindIE: (21.02 * 0.8 - 1 - 15.26) GiB over 64 KiB a token. */
+    cr_assert_eq(figure(result, FP16_OPTION, "max_context") / 1000, 9);
     expect_text(string_at(result, "/options/3/command"), "--scheme w8a8-static");
+
+    /* vllm-ascend: half of (21.02 * 0.92 - 1 - 15.26) GiB. */
+    result = json_result(
+        REQUANT(FIT("--device", "300I-Pro", "--engine", "vllm-ascend", "--count", "4", "--json")));
+    cr_assert_eq(figure(result, FP16_OPTION, "max_context") / 1000, 25);
+    cr_assert_str_eq(string_at(result, "/options/2/serve_command"),
+                     "vllm serve src-fp16 --dtype float16 --tensor-parallel-size 4 "
+                     "--max-model-len 4096");
 }
 
 Test(fit, r1_needs_four_servers_in_bf16_and_two_in_w8a8)
@@ -229,4 +237,85 @@ Test(fit, yarn_lengthens_the_context)
     write_model(source, "src");
     json_object *result = json_result(REQUANT(FIT("--device", "910B", "--json")));
     cr_assert_eq(figure(result, BF16_OPTION, "max_context"), 8192);
+}
+
+/* The sizes of the releases, over a stand-in for their tensors. */
+Test(fit, layers_with_a_window_or_a_state_add_nothing_for_a_token)
+{
+    static const struct {
+        const char *config, *count;
+        size_t bytes;
+    } cases[] = {
+        { "{'model_type': 'qwen3_5', 'text_config': {'hidden_size': 5120, 'num_hidden_layers': 64, "
+          "'num_attention_heads': 24, 'num_key_value_heads': 4, 'head_dim': 256, "
+          "'full_attention_interval': 4}}",
+          "2", 32 * KIB },
+        { "{'model_type': 'gemma4', 'hidden_size': 2816, 'num_hidden_layers': 3, 'head_dim': 256, "
+          "'num_attention_heads': 16, 'num_key_value_heads': 8, 'global_head_dim': 512, "
+          "'num_global_key_value_heads': 2, 'sliding_window': 1024, "
+          "'layer_types': ['sliding_attention', 'sliding_attention', 'full_attention']}",
+          "1", 4 * KIB },
+        { "{'model_type': 'deepseek_v4', 'hidden_size': 4096, 'num_hidden_layers': 3, "
+          "'num_attention_heads': 64, 'num_key_value_heads': 1, 'head_dim': 512, "
+          "'sliding_window': 128, 'index_head_dim': 128, 'compress_ratios': [0, 4, 128]}",
+          "8", (512 + 128) * 2 / 4 + 512 * 2 / 128 },
+        { "{'model_type': 'glm_moe_dsa', 'hidden_size': 6144, 'num_hidden_layers': 2, "
+          "'num_attention_heads': 64, 'kv_lora_rank': 512, 'qk_rope_head_dim': 64, "
+          "'index_head_dim': 128, 'indexer_types': ['full', 'shared']}",
+          "8", (2 * (512 + 64) + 128) * 2UL },
+    };
+
+    write_model(LLAMA(0), "src");
+    EACH (item, cases) {
+        write_config(item->config);
+        json_object *result =
+            json_result(REQUANT(FIT("--device", "910B", "--count", item->count, "--json")));
+        cr_assert_eq(figure(result, BF16_OPTION, "kv_bytes_per_token"), item->bytes, "%s",
+                     item->config);
+    }
+    write_config("{'hidden_size': 64, 'num_hidden_layers': 2, 'num_attention_heads': 4, "
+                 "'hybrid_override_pattern': 'M*'}");
+    EXPECT_REMARK(REQUANT(FIT("--device", "910B")), "hybrid_override_pattern");
+}
+
+Test(fit, a_model_that_cannot_be_quantized_has_its_other_rows)
+{
+    struct model *source = new_model(NULL);
+
+    add_random(source, "h.0.attn.c_attn.weight", BF16, SHAPE(64, 192));
+    write_model(source, "src");
+    write_config("{'model_type': 'gpt2', 'n_embd': 64, 'n_layer': 1, 'n_head': 4}");
+    json_object *result = json_result(REQUANT(FIT("--device", "A100", "--json")));
+    cr_assert_eq(figure(result, BF16_OPTION, "weight_bytes"), 64UL * 192 * 2);
+    cr_assert_not(figure(result, W8A8_OPTION, "supported"));
+    expect_text(string_at(result, "/options/3/note"), "no layer is recognised");
+
+    const char *report = expect_success(REQUANT(LIST("inspect", "src")))->out;
+    expect_text(report, "no layer is recognised");
+    expect_no_text(report, "rtn");
+}
+
+Test(fit, every_printed_command_is_accepted)
+{
+    static const char *const devices[] = { "300I-Duo", "910A", "910B", "V100", "B200", "BW1000" };
+    static const char *const families[] = { "'llama'", "'qwen3_5'", "'gemma3'", "'glm4_moe'" };
+    struct model *source = LLAMA(0);
+
+    EACH (family, families) {
+        set_config(source, "/model_type", *family);
+        write_model(source, "src");
+        EACH (device, devices) {
+            json_object *result = json_result(REQUANT(FIT("--device", *device, "--json")));
+            for (enum option option = FP16_OPTION; option <= W8A8_OPTION; option++) {
+                char *rest = text("%s", string_at(result, text("/options/%d/command", option)));
+                const char *words[16] = { 0 }, **next = words;
+                if (!matches("requant", strsep(&rest, " ")))
+                    continue;
+                while (rest)
+                    *next++ = strsep(&rest, " ");
+                *next = "--dry-run";
+                expect_success(REQUANT(words));
+            }
+        }
+    }
 }

@@ -80,7 +80,7 @@ static void expect_finished(const char *line)
 
 Test(released, finished_folders_are_done_and_verify)
 {
-    EACH (group, ((const char *const[]){ "exact", "calibrated" })) {
+    for (const char *const *group = LIST("exact", "calibrated"); *group; group++) {
         start_case(*group);
         json_object_object_foreach (unpack(*group), line, result) {
             (void)result;

@@ -17,6 +17,9 @@ Test(targets, device_names_as_users_type_them)
         { "800I-A2", "ascend", "bfloat16" },
         { "Huawei Atlas 800T A3", "ascend", "bfloat16" },
         { "910c", "ascend", "bfloat16" },
+        { "910B4-1", "ascend", "bfloat16" },
+        { "Ascend910_9391", "ascend", "bfloat16" },
+        { "A3", "ascend", "bfloat16" },
         { "K100_AI", "compressed-tensors", "bfloat16" },
         { "hygon bw1000", "compressed-tensors", "bfloat16" },
         { "Tesla T4", "compressed-tensors", "float16" },
@@ -24,10 +27,10 @@ Test(targets, device_names_as_users_type_them)
         { "mi300x", "compressed-tensors", "bfloat16" },
     };
 
-    write_model(LLAMA(0), "src");
+    write_inputs(LLAMA(0));
     EACH (item, cases) {
         json_object *plan =
-            json_result(REQUANT(QUANTIZE("--device", (*item)[0], "--dry-run", "--json")));
+            json_result(REQUANT(SMOOTH("--device", (*item)[0], "--dry-run", "--json")));
         cr_assert_str_eq(string_at(plan, "/format"), (*item)[1], "%s", (*item)[0]);
         cr_assert_str_eq(string_at(plan, "/dtype"), (*item)[2], "%s", (*item)[0]);
     }
@@ -75,7 +78,12 @@ Test(targets, what_does_not_load_is_refused_with_what_does)
         { { "--engine", "sglang", "--format", "ascend", "--scheme", "fp8" }, "no FP8" },
         { { "--device", "K100_AI", "--scheme", "fp8" }, "no FP8" },
         { { "--device", "V100" }, "convert --dtype fp16" },
-        { { "--device", "B200" }, "--scheme fp8" },
+        { { "--device", "B200", "--scheme", "w8a8" }, "--scheme fp8" },
+        { { "--device", "910A", "--scheme", "w8a8" }, "--scheme w8a8-static" },
+        { { "--device", "910A", "--scheme", "w8a16" }, "--scheme w8a8-static" },
+        { { "--device", "310P", "--scheme", "w8a16" }, "--scheme w8a8-static" },
+        { { "--device", "910C", "--scheme", "w8a16" }, "800I A2" },
+        { { "--device", "MI250", "--engine", "sglang" }, "--engine vllm" },
         { { "--engine", "vllm-ascend", "--device", "310P", "--scheme", "w8a16" },
           "--scheme w8a8-static" },
         { { "--format", "ascend", "--layer", "*.o_proj=w8a8-static" }, "cannot mix" },
@@ -90,12 +98,11 @@ Test(targets, what_does_not_load_is_refused_with_what_does)
 Test(targets, what_is_unconfirmed_draws_a_warning)
 {
     static const struct flags cases[] = {
-        { { "--device", "310P" }, "W8A8SC" },
-        { { "--device", "910A" }, "910A is unconfirmed" },
-        { { "--engine", "vllm", "--device", "310P" }, "accuracy problem" },
+        { { "--device", "310P", "--scheme", "w8a8" }, "dynamic W8A8 is unconfirmed" },
+        { { "--engine", "vllm", "--device", "310P", "--scheme", "w8a8" }, "accuracy problem" },
         { { "--engine", "mindie", "--scheme", "w8a16" }, "ATB backend" },
         { { "--engine", "sglang", "--device", "910B" }, "SGLang on Ascend" },
-        { { "--engine", "sglang", "--scheme", "w8a8-static" }, "unconfirmed in SGLang" },
+        { { "--engine", "sglang", "--scheme", "w8a8-static" }, "ignores static input scales" },
         { { "--device", "K100_AI", "--scheme", "w8a16" }, "only dynamic W8A8" },
         { { "--device", "Z100" }, "FP16 is the safe choice" },
         { { "--device", "A100", "--scheme", "fp8" }, "no FP8 arithmetic" },
@@ -111,6 +118,9 @@ Test(targets, what_is_known_to_load_passes_without_a_word)
 {
     static const struct flags cases[] = {
         { .words = { "--device", "910B" } },
+        { .words = { "--device", "910A" } },
+        { .words = { "--device", "310P" } },
+        { .words = { "--device", "B200" } },
         { .words = { "--device", "910B", "--scheme", "w8a8-static" } },
         { .words = { "--device", "910B", "--format", "compressed-tensors" } },
         { .words = { "--engine", "vllm-ascend", "--layer", "*.o_proj=w8a8-static" } },

@@ -171,6 +171,9 @@ Test(verify_rules, mindie_takes_schemes_from_the_config)
     set_config(folder.model, "/num_hidden_layers", "1");
     EXPECT_PROBLEM(written(folder, "mindie"), "mtp_quantize");
     set_config(folder.model, "/mtp_quantize", "'w8a8_dynamic'");
+    EXPECT_PROBLEM(written(folder, "mindie"), "no rope_scaling");
+    set_config(folder.model, "/rope_scaling", "{'type': 'yarn'}");
+    set_config(folder.model, "/topk_method", "'noaux_tc'");
     EXPECT_SOUND(written(folder, "mindie"));
 }
 

@@ -1,0 +1,159 @@
+#include "src/plan/unrecognised.h"
+
+#include <string.h>
+
+void keep_neighbours_float(struct plan *plan, struct reporter *reporter)
+{
+    const struct layer *layers = plan->layers.all.items;
+    struct table parents = { 0 };
+    struct name_list kept = { 0 };
+
+    if (model_can_be_checked(plan->source))
+        return;
+    for (size_t i = 0; i < plan->layers.all.count; i++)
+        if (layers[i].role == ROLE_UNKNOWN)
+            table_add(&parents, sibling_of(layers[i].name, "", &plan->arena), &layers[i]);
+    for (size_t i = 0; i < plan->layers.all.count && parents.count; i++) {
+        if (plan->decisions[i].scheme == SCHEME_FLOAT ||
+            !table_get(&parents, sibling_of(layers[i].name, "", &plan->arena)))
+            continue;
+        plan->decisions[i].scheme = SCHEME_FLOAT;
+        name_list_add(&kept, layers[i].name);
+    }
+    if (kept.count)
+        report_warning(reporter,
+                       "a server may fuse these with an unrecognised layer beside them, so they "
+                       "stay float unless --layer names them: %s",
+                       kept.text);
+    table_free(&parents);
+}
+
+/* "moe.up_proj" of "model.layers.3.moe.up_proj": at most two components, and no number. */
+static const char *kind_of(const char *name)
+{
+    const char *kind = last_part(name, '.'), *parent = kind - (kind > name);
+
+    while (parent > name && parent[-1] != '.')
+        parent--;
+    return strchr("0123456789", *parent) ? kind : parent;
+}
+
+/* What stays float for want of a rule, without the user's word. */
+struct remainder {
+    struct arena arena;
+    struct name_list names;
+    struct table kinds;
+    const char *skips; /* flags that would name it all */
+    uint64_t parameters, understood;
+    bool has_stacks;
+};
+
+static void add_to_remainder(struct remainder *remainder, const struct layer *layer)
+{
+    const char *kind = kind_of(layer->name);
+
+    remainder->parameters += layer->rows * layer->cols;
+    remainder->has_stacks |= layer->role == ROLE_EXPERT_STACK;
+    name_list_add(&remainder->names, layer->name);
+    if (!table_add(&remainder->kinds, kind, kind))
+        remainder->skips = arena_printf(
+            &remainder->arena, "%s --skip %s", remainder->skips,
+            shell_quoted(arena_printf(&remainder->arena, "*%s", kind), &remainder->arena));
+}
+
+static int report_remainder(const struct plan *plan, const struct remainder *remainder,
+                            struct reporter *reporter, struct error *err)
+{
+    double share = 100 * (double)remainder->parameters / (double)plan_parameters(plan);
+
+    if (!remainder->understood)
+        return refuse(err,
+                      "%s: no layer is recognised as a projection to quantize%s%s; only `requant "
+                      "convert` can take this model",
+                      plan->source->path, remainder->names.count ? " among " : "",
+                      remainder->names.text);
+    if (remainder->parameters > remainder->understood)
+        return refuse(err,
+                      "%s: %.0f%% of the parameters are in %s, which requant cannot quantize: %s; "
+                      "use `requant convert`, or to keep those float and quantize the rest add%s",
+                      plan->source->path, share,
+                      remainder->has_stacks
+                          ? "stacks of experts that are transposed (as in Llama-4) "
+                            "or have other names (as in Granite)"
+                          : "unrecognised layers",
+                      remainder->names.text, remainder->skips);
+    if (remainder->parameters)
+        report_warning(
+            reporter, "no rule recognises these, so they stay float (%.1f%% of the parameters): %s",
+            share, remainder->names.text);
+    return 0;
+}
+
+/* "model.layers" of "model.layers.3.mlp.up_proj"; the parent, if the name has no number. */
+static struct module_name stack_of(const char *name)
+{
+    struct module_name stack = module_of(name);
+
+    for (char *dot = stack.text; (dot = strchr(dot, '.')); dot++)
+        if (dot[1] && strchr("0123456789", dot[1])) {
+            *dot = '\0';
+            break;
+        }
+    return stack;
+}
+
+static bool is_text_stack(const char *stack)
+{
+    return matches_any(stack, LIST("layers", "model.layers", "*language_model*", "*text_model*",
+                                   "*llm.*", "thinker.model.layers", "transformer.*", "*mtp*",
+                                   "model.decoder.layers", "backbone.layers", "gpt_neox.layers"));
+}
+
+/* Towers are told by a list of names, so one that is not on it shows as a second stack of layers.
+ */
+static void warn_of_other_stacks(const struct plan *plan, struct reporter *reporter)
+{
+    struct arena arena = { 0 };
+    struct table stacks = { 0 };
+    struct name_list others = { 0 };
+
+    for (size_t i = 0; i < plan->layers.all.count; i++) {
+        const struct decision *decision = &plan->decisions[i];
+        if (decision->scheme == SCHEME_FLOAT || decision->is_chosen)
+            continue;
+        struct module_name stack = stack_of(plan->layers.all.items[i].name);
+        if (table_get(&stacks, stack.text))
+            continue;
+        table_add(&stacks, arena_printf(&arena, "%s", stack.text), plan);
+        if (!is_text_stack(stack.text))
+            name_list_add(&others, stack.text);
+    }
+    if (stacks.count > 1 && others.count)
+        report_warning(reporter,
+                       "these are quantized, though they may not be part of the text model: %s; "
+                       "servers may need a vision or audio tower in float, so keep one so with "
+                       "--skip 'NAME.*'",
+                       others.text);
+    table_free(&stacks);
+    arena_free(&arena);
+}
+
+int report_unrecognised(const struct plan *plan, struct reporter *reporter, struct error *err)
+{
+    struct remainder remainder = { .skips = "" };
+
+    for (size_t i = 0; i < plan->layers.all.count; i++) {
+        const struct layer *layer = &plan->layers.all.items[i];
+        bool has_no_rule = layer->role == ROLE_UNKNOWN || layer->role == ROLE_EXPERT_STACK;
+        if (layer->role == ROLE_PROJECTION)
+            remainder.understood += layer->rows * layer->cols;
+        else if (has_no_rule && !plan->decisions[i].is_chosen)
+            add_to_remainder(&remainder, layer);
+    }
+    int status = report_remainder(plan, &remainder, reporter, err);
+    if (!status)
+        warn_of_other_stacks(plan, reporter);
+    table_free(&remainder.kinds);
+    arena_free(&remainder.arena);
+    return status;
+}
