@@ -1,9 +1,12 @@
-"""Reading and editing checkpoint folders of any layout."""
+"""Reading, verifying and editing checkpoint folders of any layout."""
 
 import json
+import subprocess
 from contextlib import contextmanager
 
 from safetensors.torch import load_file, save_file
+
+from benchmarks.program import REQUANT
 
 CONFIG = "config.json"
 DESCRIPTION = "quant_model_description*.json"
@@ -23,6 +26,16 @@ def read_tensors(folder):
 def parts_of(tensors, module):
     prefix = f"{module}."
     return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+
+
+def problems_of(folder, engine, *flags):
+    """What `requant verify` reports."""
+    command = [REQUANT, "verify", folder, "--json", *(["--engine", engine] if engine else [])]
+    done = subprocess.run([*command, *flags], capture_output=True, text=True, check=False)
+    result = json.loads(done.stdout)
+    messages = [problem["message"] for problem in result["problems"]]
+    assert (done.returncode, result["ok"]) == ((1, False) if messages else (0, True))
+    return messages
 
 
 @contextmanager

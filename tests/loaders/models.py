@@ -6,6 +6,8 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from folders import edited_tensors
+
 VOCABULARY = 256
 COMMON = {
     "vocab_size": VOCABULARY,
@@ -30,6 +32,7 @@ ROUTED = EXPERTS | {
     "n_group": 1,
     "topk_group": 1,
     "routed_scaling_factor": 1.0,
+    "rope_scaling": None,
 }
 LATENT = ROUTED | {
     "num_key_value_heads": 4,
@@ -59,6 +62,7 @@ ERNIE = {
     "use_bias": False,
 }
 GLM = ROUTED | {"attention_bias": True, "head_dim": 32, "partial_rotary_factor": 0.5}
+PREDICTOR = {"num_nextn_predict_layers": 1}
 TIED = {"tie_word_embeddings": True}
 
 
@@ -67,16 +71,23 @@ def config_of(model_type, architecture, settings):
 
 
 MODELS = {
+    "llama": config_of("llama", "LlamaForCausalLM", {}),
+    "llama-tied": config_of("llama", "LlamaForCausalLM", TIED),
+    "llama-biased": config_of("llama", "LlamaForCausalLM", {"attention_bias": True}),
+    "mistral": config_of("mistral", "MistralForCausalLM", {"sliding_window": None}),
     "qwen2": config_of("qwen2", "Qwen2ForCausalLM", {}),
     "qwen2-tied": config_of("qwen2", "Qwen2ForCausalLM", TIED),
+    "qwen3": config_of("qwen3", "Qwen3ForCausalLM", {"head_dim": 64}),
     "qwen3-moe": config_of(
         "qwen3_moe", "Qwen3MoeForCausalLM", EXPERTS | {"head_dim": 32, "num_experts": 4}
     ),
     "deepseek-v2": config_of("deepseek_v2", "DeepseekV2ForCausalLM", V2_LITE),
     "deepseek-v3": config_of("deepseek_v3", "DeepseekV3ForCausalLM", LATENT),
+    "deepseek-v3-mtp": config_of("deepseek_v3", "DeepseekV3ForCausalLM", LATENT | PREDICTOR),
     "kimi-k2": config_of("kimi_k2", "DeepseekV3ForCausalLM", LATENT),
     "ernie": config_of("ernie4_5_moe", "Ernie4_5_MoeForCausalLM", ERNIE | TIED),
     "glm": config_of("glm4_moe", "Glm4MoeForCausalLM", GLM),
+    "glm-mtp": config_of("glm4_moe", "Glm4MoeForCausalLM", GLM | PREDICTOR | {"use_qk_norm": True}),
 }
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -94,16 +105,32 @@ def transformers_config(config):
 def write_model(folder, name, dtype):
     config = MODELS[name] | {"torch_dtype": str(DTYPES[dtype]).removeprefix("torch.")}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(transformers_config(config), dtype=DTYPES[dtype])
+    # A prediction layer is one more layer, and a few tensors that transformers does not know.
+    depth = config["num_hidden_layers"] + config.get("num_nextn_predict_layers", 0)
+    deeper = transformers_config(config | {"num_hidden_layers": depth})
+    model = AutoModelForCausalLM.from_config(deeper, dtype=DTYPES[dtype])
     for key, tensor in model.state_dict().items():
         if tensor.ndim == 1 or key.endswith(
             "_bias"
         ):  # Ones and zeros would hide a lost norm or bias.
             tensor.normal_(1 if "norm" in key else 0, 0.2)
     model.save_pretrained(folder)
+    for number in range(config["num_hidden_layers"], depth):
+        complete_predictor(folder, f"model.layers.{number}")
     # Spelt as in released models, which every version of transformers reads.
     (folder / "config.json").write_text(json.dumps(config))
     write_tokenizer(folder)
+
+
+def complete_predictor(folder, layer):
+    with edited_tensors(folder) as tensors:
+        embedding = tensors["model.embed_tokens.weight"]
+        width = embedding.shape[1]
+        for norm in ("enorm", "hnorm", "shared_head.norm"):
+            tensors[f"{layer}.{norm}.weight"] = embedding.new_empty(width).normal_(1, 0.2)
+        tensors[f"{layer}.eh_proj.weight"] = embedding.new_empty(width, 2 * width).normal_(0, 0.06)
+        tensors[f"{layer}.embed_tokens.weight"] = embedding.clone()
+        tensors[f"{layer}.shared_head.head.weight"] = tensors["lm_head.weight"].clone()
 
 
 def write_tokenizer(folder):
@@ -120,8 +147,8 @@ def write_samples(path, samples):
     return path
 
 
-def load_model(folder):
-    config = transformers_config(json.loads((folder / "config.json").read_text()))
+def load_model(folder, **settings):
+    config = transformers_config(json.loads((folder / "config.json").read_text()) | settings)
     return AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32)
 
 

@@ -1,24 +1,13 @@
 """`requant verify` agrees with the loaders."""
 
-import json
 import re
-import subprocess
 
 import pytest
 
-from benchmarks.program import REQUANT
 from breakages import BREAKAGES
 from cases import CASES
+from folders import problems_of
 from references import REFERENCES, Reference
-
-
-def problems_of(folder, engine):
-    command = [REQUANT, "verify", folder, "--json", *(["--engine", engine] if engine else [])]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    result = json.loads(done.stdout)
-    messages = [problem["message"] for problem in result["problems"]]
-    assert (done.returncode, result["ok"]) == ((1, False) if messages else (0, True))
-    return messages
 
 
 def assert_caught(breakage, folder):

@@ -2,29 +2,16 @@
 
 import sys
 from importlib import import_module
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
-from unittest.mock import MagicMock
 
 import torch
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from arithmetic import integer_product, per_token_codes, static_codes
+from mock_importer import MockImporter
 
 DEVICE_PARTS = ["ops", "attention", "distributed", "ascend_forward_context"]
-MOCKED = ("torch_npu.", *(f"vllm_ascend.{part}." for part in DEVICE_PARTS))
-
-
-class MockImporter(MetaPathFinder, Loader):
-    def find_spec(self, name, _path, _target=None):
-        return ModuleSpec(name, self, is_package=True) if f"{name}.".startswith(MOCKED) else None
-
-    def create_module(self, spec):
-        return MagicMock(__path__=[], __spec__=spec)
-
-    def exec_module(self, _module):
-        pass
+MOCKED = ["torch_npu", *(f"vllm_ascend.{part}" for part in DEVICE_PARTS)]
 
 
 def quantize(x, scale, _reciprocal, offset):
@@ -68,7 +55,7 @@ REPLACEMENTS = {
 
 
 def install():
-    sys.meta_path.insert(0, MockImporter())
+    sys.meta_path.insert(0, MockImporter(MOCKED))
     torch.ops.vllm.quantize = quantize
     for module, members in REPLACEMENTS.items():
         for name, member in members.items():

@@ -1,0 +1,68 @@
+"""Loads folders with MindIE, in an environment with transformers 4. mindie.py starts it.
+
+For each line of JSON on stdin, it saves what the ranks hand to their C++ graphs in the file that
+its argument names, and answers with null or with the error.
+"""
+
+import json
+import sys
+import traceback
+from contextlib import redirect_stdout
+from importlib import import_module
+
+import torch
+
+import mindie_without_npu
+
+
+def rope_of(model):
+    config = model.config
+    scaling = getattr(config, "rope_scaling_dict", None) or vars(config.rope_scaling)
+    return {
+        "rope_theta": model.rope_theta,
+        "rope_type": "default"
+        if scaling["factor"] == 1
+        else scaling.get("rope_type") or scaling["type"],
+        "factor": scaling["factor"],
+        "partial_rotary_factor": getattr(config, "partial_rotary_factor", 1),
+    }
+
+
+def graphs_of(model):
+    """The settings and the tensors of the model's graph, and then of the prediction layer's."""
+    graphs = {}
+    calls = torch.classes.ModelTorch.ModelTorch.return_value
+    for settings, tensors in zip(
+        calls.set_param.call_args_list, calls.set_weight.call_args_list, strict=True
+    ):
+        is_predictor = tensors.args[0] is getattr(model, "ascend_weight_mtp", None)
+        graphs.setdefault(is_predictor, (json.loads(settings.args[0]), tensors.args[0]))
+    return list(graphs.values())
+
+
+def load_rank(folder, chip, rank, ranks, has_predictor):
+    mindie_without_npu.start_rank(chip)
+    runner = import_module("atb_llm.runner.model_runner").ModelRunner(
+        folder, rank, ranks, num_speculative_tokens=int(has_predictor)
+    )
+    runner.load_weights()
+    runner.model.init_ascend_weight()
+    return {"graphs": graphs_of(runner.model), "rope": rope_of(runner.model)}
+
+
+def answer(folder, chip, ranks, has_predictor):
+    try:
+        loaded = [load_rank(folder, chip, rank, ranks, has_predictor) for rank in range(ranks)]
+    except Exception as error:
+        traceback.print_exc()
+        return f"{type(error).__name__}: {error}"
+    torch.save(loaded, sys.argv[1])
+    return None
+
+
+if __name__ == "__main__":
+    replies = sys.stdout
+    with redirect_stdout(sys.stderr):
+        mindie_without_npu.install()
+        for line in sys.stdin:
+            print(json.dumps(answer(**json.loads(line))), file=replies, flush=True)
