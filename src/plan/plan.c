@@ -52,9 +52,12 @@ static struct piece *add_unquantized(struct plan *plan, const struct tensor *ten
                                      enum dtype dtype, const struct fold *fold)
 {
     bool is_unchanged = dtype == tensor->data->dtype && !fold;
+    const char *name = plan->options->target.engine == ENGINE_MINDIE
+                           ? mindie_name_for(tensor->name, &plan->arena)
+                           : tensor->name;
 
     return array_push(&plan->tensors,
-                      (struct piece){ .name = tensor->name,
+                      (struct piece){ .name = name,
                                       .dtype = dtype,
                                       .shape = tensor->shape,
                                       .recipe = is_unchanged ? RECIPE_COPY : RECIPE_CAST,
@@ -175,6 +178,8 @@ static void add_config(struct plan *plan)
     if (plan->options->target.engine == ENGINE_MINDIE) {
         mindie_adapt_config(config, plan->dtype);
         mindie_complete_config(config);
+        if (!plan->options->target.is_engine_implied && mindie_lacks_version(config))
+            json_object_object_add(config, "transformers_version", NULL);
     }
     if (is_quantized)
         format_of(plan)->describe(plan, config);

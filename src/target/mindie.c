@@ -1,5 +1,7 @@
 #include "src/target/mindie.h"
 
+#include <string.h>
+
 /* The models of MindIE 3.0, by model_type. */
 static const char *const families[] = { "baichuan",
                                         "bloom",
@@ -166,4 +168,26 @@ struct short_text mindie_missing_key(json_object *config)
         snprintf(key.text, sizeof key.text, "%s", added_key(config, complete));
     json_object_put(complete);
     return key;
+}
+
+bool mindie_drops_bias(json_object *config, const char *tensor)
+{
+    return (ends_with(tensor, "_proj.bias") &&
+            config_is_family(config, LIST("llama", "mistral", "ernie4_5_moe"))) ||
+           (ends_with(tensor, ".o_proj.bias") && config_is_family(config, LIST("qwen3")));
+}
+
+const char *mindie_name_for(const char *tensor, struct arena *arena)
+{
+    const char *moved = strstr(tensor, ".gate.moe_statics.");
+
+    if (!moved)
+        return tensor;
+    return arena_printf(arena, "%.*s%s", (int)(moved - tensor), tensor, moved + strlen(".gate"));
+}
+
+bool mindie_lacks_version(json_object *config)
+{
+    return config_is_family(config, LIST("qwen[23]", "qwen[23]_moe")) &&
+           !json_object_object_get_ex(config, "transformers_version", NULL);
 }

@@ -33,3 +33,12 @@ void mindie_complete_config(json_object *config);
 
 /* A key that those two would add; or "". */
 struct short_text mindie_missing_key(json_object *config);
+
+/* Whether it loads the model without this tensor, and so gives wrong results. */
+bool mindie_drops_bias(json_object *config, const char *tensor);
+
+/* The name under which it reads a tensor: transformers 5 moves ERNIE's router bias. */
+const char *mindie_name_for(const char *tensor, struct arena *arena);
+
+/* Whether it would fail for want of "transformers_version". Any value will do, null too. */
+bool mindie_lacks_version(json_object *config);

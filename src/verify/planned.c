@@ -69,16 +69,6 @@ static void check_adapter(const struct plan *plan, struct findings *findings)
                   plan->files.items[i].name);
 }
 
-static bool has_stacks(const struct plan *plan)
-{
-    const tensor_list *tensors = &plan->source->tensors;
-
-    for (size_t i = 0; i < tensors->count; i++)
-        if (stacks_experts(tensors->items[i].name, tensors->items[i].shape))
-            return true;
-    return false;
-}
-
 int review_plan(const struct plan *plan, const char *folder, struct findings *findings,
                 unsigned *features, struct error *err)
 {
@@ -91,7 +81,7 @@ int review_plan(const struct plan *plan, const char *folder, struct findings *fi
     int status = config_file && !config ? -1 : read_dialect(&dialect, plan, config, err);
 
     if (!status) {
-        if (dialect.format || has_stacks(plan))
+        if (dialect.format || plan->options->target.engine == ENGINE_MINDIE)
             list_tensors(&stored, plan);
         *features = check_rules(&(struct folder_view){ folder, config, &dialect, &stored,
                                                        &plan->options->target, findings,

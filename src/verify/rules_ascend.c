@@ -163,7 +163,11 @@ static void check_mindie_schemes(const struct folder_view *view, const unsigned 
     json_object *config = view->config;
     const char *key = mindie_attention_key(config), *stated = json_string(config, "quantize");
 
-    if (!stated)
+    if (!stated && config_is_family(config, LIST("qwen3_moe")))
+        problem(view->findings,
+                "config.json has no \"quantize\", the only place where MindIE finds "
+                "this family's scheme; add it");
+    else if (!stated)
         doubt(view->findings, "config.json has no \"quantize\", without which only a recent MindIE "
                               "finds the scheme; add it");
     if (!key) {
@@ -182,18 +186,48 @@ static void check_mindie_schemes(const struct folder_view *view, const unsigned 
                schemes[1]);
 }
 
+static void check_mindie_names(const struct folder_view *view)
+{
+    struct name_list dropped = { 0 }, misnamed = { 0 };
+    bool is_mixtral = config_is_family(view->config, LIST("mixtral"));
+
+    for (size_t i = 0; i < view->stored->tensors.count; i++) {
+        const char *name = view->stored->tensors.items[i].name;
+        /* A static layer has its bias inside quant_bias. */
+        if (mindie_drops_bias(view->config, name) &&
+            !shards_find(view->stored, module_of(name).text, ".quant_bias"))
+            name_list_add(&dropped, name);
+        if (mindie_name_for(name, &view->findings->arena) != name ||
+            (is_mixtral && strstr(name, ".mlp.")))
+            name_list_add(&misnamed, name);
+    }
+    if (dropped.count)
+        problem(
+            view->findings,
+            "MindIE loads no bias in these layers of this family, and would give wrong results: "
+            "%s; use --engine vllm-ascend, or make those layers static with --layer",
+            dropped.text);
+    if (misnamed.count)
+        problem(
+            view->findings,
+            "MindIE needs the release's names, not those of transformers 5: %s; use a copy that "
+            "was saved with save_original_format=True",
+            misnamed.text);
+}
+
 void check_mindie_config(const struct folder_view *view, const unsigned schemes[2])
 {
-    const char *model_type = json_string(view->config, "model_type");
+
     const char *rope_key = mindie_unknown_rope_key(view->config);
 
     if (!json_string(view->config, "torch_dtype"))
         problem(view->findings,
                 "config.json has no torch_dtype, the only spelling that MindIE reads; add it");
-    if (model_type && starts_with(model_type, "qwen") &&
-        !json_member(view->config, "transformers_version"))
-        doubt(view->findings, "config.json has no transformers_version, and MindIE fails on Qwen "
-                              "without one; add that of the model's release");
+    if (mindie_lacks_version(view->config))
+        findings_add(view->findings,
+                     view->target->is_engine_implied ? FINDING_DOUBT : FINDING_PROBLEM,
+                     "config.json has no transformers_version, and MindIE fails on Qwen "
+                     "without one; add that of the model's release");
     if (rope_key)
         doubt(view->findings,
               "config.json has rope_scaling.%s, and for most families MindIE fails on a key that "
@@ -205,6 +239,7 @@ void check_mindie_config(const struct folder_view *view, const unsigned schemes[
                 "config.json has no %s, which MindIE needs for this family; `requant convert` and "
                 "`quantize` add it with --engine mindie",
                 missing.text);
+    check_mindie_names(view);
     if (view->dialect->format)
         check_mindie_schemes(view, schemes);
 }

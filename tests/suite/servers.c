@@ -92,6 +92,17 @@ Test(servers, mindie_gets_the_keys_and_experts_that_it_reads)
     expect_text(read_file("out/config.json").data, "\"rope_scaling\": null");
 }
 
+Test(servers, mindie_would_drop_the_biases_of_a_llama)
+{
+    struct model *source = as_qwen2(LLAMA(0));
+
+    set_config(source, "/model_type", "'llama'");
+    write_inputs(source);
+    EXPECT_EARLY_REFUSAL(CONVERT("--device", "910B"), "no bias", Q_PROJ ".bias");
+    expect_success(REQUANT(SMOOTH("--device", "910B", "--layer", "*.[qkv]_proj=w8a8-static",
+                                  "--scheme", "w8a8-static")));
+}
+
 Test(servers, the_legacy_layout_renames_deepseek_and_is_read_back)
 {
     write_inputs(MIXTURE(0));

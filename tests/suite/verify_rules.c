@@ -161,7 +161,9 @@ Test(verify_rules, mindie_takes_schemes_from_the_config)
     struct foreign folder = make_good("W8A8_DYNAMIC");
 
     json_object_object_del(folder.model->config, "transformers_version");
-    EXPECT_DOUBT(written(folder, "mindie"), "no \"quantize\"", "transformers_version");
+    EXPECT_PROBLEM(written(folder, "mindie"), "transformers_version");
+    set_config(folder.model, "/transformers_version", "'4.51.0'");
+    EXPECT_DOUBT(written(folder, "mindie"), "no \"quantize\"");
     set_config(folder.model, "/quantize", "'w8a8'");
     EXPECT_PROBLEM(written(folder, "mindie"), "they are w8a8_dynamic");
     set_config(folder.model, "/quantize", "'w8a8_dynamic'");
