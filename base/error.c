@@ -1,38 +1,54 @@
 #include "base/error.h"
 
 #include <errno.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
-enum { LINE_BYTES = 4096 };
-
-static const char more[] = "\n... and more";
-
-static void add_line(struct error *err, enum blame blame, const char *line)
+void problem_format(struct problem *problem, const char *format, va_list args)
 {
-    size_t used = has_error(err) ? strlen(err->message) : 0;
-    size_t room = sizeof err->message - used;
+    char cause_format[PROBLEM_BYTES];
+    va_list again;
 
-    if (!has_error(err))
-        err->blame = blame;
-    if (used >= strlen(more) && strcmp(err->message + used - strlen(more), more) == 0)
+    snprintf(cause_format, sizeof cause_format, "%.*s", (int)strcspn(format, ";"), format);
+    va_copy(again, args);
+    vsnprintf(problem->text, sizeof problem->text, format, args);
+    vsnprintf(problem->cause, sizeof problem->cause, cause_format, again);
+    va_end(again);
+}
+
+const char *problem_remedy(const struct problem *problem)
+{
+    const char *rest = problem->text + strlen(problem->cause);
+    return rest + strspn(rest, "; ");
+}
+
+static void add_line(char *message, size_t size, const char *line)
+{
+    static const char more[] = "\n... and more";
+    size_t used = strlen(message), room = size - used;
+
+    if (used >= strlen(more) && strcmp(message + used - strlen(more), more) == 0)
         return;
     if (1 + strlen(line) + sizeof more <= room)
-        snprintf(err->message + used, room, "%s%s", used ? "\n" : "", line);
+        snprintf(message + used, room, "%s%s", used ? "\n" : "", line);
     else
-        snprintf(err->message + used, room, "%s", more);
+        snprintf(message + used, room, "%s", more);
 }
 
 void error_add(struct error *err, enum blame blame, const char *format, ...)
 {
-    char line[LINE_BYTES];
+    struct problem problem;
     va_list args;
 
     va_start(args, format);
-    vsnprintf(line, sizeof line, format, args);
+    problem_format(&problem, format, args);
     va_end(args);
-    add_line(err, blame, line);
+    if (!has_error(err)) {
+        err->blame = blame;
+        err->first = problem;
+        err->message[0] = '\0';
+    }
+    add_line(err->message, sizeof err->message, problem.text);
 }
 
 static const char *remedy_for(int code)
@@ -40,32 +56,35 @@ static const char *remedy_for(int code)
     switch (code) {
     case ENOSPC:
     case EDQUOT:
-        return "; free some space, then run the same command again";
+        return "free some space, then run the same command again";
     case EFBIG:
-        return "; raise the file-size limit (ulimit -f), or use a smaller --max-shard-size";
+        return "raise the file-size limit (ulimit -f), or use a smaller --max-shard-size";
     case EMFILE:
-        return "; raise the open-file limit (ulimit -n)";
+        return "raise the open-file limit (ulimit -n)";
     case EACCES:
     case EPERM:
-        return "; check its owner and permissions";
+        return "check its owner and permissions";
     case EROFS:
-        return "; choose another disk, or mount this one for writing";
+        return "choose another disk, or mount this one for writing";
     case EIO:
     case ESTALE:
-        return "; check the disk or the mount, then run the same command again";
+        return "check the disk or the mount, then run the same command again";
     default:
-        return "";
+        return NULL;
     }
 }
 
 void error_add_errno(struct error *err, const char *format, ...)
 {
     int code = errno;
-    char what[LINE_BYTES];
+    char what[PROBLEM_BYTES];
     va_list args;
 
     va_start(args, format);
     vsnprintf(what, sizeof what, format, args);
     va_end(args);
-    error_add(err, BLAME_SYSTEM, "%s: %s%s", what, strerror(code), remedy_for(code));
+    if (remedy_for(code))
+        error_add(err, BLAME_SYSTEM, "%s: %s; %s", what, strerror(code), remedy_for(code));
+    else
+        error_add(err, BLAME_SYSTEM, "%s: %s", what, strerror(code));
 }

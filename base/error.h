@@ -1,6 +1,7 @@
 /* Failures travel up as a message for the user; only the command line prints them. */
 #pragma once
 
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stddef.h>
 
@@ -12,13 +13,30 @@ enum blame {
     BLAME_INPUT,  /* the files or the options must change first */
 };
 
+enum { PROBLEM_BYTES = 4096 };
+
+/* What is wrong, and what to do about it. */
+struct problem {
+    char text[PROBLEM_BYTES]; /* "cause; remedy", or the cause alone */
+    char cause[PROBLEM_BYTES];
+};
+
+/* A format reads "cause; remedy". It is the format that is split, at its first semicolon, since
+ * the text may hold any name of the user's. */
+void problem_format(struct problem *problem, const char *format, va_list args)
+    __attribute__((format(printf, 2, 0)));
+
+/* "" if there is none. */
+const char *problem_remedy(const struct problem *problem);
+
 struct error {
     enum blame blame;
     bool is_unsupported; /* the input may be sound, but we do not read its kind */
-    char message[16384];
+    struct problem first;
+    char message[16384]; /* every problem, one on a line */
 };
 
-/* Appends a line to the message, so that one error can list several problems. */
+/* Adds a problem, so that one error can list several. */
 void error_add(struct error *err, enum blame blame, const char *format, ...) PRINTF_LIKE(3);
 
 /* Appends "<what>: <errno's text>", with a remedy where there is a usual one. */
