@@ -6,34 +6,40 @@
 
 static const struct type {
     const char *name, *in_config;
-    enum scheme scheme;
+    enum code weights, inputs;
+    bool is_static;
 } types[] = {
-    { "FLOAT", "float", SCHEME_FLOAT },
-    { "W8A8_DYNAMIC", "w8a8_dynamic", SCHEME_W8A8 },
-    { "W8A8", "w8a8", SCHEME_W8A8_STATIC },
-    { "W8A16", "w8a16", SCHEME_W8A16 },
+    { "FLOAT", "float", CODE_FLOAT, CODE_FLOAT, false },
+    { "W8A8_DYNAMIC", "w8a8_dynamic", CODE_INT8, CODE_INT8, false },
+    { "W8A8", "w8a8", CODE_INT8, CODE_INT8, true },
+    { "W8A16", "w8a16", CODE_INT8, CODE_FLOAT, false },
     /* Read only. MIX has the tensors of both, and is dynamic but for decode-only servers. */
-    { "W8A8_MIX", "w8a8_mix", SCHEME_W8A8 },
-    { "W8A8S", "w8a8s", SCHEME_W8A8_STATIC },
+    { "W8A8_MIX", "w8a8_mix", CODE_INT8, CODE_INT8, false },
+    { "W8A8S", "w8a8s", CODE_INT8, CODE_INT8, true },
 };
+
+static const struct scheme *scheme_of(const struct type *type)
+{
+    return scheme_with(type->weights, type->inputs, type->is_static);
+}
 
 /* Types of tensors that quantize the KV cache, which are dropped with it. */
 static const char *const cache_types[] = { "C8", "FAQuant", "FAKQuant", NULL };
 
-static const struct type *type_of(enum scheme scheme)
+static const struct type *type_of(const struct scheme *scheme)
 {
     for (size_t i = 0; i < COUNT_OF(types); i++)
-        if (types[i].scheme == scheme)
+        if (scheme_of(&types[i]) == scheme)
             return &types[i];
     return types;
 }
 
-const char *ascend_type(enum scheme scheme)
+const char *ascend_type(const struct scheme *scheme)
 {
     return type_of(scheme)->name;
 }
 
-const char *ascend_config_type(enum scheme scheme)
+const char *ascend_config_type(const struct scheme *scheme)
 {
     return type_of(scheme)->in_config;
 }
@@ -116,11 +122,11 @@ struct claim ascend_claim(const struct dialect *dialect, const char *module)
 
     snprintf(name, sizeof name, "%s.weight", module);
     const struct type *type = table_get(&dialect->types, name);
-    enum scheme scheme = type ? type->scheme : SCHEME_FLOAT;
+    const struct scheme *scheme = type ? scheme_of(type) : NULL;
     return (struct claim){ .is_listed = type != NULL,
                            .scheme = scheme,
-                           .is_static = scheme == SCHEME_W8A8_STATIC,
-                           .is_asymmetric = scheme == SCHEME_W8A8_STATIC,
+                           .is_static = is_static(scheme),
+                           .is_asymmetric = is_static(scheme),
                            .is_per_channel = true };
 }
 
@@ -137,7 +143,7 @@ static bool is_stale_setting(const char *key)
         key, LIST("model_quant_type", "version", "group_size", "kv_cache_type", "*_quant_type"));
 }
 
-void description_begin(struct text_stream *stream, enum scheme scheme, bool is_legacy,
+void description_begin(struct text_stream *stream, const struct scheme *scheme, bool is_legacy,
                        json_object *carried)
 {
     json_object *settings = must(json_object_new_object());
@@ -161,7 +167,7 @@ void description_begin(struct text_stream *stream, enum scheme scheme, bool is_l
     json_object_put(settings);
 }
 
-void description_add(struct text_stream *stream, const char *tensor, enum scheme scheme)
+void description_add(struct text_stream *stream, const char *tensor, const struct scheme *scheme)
 {
     fputs(",\n  ", stream->file);
     json_write_string(stream->file, tensor);

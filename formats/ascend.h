@@ -8,8 +8,8 @@
 #define ASCEND_DESCRIPTIONS "quant_model_description*.json" /* a glob; legacy ones name a type */
 
 /* "W8A8_DYNAMIC" in a description, and "w8a8_dynamic" in config.json and file names. */
-const char *ascend_type(enum scheme scheme);
-const char *ascend_config_type(enum scheme scheme);
+const char *ascend_type(const struct scheme *scheme);
+const char *ascend_config_type(const struct scheme *scheme);
 
 /* From the file dialect->path, or from its `text`. */
 int ascend_read(struct dialect *dialect, struct error *err);
@@ -22,7 +22,7 @@ bool ascend_is_rotated(const struct dialect *dialect);
 
 /* Writes a description: begin, an entry for each tensor, finish. It keeps those of the `carried`
  * settings, which may be NULL, that still hold. */
-void description_begin(struct text_stream *stream, enum scheme scheme, bool is_legacy,
+void description_begin(struct text_stream *stream, const struct scheme *scheme, bool is_legacy,
                        json_object *carried);
-void description_add(struct text_stream *stream, const char *tensor, enum scheme scheme);
+void description_add(struct text_stream *stream, const char *tensor, const struct scheme *scheme);
 const char *description_finish(struct text_stream *stream, struct arena *arena);

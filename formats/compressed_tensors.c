@@ -39,14 +39,13 @@ static int add_selectors(struct dialect *dialect, json_object *entries, struct c
 static struct claim claim_of_group(json_object *group)
 {
     json_object *inputs = json_member(group, "input_activations");
+    bool is_fp8 = text_is(json_string(inputs, "type"), "float");
     bool is_static = inputs && !json_flag(inputs, "dynamic", false);
 
     return (struct claim){
         .is_listed = true,
-        .scheme = !inputs                                         ? SCHEME_W8A16
-                  : text_is(json_string(inputs, "type"), "float") ? SCHEME_FP8
-                  : is_static                                     ? SCHEME_W8A8_STATIC
-                                                                  : SCHEME_W8A8,
+        .scheme = is_fp8 ? scheme_with(CODE_E4M3, CODE_E4M3, false)
+                         : scheme_with(CODE_INT8, inputs ? CODE_INT8 : CODE_FLOAT, is_static),
         .is_per_channel =
             text_is(json_string(json_member(group, "weights"), "strategy"), "channel"),
         .is_static = is_static,
@@ -117,13 +116,13 @@ int compressed_tensors_read(struct dialect *dialect, struct error *err)
     return 0;
 }
 
-static void describe_values(json_object *group, const char *key, enum scheme scheme,
+static void describe_values(json_object *group, const char *key, const struct scheme *scheme,
                             const char *strategy, bool is_symmetric)
 {
     json_object *values = json_set_object(group, key);
 
     json_set_integer(values, "num_bits", 8);
-    json_set_string(values, "type", scheme == SCHEME_FP8 ? "float" : "int");
+    json_set_string(values, "type", has_codes(scheme, CODE_E4M3) ? "float" : "int");
     json_set_flag(values, "symmetric", is_symmetric);
     json_set_string(values, "strategy", strategy);
     json_set_flag(values, "dynamic", text_is(strategy, "token"));
@@ -139,22 +138,22 @@ json_object *compressed_tensors_begin(json_object *config)
     return rules;
 }
 
-json_object *compressed_tensors_add_group(json_object *rules, enum scheme scheme,
+json_object *compressed_tensors_add_group(json_object *rules, const struct scheme *scheme,
                                           bool has_zero_points)
 {
     json_object *groups = json_member(rules, "config_groups");
-    const char *format = scheme == SCHEME_FP8     ? "float-quantized"
-                         : scheme == SCHEME_W8A16 ? "pack-quantized"
-                                                  : "int-quantized";
+    const char *format = has_codes(scheme, CODE_E4M3) ? "float-quantized"
+                         : is_weight_only(scheme)     ? "pack-quantized"
+                                                      : "int-quantized";
     const char *so_far = json_string(rules, "format");
     char name[32];
 
     snprintf(name, sizeof name, "group_%d", json_object_object_length(groups));
     json_object *group = json_set_object(groups, name), *targets = json_set_array(group, "targets");
     describe_values(group, "weights", scheme, "channel", true);
-    if (scheme == SCHEME_W8A16)
+    if (is_weight_only(scheme))
         json_object_object_add(group, "input_activations", NULL);
-    else if (scheme == SCHEME_W8A8_STATIC)
+    else if (is_static(scheme))
         describe_values(group, "input_activations", scheme, "tensor", !has_zero_points);
     else
         describe_values(group, "input_activations", scheme, "token", true);

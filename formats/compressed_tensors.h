@@ -2,7 +2,8 @@
 #pragma once
 
 #include "formats/dialect.h"
-#include "formats/scheme.h"
+#include "formats/format.h"
+#include "quant/scheme.h"
 
 int compressed_tensors_read(struct dialect *dialect, struct error *err);
 struct claim compressed_tensors_claim(const struct dialect *dialect, const char *module);
@@ -12,5 +13,5 @@ json_object *compressed_tensors_begin(json_object *config);
 
 /* Adds a group for a scheme, and returns its empty `targets`. Only static inputs can have zero
  * points. */
-json_object *compressed_tensors_add_group(json_object *rules, enum scheme scheme,
+json_object *compressed_tensors_add_group(json_object *rules, const struct scheme *scheme,
                                           bool has_zero_points);

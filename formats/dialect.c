@@ -71,7 +71,7 @@ static int read_modelopt(struct dialect *dialect, struct error *err)
 /* SGLang takes compressed-tensors' groups under this name too. */
 static int read_row_int8(struct dialect *dialect, struct error *err)
 {
-    dialect->scheme = SCHEME_W8A8;
+    dialect->scheme = scheme_with(CODE_INT8, CODE_INT8, false);
     for (struct lh_entry *at = json_members(json_member(dialect->rules, "config_groups")); at;
          at = at->next)
         if (json_integer(json_member(lh_entry_v(at), "weights"), "num_bits", 8) != 8)
@@ -81,7 +81,7 @@ static int read_row_int8(struct dialect *dialect, struct error *err)
 
 static int read_block_int8(struct dialect *dialect, struct error *err)
 {
-    dialect->scheme = SCHEME_W8A8;
+    dialect->scheme = scheme_with(CODE_INT8, CODE_INT8, false);
     return dialect_add_block_from(dialect, dialect->rules, "weight_block_size", err);
 }
 
@@ -155,7 +155,7 @@ int dialect_read(struct dialect *dialect, const char *folder, json_object *confi
         return -1;
     if (!dialect->name)
         return 0;
-    dialect->scheme = SCHEME_FP8;
+    dialect->scheme = scheme_with(CODE_E4M3, CODE_E4M3, false);
     if (text_is(json_string(config, "expert_dtype"), "fp4") ||
         text_is(json_string(dialect->rules, "expert_dtype"), "fp4"))
         return dialect_refuse(dialect, "4-bit experts (expert_dtype fp4)", err);

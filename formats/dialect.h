@@ -5,8 +5,9 @@
 #include "base/pattern.h"
 #include "base/table.h"
 #include "base/text.h"
+#include "formats/format.h"
 #include "formats/json.h"
-#include "formats/scheme.h"
+#include "quant/scheme.h"
 
 enum { MAX_BLOCK_SHAPES = 8 };
 
@@ -15,15 +16,10 @@ enum { MAX_BLOCK_SHAPES = 8 };
     "dequantize the model with the tool that made it, or use its BF16, FP16 or FP8 weights if " \
     "there are any"
 
-/* How many rows and columns share a scale. */
-struct scale_block {
-    uint64_t rows, cols;
-};
-
 /* What a quantizer's description says of a linear layer. */
 struct claim {
     bool is_listed; /* whether it says anything */
-    enum scheme scheme;
+    const struct scheme *scheme;
     bool is_per_channel;           /* the weight's scales */
     bool is_static, is_asymmetric; /* the input's */
     uint64_t input_group;          /* channels that share a dynamic scale; 0 for all */
@@ -43,7 +39,7 @@ struct dialect {
     json_object *rules; /* its quantization config; owned */
     struct scale_block blocks[MAX_BLOCK_SHAPES];
     size_t block_count;
-    enum scheme scheme; /* of all its quantized layers, if it has a name and no format */
+    const struct scheme *scheme; /* of all its quantized layers, if it has a name and no format */
 
     /* The formats that we write too describe each layer. */
     enum format format;

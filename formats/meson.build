@@ -1,5 +1,6 @@
 formats_needs = [
   base,
+  quant,
   dependency('json-c', version: '>=0.15', include_type: 'system'),
   dependency('libpcre2-8'),
   dependency('libutf8proc'),
@@ -26,7 +27,6 @@ formats = declare_dependency(
     'run_folder.c',
     'safetensors.c',
     'scale_grid.c',
-    'scheme.c',
     'shards.c',
     'side_files.c',
     'span.c',

@@ -158,7 +158,7 @@ static bool is_sglang_int8(const struct assembly *assembly, const struct tensor 
     const struct dialect *dialect = assembly->dialect;
     struct shape scale = tensor->scale->shape;
 
-    if ((dialect->name && dialect->scheme != SCHEME_W8A8) || tensor->zero_point ||
+    if ((dialect->name && !has_codes(dialect->scheme, CODE_INT8)) || tensor->zero_point ||
         shards_find(assembly->shards, module, ".weight_offset") ||
         shards_find(assembly->shards, module, ".input_scale"))
         return false;

@@ -1,11 +1,12 @@
-/* GPTQ: rounds weights a column at a time, and lets the columns still to come make up for the
- * error. With H = L D L^T and E = W - rounded W, the cost is the sum over columns j of
- * D[j] |E[j] + sum over i > j of E[i] L[i][j]|^2. So from the last column to the first, each is
- * rounded after that inner sum is added. This form needs no inverse of H. */
+/* GPTQ (Frantar et al., 2022, arXiv:2210.17323): rounds weights a column at a time, and lets the
+ * columns still to come make up for the error. With H = L D L^T and E = W - rounded W, the cost is
+ * the sum over columns j of D[j] |E[j] + sum over i > j of E[i] L[i][j]|^2. So from the last column
+ * to the first, each is rounded after that inner sum is added. This form needs no inverse of H. */
 #pragma once
 
 #include <stdint.h>
 
+#include "quant/encoding.h"
 #include "quant/hessian.h"
 
 /* The most rows at a time, and the scratch that they take. */
@@ -15,7 +16,7 @@ enum {
     GPTQ_SCRATCH = (MOST_SEGMENT + GPTQ_COLUMNS) * GPTQ_ROWS
 };
 
-/* `factor` has been through hessian_factor(). Each row has a scale; its codes are from -127 to
- * 127, one row after another.  */
-void gptq_round(struct matrix weights, const struct hessian *factor, const float *scales,
-                int8_t *codes, float *scratch);
+/* `factor` has been through hessian_factor(). Each row has a scale; its codes are symmetric
+ * integers, one row after another. */
+void gptq_round(enum code code, struct matrix weights, const struct hessian *factor,
+                const float *scales, int8_t *codes, float *scratch);

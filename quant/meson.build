@@ -11,13 +11,18 @@ elif host_machine.cpu_family() == 'aarch64'
   simd += static_library('quant_neon', 'kernels_neon.c', include_directories: top)
 endif
 
+# Neither changes a result: we read no errno and no exception flags. Loops then vectorise.
+vector_flags = ['-fno-math-errno', '-fno-trapping-math']
+
 quant = declare_dependency(
   link_with: static_library(
     'quant',
+    'encoding.c',
     'kernels.c',
     'kernels_c.c',
-    'scales.c',
+    'scheme.c',
     link_whole: simd,
+    c_args: vector_flags + '-fopenmp-simd',
     include_directories: top,
   ),
   include_directories: top,
@@ -48,11 +53,9 @@ if not get_option('kernels_only')
       'matrix.c',
       'rope.c',
       'rotation.c',
-      'rounding.c',
       'routing.c',
       'smoothing.c',
-      # Neither changes a result: we read no errno and no exception flags. Loops then vectorise.
-      c_args: ['-fno-math-errno', '-fno-trapping-math'],
+      c_args: vector_flags,
       dependencies: math_needs,
     ),
     dependencies: math_needs,

@@ -44,6 +44,10 @@ static const struct candidate {
     { GOAL_WEIGHTS, false, 0.45f, 0.45f },
 };
 
+/* What the goals round to. Statistics serve every scheme, so these are fixed. */
+static const struct encoding symmetric = { .code = CODE_INT8 },
+                             asymmetric = { .code = CODE_INT8, .has_zero = true };
+
 /* A few inputs are far larger than the rest. Clipping those can cost less than a coarser grid. */
 static const float trims[] = { 0.9f, 0.8f };
 
@@ -198,7 +202,7 @@ static void round_columns(struct matrix out, struct matrix x, size_t first, cons
     for (size_t row = 0; row < x.rows; row++) {
         multiply_each(row_of(out, row), row_of(x, row) + first, factors + first, out.cols);
         if (grids)
-            round_to_int8(row_of(out, row), out.cols, grids[row]);
+            round_to_grid(CODE_INT8, row_of(out, row), out.cols, grids[row]);
     }
 }
 
@@ -243,16 +247,18 @@ static float measure(const struct search *search, enum goal goal, const float *d
     struct matrix x = problem->inputs, w = problem->weights;
     struct matrix out = matrix_of(scratch + (x.rows + w.rows) * DEPTH, x.rows, w.rows);
     struct affine *x_grids = (struct affine *)row_of(out, out.rows), *w_grids = x_grids + x.rows;
-    struct affine fixed =
-        asymmetric_grid(smoothed_range(problem->low, problem->high, divisors, x.cols));
+    struct affine fixed = grid_for(
+        &asymmetric, smoothed_range(problem->low, problem->high, divisors, x.cols), PRECISION_F32);
 
     fixed.scale *= kept_range;
     for (size_t row = 0; row < x.rows; row++)
-        x_grids[row] = goal == GOAL_DYNAMIC
-                           ? symmetric_grid(range_of(row_of(x, row), inverses, x.cols))
-                           : fixed;
+        x_grids[row] =
+            goal == GOAL_DYNAMIC
+                ? grid_for(&symmetric, range_of(row_of(x, row), inverses, x.cols), PRECISION_F32)
+                : fixed;
     for (size_t row = 0; row < w.rows; row++)
-        w_grids[row] = symmetric_grid(range_of(row_of(w, row), divisors, w.cols));
+        w_grids[row] =
+            grid_for(&symmetric, range_of(row_of(w, row), divisors, w.cols), PRECISION_F32);
     for (size_t first = 0; first < x.cols; first += DEPTH) {
         size_t depth = x.cols - first < DEPTH ? x.cols - first : DEPTH;
         struct matrix x_part = matrix_of(scratch, x.rows, depth);

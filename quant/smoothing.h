@@ -2,8 +2,8 @@
  * the two sides round differently. This finds the divisors with the least output error. */
 #pragma once
 
+#include "quant/encoding.h"
 #include "quant/matrix.h"
-#include "quant/rounding.h"
 
 /* What is rounded beside the weights. */
 enum goal {

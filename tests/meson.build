@@ -52,6 +52,7 @@ faults = shared_module(
 
 # Compiled again for the suite, which cannot link a sanitized library.
 best_math = files(
+  '../quant/encoding.c',
   '../quant/gptq.c',
   '../quant/hessian.c',
   '../quant/layer_math.c',

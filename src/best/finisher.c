@@ -12,10 +12,10 @@ static size_t largest_layer(const struct model *model)
 {
     size_t largest = 0;
 
-    for (size_t i = 0; i < model->layers.all.count; i++) {
-        const struct layer *layer = &model->layers.all.items[i];
-        if (layer->role != ROLE_EMBEDDING && layer->role != ROLE_HEAD)
-            largest = MAX(largest, layer->rows * layer->cols);
+    for (size_t i = 0; i < model->linears.all.count; i++) {
+        const struct linear *linear = &model->linears.all.items[i];
+        if (linear->role != ROLE_EMBEDDING && linear->role != ROLE_HEAD)
+            largest = MAX(largest, linear->rows * linear->cols);
     }
     return largest;
 }
@@ -32,7 +32,7 @@ struct run_cost finisher_cost_of(const struct model *model, const struct sample_
         if (place->is_routed)
             rows *= (double)sizes->routing.picks / (double)sizes->routing.experts;
         for (size_t k = 0; k < place->consumer_count; k++)
-            rows += (double)place->consumers[k]->layer->rows;
+            rows += (double)place->consumers[k]->linear->rows;
         products += (double)place->width * side * (rows / 2 + side / 6);
         inner = MAX(inner, place->norm ? 0 : hessian_values(place->width) + 2 * place->width);
     }
@@ -48,11 +48,12 @@ uint64_t finisher_work_bytes(const struct plan *plan)
     uint64_t bytes = plan_bytes(plan);
 
     /* What dtype_for() keeps wider than the output does. */
-    for (size_t i = 0; i < plan->layers.all.count; i++) {
-        const struct layer *layer = &plan->layers.all.items[i];
-        bytes += layer->rows * (2 + layer->cols * (layer->role == ROLE_ROUTER
-                                                       ? 2
-                                                       : plan->decisions[i].scheme == SCHEME_FP8));
+    for (size_t i = 0; i < plan->linears.all.count; i++) {
+        const struct linear *linear = &plan->linears.all.items[i];
+        bytes += linear->rows *
+                 (2 + linear->cols * (linear->role == ROLE_ROUTER
+                                          ? 2
+                                          : has_codes(plan->decisions[i].scheme, CODE_E4M3)));
     }
     return bytes;
 }
@@ -66,9 +67,9 @@ static void site_close(struct site *site)
     *site = (struct site){ 0 };
 }
 
-static bool is_int8(enum scheme scheme)
+static bool is_int8(const struct scheme *scheme)
 {
-    return scheme != SCHEME_FLOAT && scheme != SCHEME_FP8;
+    return scheme && !has_codes(scheme, CODE_E4M3);
 }
 
 static bool may_be_int8(const struct plan *plan, const struct place *place)
@@ -96,21 +97,21 @@ static struct site *site_of(struct finisher *finisher, const struct place *place
 
 /* FP8 is left for the stream to round. A router may have to stay F32. */
 static enum dtype dtype_for(const struct finisher *finisher, const struct site *input,
-                            const struct linear *linear)
+                            const struct module *module)
 {
     for (size_t i = 0; input->schemes && i < input->place->consumer_count; i++)
-        if (input->place->consumers[i] == linear && is_int8(input->schemes[i]))
+        if (input->place->consumers[i] == module && is_int8(input->schemes[i]))
             return DTYPE_I8;
-    return linear->layer->role == ROLE_ROUTER ? DTYPE_F32 : finisher->plan->dtype;
+    return module->linear->role == ROLE_ROUTER ? DTYPE_F32 : finisher->plan->dtype;
 }
 
 /* `output` is the site that the linear's rows make, or NULL. */
-static int finish_linear(struct finisher *finisher, const struct linear *linear,
+static int finish_linear(struct finisher *finisher, const struct module *module,
                          const struct site *input, const struct site *output, enum space space,
                          struct error *err)
 {
-    struct rework rework = { .linear = linear,
-                             .dtype = dtype_for(finisher, input, linear),
+    struct rework rework = { .module = module,
+                             .dtype = dtype_for(finisher, input, module),
                              .input = input,
                              .rotation = rotation_of(finisher->refiner.bases, space) };
 
@@ -138,7 +139,7 @@ static int finish_attention(struct finisher *finisher, const struct attention *a
     const struct site *input = &finisher->sites[SITE_INPUT],
                       *latent = &finisher->sites[SITE_LATENT],
                       *mixed = &finisher->sites[SITE_INNER];
-    bool is_latent = attention->kv_b.layer != NULL;
+    bool is_latent = attention->kv_b.linear != NULL;
 
     bool failed =
         (attention->q_latent &&
@@ -147,7 +148,7 @@ static int finish_attention(struct finisher *finisher, const struct attention *a
                       SPACE_FIXED, err) ||
         finish_linear(finisher, is_latent ? &attention->kv_a : &attention->k, input, NULL,
                       SPACE_FIXED, err) ||
-        finish_linear(finisher, mixed->place->linear, is_latent ? &(struct site){ 0 } : input,
+        finish_linear(finisher, mixed->place->module, is_latent ? &(struct site){ 0 } : input,
                       mixed, SPACE_VALUES, err) ||
         finish_linear(finisher, &attention->o, mixed, NULL, SPACE_STREAM, err);
     return failed ? -1 : 0;
@@ -231,11 +232,11 @@ static int turn_ends(struct finisher *finisher, const struct rotation *rotation,
                           .norm = &model->final_norm,
                           .map = { hidden, 0, hidden } };
     struct site entry = { .basis = { rotation, NULL } }, exit = { .place = &last };
-    struct rework embedding = { .linear = &model->embedding,
+    struct rework embedding = { .module = &model->embedding,
                                 .dtype = finisher->plan->dtype,
                                 .input = &entry };
     struct rework head = {
-        .linear = &model->head, .key = HEAD_WEIGHT, .dtype = finisher->plan->dtype, .input = &exit
+        .module = &model->head, .key = HEAD_WEIGHT, .dtype = finisher->plan->dtype, .input = &exit
     };
 
     bool failed = basis_open(&exit.basis, finisher->refiner.bases, &last,

@@ -5,7 +5,7 @@
 #include "quant/floats.h"
 #include "quant/gptq.h"
 #include "quant/layer_math.h"
-#include "src/model/linear.h"
+#include "src/model/products.h"
 
 enum { READ_ROWS = 32, MOST_LANES = 32 };
 
@@ -29,7 +29,7 @@ static int read_rows(void *context, struct worker *worker, size_t item)
     size_t first = item * READ_ROWS, end = MIN(first + READ_ROWS, chunk->values.rows),
            cols = chunk->values.cols;
     struct tensor_span span = span_of_rows(
-        chunk->source, chunk->rework.linear->layer->first_row + chunk->first_row + first,
+        chunk->source, chunk->rework.module->linear->first_row + chunk->first_row + first,
         end - first);
 
     for (size_t i = first; i < end; i++) {
@@ -81,7 +81,7 @@ static int settle_row(const struct chunk *chunk, struct worker *worker, size_t i
             chunk->source->data->file->path, chunk->source->name);
     if (precision == PRECISION_F16 && rework->dtype != DTYPE_F32 && most >= F16_OVERFLOW)
         return overflows_f16(chunk->source, most, &worker->err);
-    *scale = symmetric_scale(most, INT8_LARGEST, precision);
+    *scale = symmetric_scale(most, code_traits[CODE_INT8].largest, precision);
     return 0;
 }
 
@@ -103,7 +103,8 @@ static int store_rows(void *context, struct worker *worker, size_t item)
     if (is_half(dtype))
         narrow(kernels, dtype, out, rows.values, rows.rows * cols);
     else if (dtype == DTYPE_I8 && chunk->rework.input->hessian.values)
-        gptq_round(rows, &chunk->rework.input->hessian, scales, (int8_t *)out, worker->scratch);
+        gptq_round(CODE_INT8, rows, &chunk->rework.input->hessian, scales, (int8_t *)out,
+                   worker->scratch);
     else if (dtype == DTYPE_I8)
         for (size_t i = 0; i < rows.rows; i++)
             kernels->to_i8(out + i * cols, row_of(rows, i), cols, scales[i]);
@@ -148,28 +149,28 @@ static int rework_vector(struct workshop *shop, struct rework rework, const stru
 
 int rework_linear(struct workshop *shop, const struct rework *rework, struct error *err)
 {
-    const struct layer *layer = rework->linear->layer;
+    const struct linear *linear = rework->module->linear;
     struct chunk chunk = { .shop = shop,
                            .rework = *rework,
-                           .source = layer->tensor,
-                           .record = { rework->dtype, layer->rows, layer->cols, 0 } };
+                           .source = linear->tensor,
+                           .record = { rework->dtype, linear->rows, linear->cols, 0 } };
 
     if (!rework->map.period)
-        chunk.rework.map = (struct channel_map){ layer->rows, 0, layer->rows };
-    if (work_writer_add(shop->writer, rework->key ? rework->key : layer->tensor->name,
-                        layer->first_row, &chunk.record, err))
+        chunk.rework.map = (struct channel_map){ linear->rows, 0, linear->rows };
+    if (work_writer_add(shop->writer, rework->key ? rework->key : linear->tensor->name,
+                        linear->first_row, &chunk.record, err))
         return -1;
-    for (; chunk.first_row < layer->rows; chunk.first_row += chunk.values.rows) {
+    for (; chunk.first_row < linear->rows; chunk.first_row += chunk.values.rows) {
         chunk.values = matrix_of(shop->values,
-                                 MIN(layer->rows - chunk.first_row, shop->capacity / layer->cols),
-                                 layer->cols);
+                                 MIN(linear->rows - chunk.first_row, shop->capacity / linear->cols),
+                                 linear->cols);
         if (team_run(shop->team, divide_up(chunk.values.rows, READ_ROWS), read_rows, &chunk, err) ||
             finish_chunk(&chunk, err))
             return -1;
     }
-    if (!rework->linear->bias || (!rework->rotation && !rework->divisors))
+    if (!rework->module->bias || (!rework->rotation && !rework->divisors))
         return 0;
-    return rework_vector(shop, chunk.rework, rework->linear->bias, false, err);
+    return rework_vector(shop, chunk.rework, rework->module->bias, false, err);
 }
 
 int rework_norm(struct workshop *shop, const struct site *site, struct error *err)

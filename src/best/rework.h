@@ -1,9 +1,10 @@
 /* Reads one layer, gives it its new basis and divisors, rounds it, and adds it to the work file. */
 #pragma once
 
-#include "formats/scheme.h"
+#include "formats/format.h"
+#include "quant/encoding.h"
 #include "quant/hessian.h"
-#include "quant/scales.h"
+#include "quant/scheme.h"
 #include "src/calibrate/work_file.h"
 #include "src/model/bases.h"
 #include "src/model/team.h"
@@ -12,14 +13,14 @@
 struct site {
     const struct place *place; /* NULL when not in use */
     struct basis basis;
-    struct hessian hessian; /* and then its factor; no values if weights are only rounded */
-    float *divisors;        /* or NULL */
-    enum scheme *schemes;   /* of each consumer */
+    struct hessian hessian;        /* and then its factor; no values if weights are only rounded */
+    float *divisors;               /* or NULL */
+    const struct scheme **schemes; /* of each consumer */
 };
 
 /* W' = diag(1 / row divisors) * row rotation * W * input's basis * diag(input's divisors) */
 struct rework {
-    const struct linear *linear;
+    const struct module *module;
     const char *key;  /* in the work file; NULL for the name of its tensor */
     enum dtype dtype; /* I8, or a plain float */
     const struct site *input;

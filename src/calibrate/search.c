@@ -13,7 +13,7 @@ enum { SAMPLED_ROWS = 384, SAMPLED_EXPERT_ROWS = 128, MAX_SAMPLED_CONSUMERS = 16
 struct weight_sample {
     const struct basis *basis;
     struct matrix rows;
-    const struct linear *consumers[MAX_SAMPLED_CONSUMERS];
+    const struct module *consumers[MAX_SAMPLED_CONSUMERS];
     size_t ends[MAX_SAMPLED_CONSUMERS], count;
     bool is_dead[MAX_SAMPLED_CONSUMERS];
 };
@@ -33,7 +33,7 @@ static void plan_sample(struct weight_sample *sample, const struct place *place,
         /* An odd step, so that the gates and ups of experts both have their turn. */
         size_t step = place->consumer_count / sample->count;
         sample->consumers[i] = place->consumers[i * (step - (step % 2 == 0))];
-        rows += MIN(sample->consumers[i]->layer->rows, most / sample->count);
+        rows += MIN(sample->consumers[i]->linear->rows, most / sample->count);
         sample->ends[i] = rows;
     }
     sample->rows = matrix_of(values, rows, place->width);
@@ -46,17 +46,17 @@ static int read_sampled_row(void *context, struct worker *worker, size_t item)
 
     while (item >= sample->ends[consumer])
         consumer++;
-    const struct layer *layer = sample->consumers[consumer]->layer;
+    const struct linear *linear = sample->consumers[consumer]->linear;
     size_t begin = consumer ? sample->ends[consumer - 1] : 0,
            count = sample->ends[consumer] - begin;
     /* One from each stretch of rows; not always its first, or heads would line up with them. */
-    uint64_t stretch = layer->rows / count;
-    uint64_t row = (item - begin) * layer->rows / count + item * 7919 % stretch;
+    uint64_t stretch = linear->rows / count;
+    uint64_t row = (item - begin) * linear->rows / count + item * 7919 % stretch;
     float *out = row_of(sample->rows, item);
-    if (reader_read_at(&worker->reader, layer->tensor, (layer->first_row + row) * layer->cols, out,
-                       layer->cols, &worker->err))
+    if (reader_read_at(&worker->reader, linear->tensor, (linear->first_row + row) * linear->cols,
+                       out, linear->cols, &worker->err))
         return -1;
-    basis_turn_row(sample->basis, out, layer->cols, worker->scratch);
+    basis_turn_row(sample->basis, out, linear->cols, worker->scratch);
     return 0;
 }
 

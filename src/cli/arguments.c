@@ -52,13 +52,23 @@ static int set_dtype(struct arguments *out, struct given in)
     return found < 0 ? -1 : 0;
 }
 
+/* With `may_be_float`, "float" gives NULL. */
+static int parse_scheme(struct given in, const char *name, bool may_be_float,
+                        const struct scheme **scheme)
+{
+    const char *names[MAX_SCHEMES] = { may_be_float ? scheme_name(NULL) : NULL };
+
+    for (const struct scheme *row = schemes; row->name; row++)
+        names[scheme_number(row)] = row->name;
+    int found = parse_name(in.flag, name, names, MAX_SCHEMES, in.err);
+    *scheme = found > 0 ? &schemes[found - 1] : NULL;
+    return found < 0 ? -1 : 0;
+}
+
 static int set_scheme(struct arguments *out, struct given in)
 {
-    int found = parse_name(in.flag, in.value, scheme_names + 1, SCHEME_COUNT - 1, in.err);
-
-    out->write.options.scheme = found + 1;
     out->write.options.has_scheme = true;
-    return found < 0 ? -1 : 0;
+    return parse_scheme(in, in.value, false, &out->write.options.scheme);
 }
 
 static int set_method(struct arguments *out, struct given in)
@@ -96,22 +106,20 @@ static int set_device(struct arguments *out, struct given in)
 
 static int add_skip(struct arguments *out, struct given in)
 {
-    array_push(&out->write.options.choices, (struct choice){ in.flag, in.value, SCHEME_FLOAT });
+    array_push(&out->write.options.choices, (struct choice){ in.flag, in.value, NULL });
     return 0;
 }
 
-static int add_layer(struct arguments *out, struct given in)
+static int add_linear(struct arguments *out, struct given in)
 {
     const char *equals = strrchr(in.value, '=');
 
     if (!equals)
         return refuse(in.err, "%s: '%s' is not PATTERN=SCHEME, such as '*.down_proj=w8a8'", in.flag,
                       in.value);
-    int found = parse_name(in.flag, equals + 1, scheme_names, SCHEME_COUNT, in.err);
-    array_push(&out->write.options.choices,
-               (struct choice){ in.flag, arena_copy(&out->arena, in.value, equals - in.value),
-                                MAX(found, 0) });
-    return found < 0 ? -1 : 0;
+    struct choice choice = { in.flag, arena_copy(&out->arena, in.value, equals - in.value), NULL };
+    return parse_scheme(in, equals + 1, true,
+                        &array_push(&out->write.options.choices, choice)->scheme);
 }
 
 static struct text_request *text_of(struct arguments *out)
@@ -240,7 +248,7 @@ static const struct flag {
       "keep these modules float: a glob for whole names, or a regex\nafter 're:'; may be repeated",
       .set = add_skip },
     { "--layer", QUANTIZE, "PATTERN=SCHEME",
-      "give these modules another scheme, or float; the last wins", .set = add_layer },
+      "give these modules another scheme, or float; the last wins", .set = add_linear },
     { "--calib", CALIBRATORS, "FILE",
       "plain text or JSON records; may be .gz or .zst (default: built-in text)", .set = set_text },
     { "--calib-text", CALIBRATORS, "TEXT", "one sample, in place of a file; may be repeated",
@@ -352,7 +360,7 @@ int arguments_parse(struct arguments *arguments, enum command_id command, char *
         (struct text_request){ .count = command == COMMAND_EVAL ? EVALUATION_SAMPLES
                                                                 : CALIBRATION_SAMPLES,
                                .length = SAMPLE_TOKENS };
-    arguments->write.options.scheme = command == COMMAND_QUANTIZE ? SCHEME_W8A8 : SCHEME_FLOAT;
+    arguments->write.options.scheme = command == COMMAND_QUANTIZE ? DEFAULT_SCHEME : NULL;
     for (int taken; *words; words += taken) {
         taken = 1;
         if (!**words)

@@ -17,8 +17,8 @@ static const char *command_for(const struct fit_request *request, const struct f
 
     fprintf(out, "requant %s %s %s", options->scheme ? "quantize" : "convert",
             shell_quoted(source, arena), shell_quoted(option->output, arena));
-    if (options->scheme == SCHEME_W8A8_STATIC || (options->scheme && result->is_quantized))
-        fprintf(out, " --scheme %s", scheme_names[options->scheme]);
+    if (is_static(options->scheme) || (options->scheme && result->is_quantized))
+        fprintf(out, " --scheme %s", scheme_name(options->scheme));
     if (options->dtype)
         fprintf(out, " --dtype %s", option->name);
     if (request->target.engine)

@@ -10,20 +10,21 @@
 /* They add up to "parameters". */
 static void describe_parameters(json_object *out, const struct write_result *result)
 {
-    json_object *schemes = json_set_object(out, "parameters_by_scheme");
+    json_object *by_scheme = json_set_object(out, "parameters_by_scheme");
     json_object *roles = json_set_object(out, "float_parameters");
 
-    for (enum scheme scheme = 0; scheme < SCHEME_COUNT; scheme++) {
-        uint64_t parameters = result->by_scheme[scheme].parameters +
-                              (scheme == SCHEME_FLOAT ? result->other_tensors.parameters : 0);
+    for (size_t i = 0; i < MAX_SCHEMES; i++) {
+        uint64_t parameters =
+            result->by_scheme[i].parameters + (!i ? result->other_tensors.parameters : 0);
         if (parameters)
-            json_set_integer(schemes, scheme_names[scheme], (int64_t)parameters);
+            json_set_integer(by_scheme, scheme_name(result->by_scheme[i].scheme),
+                             (int64_t)parameters);
     }
     for (enum role role = 0; role < ROLE_COUNT; role++)
-        if (result->float_by_role[role].layers)
+        if (result->float_by_role[role].linears)
             json_set_integer(roles, role_names[role],
                              (int64_t)result->float_by_role[role].parameters);
-    if (result->other_tensors.layers)
+    if (result->other_tensors.linears)
         json_set_integer(roles, OTHER_TENSORS, (int64_t)result->other_tensors.parameters);
 }
 
@@ -46,11 +47,11 @@ static void print_json(struct console *console, const struct write_request *requ
                      (int64_t)MAX(result->memory_bytes, result->calibration.memory_bytes));
     json_set_number(out, "seconds", result->seconds);
 
-    json_object *layers = json_set_object(out, "layers");
-    for (enum scheme scheme = 0; scheme < SCHEME_COUNT; scheme++)
-        if (result->by_scheme[scheme].layers)
-            json_set_integer(layers, scheme_names[scheme],
-                             (int64_t)result->by_scheme[scheme].layers);
+    json_object *linears = json_set_object(out, "layers");
+    for (size_t i = 0; i < MAX_SCHEMES; i++)
+        if (result->by_scheme[i].linears)
+            json_set_integer(linears, scheme_name(result->by_scheme[i].scheme),
+                             (int64_t)result->by_scheme[i].linears);
     if (result->method) {
         json_set_string(out, "method", method_names[result->method]);
         describe_parameters(out, result);
@@ -79,23 +80,23 @@ static void print_json(struct console *console, const struct write_request *requ
     print_result(console, out);
 }
 
-static void print_layers(const struct write_result *result)
+static void print_linears(const struct write_result *result)
 {
     const char *label = "float";
 
-    for (enum scheme scheme = SCHEME_FLOAT + 1; scheme < SCHEME_COUNT; scheme++) {
-        const struct layer_tally *tally = &result->by_scheme[scheme];
-        if (tally->layers)
-            printf("  %-12s %" PRIu64 " layers, %.1f%% of the parameters\n", scheme_names[scheme],
-                   tally->layers, 100.0 * (double)tally->parameters / (double)result->parameters);
+    for (const struct scheme *scheme = schemes; scheme->name; scheme++) {
+        const struct linear_tally *tally = &result->by_scheme[scheme_number(scheme)];
+        if (tally->linears)
+            printf("  %-12s %" PRIu64 " layers, %.1f%% of the parameters\n", scheme_name(scheme),
+                   tally->linears, 100.0 * (double)tally->parameters / (double)result->parameters);
     }
     for (enum role role = 0; role <= ROLE_COUNT; role++) {
-        const struct layer_tally *tally =
+        const struct linear_tally *tally =
             role < ROLE_COUNT ? &result->float_by_role[role] : &result->other_tensors;
-        if (!tally->layers)
+        if (!tally->linears)
             continue;
         printf("  %-12s %s: %" PRIu64 ", %.1f%%\n", label,
-               role < ROLE_COUNT ? role_names[role] : OTHER_TENSORS, tally->layers,
+               role < ROLE_COUNT ? role_names[role] : OTHER_TENSORS, tally->linears,
                100.0 * (double)tally->parameters / (double)result->parameters);
         label = "";
     }
@@ -163,9 +164,9 @@ static void print_summary(const struct write_request *request, const struct writ
         printf("  %-12s %s\n", "method", method_names[result->method]);
     if (result->calibration.tokens)
         print_calibration(&result->calibration, result->is_upper_bound);
-    print_layers(result);
+    print_linears(result);
     print_demoted(result);
-    if (result->is_upper_bound && result->by_scheme[SCHEME_W8A8_STATIC].layers)
+    if (result->is_upper_bound && result->has_static)
         puts("               (a guess: calibration will show which layers can be static)");
     if (request->is_dry_run)
         printf("  %-12s at most %s, with --threads %u\n", "memory",

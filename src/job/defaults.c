@@ -20,8 +20,8 @@ bool can_calibrate(const struct checkpoint *source, bool has_samples)
     return can;
 }
 
-enum scheme default_scheme(const struct plan_options *options, const struct checkpoint *source,
-                           bool may_be_static)
+const struct scheme *default_scheme(const struct plan_options *options,
+                                    const struct checkpoint *source, bool may_be_static)
 {
     struct target target = target_serving(options->target, source->config);
     unsigned features = model_features(source->config, output_dtype_for(options, source));

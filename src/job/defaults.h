@@ -8,8 +8,8 @@
 bool can_calibrate(const struct checkpoint *source, bool has_samples);
 
 /* The scheme that runs on the options' target, which is resolved. */
-enum scheme default_scheme(const struct plan_options *options, const struct checkpoint *source,
-                           bool may_be_static);
+const struct scheme *default_scheme(const struct plan_options *options,
+                                    const struct checkpoint *source, bool may_be_static);
 
 /* For a plan that is made only to be looked at. */
 extern struct reporter silent_reporter;

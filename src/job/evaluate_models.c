@@ -21,7 +21,7 @@ static int open_model(struct job *job, size_t index, struct error *err)
 
     if (!model || model_simulate(model, err))
         return -1;
-    if (!model->head.layer)
+    if (!model->head.linear)
         return refuse(err,
                       "%s: is an embedding model or a classifier, and eval measures only how a "
                       "model predicts tokens; compare its outputs in the server instead",

@@ -8,10 +8,10 @@
 
 static bool wants_static_scales(const struct plan_options *options)
 {
-    bool found = options->scheme == SCHEME_W8A8_STATIC;
+    bool found = is_static(options->scheme);
 
     for (size_t i = 0; i < options->choices.count; i++)
-        found |= options->choices.items[i].scheme == SCHEME_W8A8_STATIC;
+        found |= is_static(options->choices.items[i].scheme);
     return found;
 }
 
@@ -60,11 +60,11 @@ static void choose_bases(struct evidence *evidence, struct reporter *reporter)
 
 static bool wants_only_fp8(const struct plan_options *options)
 {
-    bool is_only = options->scheme == SCHEME_FP8;
+    bool is_only = has_codes(options->scheme, CODE_E4M3);
 
     for (size_t i = 0; i < options->choices.count; i++)
-        is_only &= options->choices.items[i].scheme == SCHEME_FP8 ||
-                   options->choices.items[i].scheme == SCHEME_FLOAT;
+        is_only &= has_codes(options->choices.items[i].scheme, CODE_E4M3) ||
+                   !options->choices.items[i].scheme;
     return is_only;
 }
 
@@ -75,7 +75,7 @@ static void prefer_rounding(struct plan_options *options, const struct checkpoin
     bool is_asked = options->method > METHOD_RTN || has_data;
     const char *reason = NULL;
 
-    if (options->scheme == SCHEME_FLOAT || options->method == METHOD_RTN)
+    if (!options->scheme || options->method == METHOD_RTN)
         return;
     if (wants_only_fp8(options))
         reason =
@@ -98,7 +98,7 @@ int evidence_gather(struct evidence *evidence, const struct checkpoint *source, 
                     struct plan_options *options, const struct evidence_request *request,
                     const struct resources *resources, struct error *err)
 {
-    bool is_static = wants_static_scales(options);
+    bool needs_scales = wants_static_scales(options);
     bool has_data = request->statistics_path || request->text.path || request->text.records;
 
     if (request->is_split && options->method == METHOD_BEST)
@@ -111,15 +111,15 @@ int evidence_gather(struct evidence *evidence, const struct checkpoint *source, 
         return refuse(err,
                       "--stats has its text already; leave out --calib, --samples and --seq-len");
     prefer_rounding(options, source, has_adapter, has_data, resources->reporter);
-    is_static =
-        is_static && !(options->method == METHOD_RTN && !has_data && has_static_layers(source));
-    if (options->scheme == SCHEME_FLOAT || (options->method == METHOD_RTN && !is_static)) {
+    needs_scales =
+        needs_scales && !(options->method == METHOD_RTN && !has_data && has_static_layers(source));
+    if (!options->scheme || (options->method == METHOD_RTN && !needs_scales)) {
         if (request->statistics_path || request->has_text_flags)
             report_note(resources->reporter,
                         "--method rtn does not calibrate, so it uses no text and no --stats");
         return 0;
     }
-    if (open_model(evidence, source, options, !options->method && !is_static && !has_data,
+    if (open_model(evidence, source, options, !options->method && !needs_scales && !has_data,
                    resources->reporter, err))
         return -1;
     if (!evidence->model)

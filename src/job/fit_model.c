@@ -103,7 +103,7 @@ static bool has_fp8(struct target target)
     struct findings findings = { 0 };
     enum format format = target_resolve(&target, FORMAT_NONE);
 
-    target_check(&target, (struct folder_traits){ NULL, format, BIT(SCHEME_FP8) }, &findings);
+    target_check(&target, (struct folder_traits){ NULL, format, HAS_FP8 }, &findings);
     bool is_known = !findings.of[FINDING_PROBLEM].count && !findings.of[FINDING_DOUBT].count;
     findings_free(&findings);
     return target.device && is_known;
@@ -121,9 +121,9 @@ static void choose_options(const struct job *job, struct plan_options *options, 
     options->method = is_int8_source(job->source) ? METHOD_RTN : METHOD_SMOOTH;
     options->scheme = default_scheme(options, job->source, true);
     options->has_scheme = true;
-    if (options->scheme == SCHEME_FP8 || (options->scheme == SCHEME_W8A8_STATIC &&
-                                          !can_calibrate(job->source, !job->result->has_weights)))
-        options->scheme = SCHEME_W8A8;
+    if (has_codes(options->scheme, CODE_E4M3) ||
+        (is_static(options->scheme) && !can_calibrate(job->source, !job->result->has_weights)))
+        options->scheme = DEFAULT_SCHEME;
 }
 
 static const char *output_name(const struct job *job, const struct fit_option *option)

@@ -23,7 +23,7 @@ static enum layer_kind kind_of(const char *tensor, struct shape shape, json_obje
 
     if (role == ROLE_TOWER)
         return KIND_TOWER;
-    if (is_predictor(tensor, config))
+    if (is_mtp(tensor, config))
         return KIND_PREDICTOR;
     if (experts_prefix(tensor) || stacks_experts(tensor, shape))
         return KIND_EXPERTS;
@@ -67,7 +67,7 @@ static const char *first_line(struct inspection *result, struct error *err)
 /* NULL if `quantize --method rtn` would take the model. */
 static const char *why_not_rounded(struct inspection *result)
 {
-    struct plan_options options = { .scheme = SCHEME_W8A8,
+    struct plan_options options = { .scheme = DEFAULT_SCHEME,
                                     .method = METHOD_RTN,
                                     .format = FORMAT_COMPRESSED_TENSORS };
     struct plan_inputs inputs = { .source = result->checkpoint,

@@ -34,18 +34,18 @@ static int resolve_target(struct plan_options *options, struct reporter *reporte
                           struct error *err)
 {
     enum format format = target_resolve(&options->target, options->format);
-    unsigned features =
-        model_features(NULL, options->dtype) | (options->has_scheme ? BIT(options->scheme) : 0);
+    unsigned features = model_features(NULL, options->dtype) |
+                        (options->has_scheme ? linear_features(options->scheme, false, false) : 0);
     struct findings findings = { 0 };
 
-    options->format = options->scheme == SCHEME_FLOAT ? FORMAT_NONE : format;
+    options->format = !options->scheme ? FORMAT_NONE : format;
 
     for (size_t i = 0; i < options->choices.count; i++)
-        features |= BIT(options->choices.items[i].scheme);
+        features |= linear_features(options->choices.items[i].scheme, false, false);
     target_report_assumption(&options->target, reporter);
     target_check(&options->target, (struct folder_traits){ NULL, options->format, features },
                  &findings);
-    if (is_ascend_format(options->format) && (features & BIT(SCHEME_FP8)) &&
+    if (is_ascend_format(options->format) && (features & HAS_FP8) &&
         !findings.of[FINDING_PROBLEM].count)
         problem(&findings, "the Ascend formats have no FP8; use --scheme w8a8");
     findings.of[FINDING_DOUBT].count = 0; /* those wait for the plan */
@@ -85,20 +85,19 @@ static void choose_scheme(struct job *job)
     struct plan_options *options = &job->options;
     bool has_samples = evidence->statistics_path || evidence->text.path;
 
-    if (options->scheme == SCHEME_FLOAT || options->has_scheme || is_int8_source(job->source))
+    if (!options->scheme || options->has_scheme || is_int8_source(job->source))
         return;
     /* Releases before this default began such a run as w8a8. */
     if (!job->request->force && began_with_old_default(job->request->destination))
         return;
     options->scheme = default_scheme(options, job->source, true);
-    if (options->scheme == SCHEME_W8A8_STATIC &&
-        ((evidence->is_split && !evidence->statistics_path) ||
-         !can_calibrate(job->source, has_samples)))
+    if (is_static(options->scheme) && ((evidence->is_split && !evidence->statistics_path) ||
+                                       !can_calibrate(job->source, has_samples)))
         options->scheme = default_scheme(options, job->source, false);
-    if (options->scheme != SCHEME_W8A8)
+    if (options->scheme != DEFAULT_SCHEME)
         report_note(job->resources->reporter,
                     "using --scheme %s, which suits this server and device",
-                    scheme_names[options->scheme]);
+                    scheme_name(options->scheme));
 }
 
 static bool awaits_calibration(const struct job *job)

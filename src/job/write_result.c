@@ -2,10 +2,10 @@
 
 #include <stdlib.h>
 
-static void add_to_tally(struct layer_tally *tally, const struct layer *layer)
+static void add_to_tally(struct linear_tally *tally, const struct linear *linear)
 {
-    tally->layers++;
-    tally->parameters += layer->rows * layer->cols;
+    tally->linears++;
+    tally->parameters += linear->rows * linear->cols;
 }
 
 void write_result_describe(struct write_result *result, const struct plan *plan, size_t side_files)
@@ -24,19 +24,23 @@ void write_result_describe(struct write_result *result, const struct plan *plan,
     result->shards = plan->shard_count;
     result->side_files = side_files;
     result->parameters = plan_parameters(plan);
-    if (plan->options->scheme == SCHEME_FLOAT)
+    if (!plan->options->scheme)
         return;
 
-    result->other_tensors = (struct layer_tally){ plan->source->tensors.count, result->parameters };
-    for (size_t i = 0; i < plan->layers.all.count; i++) {
-        const struct layer *layer = &plan->layers.all.items[i];
-        result->other_tensors.layers -= layer->first_row == 0;
-        result->other_tensors.parameters -= layer->rows * layer->cols;
-        add_to_tally(&result->by_scheme[plan->decisions[i].scheme], layer);
-        if (plan->decisions[i].scheme == SCHEME_FLOAT)
-            add_to_tally(&result->float_by_role[layer->role], layer);
+    result->other_tensors =
+        (struct linear_tally){ plan->source->tensors.count, result->parameters, NULL };
+    for (size_t i = 0; i < plan->linears.all.count; i++) {
+        const struct linear *linear = &plan->linears.all.items[i];
+        result->other_tensors.linears -= linear->first_row == 0;
+        result->other_tensors.parameters -= linear->rows * linear->cols;
+        const struct scheme *scheme = plan->decisions[i].scheme;
+        result->by_scheme[scheme_number(scheme)].scheme = scheme;
+        result->has_static |= is_static(scheme);
+        add_to_tally(&result->by_scheme[scheme_number(scheme)], linear);
+        if (!plan->decisions[i].scheme)
+            add_to_tally(&result->float_by_role[linear->role], linear);
         if (plan->decisions[i].is_demoted && !plan->awaits_statistics)
-            array_push(&result->demoted, arena_printf(&result->arena, "%s", layer->name));
+            array_push(&result->demoted, arena_printf(&result->arena, "%s", linear->name));
     }
 }
 

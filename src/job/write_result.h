@@ -4,8 +4,9 @@
 #include "src/job/calibration_step.h"
 #include "src/stream/shares.h"
 
-struct layer_tally {
-    uint64_t layers, parameters;
+struct linear_tally {
+    uint64_t linears, parameters;
+    const struct scheme *scheme;
 };
 
 struct write_result {
@@ -20,11 +21,12 @@ struct write_result {
     uint64_t missing_shards; /* when a part ends: those that others have yet to write */
     bool was_finished;
     uint64_t tensors, shards, side_files, parameters;
-    struct layer_tally by_scheme[SCHEME_COUNT];
-    struct layer_tally float_by_role[ROLE_COUNT];
-    struct layer_tally other_tensors; /* that are no matrix: norms, biases and the like */
-    ARRAY(const char *) demoted;      /* from static */
-    const char *serving[2];           /* commands for servers that load it; or NULL */
+    struct linear_tally by_scheme[MAX_SCHEMES]; /* by scheme_number() */
+    bool has_static;
+    struct linear_tally float_by_role[ROLE_COUNT];
+    struct linear_tally other_tensors; /* that are no matrix: norms, biases and the like */
+    ARRAY(const char *) demoted;       /* from static */
+    const char *serving[2];            /* commands for servers that load it; or NULL */
     bool limits_context;
     struct arena arena;
     bool is_upper_bound;                   /* a dry run that stopped short of calibration */

@@ -130,7 +130,7 @@ static int project_latents(struct forward *forward, const struct attention *atte
     struct matrix kv = forward_take(forward, x.rows, sizes->kv_rank + sizes->rope.width);
     struct matrix latent = cols_of(kv, 0, sizes->kv_rank),
                   rotary = cols_of(kv, sizes->kv_rank, sizes->rope.width);
-    struct matrix expanded = forward_take(forward, x.rows, attention->kv_b.layer->rows);
+    struct matrix expanded = forward_take(forward, x.rows, attention->kv_b.linear->rows);
     struct projection first[] = { { sizes->q_rank ? &attention->q_a : &attention->q, q },
                                   { &attention->kv_a, kv } };
 

@@ -23,8 +23,8 @@ static const char *stream_obstacle(const struct model *model)
 
     if (tensor)
         return tensor->name;
-    if (model->score.layer)
-        return model->score.layer->tensor->name;
+    if (model->score.linear)
+        return model->score.linear->tensor->name;
     return model->gives_states ? "hidden states as the model's output" : NULL;
 }
 

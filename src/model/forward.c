@@ -189,7 +189,7 @@ int forward_embed(struct forward *forward, const struct model *model, struct sta
     for (size_t i = 0; i < forward->batches.count; i++) {
         const struct batch *batch = &forward->batches.items[i];
         forward->pool_used = 0;
-        struct embedding job = { model->embedding.layer->tensor,
+        struct embedding job = { model->embedding.linear->tensor,
                                  forward->samples->ids.items + batch->first,
                                  forward_take(forward, batch->tokens, states->width) };
         if (team_run(&forward->team, batch->tokens, embed_token, &job, err) ||

@@ -1,7 +1,7 @@
 /* Runs a model a block at a time over all samples, so that only hidden states persist. */
 #pragma once
 
-#include "src/model/linear.h"
+#include "src/model/products.h"
 #include "src/model/states.h"
 #include "src/text/samples.h"
 

@@ -48,34 +48,34 @@ static struct norm bind_norm(struct binder *binder, const char *module, uint64_t
                           bind_vector(binder, join(binder, module, "bias"), width, false) };
 }
 
-static struct linear bind_linear(struct binder *binder, const char *module, uint64_t rows,
+static struct module bind_linear(struct binder *binder, const char *module, uint64_t rows,
                                  uint64_t cols)
 {
     struct model *model = binder->model;
-    const struct layer *layer = table_get(&model->layers.by_name, module);
+    const struct linear *linear = table_get(&model->linears.by_name, module);
 
-    if (!layer || layer->rows != rows || layer->cols != cols)
+    if (!linear || linear->rows != rows || linear->cols != cols)
         mismatch(binder, join(binder, module, "weight"),
-                 layer ? shape_text(SHAPE(binder->arena, layer->rows, layer->cols)).text
-                       : "missing",
+                 linear ? shape_text(SHAPE(binder->arena, linear->rows, linear->cols)).text
+                        : "missing",
                  SHAPE(binder->arena, rows, cols));
-    if (!layer)
-        return (struct linear){ 0 };
-    table_add(&binder->bound, layer->tensor->name, layer);
-    return (struct linear){ layer, bind_vector(binder, join(binder, module, "bias"), rows, false),
-                            &model->roundings[layer - model->layers.all.items], NULL };
+    if (!linear)
+        return (struct module){ 0 };
+    table_add(&binder->bound, linear->tensor->name, linear);
+    return (struct module){ linear, bind_vector(binder, join(binder, module, "bias"), rows, false),
+                            &model->roundings[linear - model->linears.all.items], NULL };
 }
 
 static struct place *add_place(struct binder *binder, struct place place,
-                               const struct linear *const *consumers, size_t count)
+                               const struct module *const *consumers, size_t count)
 {
-    const struct layer *first = consumers[0]->layer;
+    const struct linear *first = consumers[0]->linear;
 
     if (!first)
         return NULL;
     place.name = first->name;
     place.width = first->cols;
-    place.consumers = arena_copy(binder->arena, consumers, count * sizeof(const struct linear *));
+    place.consumers = arena_copy(binder->arena, consumers, count * sizeof(const struct module *));
     place.consumer_count = count;
     if (!place.map.period)
         place.map = (struct channel_map){ place.width, 0, place.width };
@@ -104,13 +104,13 @@ static void bind_attention(struct binder *binder, struct block *block, size_t in
     attention->window = attention_window(sizes, index);
     block->input =
         add_place(binder, (struct place){ .space = SPACE_STREAM, .norm = &block->norm },
-                  (const struct linear *[]){ &attention->q, &attention->k, &attention->v }, 3);
+                  (const struct module *[]){ &attention->q, &attention->k, &attention->v }, 3);
 
     /* A value head feeds several query heads, whose channels must then share their divisors. */
     struct channel_map map = { width, 0, sizes->heads / sizes->kv_heads * width };
     attention->mixed = add_place(
-        binder, (struct place){ .space = SPACE_VALUES, .linear = &attention->v, .map = map },
-        (const struct linear *[]){ &attention->o }, 1);
+        binder, (struct place){ .space = SPACE_VALUES, .module = &attention->v, .map = map },
+        (const struct module *[]){ &attention->o }, 1);
 }
 
 /* Servers keep kv_b_proj in float, so its input is no place. */
@@ -138,18 +138,18 @@ static void bind_latent_attention(struct binder *binder, struct block *block)
 
     block->input =
         add_place(binder, (struct place){ .space = SPACE_STREAM, .norm = &block->norm },
-                  (const struct linear *[]){ sizes->q_rank ? &attention->q_a : &attention->q,
+                  (const struct module *[]){ sizes->q_rank ? &attention->q_a : &attention->q,
                                              &attention->kv_a },
                   2);
     if (sizes->q_rank)
         attention->q_latent = add_place(
             binder, (struct place){ .space = SPACE_QUERY_LATENT, .norm = &attention->q_norm },
-            (const struct linear *[]){ &attention->q }, 1);
+            (const struct module *[]){ &attention->q }, 1);
     attention->mixed = add_place(binder,
                                  (struct place){ .space = SPACE_VALUES,
-                                                 .linear = &attention->kv_b,
+                                                 .module = &attention->kv_b,
                                                  .map = { plain + value, plain, value } },
-                                 (const struct linear *[]){ &attention->o }, 1);
+                                 (const struct module *[]){ &attention->o }, 1);
 }
 
 static void bind_mlp(struct binder *binder, struct mlp *mlp, const char *name, uint64_t inner,
@@ -161,8 +161,8 @@ static void bind_mlp(struct binder *binder, struct mlp *mlp, const char *name, u
     mlp->up = bind_linear(binder, join(binder, name, "up_proj"), inner, hidden);
     mlp->down = bind_linear(binder, join(binder, name, "down_proj"), hidden, inner);
     mlp->inner =
-        add_place(binder, (struct place){ .linear = &mlp->up, .mlp = mlp, .is_routed = is_routed },
-                  (const struct linear *[]){ &mlp->down }, 1);
+        add_place(binder, (struct place){ .module = &mlp->up, .mlp = mlp, .is_routed = is_routed },
+                  (const struct module *[]){ &mlp->down }, 1);
 }
 
 static const struct tensor *bind_router_bias(struct binder *binder, const char *name)
@@ -183,7 +183,7 @@ static void bind_experts(struct binder *binder, struct block *block, struct plac
     const struct architecture *sizes = binder->architecture;
     struct experts *experts = &block->experts;
     size_t routed = sizes->routing.experts, count = 0;
-    const struct linear **readers = allocate(2 * routed + 3, sizeof(const struct linear *));
+    const struct module **readers = allocate(2 * routed + 3, sizeof(const struct module *));
 
     experts->routed = arena_allocate(binder->arena, routed, sizeof *experts->routed);
     for (size_t i = 0; i < routed + (sizes->shared_width > 0) && !has_error(binder->err); i++) {
@@ -235,7 +235,7 @@ static void bind_layer(struct binder *binder, size_t index)
     }
     bind_mlp(binder, &second->mlp, second->name, binder->architecture->intermediate, false);
     second->input = add_place(binder, input,
-                              (const struct linear *[]){ &second->mlp.gate, &second->mlp.up }, 2);
+                              (const struct module *[]){ &second->mlp.gate, &second->mlp.up }, 2);
 }
 
 /* transformers saves a model that has no head without the prefix. */
@@ -267,7 +267,7 @@ static void bind_score(struct binder *binder)
 {
     struct model *model = binder->model;
     json_object *config = model->checkpoint->config;
-    const struct layer *score = table_get(&model->layers.by_name, "score");
+    const struct linear *score = table_get(&model->linears.by_name, "score");
     bool is_required = is_of_class(config, LIST("*Classification")) &&
                        !json_member(config, "auto_map") &&
                        !json_member(config, "classifier_from_token");
@@ -287,10 +287,10 @@ static void bind_head(struct binder *binder)
     const struct architecture *sizes = binder->architecture;
     const struct checkpoint *checkpoint = model->checkpoint;
     bool is_causal =
-        text_is(model->prefix, "model.") && !model->score.layer &&
+        text_is(model->prefix, "model.") && !model->score.linear &&
         !is_of_class(checkpoint->config, LIST("*Classification", "*QuestionAnswering", "*Model"));
 
-    if (table_get(&model->layers.by_name, "lm_head") || (is_causal && !sizes->is_tied))
+    if (table_get(&model->linears.by_name, "lm_head") || (is_causal && !sizes->is_tied))
         model->head = bind_linear(binder, "lm_head", sizes->vocabulary, sizes->hidden);
     else if (is_causal)
         model->head = model->embedding;
@@ -317,11 +317,11 @@ static void bind_ends(struct binder *binder)
 
 static uint64_t layer_number(const struct model *model, const char *name)
 {
-    static const char layers[] = "layers.";
+    static const char linears[] = "layers.";
 
-    if (!starts_with(name, model->prefix) || !starts_with(name + strlen(model->prefix), layers))
+    if (!starts_with(name, model->prefix) || !starts_with(name + strlen(model->prefix), linears))
         return NO_LAYER;
-    return strtoull(name + strlen(model->prefix) + strlen(layers), NULL, 10);
+    return strtoull(name + strlen(model->prefix) + strlen(linears), NULL, 10);
 }
 
 /* For a layer after the last. Some users set the count of prediction layers to 0 and keep their
@@ -335,7 +335,7 @@ static bool is_prediction_layer(const struct model *model, uint64_t number)
 
     snprintf(joiner, sizeof joiner, "%slayers.%" PRIu64 ".eh_proj", model->prefix, number);
     return number - model->architecture.depth < (uint64_t)MAX(count, 0) ||
-           table_get(&model->layers.by_name, joiner);
+           table_get(&model->linears.by_name, joiner);
 }
 
 static void review_unbound(const struct binder *binder)
@@ -372,11 +372,11 @@ static int bind_model(struct model *model, struct error *err)
 {
     struct binder binder = { model, &model->architecture, &model->arena, { 0 }, err };
 
-    if (layers_find(&model->layers, model->checkpoint, err))
+    if (linears_find(&model->linears, model->checkpoint, err))
         return -1;
     model->prefix = find_prefix(model->checkpoint);
     model->roundings =
-        arena_allocate(&model->arena, model->layers.all.count, sizeof *model->roundings);
+        arena_allocate(&model->arena, model->linears.all.count, sizeof *model->roundings);
     model->block_count = 2 * model->architecture.depth;
     model->blocks = arena_allocate(&model->arena, model->block_count, sizeof *model->blocks);
     bind_ends(&binder);
@@ -449,15 +449,15 @@ void model_close(struct model *model)
     if (!model)
         return;
     free(model->places.items);
-    layers_free(&model->layers);
+    linears_free(&model->linears);
     arena_free(&model->arena);
     free(model);
 }
 
 int model_simulate(struct model *model, struct error *err)
 {
-    for (size_t i = 0; i < model->layers.all.count; i++)
-        if (activations_describe(&model->roundings[i], &model->layers.all.items[i],
+    for (size_t i = 0; i < model->linears.all.count; i++)
+        if (activations_describe(&model->roundings[i], &model->linears.all.items[i],
                                  model->checkpoint, err))
             return -1;
     return 0;
@@ -468,10 +468,10 @@ uint64_t model_active_parameters(const struct model *model)
     const struct architecture *sizes = &model->architecture;
     uint64_t routed = 0, others = 0;
 
-    for (size_t i = 0; i < model->layers.all.count; i++) {
-        const struct layer *layer = &model->layers.all.items[i];
-        if (layer_number(model, layer->name) < sizes->depth)
-            *(experts_prefix(layer->name) ? &routed : &others) += layer->rows * layer->cols;
+    for (size_t i = 0; i < model->linears.all.count; i++) {
+        const struct linear *linear = &model->linears.all.items[i];
+        if (layer_number(model, linear->name) < sizes->depth)
+            *(experts_prefix(linear->name) ? &routed : &others) += linear->rows * linear->cols;
     }
     return others + routed / MAX(sizes->routing.experts, 1) * sizes->routing.picks;
 }

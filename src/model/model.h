@@ -1,18 +1,18 @@
 /* A checkpoint bound to its architecture: which tensor plays which part. Holds no weights. */
 #pragma once
 
+#include "src/model/activations.h"
 #include "src/model/architecture.h"
-#include "src/source/activations.h"
 
 struct norm {
     const struct tensor *weight, *bias; /* most have no bias */
 };
 
-struct linear {
-    const struct layer *layer;
+struct module {
+    const struct linear *linear;
     const struct tensor *bias; /* or NULL */
     const struct input_rounding *rounding;
-    const struct linear *next; /* of a routed expert: the same one in the expert that runs next */
+    const struct module *next; /* of a routed expert: the same one in the expert that runs next */
 };
 
 /* Which channel of a place a row of its producer makes. Rows come in groups of `period`, whose
@@ -41,9 +41,9 @@ struct place {
     uint64_t width;
     enum space space;
     const struct norm *norm; /* the producer, unless that is `linear` */
-    const struct linear *linear;
+    const struct module *module;
     struct channel_map map;
-    const struct linear **consumers;
+    const struct module **consumers;
     size_t consumer_count;
     const struct mlp *mlp; /* if it is the inside of one */
     bool is_routed;        /* it is an expert's, so only some tokens reach it */
@@ -53,8 +53,8 @@ struct place {
 /* Latent attention has no k or v. It makes both by `kv_b`, from a latent that `kv_a` makes, and
  * `q` may take a latent from `q_a`. The norms are then those of the latents, not of the heads. */
 struct attention {
-    struct linear q, k, v, o;
-    struct linear q_a, kv_a, kv_b;
+    struct module q, k, v, o;
+    struct module q_a, kv_a, kv_b;
     struct norm q_norm, k_norm;
     const struct place *q_latent; /* or NULL */
     uint64_t window;
@@ -62,12 +62,12 @@ struct attention {
 };
 
 struct mlp {
-    struct linear gate, up, down;
+    struct module gate, up, down;
     const struct place *inner; /* down's input */
 };
 
 struct experts {
-    struct linear router;
+    struct module router;
     const struct tensor *router_bias; /* or NULL */
     struct mlp *routed;
 };
@@ -90,14 +90,14 @@ struct model {
     const struct checkpoint *checkpoint;
     struct architecture architecture;
     const char *prefix; /* of the names of its layers: "model." in most */
-    struct layer_set layers;
+    struct linear_set linears;
     struct input_rounding *roundings; /* one for each layer; float unless simulated */
-    struct linear embedding;
+    struct module embedding;
     struct block *blocks;
     size_t block_count;
     struct norm final_norm;
-    struct linear head;  /* with no layer if the model predicts no tokens */
-    struct linear score; /* a classifier's; it is checked, but not run */
+    struct module head;  /* with no layer if the model predicts no tokens */
+    struct module score; /* a classifier's; it is checked, but not run */
     bool gives_states;   /* whether more than the head reads the final norm's output */
     ARRAY(const struct place *) places;
     const struct tensor *unbound; /* the first that has no part in all this, or NULL */

@@ -11,12 +11,12 @@ enum goal goal_at(const struct plan *plan, const struct place *place,
     enum goal goal = GOAL_COUNT;
 
     for (size_t i = 0; i < place->consumer_count; i++) {
-        enum scheme scheme = settled_scheme(plan, place, place->consumers[i], outcomes);
-        if (scheme == SCHEME_W8A8_STATIC)
+        const struct scheme *scheme = settled_scheme(plan, place, place->consumers[i], outcomes);
+        if (is_static(scheme))
             return GOAL_STATIC;
         /* The divisors are searched against INT8's error. FP8's is relative, and gains nothing. */
-        if (scheme != SCHEME_FLOAT && scheme != SCHEME_FP8 && goal != GOAL_DYNAMIC)
-            goal = scheme == SCHEME_W8A16 ? GOAL_WEIGHTS : GOAL_DYNAMIC;
+        if (scheme && !has_codes(scheme, CODE_E4M3) && goal != GOAL_DYNAMIC)
+            goal = is_weight_only(scheme) ? GOAL_WEIGHTS : GOAL_DYNAMIC;
     }
     return goal;
 }
@@ -37,10 +37,10 @@ static void fold_place(struct plan *plan, const struct place *place, struct divi
         fold_vector(plan, place->norm->weight, producer);
         fold_vector(plan, place->norm->bias, producer);
     } else {
-        struct fold *fold = &decision_for(plan, place->linear)->fold;
+        struct fold *fold = &decision_for(plan, place->module)->fold;
         fold->rows = divisors;
         fold->map = place->map;
-        fold_vector(plan, place->linear->bias, producer);
+        fold_vector(plan, place->module->bias, producer);
     }
     plan->widest_row = MAX(plan->widest_row, place->width);
 }

@@ -17,33 +17,33 @@ const struct output_format *format_of(const struct plan *plan)
     return output_formats[plan->options->format];
 }
 
-struct piece *format_add_companion(struct plan *plan, const struct layer *layer, const char *leaf,
+struct piece *format_add_companion(struct plan *plan, const struct linear *linear, const char *leaf,
                                    enum recipe recipe, enum dtype dtype, struct shape shape)
 {
     return array_push(&plan->tensors, (struct piece){ .name = arena_printf(&plan->arena, "%s.%s",
-                                                                           layer->name, leaf),
+                                                                           linear->name, leaf),
                                                       .dtype = dtype,
                                                       .shape = shape,
                                                       .recipe = recipe,
                                                       .is_companion = true,
-                                                      .tensor = layer->tensor,
-                                                      .first_row = layer->first_row });
+                                                      .tensor = linear->tensor,
+                                                      .first_row = linear->first_row });
 }
 
-struct piece *format_add_codes(struct plan *plan, const struct layer *layer, const char *leaf,
+struct piece *format_add_codes(struct plan *plan, const struct linear *linear, const char *leaf,
                                enum dtype dtype)
 {
     struct shape shape =
-        SHAPE(&plan->arena, layer->rows, divide_up(layer->cols, dtype_bytes(dtype)));
-    struct piece *codes = format_add_companion(plan, layer, leaf, RECIPE_QUANTIZE, dtype, shape);
+        SHAPE(&plan->arena, linear->rows, divide_up(linear->cols, dtype_bytes(dtype)));
+    struct piece *codes = format_add_companion(plan, linear, leaf, RECIPE_QUANTIZE, dtype, shape);
 
     codes->is_companion = false;
     codes->keeps_codes = plan->is_repack;
-    codes->fold = fold_of(plan, layer);
+    codes->fold = fold_of(plan, linear);
     return codes;
 }
 
-void format_add_number(struct plan *plan, const struct layer *layer, const char *leaf,
+void format_add_number(struct plan *plan, const struct linear *linear, const char *leaf,
                        enum dtype dtype, float value)
 {
     int8_t *bytes = arena_allocate(&plan->arena, 1, sizeof value);
@@ -52,6 +52,6 @@ void format_add_number(struct plan *plan, const struct layer *layer, const char 
         *bytes = (int8_t)value;
     else
         narrow(&kernels_c, dtype, bytes, &value, 1);
-    format_add_companion(plan, layer, leaf, RECIPE_BYTES, dtype, SHAPE(&plan->arena, 1))->bytes =
+    format_add_companion(plan, linear, leaf, RECIPE_BYTES, dtype, SHAPE(&plan->arena, 1))->bytes =
         bytes;
 }

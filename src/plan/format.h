@@ -6,7 +6,7 @@
 struct output_format {
     const char *name;
     /* Pushes the layer's weight onto plan->tensors, then its companions. */
-    void (*add_layer)(struct plan *plan, const struct layer *layer, enum scheme scheme);
+    void (*add_linear)(struct plan *plan, const struct linear *linear, const struct scheme *scheme);
 
     /* Adds to `config`, and adds any file of its own. The shards are laid out by then. */
     void (*describe)(struct plan *plan, json_object *config);
@@ -23,11 +23,11 @@ extern const struct output_format compressed_tensors_format, ascend_format, asce
 const struct output_format *format_of(const struct plan *plan);
 
 /* For add_layer: the codes of a layer, and a further tensor of that layer. */
-struct piece *format_add_codes(struct plan *plan, const struct layer *layer, const char *leaf,
+struct piece *format_add_codes(struct plan *plan, const struct linear *linear, const char *leaf,
                                enum dtype dtype);
-struct piece *format_add_companion(struct plan *plan, const struct layer *layer, const char *leaf,
+struct piece *format_add_companion(struct plan *plan, const struct linear *linear, const char *leaf,
                                    enum recipe recipe, enum dtype dtype, struct shape shape);
 
 /* A companion of shape [1]. `value` is exact in `dtype`, which is I8 or a plain float. */
-void format_add_number(struct plan *plan, const struct layer *layer, const char *leaf,
+void format_add_number(struct plan *plan, const struct linear *linear, const char *leaf,
                        enum dtype dtype, float value);

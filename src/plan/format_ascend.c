@@ -11,21 +11,21 @@ static bool is_legacy(const struct plan *plan)
     return plan->options->format == FORMAT_ASCEND_LEGACY;
 }
 
-static void add_static_parts(struct plan *plan, const struct layer *layer, enum dtype float_dtype)
+static void add_static_parts(struct plan *plan, const struct linear *linear, enum dtype float_dtype)
 {
     struct arena *arena = &plan->arena;
-    const struct affine *grid = &decision_of(plan, layer)->input_grid;
-    const char *bias = arena_printf(arena, "%s.bias", layer->name);
-    struct shape per_row = SHAPE(arena, layer->rows);
+    const struct affine *grid = &decision_of(plan, linear)->input_grid;
+    const char *bias = arena_printf(arena, "%s.bias", linear->name);
+    struct shape per_row = SHAPE(arena, linear->rows);
 
-    format_add_number(plan, layer, "input_scale", float_dtype, grid->scale);
-    format_add_number(plan, layer, "input_offset", float_dtype, grid->zero_point);
-    format_add_companion(plan, layer, "deq_scale", RECIPE_OUTPUT_SCALES,
+    format_add_number(plan, linear, "input_scale", float_dtype, grid->scale);
+    format_add_number(plan, linear, "input_offset", float_dtype, grid->zero_point);
+    format_add_companion(plan, linear, "deq_scale", RECIPE_OUTPUT_SCALES,
                          plan->dtype == DTYPE_F16 ? DTYPE_I64 : DTYPE_F32, per_row)
         ->input_grid = grid;
 
     struct piece *piece =
-        format_add_companion(plan, layer, "quant_bias", RECIPE_INTEGER_BIAS, DTYPE_I32, per_row);
+        format_add_companion(plan, linear, "quant_bias", RECIPE_INTEGER_BIAS, DTYPE_I32, per_row);
     piece->input_grid = grid;
     piece->tensor = table_get(&plan->source->by_name, bias);
     piece->first_row = 0;
@@ -34,35 +34,35 @@ static void add_static_parts(struct plan *plan, const struct layer *layer, enum 
 
 /* msModelSlim's newer writer leaves weight_scale and weight_offset out of static layers. The
  * loaders declare them, so we do not. */
-static void add_layer(struct plan *plan, const struct layer *layer, enum scheme scheme)
+static void add_linear(struct plan *plan, const struct linear *linear, const struct scheme *scheme)
 {
     enum dtype float_dtype = is_legacy(plan) ? plan->dtype : DTYPE_F32;
-    struct shape column = SHAPE(&plan->arena, layer->rows, 1);
+    struct shape column = SHAPE(&plan->arena, linear->rows, 1);
 
-    format_add_codes(plan, layer, "weight", DTYPE_I8)->sums_codes = scheme == SCHEME_W8A8_STATIC;
-    format_add_companion(plan, layer, "weight_scale", RECIPE_ROW_SCALES, float_dtype, column);
-    format_add_companion(plan, layer, "weight_offset", RECIPE_ZEROS, float_dtype, column);
-    if (scheme == SCHEME_W8A8_STATIC)
-        add_static_parts(plan, layer, float_dtype);
+    format_add_codes(plan, linear, "weight", DTYPE_I8)->sums_codes = is_static(scheme);
+    format_add_companion(plan, linear, "weight_scale", RECIPE_ROW_SCALES, float_dtype, column);
+    format_add_companion(plan, linear, "weight_offset", RECIPE_ZEROS, float_dtype, column);
+    if (is_static(scheme))
+        add_static_parts(plan, linear, float_dtype);
 }
 
-/* The scheme of the attention layers, or of the others; SCHEME_FLOAT if none is quantized. Where
+/* The scheme of the attention layers, or of the others; NULL if none is quantized. Where
  * they differ among themselves, dynamic stands for them. */
-static enum scheme scheme_of_part(const struct plan *plan, bool of_attention)
+static const struct scheme *scheme_of_part(const struct plan *plan, bool of_attention)
 {
-    enum scheme found = SCHEME_FLOAT;
+    const struct scheme *found = NULL;
 
-    for (size_t i = 0; i < plan->layers.all.count; i++) {
-        enum scheme scheme = plan->decisions[i].scheme;
-        if (scheme && is_attention(plan->layers.all.items[i].name) == of_attention)
+    for (size_t i = 0; i < plan->linears.all.count; i++) {
+        const struct scheme *scheme = plan->decisions[i].scheme;
+        if (scheme && is_attention(plan->linears.all.items[i].name) == of_attention)
             found = found ? MIN(found, scheme) : scheme;
     }
     return found;
 }
 
-static enum scheme main_scheme(const struct plan *plan)
+static const struct scheme *main_scheme(const struct plan *plan)
 {
-    enum scheme rest = scheme_of_part(plan, false);
+    const struct scheme *rest = scheme_of_part(plan, false);
     return rest ? rest : scheme_of_part(plan, true);
 }
 
@@ -73,13 +73,13 @@ static const char *shard_stem(struct plan *plan)
                            : "quant_model_weights";
 }
 
-static enum scheme scheme_of_tensor(const struct plan *plan, const char *name)
+static const struct scheme *scheme_of_tensor(const struct plan *plan, const char *name)
 {
-    const struct layer *layer = table_get(&plan->layers.by_name, module_of(name).text);
-    return layer && !ends_with(name, ".bias") ? decision_of(plan, layer)->scheme : SCHEME_FLOAT;
+    const struct linear *linear = table_get(&plan->linears.by_name, module_of(name).text);
+    return linear && !ends_with(name, ".bias") ? decision_of(plan, linear)->scheme : NULL;
 }
 
-static void add_description(struct plan *plan, enum scheme scheme)
+static void add_description(struct plan *plan, const struct scheme *scheme)
 {
     /* An embedding model's names lack "model.". vLLM adds that to the weights' names, and then
      * looks those up here. */
@@ -108,10 +108,9 @@ static void add_description(struct plan *plan, enum scheme scheme)
 /* MindIE knows only those that are numbered like other layers. */
 static bool has_quantized_mtp(const struct plan *plan, json_object *config)
 {
-    for (size_t i = 0; i < plan->layers.all.count; i++) {
-        const char *name = plan->layers.all.items[i].name;
-        if (plan->decisions[i].scheme && starts_with(name, "model.layers.") &&
-            is_predictor(name, config))
+    for (size_t i = 0; i < plan->linears.all.count; i++) {
+        const char *name = plan->linears.all.items[i].name;
+        if (plan->decisions[i].scheme && starts_with(name, "model.layers.") && is_mtp(name, config))
             return true;
     }
     return false;
@@ -119,7 +118,7 @@ static bool has_quantized_mtp(const struct plan *plan, json_object *config)
 
 static void describe(struct plan *plan, json_object *config)
 {
-    enum scheme scheme = main_scheme(plan), attention = scheme_of_part(plan, true);
+    const struct scheme *scheme = main_scheme(plan), *attention = scheme_of_part(plan, true);
     const char *attention_key = mindie_attention_key(config);
 
     add_description(plan, scheme);
@@ -135,7 +134,7 @@ static void describe(struct plan *plan, json_object *config)
 
 const struct output_format ascend_format = {
     .name = "ascend",
-    .add_layer = add_layer,
+    .add_linear = add_linear,
     .describe = describe,
     .shard_stem = shard_stem,
     .numbers_lone_shard = true,
@@ -145,7 +144,7 @@ const struct output_format ascend_format = {
 
 const struct output_format ascend_legacy_format = {
     .name = "ascend-legacy",
-    .add_layer = add_layer,
+    .add_linear = add_linear,
     .describe = describe,
     .shard_stem = shard_stem,
     .stores_tied_head = true,

@@ -3,24 +3,25 @@
 #include "src/plan/format.h"
 #include "src/plan/name_patterns.h"
 
-static void add_layer(struct plan *plan, const struct layer *layer, enum scheme scheme)
+static void add_linear(struct plan *plan, const struct linear *linear, const struct scheme *scheme)
 {
     struct arena *arena = &plan->arena;
 
-    if (scheme == SCHEME_W8A16)
-        format_add_codes(plan, layer, "weight_packed", DTYPE_I32);
+    if (is_weight_only(scheme))
+        format_add_codes(plan, linear, "weight_packed", DTYPE_I32);
     else
-        format_add_codes(plan, layer, "weight", scheme == SCHEME_FP8 ? DTYPE_E4M3 : DTYPE_I8);
-    format_add_companion(plan, layer, "weight_scale", RECIPE_ROW_SCALES, plan->dtype,
-                         SHAPE(arena, layer->rows, 1));
-    if (scheme == SCHEME_W8A16)
-        format_add_companion(plan, layer, "weight_shape", RECIPE_BYTES, DTYPE_I64, SHAPE(arena, 2))
-            ->bytes = SHAPE(arena, layer->rows, layer->cols).dims;
-    if (scheme == SCHEME_W8A8_STATIC) {
-        struct affine grid = decision_of(plan, layer)->input_grid;
-        format_add_number(plan, layer, "input_scale", plan->dtype, grid.scale);
+        format_add_codes(plan, linear, "weight",
+                         has_codes(scheme, CODE_E4M3) ? DTYPE_E4M3 : DTYPE_I8);
+    format_add_companion(plan, linear, "weight_scale", RECIPE_ROW_SCALES, plan->dtype,
+                         SHAPE(arena, linear->rows, 1));
+    if (is_weight_only(scheme))
+        format_add_companion(plan, linear, "weight_shape", RECIPE_BYTES, DTYPE_I64, SHAPE(arena, 2))
+            ->bytes = SHAPE(arena, linear->rows, linear->cols).dims;
+    if (is_static(scheme)) {
+        struct affine grid = decision_of(plan, linear)->input_grid;
+        format_add_number(plan, linear, "input_scale", plan->dtype, grid.scale);
         if (target_takes_zero_points(&plan->options->target))
-            format_add_number(plan, layer, "input_zero_point", DTYPE_I8, grid.zero_point);
+            format_add_number(plan, linear, "input_zero_point", DTYPE_I8, grid.zero_point);
     }
 }
 
@@ -28,19 +29,20 @@ static void describe(struct plan *plan, json_object *config)
 {
     json_object *rules = compressed_tensors_begin(config);
     bool has_zero_points = target_takes_zero_points(&plan->options->target);
-    bool is_used[SCHEME_COUNT] = { false };
+    bool is_used[MAX_SCHEMES] = { false };
     size_t groups = 0;
 
-    for (size_t i = 0; i < plan->layers.all.count; i++) {
-        enum scheme scheme = plan->decisions[i].scheme;
-        groups += scheme != SCHEME_FLOAT && !is_used[scheme];
-        is_used[scheme] = true;
+    for (size_t i = 0; i < plan->linears.all.count; i++) {
+        const struct scheme *scheme = plan->decisions[i].scheme;
+        groups += scheme && !is_used[scheme_number(scheme)];
+        is_used[scheme_number(scheme)] = true;
     }
     /* With several groups none may target the class: vLLM would take that for a fused layer
      * before it looked for the layer's parts. */
-    for (enum scheme scheme = SCHEME_FLOAT + 1; scheme < SCHEME_COUNT; scheme++) {
-        json_object *targets =
-            is_used[scheme] ? compressed_tensors_add_group(rules, scheme, has_zero_points) : NULL;
+    for (const struct scheme *scheme = schemes; scheme->name; scheme++) {
+        json_object *targets = is_used[scheme_number(scheme)]
+                                   ? compressed_tensors_add_group(rules, scheme, has_zero_points)
+                                   : NULL;
         if (targets && groups > 1)
             add_name_patterns(targets, plan, scheme);
         else if (targets)
@@ -49,11 +51,11 @@ static void describe(struct plan *plan, json_object *config)
     /* A tied head is a Linear with no tensor of its own. */
     json_object *ignore = json_set_array(rules, "ignore");
     json_object_array_add(ignore, json_object_new_string("lm_head"));
-    add_name_patterns(ignore, plan, SCHEME_FLOAT);
+    add_name_patterns(ignore, plan, NULL);
 }
 
 const struct output_format compressed_tensors_format = {
     .name = "compressed-tensors",
-    .add_layer = add_layer,
+    .add_linear = add_linear,
     .describe = describe,
 };

@@ -18,17 +18,17 @@ struct others {
     struct table by_kind, endings;
 };
 
-static bool is_routed(const struct layer *layer)
+static bool is_routed(const struct linear *linear)
 {
-    return layer->role == ROLE_EXPERT_STACK ||
-           (layer->role == ROLE_PROJECTION && experts_prefix(layer->name));
+    return linear->role == ROLE_EXPERT_STACK ||
+           (linear->role == ROLE_PROJECTION && experts_prefix(linear->name));
 }
 
 /* For routed experts it stops after "experts": all those of a layer share their scheme. */
-static const char *regex_for(const struct layer *layer, bool any_numbers, struct arena *arena)
+static const char *regex_for(const struct linear *linear, bool any_numbers, struct arena *arena)
 {
     const char *name =
-        is_routed(layer) ? experts_module_of(layer->tensor->name, arena) : layer->name;
+        is_routed(linear) ? experts_module_of(linear->tensor->name, arena) : linear->name;
     char *regex = arena_allocate(arena, 3 * strlen(name) + 1, 1), *out = regex;
 
     for (const char *at = name; *at;) {
@@ -72,10 +72,10 @@ static size_t count_ending(const struct others *others, const char *ending)
 }
 
 /* The entry, up to the end of the layer's name. */
-static const char *entry_for(struct others *others, const struct layer *layer)
+static const char *entry_for(struct others *others, const struct linear *linear)
 {
     struct arena *arena = &others->arena;
-    const char *kind = regex_for(layer, true, arena), *shortest = NULL;
+    const char *kind = regex_for(linear, true, arena), *shortest = NULL;
 
     if (!table_get(&others->by_kind, kind)) {
         /* Two components at least, so that the ending says where the layer is. */
@@ -87,7 +87,7 @@ static const char *entry_for(struct others *others, const struct layer *layer)
                             shortest ? ANY_START : "re:", shortest ? shortest : kind);
     }
     /* Some of its kind have another scheme, so the numbers matter. */
-    const char *exact = regex_for(layer, false, arena);
+    const char *exact = regex_for(linear, false, arena);
     if (count_ending(others, kind) > 1)
         return arena_printf(arena, "re:%s", exact);
     while ((starts_with(kind, "model\\.") || starts_with(kind, "language_model\\.")) &&
@@ -98,31 +98,32 @@ static const char *entry_for(struct others *others, const struct layer *layer)
     return arena_printf(arena, ANY_START "%s", exact);
 }
 
-static const char *whole_entry(struct others *others, const struct layer *layer, enum scheme scheme)
+static const char *whole_entry(struct others *others, const struct linear *linear,
+                               const struct scheme *scheme)
 {
     /* Loaders rename the layers inside a tower. */
-    if (layer->role == ROLE_TOWER)
+    if (linear->role == ROLE_TOWER)
         return arena_printf(&others->arena, ANY_START "%s" ANYTHING_BELOW "$",
-                            tower_of(layer->name));
-    const char *tail = scheme == SCHEME_FLOAT ? ANYTHING_BELOW : EXPERT_PROJECTIONS;
-    return arena_printf(&others->arena, "%s%s$", entry_for(others, layer),
-                        is_routed(layer) ? tail : "");
+                            tower_of(linear->name));
+    const char *tail = !scheme ? ANYTHING_BELOW : EXPERT_PROJECTIONS;
+    return arena_printf(&others->arena, "%s%s$", entry_for(others, linear),
+                        is_routed(linear) ? tail : "");
 }
 
-void add_name_patterns(json_object *entries, const struct plan *plan, enum scheme scheme)
+void add_name_patterns(json_object *entries, const struct plan *plan, const struct scheme *scheme)
 {
-    const struct layer *layers = plan->layers.all.items;
+    const struct linear *linears = plan->linears.all.items;
     struct others others = { 0 };
     struct table written = { 0 };
 
-    for (size_t i = 0; i < plan->layers.all.count; i++)
+    for (size_t i = 0; i < plan->linears.all.count; i++)
         if (plan->decisions[i].scheme != scheme)
-            add_other(&others, regex_for(&layers[i], true, &others.arena));
-    for (size_t i = 0; i < plan->layers.all.count; i++) {
-        if (plan->decisions[i].scheme != scheme || layers[i].role == ROLE_EMBEDDING ||
-            text_is(layers[i].name, "lm_head"))
+            add_other(&others, regex_for(&linears[i], true, &others.arena));
+    for (size_t i = 0; i < plan->linears.all.count; i++) {
+        if (plan->decisions[i].scheme != scheme || linears[i].role == ROLE_EMBEDDING ||
+            text_is(linears[i].name, "lm_head"))
             continue;
-        const char *entry = whole_entry(&others, &layers[i], scheme);
+        const char *entry = whole_entry(&others, &linears[i], scheme);
         if (!table_add(&written, entry, entry))
             json_object_array_add(entries, json_object_new_string(entry));
     }

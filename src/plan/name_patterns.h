@@ -4,4 +4,4 @@
 #include "src/plan/plan.h"
 
 /* Appends entries that match the Linears of one scheme and no others; `lm_head` is left out. */
-void add_name_patterns(json_object *entries, const struct plan *plan, enum scheme scheme);
+void add_name_patterns(json_object *entries, const struct plan *plan, const struct scheme *scheme);

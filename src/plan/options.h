@@ -13,12 +13,12 @@ const char *format_name(enum format format); /* NULL for FORMAT_NONE */
 struct choice {
     const char *flag; /* for messages */
     const char *pattern;
-    enum scheme scheme;
+    const struct scheme *scheme;
 };
 
 struct plan_options {
-    enum dtype dtype;   /* DTYPE_NONE: the source's */
-    enum scheme scheme; /* SCHEME_FLOAT converts */
+    enum dtype dtype;            /* DTYPE_NONE: the source's */
+    const struct scheme *scheme; /* NULL converts */
     enum method method;
     bool has_scheme;    /* whether the user gave it */
     enum format format; /* FORMAT_NONE converts */

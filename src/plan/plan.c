@@ -24,11 +24,12 @@ enum dtype output_dtype_for(const struct plan_options *options, const struct che
 
 static bool is_bias_of_quantized(const struct plan *plan, const struct tensor *tensor)
 {
-    const struct layer *layer = ends_with(tensor->name, ".bias")
-                                    ? table_get(&plan->layers.by_name, module_of(tensor->name).text)
-                                    : NULL;
+    const struct linear *linear =
+        ends_with(tensor->name, ".bias")
+            ? table_get(&plan->linears.by_name, module_of(tensor->name).text)
+            : NULL;
 
-    return layer && decision_of(plan, layer)->scheme;
+    return linear && decision_of(plan, linear)->scheme;
 }
 
 /* F32 tensors in a 16-bit model are F32 on purpose. Routers are in any model: narrowing one
@@ -65,35 +66,35 @@ static struct piece *add_unquantized(struct plan *plan, const struct tensor *ten
                                       .fold = fold });
 }
 
-static void add_layer(struct plan *plan, const struct layer *layer, enum dtype float_dtype)
+static void add_linear(struct plan *plan, const struct linear *linear, enum dtype float_dtype)
 {
-    enum scheme scheme = decision_of(plan, layer)->scheme;
+    const struct scheme *scheme = decision_of(plan, linear)->scheme;
 
-    if (scheme != SCHEME_FLOAT) {
-        format_of(plan)->add_layer(plan, layer, scheme);
-        plan->widest_row = MAX(plan->widest_row, layer->cols);
+    if (scheme) {
+        format_of(plan)->add_linear(plan, linear, scheme);
+        plan->widest_row = MAX(plan->widest_row, linear->cols);
         return;
     }
-    struct piece *piece = add_unquantized(plan, layer->tensor, float_dtype, fold_of(plan, layer));
-    if (layer->role == ROLE_EXPERT_STACK)
+    struct piece *piece = add_unquantized(plan, linear->tensor, float_dtype, fold_of(plan, linear));
+    if (linear->role == ROLE_EXPERT_STACK)
         return;
-    piece->name = arena_printf(&plan->arena, "%s.weight", layer->name);
-    piece->shape = SHAPE(&plan->arena, layer->rows, layer->cols);
-    piece->first_row = layer->first_row;
+    piece->name = arena_printf(&plan->arena, "%s.weight", linear->name);
+    piece->shape = SHAPE(&plan->arena, linear->rows, linear->cols);
+    piece->first_row = linear->first_row;
 }
 
 static void add_tensors(struct plan *plan)
 {
     bool is_f32_model = checkpoint_dtype(plan->source) == DTYPE_F32;
-    const struct layer *layers = plan->layers.all.items;
+    const struct linear *linears = plan->linears.all.items;
     size_t next = 0;
 
     for (size_t i = 0; i < plan->source->tensors.count; i++) {
         const struct tensor *tensor = &plan->source->tensors.items[i];
         enum dtype dtype = output_dtype(plan, tensor, is_f32_model);
         size_t first = next;
-        while (next < plan->layers.all.count && layers[next].tensor == tensor)
-            add_layer(plan, &layers[next++], dtype);
+        while (next < plan->linears.all.count && linears[next].tensor == tensor)
+            add_linear(plan, &linears[next++], dtype);
         if (next == first)
             add_unquantized(plan, tensor, dtype, table_get(&plan->vector_folds, tensor->name));
     }
@@ -166,7 +167,7 @@ static int check_names(const struct plan *plan, struct error *err)
 static void add_config(struct plan *plan)
 {
     json_object *config = config_for_floats(plan->source->config, plan->dtype);
-    bool is_quantized = plan->options->scheme != SCHEME_FLOAT;
+    bool is_quantized = plan->options->scheme;
 
     if (plan->unties_head && config_ties_embeddings(config))
         json_set_flag(config, "tie_word_embeddings", false);
@@ -203,11 +204,13 @@ static bool must_split_experts(const struct plan *plan)
 
 static int decide(struct plan *plan, struct reporter *reporter, struct error *err)
 {
-    bool is_quantized = plan->options->scheme != SCHEME_FLOAT;
+    bool is_quantized = plan->options->scheme;
 
-    if ((is_quantized || must_split_experts(plan)) && layers_find(&plan->layers, plan->source, err))
+    if ((is_quantized || must_split_experts(plan)) &&
+        linears_find(&plan->linears, plan->source, err))
         return -1;
-    plan->decisions = arena_allocate(&plan->arena, plan->layers.all.count, sizeof *plan->decisions);
+    plan->decisions =
+        arena_allocate(&plan->arena, plan->linears.all.count, sizeof *plan->decisions);
     if (!is_quantized)
         return 0;
     if (schemes_choose(plan, reporter, err))
@@ -268,7 +271,7 @@ void plan_free(struct plan *plan)
     free(plan->files.items);
     free(plan->tensors.items);
     table_free(&plan->vector_folds);
-    layers_free(&plan->layers);
+    linears_free(&plan->linears);
     arena_free(&plan->arena);
     free(plan);
 }
@@ -293,10 +296,8 @@ uint64_t plan_parameters(const struct plan *plan)
 
 struct affine input_grid_for(const struct plan *plan, struct range range)
 {
-    if (!target_takes_zero_points(&plan->options->target))
-        return (struct affine){
-            symmetric_scale(range_magnitude(range), INT8_LARGEST, precision_of(plan)), 0
-        };
-    float scale = asymmetric_scale(range.low, range.high, precision_of(plan));
-    return (struct affine){ scale, zero_point_for(range.low, scale) };
+    struct encoding inputs = { CODE_INT8,
+                               .has_zero = target_takes_zero_points(&plan->options->target) };
+
+    return grid_for(&inputs, range, precision_of(plan));
 }

@@ -4,11 +4,11 @@
 #pragma once
 
 #include "formats/side_files.h"
-#include "quant/scales.h"
+#include "quant/encoding.h"
 #include "src/calibrate/statistics.h"
 #include "src/calibrate/work_file.h"
+#include "src/model/linears.h"
 #include "src/plan/options.h"
-#include "src/source/layers.h"
 
 enum recipe {
     RECIPE_BYTES, /* `bytes` */
@@ -44,7 +44,7 @@ struct fold {
 
 /* What becomes of a layer. */
 struct decision {
-    enum scheme scheme;
+    const struct scheme *scheme;
     bool is_chosen;  /* by the user, by name */
     bool is_demoted; /* from static, which would have ruined it */
     bool is_pinned;  /* it stays static all the same, as the server has no other way */
@@ -89,7 +89,7 @@ struct plan {
     bool awaits_statistics, is_repack, unties_head;
     const char *shard_stem;
     enum dtype dtype;
-    struct layer_set layers;          /* empty for a conversion, unless it splits experts */
+    struct linear_set linears;        /* empty for a conversion, unless it splits experts */
     struct decision *decisions;       /* one for each layer */
     struct table vector_folds;        /* by tensor name */
     ARRAY(struct piece) tensors;      /* in the source's order, until the layout deals them out */
@@ -129,21 +129,21 @@ uint64_t plan_parameters(const struct plan *plan);
 /* The grid for static inputs of a range, as the target takes it. */
 struct affine input_grid_for(const struct plan *plan, struct range range);
 
-static inline struct decision *decision_of(const struct plan *plan, const struct layer *layer)
+static inline struct decision *decision_of(const struct plan *plan, const struct linear *linear)
 {
-    return &plan->decisions[layer - plan->layers.all.items];
+    return &plan->decisions[linear - plan->linears.all.items];
 }
 
 /* NULL if smoothing leaves the layer as it is. */
-static inline const struct fold *fold_of(const struct plan *plan, const struct layer *layer)
+static inline const struct fold *fold_of(const struct plan *plan, const struct linear *linear)
 {
-    const struct fold *fold = &decision_of(plan, layer)->fold;
+    const struct fold *fold = &decision_of(plan, linear)->fold;
     return fold->columns.file || fold->rows.file ? fold : NULL;
 }
 
-static inline struct decision *decision_for(const struct plan *plan, const struct linear *linear)
+static inline struct decision *decision_for(const struct plan *plan, const struct module *module)
 {
-    return decision_of(plan, table_get(&plan->layers.by_name, linear->layer->name));
+    return decision_of(plan, table_get(&plan->linears.by_name, module->linear->name));
 }
 
 /* For each goal: what the plan's method makes of one of the model's places. */

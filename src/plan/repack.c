@@ -1,7 +1,7 @@
 #include "src/plan/repack.h"
 
 #include "formats/ascend.h"
-#include "quant/scales.h"
+#include "quant/encoding.h"
 
 static bool is_int8(const struct tensor *tensor)
 {
@@ -31,14 +31,13 @@ bool has_static_layers(const struct checkpoint *source)
     return false;
 }
 
-static enum scheme scheme_in_source(const struct layer *layer,
-                                    const struct input_rounding *rounding)
+static const struct scheme *scheme_in_source(const struct linear *linear,
+                                             const struct input_rounding *rounding)
 {
-    if (!is_int8(layer->tensor))
-        return SCHEME_FP8;
-    if (rounding->type == INPUT_FLOAT)
-        return SCHEME_W8A16;
-    return rounding->is_static ? SCHEME_W8A8_STATIC : SCHEME_W8A8;
+    if (!is_int8(linear->tensor))
+        return scheme_with(CODE_E4M3, CODE_E4M3, false);
+    return scheme_with(CODE_INT8, rounding->encoding.code ? CODE_INT8 : CODE_FLOAT,
+                       rounding->is_static);
 }
 
 static struct affine carried_grid(const struct plan *plan, struct affine grid)
@@ -51,29 +50,30 @@ static struct affine carried_grid(const struct plan *plan, struct affine grid)
     return (struct affine){ symmetric_scale(grid.scale, 1, precision_of(plan)), grid.zero_point };
 }
 
-int repack_layer(const struct plan *plan, const struct layer *layer, struct error *err)
+int repack_linear(const struct plan *plan, const struct linear *linear, struct error *err)
 {
-    struct decision *decision = decision_of(plan, layer);
+    struct decision *decision = decision_of(plan, linear);
     struct input_rounding rounding;
 
-    if (!layer->tensor->scale || layer->role != ROLE_PROJECTION) {
-        decision->scheme = SCHEME_FLOAT;
+    if (!linear->tensor->scale || linear->role != ROLE_PROJECTION) {
+        decision->scheme = NULL;
         return 0;
     }
-    if (activations_describe(&rounding, layer, plan->source, err))
+    if (activations_describe(&rounding, linear, plan->source, err))
         return -1;
-    if (rounding.type == INPUT_INT8 && rounding.is_static)
+    if (rounding.encoding.code == CODE_INT8 && rounding.is_static)
         decision->input_grid = carried_grid(plan, rounding.grid);
     if (!plan->options->has_scheme)
-        decision->scheme = scheme_in_source(layer, &rounding);
+        decision->scheme = scheme_in_source(linear, &rounding);
     return 0;
 }
 
 /* The Ascend formats store a weight_offset whether or not it is all zeros. */
-static bool keeps_codes(const struct plan *plan, const struct layer *layer, enum scheme scheme)
+static bool keeps_codes(const struct plan *plan, const struct linear *linear,
+                        const struct scheme *scheme)
 {
-    return has_row_codes(layer->tensor, scheme == SCHEME_FP8 ? DTYPE_E4M3 : DTYPE_I8) &&
-           (!layer->tensor->zero_point || is_ascend_format(plan->source->dialect.format));
+    return has_row_codes(linear->tensor, has_codes(scheme, CODE_E4M3) ? DTYPE_E4M3 : DTYPE_I8) &&
+           (!linear->tensor->zero_point || is_ascend_format(plan->source->dialect.format));
 }
 
 static void report_codes(const struct plan *plan, struct reporter *reporter)
@@ -81,17 +81,17 @@ static void report_codes(const struct plan *plan, struct reporter *reporter)
     struct name_list rounded = { 0 }, widened = { 0 };
     size_t kept = 0;
 
-    for (size_t i = 0; i < plan->layers.all.count; i++) {
-        const struct layer *layer = &plan->layers.all.items[i];
-        enum scheme scheme = plan->decisions[i].scheme;
-        if (!layer->tensor->scale)
+    for (size_t i = 0; i < plan->linears.all.count; i++) {
+        const struct linear *linear = &plan->linears.all.items[i];
+        const struct scheme *scheme = plan->decisions[i].scheme;
+        if (!linear->tensor->scale)
             continue;
-        if (scheme == SCHEME_FLOAT)
-            name_list_add(&widened, layer->name);
-        else if (keeps_codes(plan, layer, scheme))
+        if (!scheme)
+            name_list_add(&widened, linear->name);
+        else if (keeps_codes(plan, linear, scheme))
             kept++;
         else
-            name_list_add(&rounded, layer->name);
+            name_list_add(&rounded, linear->name);
     }
     if (kept)
         report_note(reporter, "repacked with their own codes: %zu layer%s", kept, plural(kept));

@@ -8,7 +8,7 @@ bool is_int8_source(const struct checkpoint *source);
 bool has_static_layers(const struct checkpoint *source);
 
 /* Starts a layer's decision from what the source made of it. */
-int repack_layer(const struct plan *plan, const struct layer *layer, struct error *err);
+int repack_linear(const struct plan *plan, const struct linear *linear, struct error *err);
 
 /* Whether each row of the tensor is codes of that type (E4M3, or else INT8) with one scale. */
 bool has_row_codes(const struct tensor *tensor, enum dtype codes);

@@ -9,14 +9,14 @@
 struct chooser {
     struct arena arena;
     struct decision *decisions;
-    const struct layer_set *layers;
+    const struct linear_set *linears;
     const struct checkpoint *source;
     const char **groups; /* for each layer: the fused group that it is in, or NULL */
     struct reporter *reporter;
     struct error *err;
 };
 
-static void choose_scheme(struct decision *decision, enum scheme scheme)
+static void choose_scheme(struct decision *decision, const struct scheme *scheme)
 {
     decision->scheme = scheme;
     decision->is_chosen = true;
@@ -38,8 +38,8 @@ static void widen_to_groups(struct chooser *chooser, const struct choice *choice
 {
     struct name_list widened = { 0 };
 
-    for (size_t i = 0; i < chooser->layers->all.count; i++) {
-        const char *name = chooser->layers->all.items[i].name;
+    for (size_t i = 0; i < chooser->linears->all.count; i++) {
+        const char *name = chooser->linears->all.items[i].name;
         if (!chooser->groups[i] || !table_get(touched, chooser->groups[i]) ||
             pattern_matches(pattern, name))
             continue;
@@ -61,17 +61,17 @@ static int apply_choice(struct chooser *chooser, const struct choice *choice, co
 
     if (!pattern)
         return -1;
-    for (size_t i = 0; i < chooser->layers->all.count; i++) {
-        const struct layer *layer = &chooser->layers->all.items[i];
-        if (!pattern_matches(pattern, layer->name))
+    for (size_t i = 0; i < chooser->linears->all.count; i++) {
+        const struct linear *linear = &chooser->linears->all.items[i];
+        if (!pattern_matches(pattern, linear->name))
             continue;
         matched = true;
-        if (layer->role == ROLE_PROJECTION || choice->scheme == SCHEME_FLOAT)
+        if (linear->role == ROLE_PROJECTION || !choice->scheme)
             choose_scheme(&chooser->decisions[i], choice->scheme);
         else
-            name_list_add(&kept, layer->name);
+            name_list_add(&kept, linear->name);
         if (chooser->groups[i])
-            table_add(&touched, chooser->groups[i], layer);
+            table_add(&touched, chooser->groups[i], linear);
     }
     widen_to_groups(chooser, choice, pattern, &touched);
     if (kept.count)
@@ -92,20 +92,20 @@ static int check_choices(const struct chooser *chooser, enum format format)
 {
     bool any = false;
 
-    for (size_t i = 0; i < chooser->layers->all.count; i++) {
-        const struct layer *layer = &chooser->layers->all.items[i];
-        if (chooser->decisions[i].scheme == SCHEME_FLOAT)
+    for (size_t i = 0; i < chooser->linears->all.count; i++) {
+        const struct linear *linear = &chooser->linears->all.items[i];
+        if (!chooser->decisions[i].scheme)
             continue;
         any = true;
-        if (chooser->decisions[i].scheme == SCHEME_FP8 && is_ascend_format(format))
+        if (has_codes(chooser->decisions[i].scheme, CODE_E4M3) && is_ascend_format(format))
             return refuse(
                 chooser->err,
                 "%s: %s is FP8, which the Ascend formats do not have; add --scheme w8a8 to "
                 "round it to INT8",
-                chooser->source->path, layer->name);
-        if (layer->cols > MAX_ROW_VALUES)
+                chooser->source->path, linear->name);
+        if (linear->cols > MAX_ROW_VALUES)
             return refuse(chooser->err, "%s: %s has rows over the limit of %u values; --skip it",
-                          layer->tensor->data->file->path, layer->name, MAX_ROW_VALUES);
+                          linear->tensor->data->file->path, linear->name, MAX_ROW_VALUES);
     }
     return any ? 0
                : refuse(chooser->err,
@@ -119,15 +119,14 @@ static int choose(struct chooser *chooser, struct plan *plan)
     const struct plan_options *options = plan->options;
     const char *example = NULL;
 
-    for (size_t i = 0; i < chooser->layers->all.count; i++) {
-        const struct layer *layer = &chooser->layers->all.items[i];
-        chooser->groups[i] = fused_group_of(layer->name, plan->source->config, &chooser->arena);
-        chooser->decisions[i].scheme =
-            layer->role == ROLE_PROJECTION ? options->scheme : SCHEME_FLOAT;
-        if (plan->is_repack && repack_layer(plan, layer, chooser->err))
+    for (size_t i = 0; i < chooser->linears->all.count; i++) {
+        const struct linear *linear = &chooser->linears->all.items[i];
+        chooser->groups[i] = fused_group_of(linear->name, plan->source->config, &chooser->arena);
+        chooser->decisions[i].scheme = linear->role == ROLE_PROJECTION ? options->scheme : NULL;
+        if (plan->is_repack && repack_linear(plan, linear, chooser->err))
             return -1;
-        if (!example && layer->role == ROLE_PROJECTION)
-            example = layer->name;
+        if (!example && linear->role == ROLE_PROJECTION)
+            example = linear->name;
     }
     if (!plan->is_repack)
         keep_neighbours_float(plan, chooser->reporter);
@@ -142,12 +141,13 @@ static int choose(struct chooser *chooser, struct plan *plan)
 int schemes_choose(struct plan *plan, struct reporter *reporter, struct error *err)
 {
     struct chooser chooser = { .decisions = plan->decisions,
-                               .layers = &plan->layers,
+                               .linears = &plan->linears,
                                .source = plan->source,
                                .reporter = reporter,
                                .err = err };
 
-    chooser.groups = arena_allocate(&chooser.arena, plan->layers.all.count, sizeof *chooser.groups);
+    chooser.groups =
+        arena_allocate(&chooser.arena, plan->linears.all.count, sizeof *chooser.groups);
     int status = choose(&chooser, plan);
     arena_free(&chooser.arena);
     return status;

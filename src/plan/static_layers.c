@@ -17,8 +17,8 @@ static bool is_ruined(const struct place *place, const struct outcome *outcomes)
 
 static bool has_experts(const struct plan *plan)
 {
-    for (size_t i = 0; i < plan->layers.all.count; i++)
-        if (experts_prefix(plan->layers.all.items[i].name))
+    for (size_t i = 0; i < plan->linears.all.count; i++)
+        if (experts_prefix(plan->linears.all.items[i].name))
             return true;
     return false;
 }
@@ -32,13 +32,13 @@ static void leave_predictor_float(struct plan *plan, struct reporter *reporter)
                                                 : is_ascend_format(options->format);
     bool is_changed = false;
 
-    if (!may_be_mindie || options->scheme != SCHEME_W8A8_STATIC || plan->is_repack)
+    if (!may_be_mindie || !is_static(options->scheme) || plan->is_repack)
         return;
-    for (size_t i = 0; i < plan->layers.all.count; i++) {
+    for (size_t i = 0; i < plan->linears.all.count; i++) {
         struct decision *decision = &plan->decisions[i];
         if (decision->scheme && !decision->is_chosen &&
-            is_predictor(plan->layers.all.items[i].name, plan->source->config)) {
-            decision->scheme = SCHEME_FLOAT;
+            is_mtp(plan->linears.all.items[i].name, plan->source->config)) {
+            decision->scheme = NULL;
             is_changed = true;
         }
     }
@@ -58,20 +58,20 @@ static bool is_pinned(const struct plan *plan, const char *name)
            mindie_joins_latent_projections(plan->source->config);
 }
 
-static enum scheme fallback_scheme(const struct plan *plan)
+static const struct scheme *fallback_scheme(const struct plan *plan)
 {
-    return can_mix(plan) ? SCHEME_W8A8 : SCHEME_FLOAT;
+    return can_mix(plan) ? DEFAULT_SCHEME : NULL;
 }
 
-enum scheme settled_scheme(const struct plan *plan, const struct place *place,
-                           const struct linear *consumer, const struct outcome *outcomes)
+const struct scheme *settled_scheme(const struct plan *plan, const struct place *place,
+                                    const struct module *consumer, const struct outcome *outcomes)
 {
     const struct decision *decision = decision_for(plan, consumer);
 
-    if (!decision->is_demoted && decision->scheme != SCHEME_W8A8_STATIC)
+    if (!decision->is_demoted && !is_static(decision->scheme))
         return decision->scheme;
     if (decision->is_chosen || decision->is_pinned || !is_ruined(place, outcomes))
-        return SCHEME_W8A8_STATIC;
+        return scheme_with(CODE_INT8, CODE_INT8, true);
     return fallback_scheme(plan);
 }
 
@@ -85,10 +85,10 @@ static void spare_measured_layers(struct plan *plan, struct reporter *reporter)
 
         for (size_t k = 0; k < place->consumer_count; k++) {
             struct decision *decision = decision_for(plan, place->consumers[k]);
-            decision->is_demoted &= settled_scheme(plan, place, place->consumers[k],
-                                                   outcomes_at(plan, i)) != SCHEME_W8A8_STATIC;
+            decision->is_demoted &=
+                !is_static(settled_scheme(plan, place, place->consumers[k], outcomes_at(plan, i)));
             if (decision->is_pinned && is_ruined(place, outcomes_at(plan, i)))
-                name_list_add(&pinned, place->consumers[k]->layer->name);
+                name_list_add(&pinned, place->consumers[k]->linear->name);
         }
     }
     if (pinned.count)
@@ -104,24 +104,22 @@ void settle_static_layers(struct plan *plan, struct reporter *reporter)
 
     if (is_moe)
         leave_predictor_float(plan, reporter);
-    for (size_t i = 0; i < plan->layers.all.count; i++) {
+    for (size_t i = 0; i < plan->linears.all.count; i++) {
         struct decision *decision = &plan->decisions[i];
-        const char *name = plan->layers.all.items[i].name;
-        bool is_guess = plan->awaits_statistics && !is_predictor(name, plan->source->config);
+        const char *name = plan->linears.all.items[i].name;
+        bool is_guess = plan->awaits_statistics && !is_mtp(name, plan->source->config);
         /* Huawei's recipe. Experts cannot be static, and MindIE gives all MLPs one scheme. */
-        if (decision->scheme == SCHEME_W8A8_STATIC && is_moe && !is_attention(name) &&
-            !decision->is_chosen)
-            decision->scheme = SCHEME_W8A8;
-        decision->is_pinned = decision->scheme == SCHEME_W8A8_STATIC && is_pinned(plan, name);
+        if (is_static(decision->scheme) && is_moe && !is_attention(name) && !decision->is_chosen)
+            decision->scheme = DEFAULT_SCHEME;
+        decision->is_pinned = is_static(decision->scheme) && is_pinned(plan, name);
         /* A guess errs towards the larger output: static, unless the fallback is float. */
-        decision->is_demoted =
-            decision->scheme == SCHEME_W8A8_STATIC && !decision->input_grid.scale &&
-            (!is_guess ||
-             (!can_mix(plan) && ends_with(name, ".down_proj") && !decision->is_chosen));
+        decision->is_demoted = is_static(decision->scheme) && !decision->input_grid.scale &&
+                               (!is_guess || (!can_mix(plan) && ends_with(name, ".down_proj") &&
+                                              !decision->is_chosen));
     }
     if (plan->statistics)
         spare_measured_layers(plan, reporter);
-    for (size_t i = 0; i < plan->layers.all.count; i++)
+    for (size_t i = 0; i < plan->linears.all.count; i++)
         if (plan->decisions[i].is_demoted)
             plan->decisions[i].scheme = fallback_scheme(plan);
 }

@@ -9,5 +9,5 @@ void settle_static_layers(struct plan *plan, struct reporter *reporter);
 
 /* What that makes of a consumer, given its place's outcomes. The plan may be from before
  * calibration. */
-enum scheme settled_scheme(const struct plan *plan, const struct place *place,
-                           const struct linear *consumer, const struct outcome *outcomes);
+const struct scheme *settled_scheme(const struct plan *plan, const struct place *place,
+                                    const struct module *consumer, const struct outcome *outcomes);

@@ -4,21 +4,21 @@
 
 void keep_neighbours_float(struct plan *plan, struct reporter *reporter)
 {
-    const struct layer *layers = plan->layers.all.items;
+    const struct linear *linears = plan->linears.all.items;
     struct table parents = { 0 };
     struct name_list kept = { 0 };
 
     if (model_can_be_checked(plan->source))
         return;
-    for (size_t i = 0; i < plan->layers.all.count; i++)
-        if (layers[i].role == ROLE_UNKNOWN)
-            table_add(&parents, sibling_of(layers[i].name, "", &plan->arena), &layers[i]);
-    for (size_t i = 0; i < plan->layers.all.count && parents.count; i++) {
-        if (plan->decisions[i].scheme == SCHEME_FLOAT ||
-            !table_get(&parents, sibling_of(layers[i].name, "", &plan->arena)))
+    for (size_t i = 0; i < plan->linears.all.count; i++)
+        if (linears[i].role == ROLE_UNKNOWN)
+            table_add(&parents, sibling_of(linears[i].name, "", &plan->arena), &linears[i]);
+    for (size_t i = 0; i < plan->linears.all.count && parents.count; i++) {
+        if (!plan->decisions[i].scheme ||
+            !table_get(&parents, sibling_of(linears[i].name, "", &plan->arena)))
             continue;
-        plan->decisions[i].scheme = SCHEME_FLOAT;
-        name_list_add(&kept, layers[i].name);
+        plan->decisions[i].scheme = NULL;
+        name_list_add(&kept, linears[i].name);
     }
     if (kept.count)
         report_warning(reporter,
@@ -48,13 +48,13 @@ struct remainder {
     bool has_stacks;
 };
 
-static void add_to_remainder(struct remainder *remainder, const struct layer *layer)
+static void add_to_remainder(struct remainder *remainder, const struct linear *linear)
 {
-    const char *kind = kind_of(layer->name);
+    const char *kind = kind_of(linear->name);
 
-    remainder->parameters += layer->rows * layer->cols;
-    remainder->has_stacks |= layer->role == ROLE_EXPERT_STACK;
-    name_list_add(&remainder->names, layer->name);
+    remainder->parameters += linear->rows * linear->cols;
+    remainder->has_stacks |= linear->role == ROLE_EXPERT_STACK;
+    name_list_add(&remainder->names, linear->name);
     if (!table_add(&remainder->kinds, kind, kind))
         remainder->skips = arena_printf(
             &remainder->arena, "%s --skip %s", remainder->skips,
@@ -117,11 +117,11 @@ static void warn_of_other_stacks(const struct plan *plan, struct reporter *repor
     struct table stacks = { 0 };
     struct name_list others = { 0 };
 
-    for (size_t i = 0; i < plan->layers.all.count; i++) {
+    for (size_t i = 0; i < plan->linears.all.count; i++) {
         const struct decision *decision = &plan->decisions[i];
-        if (decision->scheme == SCHEME_FLOAT || decision->is_chosen)
+        if (!decision->scheme || decision->is_chosen)
             continue;
-        struct module_name stack = stack_of(plan->layers.all.items[i].name);
+        struct module_name stack = stack_of(plan->linears.all.items[i].name);
         if (table_get(&stacks, stack.text))
             continue;
         table_add(&stacks, arena_printf(&arena, "%s", stack.text), plan);
@@ -142,13 +142,13 @@ int report_unrecognised(const struct plan *plan, struct reporter *reporter, stru
 {
     struct remainder remainder = { .skips = "" };
 
-    for (size_t i = 0; i < plan->layers.all.count; i++) {
-        const struct layer *layer = &plan->layers.all.items[i];
-        bool has_no_rule = layer->role == ROLE_UNKNOWN || layer->role == ROLE_EXPERT_STACK;
-        if (layer->role == ROLE_PROJECTION)
-            remainder.understood += layer->rows * layer->cols;
+    for (size_t i = 0; i < plan->linears.all.count; i++) {
+        const struct linear *linear = &plan->linears.all.items[i];
+        bool has_no_rule = linear->role == ROLE_UNKNOWN || linear->role == ROLE_EXPERT_STACK;
+        if (linear->role == ROLE_PROJECTION)
+            remainder.understood += linear->rows * linear->cols;
         else if (has_no_rule && !plan->decisions[i].is_chosen)
-            add_to_remainder(&remainder, layer);
+            add_to_remainder(&remainder, linear);
     }
     int status = report_remainder(plan, &remainder, reporter, err);
     if (!status)

@@ -3,8 +3,8 @@
 
 #include "base/mapping.h"
 #include "formats/tensor.h"
+#include "quant/encoding.h"
 #include "quant/kernels.h"
-#include "quant/rounding.h"
 
 enum { VIEW_DATA, VIEW_SCALE, VIEW_ZERO_POINT, VIEW_COUNT };
 

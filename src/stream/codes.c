@@ -21,8 +21,8 @@ static int quantize_row(struct window_maker *maker, const struct piece *piece, u
                       tensor->data->file->path, tensor->name, piece->first_row + row);
     if (is_f16 && most >= F16_OVERFLOW)
         return overflows_f16(tensor, most, err);
-    slot->scale =
-        symmetric_scale(most, is_fp8 ? E4M3_LARGEST : INT8_LARGEST, precision_of(maker->plan));
+    slot->scale = symmetric_scale(most, code_traits[is_fp8 ? CODE_E4M3 : CODE_INT8].largest,
+                                  precision_of(maker->plan));
 
     quantize_kernel *kernel = is_fp8                     ? kernels->to_e4m3
                               : piece->dtype == DTYPE_I8 ? kernels->to_i8

@@ -11,7 +11,7 @@ static void add_options(json_object *out, const struct plan *plan)
 {
     const struct plan_options *options = plan->options;
 
-    json_set_string(out, "command", options->scheme == SCHEME_FLOAT ? "convert" : "quantize");
+    json_set_string(out, "command", !options->scheme ? "convert" : "quantize");
     json_set_string(out, "dtype", torch_dtype_name(plan->dtype));
     if (options->target.engine)
         json_set_string(out, "engine", engine_names[options->target.engine]);
@@ -19,9 +19,9 @@ static void add_options(json_object *out, const struct plan *plan)
         json_set_integer(out, "max-shard-size", (int64_t)options->max_shard_size);
     if (options->compresses)
         json_set_flag(out, "compress", true);
-    if (options->scheme == SCHEME_FLOAT)
+    if (!options->scheme)
         return;
-    json_set_string(out, "scheme", scheme_names[options->scheme]);
+    json_set_string(out, "scheme", scheme_name(options->scheme));
     json_set_string(out, "method", method_names[options->method]);
     json_set_string(out, "format", format_name(options->format));
     if (plan->is_repack && !options->has_scheme)
@@ -31,7 +31,7 @@ static void add_options(json_object *out, const struct plan *plan)
     for (size_t i = 0; i < options->choices.count; i++) {
         json_object *choice = must(json_object_new_object());
         json_set_string(choice, "pattern", options->choices.items[i].pattern);
-        json_set_string(choice, "scheme", scheme_names[options->choices.items[i].scheme]);
+        json_set_string(choice, "scheme", scheme_name(options->choices.items[i].scheme));
         json_object_array_add(choices, choice);
     }
 }

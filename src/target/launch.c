@@ -9,7 +9,7 @@ static bool needs_remote_code(json_object *config)
 
 static bool is_all_dynamic(unsigned features)
 {
-    return (features & (BIT(SCHEME_COUNT) - 1)) == BIT(SCHEME_W8A8);
+    return (features & HAS_ANY_SCHEME) == HAS_DYNAMIC_W8A8;
 }
 
 static void launch_vllm(FILE *out, const struct target *target, const struct launch *launch)

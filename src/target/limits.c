@@ -14,10 +14,10 @@ enum {
     LEGACY = BIT(FORMAT_ASCEND_LEGACY),
     ASCEND = BIT(FORMAT_ASCEND) | LEGACY,
 
-    DYNAMIC = BIT(SCHEME_W8A8),
-    STATIC = BIT(SCHEME_W8A8_STATIC),
-    W8A16 = BIT(SCHEME_W8A16),
-    FP8 = BIT(SCHEME_FP8),
+    DYNAMIC = HAS_DYNAMIC_W8A8,
+    STATIC = HAS_STATIC_W8A8,
+    W8A16 = HAS_W8A16,
+    FP8 = HAS_FP8,
     W8A8 = DYNAMIC | STATIC,
 };
 
@@ -156,20 +156,19 @@ unsigned model_features(json_object *config, enum dtype dtype)
     return of_dtype[dtype] | (has_mla ? HAS_MLA : 0);
 }
 
-unsigned layer_features(enum scheme scheme, bool is_expert, bool is_attention)
+unsigned linear_features(const struct scheme *scheme, bool is_expert, bool is_attention)
 {
-    static const struct {
-        unsigned of_expert, of_attention;
-    } kinds[SCHEME_COUNT] = {
-        [SCHEME_W8A8] = { HAS_DYNAMIC_EXPERTS, HAS_DYNAMIC_ATTENTION },
-        [SCHEME_W8A8_STATIC] = { HAS_STATIC_EXPERTS, 0 },
-        [SCHEME_W8A16] = { HAS_W8A16_EXPERTS, HAS_W8A16_ATTENTION },
-    };
-
-    if (scheme == SCHEME_FLOAT)
+    if (!scheme)
         return 0;
-    return BIT(scheme) | (is_expert ? kinds[scheme].of_expert : 0) |
-           (is_attention ? kinds[scheme].of_attention : 0);
+    if (has_codes(scheme, CODE_E4M3))
+        return HAS_FP8;
+    if (is_weight_only(scheme))
+        return HAS_W8A16 | (is_expert ? HAS_W8A16_EXPERTS : 0) |
+               (is_attention ? HAS_W8A16_ATTENTION : 0);
+    if (is_static(scheme))
+        return HAS_STATIC_W8A8 | (is_expert ? HAS_STATIC_EXPERTS : 0);
+    return HAS_DYNAMIC_W8A8 | (is_expert ? HAS_DYNAMIC_EXPERTS : 0) |
+           (is_attention ? HAS_DYNAMIC_ATTENTION : 0);
 }
 
 static bool is_in(unsigned set, unsigned members)
@@ -214,18 +213,16 @@ static size_t objections(const struct target *target, struct folder_traits trait
     return weight;
 }
 
-enum scheme target_best_scheme(const struct target *target, struct folder_traits traits,
-                               bool may_be_static)
+const struct scheme *target_best_scheme(const struct target *target, struct folder_traits traits,
+                                        bool may_be_static)
 {
-    static const enum scheme by_preference[] = { SCHEME_W8A8, SCHEME_W8A8_STATIC, SCHEME_FP8 };
-    enum scheme best = SCHEME_W8A8;
+    const struct scheme *best = DEFAULT_SCHEME;
     size_t least = SIZE_MAX;
 
-    for (size_t i = 0; i < COUNT_OF(by_preference); i++) {
+    for (const struct scheme *scheme = schemes; scheme->name; scheme++) {
         struct folder_traits quantized = traits;
-        enum scheme scheme = by_preference[i];
-        quantized.features |= layer_features(scheme, false, true);
-        if ((scheme != SCHEME_W8A8_STATIC || may_be_static) &&
+        quantized.features |= linear_features(scheme, false, true);
+        if (!is_weight_only(scheme) && (!is_static(scheme) || may_be_static) &&
             objections(target, quantized) < least) {
             least = objections(target, quantized);
             best = scheme;

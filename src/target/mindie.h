@@ -3,7 +3,8 @@
 #pragma once
 
 #include "formats/config.h"
-#include "formats/scheme.h"
+#include "formats/format.h"
+#include "quant/scheme.h"
 
 /* The key that gives attention its own scheme in this family, or NULL if there is none. */
 const char *mindie_attention_key(json_object *config);

@@ -3,7 +3,8 @@
 
 #include "formats/config.h"
 #include "formats/dtype.h"
-#include "formats/scheme.h"
+#include "formats/format.h"
+#include "quant/scheme.h"
 #include "src/target/findings.h"
 
 enum engine {
@@ -90,8 +91,12 @@ struct target target_serving(struct target target, json_object *config);
 
 /* What a folder holds, as far as the choice of server and device cares. */
 enum feature {
-    /* The schemes of its layers are the first bits: BIT(scheme). */
-    HAS_BF16 = BIT(SCHEME_COUNT),
+    HAS_DYNAMIC_W8A8 = 1 << 0,
+    HAS_STATIC_W8A8 = 1 << 1,
+    HAS_W8A16 = 1 << 2,
+    HAS_FP8 = 1 << 3,
+    HAS_ANY_SCHEME = (1 << 4) - 1,
+    HAS_BF16 = 1 << 4,
     HAS_F16 = HAS_BF16 << 1,
     HAS_F32 = HAS_BF16 << 2,
     HAS_DYNAMIC_EXPERTS = HAS_BF16 << 3,
@@ -116,15 +121,15 @@ struct folder_traits {
 unsigned model_features(json_object *config, enum dtype dtype);
 
 /* What a layer of that scheme adds, as a routed expert or as part of attention. */
-unsigned layer_features(enum scheme scheme, bool is_expert, bool is_attention);
+unsigned linear_features(const struct scheme *scheme, bool is_expert, bool is_attention);
 
 /* Adds what is known not to load as problems, and what is unconfirmed as warnings. */
 void target_check(const struct target *target, struct folder_traits traits,
                   struct findings *findings);
 
 /* The scheme against which the least is known, for a float model of these traits. */
-enum scheme target_best_scheme(const struct target *target, struct folder_traits traits,
-                               bool may_be_static);
+const struct scheme *target_best_scheme(const struct target *target, struct folder_traits traits,
+                                        bool may_be_static);
 
 /* Whether a dynamic layer may stand beside static ones of its kind. */
 bool target_mixes_schemes(const struct target *target);

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "src/source/roles.h"
+#include "src/model/roles.h"
 #include "src/target/mindie.h"
 
 struct survey {
@@ -13,14 +13,14 @@ struct survey {
     unsigned schemes[2]; /* of other layers, and of attention */
 };
 
-void expect_part(const struct folder_view *view, const struct stored_layer *layer,
+void expect_part(const struct folder_view *view, const struct stored_linear *linear,
                  const char *suffix, struct shape shape, unsigned dtypes)
 {
-    const struct stored_tensor *part = shards_find(view->stored, layer->name, suffix);
+    const struct stored_tensor *part = shards_find(view->stored, linear->name, suffix);
 
     if (!part)
         problem(view->findings, "%s%s is missing, though the layer is described as %s" REQUANTIZE,
-                layer->name, suffix, scheme_names[layer->claim.scheme]);
+                linear->name, suffix, scheme_name(linear->claim.scheme));
     else if (shape.rank >= 0 && !shape_equal(part->shape, shape))
         problem(view->findings,
                 "%s has shape %s, and loaders demand %s; reshape it, or quantize the model again",
@@ -31,30 +31,30 @@ void expect_part(const struct folder_view *view, const struct stored_layer *laye
 }
 
 /* False if the tensor is not a weight matrix. */
-static bool as_layer(const struct folder_view *view, const struct stored_tensor *tensor,
-                     struct arena *arena, struct stored_layer *layer)
+static bool as_linear(const struct folder_view *view, const struct stored_tensor *tensor,
+                      struct arena *arena, struct stored_linear *linear)
 {
     const char *leaf = last_part(tensor->name, '.');
     bool is_packed = text_is(leaf, "weight_packed");
 
     if (tensor->shape.rank != 2 || leaf == tensor->name || !(is_packed || text_is(leaf, "weight")))
         return false;
-    layer->name = arena_copy(arena, tensor->name, leaf - 1 - tensor->name);
-    layer->weight = tensor;
-    layer->is_quantized = is_packed || dtype_bits(tensor->dtype) == 8;
-    layer->claim = dialect_claim(view->dialect, layer->name);
+    linear->name = arena_copy(arena, tensor->name, leaf - 1 - tensor->name);
+    linear->weight = tensor;
+    linear->is_quantized = is_packed || dtype_bits(tensor->dtype) == 8;
+    linear->claim = dialect_claim(view->dialect, linear->name);
     return true;
 }
 
 static void check_group(const struct folder_view *view, struct survey *survey,
-                        const struct stored_layer *layer)
+                        const struct stored_linear *linear)
 {
     struct member {
         const char *name;
-        enum scheme scheme;
+        const struct scheme *scheme;
         bool is_reported;
-    } own = { layer->name, layer->is_quantized ? layer->claim.scheme : SCHEME_FLOAT, false };
-    const char *group = fused_group_of(layer->name, view->config, &survey->arena);
+    } own = { linear->name, linear->is_quantized ? linear->claim.scheme : NULL, false };
+    const char *group = fused_group_of(linear->name, view->config, &survey->arena);
     struct member *first = group ? table_get(&survey->groups, group) : NULL;
 
     if (group && !first)
@@ -68,30 +68,29 @@ static void check_group(const struct folder_view *view, struct survey *survey,
     findings_add(view->findings, is_tolerated ? FINDING_DOUBT : FINDING_PROBLEM,
                  "%s is %s and %s is %s, but servers fuse them into %s; quantize the model again "
                  "with one scheme for the group",
-                 first->name, scheme_names[first->scheme], own.name, scheme_names[own.scheme],
-                 group);
+                 first->name, scheme_name(first->scheme), own.name, scheme_name(own.scheme), group);
 }
 
 static void note_features(const struct folder_view *view, struct survey *survey,
-                          const struct stored_layer *layer)
+                          const struct stored_linear *linear)
 {
-    enum scheme scheme = layer->claim.scheme;
+    const struct scheme *scheme = linear->claim.scheme;
 
-    if (!layer->is_quantized && strstr(layer->name, ".shared_experts."))
+    if (!linear->is_quantized && strstr(linear->name, ".shared_experts."))
         survey->features |= HAS_FLOAT_SHARED_EXPERTS;
-    if (!layer->is_quantized || !scheme)
+    if (!linear->is_quantized || !scheme)
         return;
     /* FP8 weights need the device's support, whether or not the inputs are FP8 too. */
-    if (layer->weight->dtype == DTYPE_E4M3 || layer->weight->dtype == DTYPE_E5M2)
-        scheme = SCHEME_FP8;
+    if (linear->weight->dtype == DTYPE_E4M3 || linear->weight->dtype == DTYPE_E5M2)
+        scheme = scheme_with(CODE_E4M3, CODE_E4M3, false);
     survey->features |=
-        layer_features(scheme, experts_prefix(layer->name), is_attention(layer->name));
-    survey->schemes[is_attention(layer->name)] |= BIT(scheme);
-    if (ends_with(layer->name, ".kv_b_proj"))
+        linear_features(scheme, experts_prefix(linear->name), is_attention(linear->name));
+    survey->schemes[is_attention(linear->name)] |= BIT(scheme_number(scheme));
+    if (ends_with(linear->name, ".kv_b_proj"))
         survey->features |= HAS_QUANTIZED_KV_B;
-    if (scheme == SCHEME_W8A8 && shards_find(view->stored, layer->name, ".bias"))
+    if (scheme == DEFAULT_SCHEME && shards_find(view->stored, linear->name, ".bias"))
         survey->features |= HAS_DYNAMIC_BIAS;
-    if (layer->claim.is_asymmetric && !is_ascend_format(view->dialect->format))
+    if (linear->claim.is_asymmetric && !is_ascend_format(view->dialect->format))
         survey->features |= HAS_INPUT_ZERO_POINTS;
 }
 
@@ -114,23 +113,23 @@ static void check_neighbours(const struct folder_view *view, struct survey *surv
               beside.text);
 }
 
-static void check_layers(const struct folder_view *view, struct survey *survey)
+static void check_linears(const struct folder_view *view, struct survey *survey)
 {
     bool is_ascend = is_ascend_format(view->dialect->format);
 
-    struct stored_layer layer;
+    struct stored_linear linear;
 
     for (size_t i = 0; i < view->stored->tensors.count; i++) {
         const struct stored_tensor *tensor = &view->stored->tensors.items[i];
         if (!is_ascend && stacks_experts(tensor->name, tensor->shape))
             check_compressed_tensors_stack(view, tensor);
-        if (!as_layer(view, tensor, &survey->arena, &layer))
+        if (!as_linear(view, tensor, &survey->arena, &linear))
             continue;
-        (is_ascend ? check_ascend_layer : check_compressed_tensors_layer)(view, &layer);
-        check_group(view, survey, &layer);
-        note_features(view, survey, &layer);
-        if (!view->is_family_known && !layer.is_quantized && role_of(layer.name) == ROLE_UNKNOWN)
-            table_add(&survey->parents, sibling_of(layer.name, "", &survey->arena), view);
+        (is_ascend ? check_ascend_linear : check_compressed_tensors_linear)(view, &linear);
+        check_group(view, survey, &linear);
+        note_features(view, survey, &linear);
+        if (!view->is_family_known && !linear.is_quantized && role_of(linear.name) == ROLE_UNKNOWN)
+            table_add(&survey->parents, sibling_of(linear.name, "", &survey->arena), view);
     }
     check_neighbours(view, survey);
     (is_ascend ? check_ascend_folder : check_compressed_tensors_folder)(view);
@@ -182,9 +181,9 @@ unsigned check_rules(const struct folder_view *view)
     struct target serving = target_serving(*view->target, view->config);
 
     if (format)
-        check_layers(view, &survey);
+        check_linears(view, &survey);
     else if (view->dialect->name)
-        survey.features |= BIT(view->dialect->scheme);
+        survey.features |= linear_features(view->dialect->scheme, false, false);
     else
         check_undescribed(view);
     check_stacks(view);

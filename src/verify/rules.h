@@ -19,7 +19,7 @@ struct folder_view {
 unsigned check_rules(const struct folder_view *view);
 
 /* For the rules of each format. */
-struct stored_layer {
+struct stored_linear {
     const char *name;
     const struct stored_tensor *weight;
     bool is_quantized;
@@ -28,18 +28,18 @@ struct stored_layer {
 
 /* Reports a tensor of the layer that is missing, or has another shape or none of these dtypes. A
  * `shape` of rank -1 is not checked. */
-void expect_part(const struct folder_view *view, const struct stored_layer *layer,
+void expect_part(const struct folder_view *view, const struct stored_linear *linear,
                  const char *suffix, struct shape shape, unsigned dtypes);
 
 #define DTYPE_BIT(dtype) (1u << (dtype))
 #define FLOAT_DTYPES (DTYPE_BIT(DTYPE_BF16) | DTYPE_BIT(DTYPE_F16) | DTYPE_BIT(DTYPE_F32))
 
-void check_compressed_tensors_layer(const struct folder_view *view,
-                                    const struct stored_layer *layer);
+void check_compressed_tensors_linear(const struct folder_view *view,
+                                     const struct stored_linear *linear);
 void check_compressed_tensors_folder(const struct folder_view *view);
 void check_compressed_tensors_stack(const struct folder_view *view,
                                     const struct stored_tensor *stack);
-void check_ascend_layer(const struct folder_view *view, const struct stored_layer *layer);
+void check_ascend_linear(const struct folder_view *view, const struct stored_linear *linear);
 void check_ascend_folder(const struct folder_view *view);
 
 /* `schemes` has, for attention and for the rest, a bit for each scheme in use. */

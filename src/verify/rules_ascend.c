@@ -1,21 +1,21 @@
 #include <string.h>
 
 #include "formats/ascend.h"
-#include "src/source/roles.h"
+#include "src/model/roles.h"
 #include "src/target/mindie.h"
 #include "src/verify/rules.h"
 
-static void check_static_parts(const struct folder_view *view, const struct stored_layer *layer)
+static void check_static_parts(const struct folder_view *view, const struct stored_linear *linear)
 {
-    const struct stored_tensor *deq = shards_find(view->stored, layer->name, ".deq_scale");
-    struct shape one = { 1, (uint64_t[]){ 1 } }, per_row = { 1, layer->weight->shape.dims };
+    const struct stored_tensor *deq = shards_find(view->stored, linear->name, ".deq_scale");
+    struct shape one = { 1, (uint64_t[]){ 1 } }, per_row = { 1, linear->weight->shape.dims };
     enum dtype dtype = config_dtype(view->config),
                wanted = dtype == DTYPE_BF16 ? DTYPE_F32 : DTYPE_I64;
 
-    expect_part(view, layer, ".input_scale", one, FLOAT_DTYPES);
-    expect_part(view, layer, ".input_offset", one, FLOAT_DTYPES | DTYPE_BIT(DTYPE_I8));
-    expect_part(view, layer, ".quant_bias", per_row, DTYPE_BIT(DTYPE_I32));
-    expect_part(view, layer, ".deq_scale", per_row, DTYPE_BIT(DTYPE_F32) | DTYPE_BIT(DTYPE_I64));
+    expect_part(view, linear, ".input_scale", one, FLOAT_DTYPES);
+    expect_part(view, linear, ".input_offset", one, FLOAT_DTYPES | DTYPE_BIT(DTYPE_I8));
+    expect_part(view, linear, ".quant_bias", per_row, DTYPE_BIT(DTYPE_I32));
+    expect_part(view, linear, ".deq_scale", per_row, DTYPE_BIT(DTYPE_F32) | DTYPE_BIT(DTYPE_I64));
     if (deq && is_half(dtype) && deq->dtype != wanted)
         problem(view->findings,
                 "%s is %s, but a %s model needs %s, and would give garbage; restore the dtype in "
@@ -23,30 +23,30 @@ static void check_static_parts(const struct folder_view *view, const struct stor
                 deq->name, dtype_name(deq->dtype), torch_dtype_name(dtype), dtype_name(wanted));
 }
 
-void check_ascend_layer(const struct folder_view *view, const struct stored_layer *layer)
+void check_ascend_linear(const struct folder_view *view, const struct stored_linear *linear)
 {
-    const struct claim *claim = &layer->claim;
-    uint64_t dims[] = { layer->weight->shape.dims[0], 1 };
+    const struct claim *claim = &linear->claim;
+    uint64_t dims[] = { linear->weight->shape.dims[0], 1 };
     struct shape column = { 2, dims };
 
     if (!claim->is_listed)
         return; /* reported with the other unlisted tensors */
-    if (claim->scheme ? layer->weight->dtype != DTYPE_I8 : layer->is_quantized) {
+    if (claim->scheme ? linear->weight->dtype != DTYPE_I8 : linear->is_quantized) {
         problem(view->findings, "%s is stored as %s, but described as %s; correct the description",
-                layer->name, dtype_name(layer->weight->dtype), ascend_type(claim->scheme));
+                linear->name, dtype_name(linear->weight->dtype), ascend_type(claim->scheme));
         return;
     }
     if (claim->is_static)
-        check_static_parts(view, layer);
+        check_static_parts(view, linear);
     if (!claim->scheme ||
-        (claim->is_static && !shards_find(view->stored, layer->name, ".weight_scale")))
+        (claim->is_static && !shards_find(view->stored, linear->name, ".weight_scale")))
         return;
     /* W8A16 may have a scale for each group of columns. */
-    const struct stored_tensor *scale = shards_find(view->stored, layer->name, ".weight_scale");
-    if (claim->scheme == SCHEME_W8A16 && scale && scale->shape.rank == 2)
+    const struct stored_tensor *scale = shards_find(view->stored, linear->name, ".weight_scale");
+    if (is_weight_only(claim->scheme) && scale && scale->shape.rank == 2)
         dims[1] = scale->shape.dims[1];
-    expect_part(view, layer, ".weight_scale", column, FLOAT_DTYPES);
-    expect_part(view, layer, ".weight_offset", column, FLOAT_DTYPES);
+    expect_part(view, linear, ".weight_scale", column, FLOAT_DTYPES);
+    expect_part(view, linear, ".weight_offset", column, FLOAT_DTYPES);
 }
 
 /* An embedding model is described under its own names, and under those with vLLM's prefix. */
@@ -92,16 +92,16 @@ void check_ascend_folder(const struct folder_view *view)
 
 /* `stated` is the config's word for a part of the model whose layers have `schemes`. */
 static void check_part(const struct folder_view *view, const char *part, const char *key,
-                       const char *stated, unsigned schemes)
+                       const char *stated, unsigned in_use)
 {
-    if (schemes & (schemes - 1)) {
+    if (in_use & (in_use - 1)) {
         problem(view->findings,
                 "the %s layers have more than one scheme, which MindIE cannot mix; give them one "
                 "(--scheme, --layer), --skip some, or use --engine vllm-ascend",
                 part);
         return;
     }
-    const char *wanted = schemes ? ascend_config_type(__builtin_ctz(schemes)) : stated;
+    const char *wanted = in_use ? ascend_config_type(&schemes[__builtin_ctz(in_use) - 1]) : stated;
     if (stated && !matches_any(stated, LIST(wanted, "w8a8_mix", "w8a8_pdmix", "w8a8s")))
         problem(view->findings,
                 "MindIE takes the %s layers to be %s, and they are %s; set \"%s\" in config.json",
@@ -119,7 +119,7 @@ static bool meets_int8_kernel(json_object *config, const char *weight)
 }
 
 /* The prediction layer is taken to be float unless "mtp_quantize" is set. */
-static void check_deepseek_layers(const struct folder_view *view)
+static void check_deepseek_linears(const struct folder_view *view)
 {
     bool has_key = json_member(view->config, "mtp_quantize");
     const char *of_attention = json_string(view->config, "mla_quantize");
@@ -131,7 +131,7 @@ static void check_deepseek_layers(const struct folder_view *view)
         const struct stored_tensor *tensor = &view->stored->tensors.items[i];
         if (!ends_with(tensor->name, ".weight"))
             continue;
-        if (!has_key && is_predictor(tensor->name, view->config)) {
+        if (!has_key && is_mtp(tensor->name, view->config)) {
             unannounced = tensor->dtype == DTYPE_I8 ? tensor->name : unannounced;
         } else if (tensor->dtype != DTYPE_I8) {
             if (joins_codes && is_latent_projection(module_of(tensor->name).text))
@@ -158,7 +158,7 @@ static void check_deepseek_layers(const struct folder_view *view)
               left_float);
 }
 
-static void check_mindie_schemes(const struct folder_view *view, const unsigned schemes[2])
+static void check_mindie_schemes(const struct folder_view *view, const unsigned in_use[2])
 {
     json_object *config = view->config;
     const char *key = mindie_attention_key(config), *stated = json_string(config, "quantize");
@@ -171,19 +171,19 @@ static void check_mindie_schemes(const struct folder_view *view, const unsigned 
         doubt(view->findings, "config.json has no \"quantize\", without which only a recent MindIE "
                               "finds the scheme; add it");
     if (!key) {
-        check_part(view, "quantized", "quantize", stated, schemes[0] | schemes[1]);
+        check_part(view, "quantized", "quantize", stated, in_use[0] | in_use[1]);
         return;
     }
     bool is_assumed = text_is(stated, "w8a8_dynamic") && mindie_assumes_static_attention(config);
     const char *of_attention = json_string(config, key);
     if (text_is(key, "mla_quantize"))
-        check_deepseek_layers(view);
-    check_part(view, "MLP", "quantize", stated, schemes[0]);
+        check_deepseek_linears(view);
+    check_part(view, "MLP", "quantize", stated, in_use[0]);
     check_part(view, "attention", key,
                of_attention ? of_attention
                : is_assumed ? "w8a8"
                             : stated,
-               schemes[1]);
+               in_use[1]);
 }
 
 static void check_mindie_names(const struct folder_view *view)
@@ -215,7 +215,7 @@ static void check_mindie_names(const struct folder_view *view)
             misnamed.text);
 }
 
-void check_mindie_config(const struct folder_view *view, const unsigned schemes[2])
+void check_mindie_config(const struct folder_view *view, const unsigned in_use[2])
 {
 
     const char *rope_key = mindie_unknown_rope_key(view->config);
@@ -241,5 +241,5 @@ void check_mindie_config(const struct folder_view *view, const unsigned schemes[
                 missing.text);
     check_mindie_names(view);
     if (view->dialect->format)
-        check_mindie_schemes(view, schemes);
+        check_mindie_schemes(view, in_use);
 }

@@ -1,6 +1,6 @@
 #include <string.h>
 
-#include "src/source/roles.h"
+#include "src/model/roles.h"
 #include "src/verify/rules.h"
 
 #define UNCHECKED ((struct shape){ -1, NULL })
@@ -16,71 +16,71 @@ static bool is_surely_linear(const struct folder_view *view, enum role role)
     return role == ROLE_PROJECTION || role == ROLE_HEAD || role == ROLE_READ_AS_FLOAT;
 }
 
-static void check_float_layer(const struct folder_view *view, const struct stored_layer *layer)
+static void check_float_linear(const struct folder_view *view, const struct stored_linear *linear)
 {
-    enum role role = role_of(layer->name);
+    enum role role = role_of(linear->name);
 
-    if (layer->claim.scheme && is_surely_linear(view, role))
+    if (linear->claim.scheme && is_surely_linear(view, role))
         problem(view->findings,
                 "%s is stored as %s, but config.json says that it is quantized; add it to "
                 "quantization_config.ignore",
-                layer->name, dtype_name(layer->weight->dtype));
-    else if (layer->claim.scheme && role == ROLE_UNKNOWN)
+                linear->name, dtype_name(linear->weight->dtype));
+    else if (linear->claim.scheme && role == ROLE_UNKNOWN)
         doubt(
             view->findings,
             "%s is float and not ignored; if it is a Linear, add it to quantization_config.ignore",
-            layer->name);
+            linear->name);
 }
 
 /* An `ignore` regex without its "$" catches "gate_up_proj" along with the router "gate". */
-static void check_fused_name(const struct folder_view *view, const struct stored_layer *layer)
+static void check_fused_name(const struct folder_view *view, const struct stored_linear *linear)
 {
-    const char *fused = fused_name_of(layer->name);
+    const char *fused = fused_name_of(linear->name);
     char name[2 * MAX_NAME_BYTES];
 
-    if (!fused || experts_prefix(layer->name))
+    if (!fused || experts_prefix(linear->name))
         return;
-    snprintf(name, sizeof name, "%.*s%s", (int)(last_part(layer->name, '.') - layer->name),
-             layer->name, fused);
+    snprintf(name, sizeof name, "%.*s%s", (int)(last_part(linear->name, '.') - linear->name),
+             linear->name, fused);
     struct claim claim = dialect_claim(view->dialect, name);
     if (claim.is_listed && !claim.scheme)
         problem(view->findings,
                 "%s is quantized, but `ignore` matches the fused %s; end that entry with $",
-                layer->name, name);
+                linear->name, name);
 }
 
-void check_compressed_tensors_layer(const struct folder_view *view,
-                                    const struct stored_layer *layer)
+void check_compressed_tensors_linear(const struct folder_view *view,
+                                     const struct stored_linear *linear)
 {
-    const struct claim *claim = &layer->claim;
-    const struct stored_tensor *weight = layer->weight;
+    const struct claim *claim = &linear->claim;
+    const struct stored_tensor *weight = linear->weight;
     uint64_t column[] = { weight->shape.dims[0], 1 };
 
-    if (!layer->is_quantized) {
-        check_float_layer(view, layer);
+    if (!linear->is_quantized) {
+        check_float_linear(view, linear);
         return;
     }
     if (!claim->scheme) {
         problem(view->findings,
-                "%s is stored as %s, but config.json %s; correct quantization_config", layer->name,
+                "%s is stored as %s, but config.json %s; correct quantization_config", linear->name,
                 dtype_name(weight->dtype), claim->is_listed ? "ignores it" : "has no group for it");
         return;
     }
     bool is_float = weight->dtype == DTYPE_E4M3 || weight->dtype == DTYPE_E5M2;
-    if (claim->scheme != SCHEME_W8A16 && is_float != (claim->scheme == SCHEME_FP8))
+    if (!is_weight_only(claim->scheme) && is_float != (has_codes(claim->scheme, CODE_E4M3)))
         problem(view->findings,
-                "%s is stored as %s, but described as %s; correct quantization_config", layer->name,
-                dtype_name(weight->dtype), scheme_names[claim->scheme]);
-    expect_part(view, layer, ".weight_scale",
+                "%s is stored as %s, but described as %s; correct quantization_config",
+                linear->name, dtype_name(weight->dtype), scheme_name(claim->scheme));
+    expect_part(view, linear, ".weight_scale",
                 claim->is_per_channel ? (struct shape){ 2, column } : UNCHECKED,
                 FLOAT_DTYPES |
                     (claim->is_per_channel ? 0 : DTYPE_BIT(DTYPE_U8) | DTYPE_BIT(DTYPE_E8M0)));
     if (claim->is_static)
-        expect_part(view, layer, ".input_scale", UNCHECKED, FLOAT_DTYPES);
+        expect_part(view, linear, ".input_scale", UNCHECKED, FLOAT_DTYPES);
     if (claim->is_static && claim->is_asymmetric)
-        expect_part(view, layer, ".input_zero_point", UNCHECKED,
+        expect_part(view, linear, ".input_zero_point", UNCHECKED,
                     DTYPE_BIT(DTYPE_I8) | DTYPE_BIT(DTYPE_I32));
-    check_fused_name(view, layer);
+    check_fused_name(view, linear);
 }
 
 /* vLLM asks for the scheme of the first expert's projections, whatever the files call them. */

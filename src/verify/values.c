@@ -4,7 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "src/source/activations.h"
+#include "src/model/activations.h"
 
 /* msModelSlim computes in the model's dtype, so its figures are off by a few BF16 roundings. */
 #define TOLERANCE 0x1p-6
@@ -13,7 +13,7 @@ enum { CHUNK = 4096 };
 
 struct value_check {
     const struct checkpoint *checkpoint;
-    const struct layer_set *layers;
+    const struct linear_set *linears;
     struct input_rounding *roundings; /* for each layer */
     struct findings *findings;
 };
@@ -68,7 +68,7 @@ struct static_parts {
     struct affine grid;
 };
 
-static int check_static_row(const struct layer *layer, const struct static_parts *parts,
+static int check_static_row(const struct linear *linear, const struct static_parts *parts,
                             uint64_t row, struct worker *worker)
 {
     struct error *err = &worker->err;
@@ -80,8 +80,8 @@ static int check_static_row(const struct layer *layer, const struct static_parts
         (parts->weight_scale && read_numbers(parts->weight_scale, row, &weight_scale, 1, err)) ||
         input_read(parts->quant_bias->file, parts->quant_bias->offset + row * sizeof stored,
                    &stored, sizeof stored, err) ||
-        input_read(layer->tensor->data->file, element_offset(layer->tensor, row * layer->cols),
-                   worker->scratch, layer->cols, err))
+        input_read(linear->tensor->data->file, element_offset(linear->tensor, row * linear->cols),
+                   worker->scratch, linear->cols, err))
         return -1;
     double product = parts->weight_scale ? (double)parts->grid.scale * weight_scale : deq;
     if (!(deq > 0 && fabs(deq - product) <= TOLERANCE * product + 0x1p-24))
@@ -89,8 +89,8 @@ static int check_static_row(const struct layer *layer, const struct static_parts
                       "%s is %g in row %" PRIu64 ", not input_scale x weight_scale = %g" REQUANTIZE,
                       parts->deq_scale->name, deq, row, product);
 
-    double shift =
-        (double)parts->grid.zero_point * sum_of_codes((const int8_t *)worker->scratch, layer->cols);
+    double shift = (double)parts->grid.zero_point *
+                   sum_of_codes((const int8_t *)worker->scratch, linear->cols);
     double wanted = (double)bias / deq - shift;
     if (!(fabs(stored - wanted) <= 2 + TOLERANCE * (fabs((double)bias / deq) + fabs(shift))))
         return refuse(err,
@@ -105,24 +105,24 @@ static bool has_rows(const struct stored_tensor *tensor, uint64_t rows)
     return tensor && shape_elements(tensor->shape) == rows;
 }
 
-static int check_static_layer(void *context, struct worker *worker, size_t index)
+static int check_static_linear(void *context, struct worker *worker, size_t index)
 {
     const struct value_check *check = context;
     const struct shard_set *shards = &check->checkpoint->shards;
-    const struct layer *layer = &check->layers->all.items[index];
-    struct static_parts parts = { shards_find(shards, layer->name, ".deq_scale"),
-                                  shards_find(shards, layer->name, ".quant_bias"),
-                                  shards_find(shards, layer->name, ".bias"),
-                                  shards_find(shards, layer->name, ".weight_scale"),
+    const struct linear *linear = &check->linears->all.items[index];
+    struct static_parts parts = { shards_find(shards, linear->name, ".deq_scale"),
+                                  shards_find(shards, linear->name, ".quant_bias"),
+                                  shards_find(shards, linear->name, ".bias"),
+                                  shards_find(shards, linear->name, ".weight_scale"),
                                   check->roundings[index].grid };
 
     /* The rules report parts that are missing or misshapen. */
-    if (!check->roundings[index].is_static || !has_rows(parts.deq_scale, layer->rows) ||
-        !has_rows(parts.quant_bias, layer->rows) || parts.quant_bias->dtype != DTYPE_I32 ||
-        layer->cols > VALUES_SCRATCH)
+    if (!check->roundings[index].is_static || !has_rows(parts.deq_scale, linear->rows) ||
+        !has_rows(parts.quant_bias, linear->rows) || parts.quant_bias->dtype != DTYPE_I32 ||
+        linear->cols > VALUES_SCRATCH)
         return 0;
-    parts.weight_scale = has_rows(parts.weight_scale, layer->rows) ? parts.weight_scale : NULL;
-    for (uint64_t row = 0; row < layer->rows && !check_static_row(layer, &parts, row, worker);)
+    parts.weight_scale = has_rows(parts.weight_scale, linear->rows) ? parts.weight_scale : NULL;
+    for (uint64_t row = 0; row < linear->rows && !check_static_row(linear, &parts, row, worker);)
         row++;
     return pass_on(check, worker);
 }
@@ -130,50 +130,50 @@ static int check_static_layer(void *context, struct worker *worker, size_t index
 /* Ascend servers keep one input grid for a fused group; vLLM takes the widest of its members'. */
 static void check_input_grids(const struct value_check *check)
 {
-    const struct layer *layers = check->layers->all.items;
+    const struct linear *linears = check->linears->all.items;
     bool must_agree = is_ascend_format(check->checkpoint->dialect.format);
     struct arena arena = { 0 };
     struct table firsts = { 0 };
     struct error err = { 0 };
 
-    for (size_t i = 0; i < check->layers->all.count; i++) {
+    for (size_t i = 0; i < check->linears->all.count; i++) {
         struct input_rounding *own = &check->roundings[i];
-        bool has_scale = shards_find(&check->checkpoint->shards, layers[i].name, ".input_scale");
-        if (has_scale && activations_describe(own, &layers[i], check->checkpoint, &err))
+        bool has_scale = shards_find(&check->checkpoint->shards, linears[i].name, ".input_scale");
+        if (has_scale && activations_describe(own, &linears[i], check->checkpoint, &err))
             own->is_static = false;
         findings_take(check->findings, FINDING_PROBLEM, &err);
 
         const char *group = own->is_static && must_agree
-                                ? fused_group_of(layers[i].name, check->checkpoint->config, &arena)
+                                ? fused_group_of(linears[i].name, check->checkpoint->config, &arena)
                                 : NULL;
-        const struct layer *first = group ? table_add(&firsts, group, &layers[i]) : NULL;
-        if (first && !same_rounding(own, &check->roundings[first - layers]))
+        const struct linear *first = group ? table_add(&firsts, group, &linears[i]) : NULL;
+        if (first && !same_rounding(own, &check->roundings[first - linears]))
             problem(
                 check->findings,
                 "%s and %s differ in input_scale or input_offset, but servers fuse them" REQUANTIZE,
-                first->name, layers[i].name);
+                first->name, linears[i].name);
     }
     table_free(&firsts);
     arena_free(&arena);
 }
 
-static void check_layers(const struct checkpoint *checkpoint, const struct team *team,
-                         struct findings *findings)
+static void check_linears(const struct checkpoint *checkpoint, const struct team *team,
+                          struct findings *findings)
 {
-    struct layer_set layers = { 0 };
+    struct linear_set linears = { 0 };
     struct error err = { 0 };
 
-    layers_find(&layers, checkpoint, &err);
+    linears_find(&linears, checkpoint, &err);
     findings_take(findings, FINDING_PROBLEM, &err);
 
-    struct value_check check = { checkpoint, &layers,
-                                 allocate(layers.all.count, sizeof *check.roundings), findings };
+    struct value_check check = { checkpoint, &linears,
+                                 allocate(linears.all.count, sizeof *check.roundings), findings };
     team_run(team, checkpoint->tensors.count, check_paired_scale, &check, &err);
     check_input_grids(&check);
     if (is_ascend_format(checkpoint->dialect.format))
-        team_run(team, layers.all.count, check_static_layer, &check, &err);
+        team_run(team, linears.all.count, check_static_linear, &check, &err);
     free(check.roundings);
-    layers_free(&layers);
+    linears_free(&linears);
 }
 
 void check_values(const struct checkpoint *checkpoint, const struct team *team,
@@ -184,7 +184,7 @@ void check_values(const struct checkpoint *checkpoint, const struct team *team,
     struct error unused = { 0 };
 
     if (checkpoint->by_name.count)
-        check_layers(checkpoint, team, findings);
+        check_linears(checkpoint, team, findings);
     else
         team_run(team, checkpoint->shards.tensors.count, check_named_scale, &by_name, &unused);
     /* Threads find problems in any order. */

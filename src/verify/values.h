@@ -1,8 +1,8 @@
 /* Checks the numbers that go with quantized weights: scales, input grids and integer biases. */
 #pragma once
 
+#include "src/model/linears.h"
 #include "src/model/team.h"
-#include "src/source/layers.h"
 #include "src/target/findings.h"
 
 /* A worker's scratch must hold this many values. */

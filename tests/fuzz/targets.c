@@ -71,7 +71,7 @@ static bool fit(void)
     return is_sized;
 }
 
-static bool dry_run(enum scheme scheme, enum format format)
+static bool dry_run(const struct scheme *scheme, enum format format)
 {
     struct write_request request = { "src",
                                      "out",
@@ -86,10 +86,10 @@ static bool dry_run(enum scheme scheme, enum format format)
 
 static bool plan_all(void)
 {
-    if (!dry_run(SCHEME_FLOAT, FORMAT_NONE))
+    if (!dry_run(NULL, FORMAT_NONE))
         return false;
-    dry_run(SCHEME_W8A16, FORMAT_COMPRESSED_TENSORS);
-    dry_run(SCHEME_W8A8, FORMAT_ASCEND_LEGACY);
+    dry_run(scheme_with(CODE_INT8, CODE_FLOAT, false), FORMAT_COMPRESSED_TENSORS);
+    dry_run(DEFAULT_SCHEME, FORMAT_ASCEND_LEGACY);
     return true;
 }
 
@@ -132,7 +132,7 @@ static bool run_text(void)
 
 static bool plan_with(const struct statistics *statistics, enum format format)
 {
-    struct plan_options options = { .scheme = SCHEME_W8A8_STATIC,
+    struct plan_options options = { .scheme = scheme_with(CODE_INT8, CODE_INT8, true),
                                     .method = METHOD_SMOOTH,
                                     .format = format };
     static const struct side_files none;
@@ -181,7 +181,7 @@ static bool run_statistics(void)
 /* And the run folder's files. A receipt is an entry of the manifest. */
 static bool run_manifest(void)
 {
-    dry_run(SCHEME_FLOAT, FORMAT_NONE);
+    dry_run(NULL, FORMAT_NONE);
     return verify(ENGINE_NONE);
 }
 

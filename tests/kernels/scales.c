@@ -1,4 +1,4 @@
-#include "quant/scales.h"
+#include "quant/encoding.h"
 
 #include <float.h>
 #include <math.h>

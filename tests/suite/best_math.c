@@ -207,7 +207,8 @@ Test(best_math, the_factor_and_the_codes_follow_their_definitions)
     float *weights = random_floats(ROWS * WIDTH, -1, 1);
     const float scales[] = { 1 / 127.0f, 1 / 120.0f, 1 / 50.0f, 1 / 135.0f, 1 / 127.0f };
     int8_t *codes = zeroed(ROWS * WIDTH);
-    gptq_round(matrix_of(weights, ROWS, WIDTH), &found, scales, codes, floats(GPTQ_SCRATCH));
+    gptq_round(CODE_INT8, matrix_of(weights, ROWS, WIDTH), &found, scales, codes,
+               floats(GPTQ_SCRATCH));
     for (size_t row = 0; row < ROWS; row++)
         expect_codes(weights + row * WIDTH, codes + row * WIDTH, scales[row], wanted);
 }
@@ -217,7 +218,7 @@ static const int8_t *codes_for(struct matrix x, struct matrix weights, const flo
     struct hessian hessian = factor_of(x, divisors);
     int8_t *codes = zeroed(weights.rows * weights.stride);
 
-    gptq_round(weights, &hessian, random_floats(weights.rows, 0.008, 0.008), codes,
+    gptq_round(CODE_INT8, weights, &hessian, random_floats(weights.rows, 0.008, 0.008), codes,
                floats(GPTQ_SCRATCH));
     return codes;
 }

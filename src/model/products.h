@@ -20,7 +20,7 @@ static inline size_t staged_stride(size_t tokens)
 
 /* A linear, and where its output goes. */
 struct projection {
-    const struct linear *linear;
+    const struct module *module;
     struct matrix out;
 };
 

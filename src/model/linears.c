@@ -1,4 +1,4 @@
-#include "src/source/layers.h"
+#include "src/model/linears.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -33,21 +33,21 @@ static bool can_split(const struct checkpoint *checkpoint, const struct tensor *
     return in[0] == out[0] && in[0] <= MAX_EXPERTS && in[1] == 2 * out[2] && in[2] == out[1];
 }
 
-static int add_fused(struct layer_set *layers, const struct checkpoint *checkpoint,
+static int add_fused(struct linear_set *linears, const struct checkpoint *checkpoint,
                      const struct tensor *tensor, struct error *err)
 {
-    struct arena *arena = &layers->arena;
+    struct arena *arena = &linears->arena;
     const char *experts = arena_copy(arena, tensor->name, experts_prefix(tensor->name));
     const struct tensor *down = fused_sibling(checkpoint, tensor, DOWN);
     uint64_t parts = tensor == down ? 1 : 2, rows = tensor->shape.dims[1] / parts;
-    if (layers->all.count + tensor->shape.dims[0] * parts > MAX_TENSORS)
+    if (linears->all.count + tensor->shape.dims[0] * parts > MAX_TENSORS)
         return refuse(err, "%s: with its experts split, over the limit of %d tensors",
                       checkpoint->path, MAX_TENSORS);
     for (uint64_t i = 0; i < tensor->shape.dims[0] * parts; i++) {
         const char *leaf = tensor == down ? DOWN : i % 2 ? "up_proj" : "gate_proj";
         const char *name = arena_printf(arena, "%s.%" PRIu64 ".%s", experts, i / parts, leaf);
-        array_push(&layers->all,
-                   (struct layer){ name, role_of(name), tensor, i * rows, rows, tensor->cols });
+        array_push(&linears->all,
+                   (struct linear){ name, role_of(name), tensor, i * rows, rows, tensor->cols });
     }
     return 0;
 }
@@ -61,7 +61,7 @@ bool is_fused_experts(const char *tensor, struct shape shape)
     return shape.rank == 3 && prefix && matches_any(tensor + prefix, tails);
 }
 
-static int add_tensor(struct layer_set *layers, const struct checkpoint *checkpoint,
+static int add_tensor(struct linear_set *linears, const struct checkpoint *checkpoint,
                       const struct tensor *tensor, struct error *err)
 {
     bool is_weight = ends_with(tensor->name, ".weight");
@@ -72,39 +72,39 @@ static int add_tensor(struct layer_set *layers, const struct checkpoint *checkpo
                       "%s: fused experts %s lack their " DOWN "; check that every shard is there",
                       tensor->data->file->path, tensor->name);
     if (can_split(checkpoint, tensor))
-        return add_fused(layers, checkpoint, tensor, err);
+        return add_fused(linears, checkpoint, tensor, err);
     if (!is_stack && !(is_weight && tensor->shape.rank == 2))
         return 0;
     size_t length = strlen(tensor->name) - (is_weight ? strlen(".weight") : 0);
-    const char *name = arena_copy(&layers->arena, tensor->name, length);
-    array_push(&layers->all, (struct layer){ name, is_stack ? ROLE_EXPERT_STACK : role_of(name),
-                                             tensor, 0, tensor->rows, tensor->cols });
+    const char *name = arena_copy(&linears->arena, tensor->name, length);
+    array_push(&linears->all, (struct linear){ name, is_stack ? ROLE_EXPERT_STACK : role_of(name),
+                                               tensor, 0, tensor->rows, tensor->cols });
     return 0;
 }
 
-int layers_find(struct layer_set *layers, const struct checkpoint *checkpoint, struct error *err)
+int linears_find(struct linear_set *linears, const struct checkpoint *checkpoint, struct error *err)
 {
     for (size_t i = 0; i < checkpoint->tensors.count; i++) {
         const struct tensor *tensor = &checkpoint->tensors.items[i];
         if (!tensor->rows || !tensor->cols ||
             !(tensor->scale || is_plain_float(tensor->data->dtype)))
             continue;
-        if (add_tensor(layers, checkpoint, tensor, err))
+        if (add_tensor(linears, checkpoint, tensor, err))
             return -1;
     }
-    for (size_t i = 0; i < layers->all.count; i++) {
-        const struct layer *layer = &layers->all.items[i];
-        if (table_add(&layers->by_name, layer->name, layer))
+    for (size_t i = 0; i < linears->all.count; i++) {
+        const struct linear *linear = &linears->all.items[i];
+        if (table_add(&linears->by_name, linear->name, linear))
             return refuse(
                 err, "%s: %s is stored both fused and alone; keep the shards of one release only",
-                layer->tensor->data->file->path, layer->name);
+                linear->tensor->data->file->path, linear->name);
     }
     return 0;
 }
 
-void layers_free(struct layer_set *layers)
+void linears_free(struct linear_set *linears)
 {
-    free(layers->all.items);
-    table_free(&layers->by_name);
-    arena_free(&layers->arena);
+    free(linears->all.items);
+    table_free(&linears->by_name);
+    arena_free(&linears->arena);
 }

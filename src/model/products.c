@@ -1,6 +1,6 @@
 /* A product is computed as out^T = W x^T. Every tile of W meets all of x, which BLAS packs each
  * time; from x^T that is a plain copy, and far quicker. */
-#include "src/model/linear.h"
+#include "src/model/products.h"
 
 #include <fcntl.h>
 #include <string.h>
@@ -24,13 +24,14 @@ struct normalization {
     struct matrix x, out;
 };
 
-static int read_tile(struct worker *worker, const struct layer *layer, size_t first_row,
+static int read_tile(struct worker *worker, const struct linear *linear, size_t first_row,
                      size_t first_col, struct matrix tile)
 {
-    struct tensor_span span = span_of_rows(layer->tensor, layer->first_row + first_row, tile.rows);
+    struct tensor_span span =
+        span_of_rows(linear->tensor, linear->first_row + first_row, tile.rows);
 
     for (size_t row = 0, start = span.next + first_col; row < tile.rows; row++) {
-        span.next = start + row * layer->cols;
+        span.next = start + row * linear->cols;
         if (reader_read(&worker->reader, &span, row_of(tile, row), tile.cols, &worker->err))
             return -1;
     }
@@ -39,9 +40,9 @@ static int read_tile(struct worker *worker, const struct layer *layer, size_t fi
 
 /* An expert takes about as long to read as to run. Each tile asks for its counterpart in the next
  * expert: a request for all of that at once would block while the disk's queue is full. */
-static void read_ahead(const struct layer *layer, size_t first_row, size_t rows)
+static void read_ahead(const struct linear *linear, size_t first_row, size_t rows)
 {
-    struct tensor_span span = span_of_rows(layer->tensor, layer->first_row + first_row, rows);
+    struct tensor_span span = span_of_rows(linear->tensor, linear->first_row + first_row, rows);
 
     input_advise(span.tensor->data->file, element_offset(span.tensor, span.next),
                  element_offset(span.tensor, span.end), POSIX_FADV_WILLNEED);
@@ -54,16 +55,16 @@ static size_t tile_count(const struct projection *projection)
 }
 
 /* out = as many rows of the weights as it has, times the staged input. */
-static int multiply_rows(struct worker *worker, const struct layer *layer, size_t first_row,
+static int multiply_rows(struct worker *worker, const struct linear *linear, size_t first_row,
                          struct matrix staged, struct matrix out)
 {
     size_t most = staged.cols < FEW_TOKENS ? SHALLOW_DEPTH : TILE_DEPTH;
-    size_t depth = round_up(divide_up(layer->cols, divide_up(layer->cols, most)), 128);
+    size_t depth = round_up(divide_up(linear->cols, divide_up(linear->cols, most)), 128);
 
-    for (size_t col = 0; col < layer->cols; col += depth) {
+    for (size_t col = 0; col < linear->cols; col += depth) {
         struct matrix tile =
-            matrix_of(row_of(out, out.rows), out.rows, MIN(layer->cols - col, depth));
-        if (read_tile(worker, layer, first_row, col, tile))
+            matrix_of(row_of(out, out.rows), out.rows, MIN(linear->cols - col, depth));
+        if (read_tile(worker, linear, first_row, col, tile))
             return -1;
         multiply(out, tile, rows_of(staged, col, tile.cols), col > 0);
     }
@@ -87,7 +88,7 @@ static int multiply_tile(void *context, struct worker *worker, size_t item)
 
     while (item >= tile_count(projection))
         item -= tile_count(projection++);
-    const struct linear *linear = projection->linear;
+    const struct module *module = projection->module;
     size_t token_tiles = divide_up(product->x.rows, TILE_TOKENS);
     size_t first_row = item / token_tiles * TILE_ROWS,
            first_token = item % token_tiles * TILE_TOKENS;
@@ -96,26 +97,26 @@ static int multiply_tile(void *context, struct worker *worker, size_t item)
     struct matrix out = cols_of(rows_of(projection->out, first_token, tokens), first_row, rows);
     struct matrix turned = matrix_of(worker->scratch, rows, tokens);
 
-    if (linear->next && !first_token)
-        read_ahead(linear->next->layer, first_row, rows);
-    if (multiply_rows(worker, linear->layer, first_row,
+    if (module->next && !first_token)
+        read_ahead(module->next->linear, first_row, rows);
+    if (multiply_rows(worker, module->linear, first_row,
                       cols_of(product->staged, first_token, tokens), turned))
         return -1;
     transpose(out, turned);
-    return linear->bias ? add_biases(worker, linear->bias, first_row, out) : 0;
+    return module->bias ? add_biases(worker, module->bias, first_row, out) : 0;
 }
 
 static int stage_tokens(void *context, struct worker *worker, size_t item)
 {
     const struct product *product = context;
-    const struct input_rounding *rounding = product->projections->linear->rounding;
+    const struct input_rounding *rounding = product->projections->module->rounding;
     size_t first = item * STAGED_TOKENS;
     struct matrix x =
         rows_of(product->x, first, MIN(product->x.rows - first, (size_t)STAGED_TOKENS));
     struct matrix rounded =
-        rounding->type == INPUT_FLOAT ? x : matrix_of(worker->scratch, x.rows, x.cols);
+        !rounding->encoding.code ? x : matrix_of(worker->scratch, x.rows, x.cols);
 
-    for (size_t row = 0; row < x.rows && rounding->type != INPUT_FLOAT; row++) {
+    for (size_t row = 0; row < x.rows && rounding->encoding.code; row++) {
         memcpy(row_of(rounded, row), row_of(x, row), x.cols * sizeof(float));
         activations_round(rounding, row_of(rounded, row), x.cols);
     }
@@ -127,11 +128,11 @@ int project(const struct team *team, struct matrix x, struct matrix staged,
             const struct projection *projections, size_t count, struct error *err)
 {
     for (size_t first = 0, end; first < count; first = end) {
-        const struct input_rounding *rounding = projections[first].linear->rounding;
+        const struct input_rounding *rounding = projections[first].module->rounding;
         struct product product = { x, staged, projections + first };
         size_t tiles = 0;
 
-        for (end = first; end < count && same_rounding(projections[end].linear->rounding, rounding);
+        for (end = first; end < count && same_rounding(projections[end].module->rounding, rounding);
              end++)
             tiles += tile_count(&projections[end]);
         if (team_run(team, divide_up(x.rows, STAGED_TOKENS), stage_tokens, &product, err) ||

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "formats/checkpoint.h"
-#include "src/source/roles.h"
+#include "src/model/roles.h"
 
-struct layer {
+struct linear {
     const char *name;
     enum role role;
     const struct tensor *tensor;
@@ -12,15 +12,16 @@ struct layer {
 };
 
 /* Starts zeroed. */
-struct layer_set {
+struct linear_set {
     struct arena arena;
-    ARRAY(struct layer) all; /* in the order of the checkpoint's tensors */
+    ARRAY(struct linear) all; /* in the order of the checkpoint's tensors */
     struct table by_name;
 };
 
 /* Free the set even after a failure. */
-int layers_find(struct layer_set *layers, const struct checkpoint *checkpoint, struct error *err);
-void layers_free(struct layer_set *layers);
+int linears_find(struct linear_set *linears, const struct checkpoint *checkpoint,
+                 struct error *err);
+void linears_free(struct linear_set *linears);
 
 /* Whether a tensor stacks a layer's experts under transformers' names, in whatever layout. */
 bool is_fused_experts(const char *tensor, struct shape shape);

@@ -56,7 +56,7 @@ bool is_attention(const char *module);
 bool is_latent_projection(const char *module);
 
 /* Whether a module or a tensor is part of a layer for multi-token prediction. */
-bool is_predictor(const char *name, json_object *config);
+bool is_mtp(const char *name, json_object *config);
 
 /* A tensor's name without its last component. Returned by value, like a short_text. */
 struct module_name {

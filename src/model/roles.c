@@ -1,4 +1,4 @@
-#include "src/source/roles.h"
+#include "src/model/roles.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -177,13 +177,13 @@ bool is_attention(const char *module)
 }
 
 /* DeepSeek's and GLM's follow the last ordinary layer. */
-bool is_predictor(const char *name, json_object *config)
+bool is_mtp(const char *name, json_object *config)
 {
-    static const char layers[] = "model.layers.";
+    static const char linears[] = "model.layers.";
 
-    if (!starts_with(name, layers))
+    if (!starts_with(name, linears))
         return matches_any(name, LIST("model.mtp_*", "mtp.*"));
-    return strtoll(name + strlen(layers), NULL, 10) >=
+    return strtoll(name + strlen(linears), NULL, 10) >=
            json_integer(config, "num_hidden_layers", INT64_MAX);
 }
 

@@ -1,0 +1,50 @@
+/* A scheme says how a linear is computed: how its weights and its inputs are encoded. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "quant/encoding.h"
+
+struct scheme {
+    const char *name; /* as on the command line */
+    struct encoding weights, inputs;
+    bool is_static; /* the inputs' scale is calibrated, and not found as the model runs */
+};
+
+/* Ends in a row with no name. A linear that stays float has no scheme: NULL, which all of the
+ * functions below take. */
+extern const struct scheme schemes[];
+enum { MAX_SCHEMES = 16 };
+
+/* The default, and what a static linear falls back on. */
+#define DEFAULT_SCHEME (&schemes[0])
+
+/* NULL if there is no such row. */
+const struct scheme *scheme_with(enum code weights, enum code inputs, bool is_static);
+
+static inline const char *scheme_name(const struct scheme *scheme)
+{
+    return scheme ? scheme->name : "float";
+}
+
+/* Below MAX_SCHEMES; 0 for float. */
+static inline size_t scheme_number(const struct scheme *scheme)
+{
+    return scheme ? 1 + (size_t)(scheme - schemes) : 0;
+}
+
+static inline bool has_codes(const struct scheme *scheme, enum code weights)
+{
+    return scheme && scheme->weights.code == weights;
+}
+
+static inline bool is_static(const struct scheme *scheme)
+{
+    return scheme && scheme->is_static;
+}
+
+static inline bool is_weight_only(const struct scheme *scheme)
+{
+    return scheme && scheme->inputs.code == CODE_FLOAT;
+}

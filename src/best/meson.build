@@ -1,0 +1,4 @@
+job_sources += files(
+  'finisher.c',
+  'rework.c',
+)

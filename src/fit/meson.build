@@ -1,0 +1,4 @@
+job_sources += files(
+  'cache.c',
+  'footprint.c',
+)

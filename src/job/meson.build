@@ -1,0 +1,15 @@
+job_sources += files(
+  'calibrate_model.c',
+  'calibration_step.c',
+  'defaults.c',
+  'disk_room.c',
+  'evaluate_models.c',
+  'evidence.c',
+  'fit_model.c',
+  'inspect_model.c',
+  'resources.c',
+  'serving.c',
+  'verify_folder.c',
+  'write_model.c',
+  'write_result.c',
+)

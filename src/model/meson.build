@@ -1,0 +1,17 @@
+job_sources += files(
+  'activations.c',
+  'architecture.c',
+  'attention.c',
+  'bases.c',
+  'experts.c',
+  'forward.c',
+  'linears.c',
+  'mlp.c',
+  'model.c',
+  'products.c',
+  'roles.c',
+  'settings.c',
+  'sketch.c',
+  'states.c',
+  'team.c',
+)

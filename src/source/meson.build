@@ -1,0 +1,3 @@
+job_sources += files(
+  'reader.c',
+)
