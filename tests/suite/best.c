@@ -6,14 +6,14 @@
 
 SUITE(best);
 
-/* These models have no outliers, so there is little to gain. */
-static void expect_about_as_good_as_rounding(void)
+/* These models have no outliers, so there is not much to gain: 0.3 to 0.75 of the KL is left. */
+static void expect_better_than_rounding(void)
 {
     expect_success(REQUANT(LIST("quantize", "src", "rounded", "--method", "rtn")));
     json_object *result = json_result(REQUANT(EVAL("out", "rounded", "--json")));
     double best = number_at(result, "/models/1/kl"), rounded = number_at(result, "/models/2/kl");
 
-    cr_assert_lt(best, 2 * rounded, "%sKL %g, and %g rounded", current_case(), best, rounded);
+    cr_assert_lt(best, 0.9 * rounded, "%sKL %g, and %g rounded", current_case(), best, rounded);
 }
 
 static void expect_same_bytes_for_any_threads(const struct model *source)
@@ -71,7 +71,7 @@ static void expect_unrotated_stream(struct model *source, const char *obstacle)
     EXPECT_REMARK(REQUANT(BEST()), "not rotated", obstacle);
     expect_cast(weight_of(source, "embed_tokens"), weight_of(read_output("out"), "embed_tokens"),
                 BF16);
-    expect_about_as_good_as_rounding();
+    expect_better_than_rounding();
 }
 
 Test(best, a_prediction_layer_or_a_biased_norm_keeps_the_stream_as_it_is)
@@ -224,5 +224,5 @@ Test(best, one_repeated_token_is_text_enough)
     write_text(IDS, text("{\"input_ids\":[%s]}\n", ids));
     expect_no_text(expect_success(REQUANT(BEST()))->err, "only rounded");
     expect_success(REQUANT(VERIFY("out")));
-    expect_about_as_good_as_rounding();
+    expect_better_than_rounding();
 }

@@ -176,14 +176,15 @@ Test(mixtures, a_dead_expert_is_only_rounded)
     cr_assert(!is_only_rounded(read_output("out"), rounded, 0));
 }
 
+/* Not for MindIE: a dead linear with a bias cannot be static, and MindIE would drop its bias. */
 static void expect_sound_output(const char *method, const char *dtype)
 {
     struct run *run = REQUANT(SMOOTH("--method", method, "--dtype", dtype, "--scheme",
-                                     "w8a8-static", "--format", "ascend", "--force"));
+                                     "w8a8-static", "--engine", "vllm-ascend", "--force"));
 
     expect_no_text(expect_success(run)->err, "too alike");
     expect_success(REQUANT(LIST("verify", "out")));
-    cr_assert_lt(number_at(json_result(REQUANT(EVAL("out", "--json"))), "/models/1/kl"), 0.01, "%s",
+    cr_assert_lt(number_at(json_result(REQUANT(EVAL("out", "--json"))), "/models/1/kl"), 1e-3, "%s",
                  current_case());
 }
 

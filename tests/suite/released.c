@@ -98,7 +98,7 @@ Test(released, folders_open_as_sources)
     json_object *result = json_result(REQUANT(words_of(
         "eval --text ids.jsonl dense w8a8 w8a16 ascend legacy static-from-stats smooth best")));
     for (size_t i = 1; i < 8; i++)
-        cr_assert_lt(number_at(result, text("/models/%zu/kl", i)), 1e-3, "model %zu", i);
+        cr_assert_lt(number_at(result, text("/models/%zu/kl", i)), 1e-4, "model %zu", i);
 }
 
 Test(released, finished_statistics_are_done)
@@ -144,7 +144,7 @@ Test(released, killed_runs_are_continued_or_refused)
         }
         EXPECT_SOUND(VERIFY(folder));
         result = json_result(REQUANT(words_of(text("eval --text ids.jsonl dense %s", folder))));
-        cr_assert_lt(number_at(result, "/models/1/kl"), 1e-3, "%s", line);
+        cr_assert_lt(number_at(result, "/models/1/kl"), 1e-4, "%s", line);
     }
     cr_assert(json_object_equal(files_of("killed-rtn"), files_of("w8a8")));
 }

@@ -94,7 +94,7 @@ Test(schemes, the_last_choice_wins_and_widens_to_the_fused_group)
     struct model *output = read_output("out");
     EACH (each, wanted)
         cr_assert_str_eq(stored_scheme(output, (*each)[0]), (*each)[1], "%s", (*each)[0]);
-    cr_assert_lt(kl_of_output(), 0.02);
+    cr_assert_lt(kl_of_output(), 0.01);
 }
 
 /* vLLM would take a class for a fused layer before it looked for the layer's parts. */

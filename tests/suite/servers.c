@@ -108,7 +108,7 @@ Test(servers, the_legacy_layout_renames_deepseek_and_is_read_back)
     write_inputs(MIXTURE(0));
     expect_success(REQUANT(QUANTIZE("--format", "ascend-legacy")));
     cr_assert_str_eq(string_at(read_json("out/config.json"), "/model_type"), "deepseekv2");
-    cr_assert_lt(number_at(json_result(REQUANT(EVAL("out", "--json"))), "/models/1/kl"), 0.01);
+    cr_assert_lt(number_at(json_result(REQUANT(EVAL("out", "--json"))), "/models/1/kl"), 1.5e-3);
     expect_success(REQUANT(LIST("convert", "out", "back")));
     cr_assert_str_eq(string_at(read_json("back/config.json"), "/model_type"), "deepseek_v3");
 }
@@ -159,7 +159,7 @@ Test(servers, hygon_gets_symmetric_static_scales)
         cr_assert(!find_tensor(output, Q_PROJ ".input_zero_point"));
         expect_no_text(json_object_to_json_string(output->config), "\"symmetric\": false");
         cr_assert_lt(number_at(json_result(REQUANT(EVAL(*folder, "--json"))), "/models/1/kl"),
-                     0.01);
+                     1.5e-3);
     }
 }
 
