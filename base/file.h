@@ -1,4 +1,4 @@
-/* Paths, folders, and writes that survive a crash. */
+/* Paths, folders, locks, and writes that survive a crash. */
 #pragma once
 
 #include <stdbool.h>
@@ -50,3 +50,15 @@ int replace_file(const char *path, const char *temporary, const void *bytes, siz
 
 /* Succeeds if there is no such file. */
 int remove_file(const char *path, struct error *err);
+
+/* Locks on single bytes of a file, which work over NFS and end with their process. */
+enum lock_outcome {
+    LOCK_TAKEN,
+    LOCK_BUSY,
+    LOCK_UNSUPPORTED /* such as Lustre mounted "noflock" */
+};
+
+/* A `count` of 0 means every byte from `first` on. */
+enum lock_outcome lock_try(int fd, uint64_t first, uint64_t count);
+enum lock_outcome lock_await(int fd, uint64_t first, uint64_t count);
+void lock_release(int fd, uint64_t first, uint64_t count);

@@ -7,18 +7,30 @@
 #include "base/error.h"
 #include "base/memory.h"
 
+#define COMPRESSED_SUFFIX ".zst"
+
 /* A regular file, open for reading; links are followed. */
 struct input_file {
     const char *path; /* not owned */
     int fd;
     uint64_t size;
     struct timespec modified;
-    struct seekable
-        *seekable; /* if it is compressed; then `fd` is -1, and `size` that of its contents */
+    /* If it is compressed; then `fd` is -1, and `size` that of its contents. */
+    struct seekable *seekable;
 };
 
 int input_open(struct input_file *file, const char *path, struct error *err);
 void input_close(struct input_file *file);
+
+/* `path`; or, if that is missing and its compressed form is there, the path of that. */
+const char *plain_or_compressed(const char *path, struct arena *arena);
+
+/* If the name says that the file is compressed, it reads as its contents do. */
+int input_open_shard(struct input_file *file, const char *path, struct error *err);
+
+/* What each thread holds once it reads the files opened so far: 0 if none is compressed. */
+uint64_t seekable_thread_bytes(void);
+uint64_t seekable_thread_bytes_for(uint64_t frame_bytes);
 
 /* Reads exactly `size` bytes. */
 int input_read(const struct input_file *file, uint64_t offset, void *out, size_t size,

@@ -1,6 +1,9 @@
 #include "base/memory_cap.h"
 
+#include <errno.h>
+#include <malloc.h>
 #include <pthread.h>
+#include <stdlib.h>
 
 #include "base/host.h"
 #include "base/memory.h"
@@ -57,7 +60,29 @@ void memory_cap_admit(size_t bytes)
         measure(bytes);
 }
 
-void *memory_cap_settle(void *block, size_t bytes)
+uint64_t memory_cap_needed(void)
+{
+    return needed;
+}
+
+/* glibc lets a program define these functions, and then it and every library call them. The set is
+ * whole, so that no block goes to another allocator. */
+#if !IS_ADDRESS_SANITIZED
+
+/* Each block has a header, and a least size. */
+enum { OVERHEAD = 32 };
+
+// NOLINTBEGIN(bugprone-reserved-identifier): glibc's own names
+void *__libc_malloc(size_t size);
+void *__libc_calloc(size_t count, size_t size);
+void *__libc_realloc(void *block, size_t size);
+void *__libc_memalign(size_t alignment, size_t size);
+void __libc_free(void *block);
+// NOLINTEND(bugprone-reserved-identifier)
+
+/* Makes a new block resident if it is a sizeable share of the cap. Pages that were first touched
+ * later would come without warning. */
+static void *settle(void *block, size_t bytes)
 {
     volatile char *pages = block;
 
@@ -67,7 +92,47 @@ void *memory_cap_settle(void *block, size_t bytes)
     return block;
 }
 
-uint64_t memory_cap_needed(void)
+void *malloc(size_t size)
 {
-    return needed;
+    memory_cap_admit(size + OVERHEAD);
+    return settle(__libc_malloc(size), size);
 }
+
+void *calloc(size_t count, size_t size)
+{
+    memory_cap_admit(count * size + OVERHEAD);
+    return settle(__libc_calloc(count, size), count * size);
+}
+
+/* The whole size counts, since the block may be copied. */
+void *realloc(void *block, size_t size)
+{
+    memory_cap_admit(size + OVERHEAD);
+    return settle(__libc_realloc(block, size), size);
+}
+
+/* A block that is aligned for huge pages must stay untouched until its owner has asked for them. */
+void *memalign(size_t alignment, size_t size)
+{
+    memory_cap_admit(size + OVERHEAD);
+    void *block = __libc_memalign(alignment, size);
+    return alignment < 2 * MIB ? settle(block, size) : block;
+}
+
+void *aligned_alloc(size_t alignment, size_t size)
+{
+    return memalign(alignment, size);
+}
+
+int posix_memalign(void **block, size_t alignment, size_t size)
+{
+    *block = memalign(alignment, size);
+    return *block ? 0 : errno;
+}
+
+void free(void *block)
+{
+    __libc_free(block);
+}
+
+#endif

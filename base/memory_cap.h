@@ -1,7 +1,7 @@
 /* Stops the process before its resident memory passes a cap.
  *
  * A job's budget sizes its buffers and its threads. It cannot foresee what headers, plans and text
- * take, much of it inside libraries. So allocator.c asks here before every allocation. */
+ * take, much of it inside libraries. So malloc() and its kin ask here first. */
 #pragma once
 
 #include <stdbool.h>
@@ -17,10 +17,6 @@ void memory_cap_set(uint64_t bytes, void (*on_overrun)(void));
 
 /* Call before the process takes so many more bytes. */
 void memory_cap_admit(size_t bytes);
-
-/* Makes a new block resident if it is a sizeable share of the cap. Pages that were first touched
- * later would come without warning. Returns the block, which may be NULL. */
-void *memory_cap_settle(void *block, size_t bytes);
 
 /* The least cap that would have admitted everything so far. */
 uint64_t memory_cap_needed(void);

@@ -1,5 +1,6 @@
 #include "base/text.h"
 
+#include <ctype.h>
 #include <fnmatch.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -168,4 +169,114 @@ char *text_stream_close(struct text_stream *stream, struct arena *arena)
     char *text = arena_copy(arena, must(failed ? NULL : stream->bytes), stream->size);
     free(stream->bytes);
     return text;
+}
+
+struct span span_of(const char *text)
+{
+    return (struct span){ text, strlen(text) };
+}
+
+struct span span_between(struct span text, size_t begin, size_t end)
+{
+    return (struct span){ text.bytes + begin, end - begin };
+}
+
+bool span_starts_with(struct span text, struct span prefix)
+{
+    return text.size >= prefix.size && memcmp(text.bytes, prefix.bytes, prefix.size) == 0;
+}
+
+void buffer_append(struct buffer *buffer, struct span text)
+{
+    if (buffer->size + text.size >= buffer->capacity) {
+        buffer->capacity = MAX(2 * buffer->capacity, buffer->size + text.size + 1);
+        buffer->bytes = must(realloc(buffer->bytes, buffer->capacity));
+    }
+    memcpy(buffer->bytes + buffer->size, text.bytes, text.size);
+    buffer->size += text.size;
+    buffer->bytes[buffer->size] = '\0';
+}
+
+void buffer_append_byte(struct buffer *buffer, char byte)
+{
+    buffer_append(buffer, (struct span){ &byte, 1 });
+}
+
+struct span buffer_span(const struct buffer *buffer)
+{
+    return (struct span){ buffer->size ? buffer->bytes : "", buffer->size };
+}
+
+static bool is_continuation(struct span text, size_t at)
+{
+    return at < text.size && ((uint8_t)text.bytes[at] & 0xc0) == 0x80;
+}
+
+size_t utf8_start(struct span text, size_t at)
+{
+    while (at && is_continuation(text, at))
+        at--;
+    return at;
+}
+
+size_t utf8_next(struct span text, size_t at)
+{
+    do
+        at++;
+    while (is_continuation(text, at));
+    return at;
+}
+
+int32_t utf8_decode(struct span text, size_t at)
+{
+    int32_t character;
+
+    utf8proc_iterate((const uint8_t *)text.bytes + at, (ssize_t)(text.size - at), &character);
+    return character;
+}
+
+enum { LONGEST_NAME = 32 };
+
+/* The fewest insertions, deletions, changes and swaps of neighbours, in either case. */
+static size_t edit_distance(const char *a, size_t m, const char *b, size_t n)
+{
+    size_t cost[LONGEST_NAME + 1][LONGEST_NAME + 1];
+
+    for (size_t i = 0; i <= m; i++)
+        for (size_t j = 0; j <= n; j++) {
+            cost[i][j] = i + j;
+            if (!i || !j)
+                continue;
+            size_t changed = cost[i - 1][j - 1] +
+                             (tolower((unsigned char)a[i - 1]) != tolower((unsigned char)b[j - 1]));
+            size_t least = MIN(changed, MIN(cost[i - 1][j], cost[i][j - 1]) + 1);
+            bool is_swap = i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1];
+            cost[i][j] = is_swap ? MIN(least, cost[i - 2][j - 2] + 1) : least;
+        }
+    return cost[m][n];
+}
+
+void suggestion_offer(struct suggestion *suggestion, const char *spelling, const char *name)
+{
+    size_t typed = strcspn(suggestion->word, "="), length = strlen(spelling),
+           dashes = strspn(spelling, "-");
+
+    if (typed > LONGEST_NAME || length > LONGEST_NAME)
+        return;
+    size_t distance = edit_distance(suggestion->word, typed, spelling, length);
+    bool is_abbreviation = typed >= dashes + 3 && strncmp(suggestion->word, spelling, typed) == 0;
+    if ((distance <= (length - dashes + 1) / 3 || is_abbreviation) &&
+        (!suggestion->best || distance < suggestion->distance)) {
+        suggestion->best = name;
+        suggestion->distance = distance;
+    }
+}
+
+struct short_text suggestion_text(const struct suggestion *suggestion)
+{
+    struct short_text out = { "" };
+
+    if (suggestion->best)
+        snprintf(out.text, sizeof out.text, " (did you mean %s?)", suggestion->best);
+    return out;
 }

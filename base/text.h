@@ -63,3 +63,42 @@ FILE *text_stream_open(struct text_stream *stream);
 
 /* Returns the text, which then lives in `arena`; its length stays in stream->size. */
 char *text_stream_close(struct text_stream *stream, struct arena *arena);
+
+/* UTF-8 text that carries its length, since it may hold NUL. */
+struct span {
+    const char *bytes;
+    size_t size;
+};
+
+/* Starts zeroed; release `bytes` with free(). Once appended to, it has a NUL after `size`. */
+struct buffer {
+    char *bytes;
+    size_t size, capacity;
+};
+
+struct span span_of(const char *text);
+struct span span_between(struct span text, size_t begin, size_t end);
+bool span_starts_with(struct span text, struct span prefix);
+
+void buffer_append(struct buffer *buffer, struct span text);
+void buffer_append_byte(struct buffer *buffer, char byte);
+struct span buffer_span(const struct buffer *buffer);
+
+/* The offset of the character that holds the byte at `at`, and of the one after that. */
+size_t utf8_start(struct span text, size_t at);
+size_t utf8_next(struct span text, size_t at);
+
+int32_t utf8_decode(struct span text, size_t at);
+
+/* Finds the name that a mistyped word was meant to be. Set `word`, and zero the rest. */
+struct suggestion {
+    const char *word;
+    const char *best; /* NULL while none is near */
+    size_t distance;
+};
+
+/* Offers `name`, by one of its spellings. */
+void suggestion_offer(struct suggestion *suggestion, const char *spelling, const char *name);
+
+/* " (did you mean X?)", or "" */
+struct short_text suggestion_text(const struct suggestion *suggestion);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "formats/dtype.h"
-#include "formats/json_cursor.h"
+#include "formats/json.h"
 
 #define CONFIG_NAME "config.json"
 

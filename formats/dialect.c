@@ -7,7 +7,7 @@
 #include "formats/ascend.h"
 #include "formats/compressed_tensors.h"
 #include "formats/config.h"
-#include "formats/json_cursor.h"
+#include "formats/json.h"
 #include "formats/quark.h"
 
 int dialect_refuse(const struct dialect *dialect, const char *what, struct error *err)

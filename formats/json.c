@@ -4,7 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/text.h"
+#include "base/input.h"
+#include "formats/download.h"
 
 json_object *json_member(json_object *object, const char *key)
 {
@@ -150,4 +151,197 @@ void json_write_string(FILE *out, const char *text)
 
     fputs(json_compact(value), out);
     json_object_put(value);
+}
+
+static int malformed(const struct json_cursor *cursor, const char *cause)
+{
+    size_t line = 1;
+
+    for (size_t i = 0; i < cursor->at; i++)
+        line += cursor->text[i] == '\n';
+    return refuse(cursor->err, "%s: bad JSON at line %zu (byte %zu): %s; %s", cursor->path, line,
+                  cursor->at, cause,
+                  cursor->at < cursor->size ? "correct it, or restore it from a sound copy"
+                                            : "it ends early, so copy or download it again");
+}
+
+char json_peek(struct json_cursor *cursor)
+{
+    cursor->at += strspn(cursor->text + cursor->at, " \t\r\n");
+    return cursor->text[cursor->at];
+}
+
+bool json_accept(struct json_cursor *cursor, char wanted)
+{
+    bool found = json_peek(cursor) == wanted;
+    cursor->at += found;
+    return found;
+}
+
+bool json_nesting_step(struct json_nesting *nesting, char byte)
+{
+    if (nesting->is_escaped) {
+        nesting->is_escaped = false;
+    } else if (byte == '"') {
+        nesting->is_quoted = !nesting->is_quoted;
+    } else if (nesting->is_quoted) {
+        nesting->is_escaped = byte == '\\';
+    } else if (byte == '[' || byte == '{') {
+        nesting->depth++;
+        nesting->containers++;
+    } else if (!nesting->depth) {
+        return true;
+    } else if (byte == ']' || byte == '}') {
+        nesting->depth--;
+    }
+    return false;
+}
+
+static int too_long(const struct json_cursor *cursor, size_t limit)
+{
+    return refuse(cursor->err, "%s: the JSON value at byte %zu is over the limit of %s",
+                  cursor->path, cursor->at, size_text(limit).text);
+}
+
+/* Refuses an object or array before its tree has taken the memory. */
+static int check_bulk(const struct json_cursor *cursor, size_t limit)
+{
+    struct json_nesting nesting = { 0 };
+    size_t end = cursor->at;
+
+    do
+        json_nesting_step(&nesting, cursor->text[end++]);
+    while (nesting.depth && end < MIN(cursor->size, cursor->at + limit));
+    if (nesting.containers > JSON_MAX_CONTAINERS)
+        return refuse(cursor->err,
+                      "%s: the JSON value at byte %zu is over the limit of %d objects and arrays",
+                      cursor->path, cursor->at, JSON_MAX_CONTAINERS);
+    return nesting.depth && end < cursor->size ? too_long(cursor, limit) : 0;
+}
+
+int json_take(struct json_cursor *cursor, size_t limit, json_object **value)
+{
+    json_peek(cursor);
+    size_t left = cursor->size - cursor->at + 1; /* the NUL tells json-c that no more will come */
+
+    *value = NULL;
+    if (limit > JSON_MAX_CONTAINERS && check_bulk(cursor, limit))
+        return -1;
+    json_tokener_reset(cursor->tokener);
+    *value =
+        json_tokener_parse_ex(cursor->tokener, cursor->text + cursor->at, (int)MIN(left, limit));
+    enum json_tokener_error problem = json_tokener_get_error(cursor->tokener);
+    if (problem == json_tokener_continue && limit < left)
+        return too_long(cursor, limit);
+    cursor->at = MIN(cursor->at + json_tokener_get_parse_end(cursor->tokener), cursor->size);
+    if (problem != json_tokener_success)
+        return malformed(cursor, json_tokener_error_desc(problem));
+    return 0;
+}
+
+int json_skip(struct json_cursor *cursor)
+{
+    json_object *value;
+    int status = json_take(cursor, JSON_MAX_TREE_BYTES, &value);
+
+    json_object_put(value);
+    return status;
+}
+
+int json_walk_object(struct json_cursor *cursor,
+                     int (*member)(struct json_cursor *cursor, const char *key, void *context),
+                     void *context)
+{
+    if (!json_accept(cursor, '{'))
+        return malformed(cursor, "expected an object");
+    if (json_accept(cursor, '}'))
+        return 0;
+    do {
+        json_object *key;
+        if (json_peek(cursor) != '"')
+            return malformed(cursor, "expected a quoted name");
+        if (json_take(cursor, MAX_NAME_BYTES, &key))
+            return -1;
+        int status = !json_text(key)             ? malformed(cursor, "a name holds a NUL")
+                     : !json_accept(cursor, ':') ? malformed(cursor, "expected ':'")
+                                                 : member(cursor, json_text(key), context);
+        json_object_put(key);
+        if (status)
+            return -1;
+    } while (json_accept(cursor, ','));
+    return json_accept(cursor, '}') ? 0 : malformed(cursor, "expected ',' or '}'");
+}
+
+int json_walk_array(struct json_cursor *cursor, json_visitor *element, void *context)
+{
+    if (!json_accept(cursor, '['))
+        return malformed(cursor, "expected an array");
+    if (json_accept(cursor, ']'))
+        return 0;
+    do {
+        if (element(cursor, context))
+            return -1;
+    } while (json_accept(cursor, ','));
+    return json_accept(cursor, ']') ? 0 : malformed(cursor, "expected ',' or ']'");
+}
+
+int json_visit_text(const char *path, const char *text, size_t size, json_visitor *visit,
+                    void *context, struct error *err)
+{
+    struct json_cursor cursor = { .path = path, .text = text, .size = size, .err = err };
+
+    /* json-c's own check lets surrogates and overlong forms through, which no loader takes. */
+    cursor.at = utf8_valid_size(text, size);
+    if (cursor.at < size)
+        return malformed(&cursor, "not UTF-8");
+    cursor.at = 0;
+    cursor.tokener = must(json_tokener_new_ex(JSON_MAX_DEPTH));
+    json_tokener_set_flags(cursor.tokener, JSON_TOKENER_STRICT | JSON_TOKENER_ALLOW_TRAILING_CHARS);
+    int status = visit(&cursor, context);
+    json_peek(&cursor);
+    if (!status && cursor.at != size)
+        status = malformed(&cursor, "more text after the end");
+    json_tokener_free(cursor.tokener);
+    return status;
+}
+
+int json_visit_file(const char *path, json_visitor *visit, void *context, struct error *err)
+{
+    size_t size;
+    char *text = read_whole_file(path, JSON_MAX_FILE_BYTES, &size, err);
+
+    if (!text)
+        return -1;
+    size_t mark = starts_with(text, UTF8_BOM) ? strlen(UTF8_BOM) : 0;
+    int status = check_download(path, text, size, err) ||
+                 json_visit_text(path, text + mark, size - mark, visit, context, err);
+    free(text);
+    return -status;
+}
+
+static int take_object(struct json_cursor *cursor, void *out)
+{
+    if (json_peek(cursor) != '{')
+        return malformed(cursor, "expected an object in UTF-8");
+    return json_take(cursor, JSON_MAX_TREE_BYTES, out);
+}
+
+json_object *json_load(const char *path, struct error *err)
+{
+    json_object *object = NULL;
+
+    if (json_visit_file(path, take_object, &object, err) == 0)
+        return object;
+    json_object_put(object);
+    return NULL;
+}
+
+json_object *json_parse(const char *path, const char *text, struct error *err)
+{
+    json_object *object = NULL;
+
+    if (json_visit_text(path, text, strlen(text), take_object, &object, err) == 0)
+        return object;
+    json_object_put(object);
+    return NULL;
 }

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/seekable.h"
+#include "base/input.h"
 #include "formats/safetensors.h"
 
 #define USUAL_INDEX "model" INDEX_SUFFIX
@@ -19,7 +19,7 @@
 
 bool is_shard_name(const char *name)
 {
-    return ends_with(name, ".safetensors") || ends_with(name, ".safetensors" PACKED_SUFFIX);
+    return ends_with(name, ".safetensors") || ends_with(name, ".safetensors" COMPRESSED_SUFFIX);
 }
 
 bool is_adapter_file(const char *name)
@@ -131,7 +131,7 @@ static const char *first_missing(struct listing *listing)
     for (size_t i = 0; i < listing->names.count; i++) {
         const char *name = listing->names.items[i];
         const char *path = arena_printf(&listing->arena, "%s/%s", listing->folder, name);
-        if (!path_exists(plain_or_packed(path, &listing->arena)))
+        if (!path_exists(plain_or_compressed(path, &listing->arena)))
             return name;
     }
     return NULL;
@@ -199,8 +199,8 @@ int listing_read(struct listing *listing, struct error *err)
     if (!names)
         return -1;
     for (const char **name = names; *name; name++)
-        if (ends_with(*name, ".safetensors" PACKED_SUFFIX))
-            *name = arena_copy(&listing->arena, *name, strlen(*name) - strlen(PACKED_SUFFIX));
+        if (ends_with(*name, ".safetensors" COMPRESSED_SUFFIX))
+            *name = arena_copy(&listing->arena, *name, strlen(*name) - strlen(COMPRESSED_SUFFIX));
     size_t index_count = find_files(listing, names, INDEX_SUFFIX, &indexes);
     size_t file_count = find_files(listing, names, ".safetensors", &files);
     const char *stated =

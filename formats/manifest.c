@@ -6,7 +6,7 @@
 
 #include "base/file.h"
 #include "base/text.h"
-#include "formats/json_cursor.h"
+#include "formats/json.h"
 
 enum { CHECKSUM_DIGITS = 16 };
 

@@ -1,7 +1,7 @@
 /* Reads JSON Lines, or the elements of a JSON array, holding one record at a time. */
 #pragma once
 
-#include "formats/json_cursor.h"
+#include "formats/json.h"
 #include "formats/text_file.h"
 
 #define MAX_RECORD_BYTES (16 * MIB)

@@ -4,7 +4,7 @@
 #include "base/file.h"
 #include "base/input.h"
 #include "formats/dtype.h"
-#include "formats/json_cursor.h"
+#include "formats/json.h"
 
 #define SAFETENSORS_MAX_HEADER 100000000 /* the format's own limit */
 

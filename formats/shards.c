@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/seekable.h"
+#include "base/input.h"
 
 /* What a save may drop and still list in its index: a tied head, and buffers that loaders compute.
  */
@@ -47,8 +47,8 @@ static int open_listed(struct shard_set *set, struct listing *listing, struct er
     set->shards = arena_allocate(&set->arena, listing->names.count, sizeof *set->shards);
     for (size_t i = 0; i < listing->names.count; i++) {
         const char *name = listing->names.items[i];
-        const char *path =
-            plain_or_packed(arena_printf(&set->arena, "%s/%s", listing->folder, name), &set->arena);
+        const char *path = plain_or_compressed(
+            arena_printf(&set->arena, "%s/%s", listing->folder, name), &set->arena);
         if (!path_exists(path)) {
             status = refuse(err, "%s: missing shard; download it", path);
             continue;

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#include "base/seekable.h"
+#include "base/input.h"
 #include "formats/config.h"
 #include "formats/dialect.h"
 #include "formats/download.h"
@@ -203,7 +203,7 @@ int side_files_open(struct side_files *side, const char *folder, const struct sh
     for (size_t i = 0; i < shards->count; i++) {
         const struct shard *shard = &shards->shards[i];
         table_add(&search.shards, shard->name, shard);
-        table_add(&search.shards, arena_printf(&side->arena, "%s" PACKED_SUFFIX, shard->name),
+        table_add(&search.shards, arena_printf(&side->arena, "%s" COMPRESSED_SUFFIX, shard->name),
                   shard);
     }
     array_push(&search.pending, "");

@@ -8,23 +8,77 @@
 #include "base/input.h"
 #include "base/text.h"
 #include "formats/download.h"
-#include "formats/foreign_text.h"
+
+/* The tables and archives that text comes in, and that we do not read. */
+static const struct foreign_kind {
+    size_t offset;
+    const char *magic, *name;
+    const char *batches; /* of a table: the Python that yields them */
+} kinds[] = {
+    { 0, "PAR1\x15", "a Parquet table", "parquet.ParquetFile(sys.argv[1]).iter_batches()" },
+    { 0, "\xff\xff\xff\xff", "an Arrow table", "ipc.open_stream(sys.argv[1])" },
+    { 0, "ARROW1", "an Arrow table", "ipc.open_file(sys.argv[1]).read_all().to_batches()" },
+    { 0, "PK\3\4", "a zip archive", NULL },
+    { 0, "\3757zXZ", "an xz archive", NULL },
+    { 4, "1AY&SY", "a bzip2 archive", NULL },
+};
+
+static int refuse_table(const char *path, const struct foreign_kind *kind, struct error *err)
+{
+    struct arena arena = { 0 };
+    const char *output = arena_printf(&arena, "%s.jsonl", last_part(path, '/'));
+
+    error_add(err, BLAME_INPUT,
+              "%s: %s is not read. This command, which needs pyarrow (pip install pyarrow), "
+              "converts it; then give %s instead:\n"
+              "  python3 -c 'import json, sys; from pyarrow import ipc, parquet; "
+              "sys.stdout.writelines(json.dumps(row, default=str) + \"\\n\" for batch in %s "
+              "for row in batch.to_pylist())' %s >%s",
+              path, kind->name, output, kind->batches, shell_quoted(path, &arena),
+              shell_quoted(output, &arena));
+    arena_free(&arena);
+    return -1;
+}
+
+static bool has_magic(struct span start, size_t offset, const char *magic)
+{
+    return offset < start.size &&
+           span_starts_with(span_between(start, offset, start.size), span_of(magic));
+}
+
+static int refuse_archive(const char *path, const char *name, struct error *err)
+{
+    return refuse(err, "%s: %s is not read; unpack it, and give the text file inside", path, name);
+}
+
+/* Refuses such a file, with the way to convert it. `start` is its first bytes. */
+static int check_not_foreign(const char *path, struct span start, struct error *err)
+{
+    for (const struct foreign_kind *kind = kinds; kind < kinds + COUNT_OF(kinds); kind++)
+        if (has_magic(start, kind->offset, kind->magic))
+            return kind->batches ? refuse_table(path, kind, err)
+                                 : refuse_archive(path, kind->name, err);
+    /* Prose too may have "ustar" there, but not a NUL before it. */
+    if (has_magic(start, 257, "ustar") && !start.bytes[256])
+        return refuse_archive(path, "a tar archive", err);
+    return 0;
+}
 
 enum { CHUNK_BYTES = 64 * 1024 };
 
-/* Moves what it can from source->packed to source->unpacked, and sets is_inside_frame. Yields NULL,
- * or what is wrong with the data. */
-typedef const char *unpacker(struct text_source *source, size_t *unpacked_size);
+/* Moves what it can from source->compressed to source->plain, and sets is_inside_frame. Yields
+ * NULL, or what is wrong with the data. */
+typedef const char *decompressor(struct text_source *source, size_t *plain_size);
 
 struct text_source {
     struct input_file input;
     uint64_t offset;
-    unpacker *unpack; /* NULL for a plain file */
+    decompressor *decompress; /* NULL for a plain file */
     ZSTD_DCtx *zstd;
     z_stream gzip;
-    struct span packed; /* read, and not yet unpacked */
+    struct span compressed; /* read, and not yet decompressed */
     bool is_inside_frame;
-    char stored[CHUNK_BYTES], unpacked[CHUNK_BYTES];
+    char stored[CHUNK_BYTES], plain[CHUNK_BYTES];
 };
 
 static bool has_suffix(struct span name, const char *suffix)
@@ -57,49 +111,49 @@ static int read_chunk(struct text_file *file, struct span *chunk)
     return 0;
 }
 
-static const char *unpack_zstd(struct text_source *source, size_t *unpacked_size)
+static const char *decompress_zstd(struct text_source *source, size_t *plain_size)
 {
-    ZSTD_inBuffer in = { source->packed.bytes, source->packed.size, 0 };
-    ZSTD_outBuffer out = { source->unpacked, sizeof source->unpacked, 0 };
+    ZSTD_inBuffer in = { source->compressed.bytes, source->compressed.size, 0 };
+    ZSTD_outBuffer out = { source->plain, sizeof source->plain, 0 };
     size_t result = ZSTD_decompressStream(source->zstd, &out, &in);
 
-    source->packed = span_between(source->packed, in.pos, in.size);
+    source->compressed = span_between(source->compressed, in.pos, in.size);
     source->is_inside_frame = result != 0;
-    *unpacked_size = out.pos;
+    *plain_size = out.pos;
     return ZSTD_isError(result) ? ZSTD_getErrorName(result) : NULL;
 }
 
-static const char *unpack_gzip(struct text_source *source, size_t *unpacked_size)
+static const char *decompress_gzip(struct text_source *source, size_t *plain_size)
 {
     z_stream *stream = &source->gzip;
 
     if (!source->is_inside_frame) /* a file may hold several members */
         inflateReset(stream);
-    stream->next_in = (Bytef *)source->packed.bytes;
-    stream->avail_in = source->packed.size;
-    stream->next_out = (Bytef *)source->unpacked;
-    stream->avail_out = sizeof source->unpacked;
+    stream->next_in = (Bytef *)source->compressed.bytes;
+    stream->avail_in = source->compressed.size;
+    stream->next_out = (Bytef *)source->plain;
+    stream->avail_out = sizeof source->plain;
     int result = inflate(stream, Z_NO_FLUSH);
-    source->packed = (struct span){ (const char *)stream->next_in, stream->avail_in };
+    source->compressed = (struct span){ (const char *)stream->next_in, stream->avail_in };
     source->is_inside_frame = result != Z_STREAM_END;
-    *unpacked_size = sizeof source->unpacked - stream->avail_out;
+    *plain_size = sizeof source->plain - stream->avail_out;
     if (result == Z_OK || result == Z_STREAM_END || result == Z_BUF_ERROR)
         return NULL;
     return stream->msg ? stream->msg : zError(result);
 }
 
-static int unpack_chunk(struct text_file *file, struct span *chunk)
+static int decompress_chunk(struct text_file *file, struct span *chunk)
 {
     struct text_source *source = file->source;
     size_t size = 0;
 
     while (!size) {
-        if (!source->packed.size && read_chunk(file, &source->packed))
+        if (!source->compressed.size && read_chunk(file, &source->compressed))
             return -1;
-        bool is_at_end = !source->packed.size;
+        bool is_at_end = !source->compressed.size;
         if (is_at_end && !source->is_inside_frame)
             break;
-        const char *problem = source->unpack(source, &size);
+        const char *problem = source->decompress(source, &size);
         if (problem)
             return refuse(file->err,
                           "%s: cannot decompress it (%s); compress the text again with zstd or "
@@ -109,15 +163,15 @@ static int unpack_chunk(struct text_file *file, struct span *chunk)
             return refuse(file->err, "%s: the compressed data is cut short; copy the file again",
                           file->path);
     }
-    *chunk = (struct span){ source->unpacked, size };
+    *chunk = (struct span){ source->plain, size };
     return 0;
 }
 
 int text_file_peek(struct text_file *file)
 {
     if (!file->ahead.size && file->source && !file->has_failed)
-        file->has_failed = file->source->unpack ? unpack_chunk(file, &file->ahead)
-                                                : read_chunk(file, &file->ahead);
+        file->has_failed = file->source->decompress ? decompress_chunk(file, &file->ahead)
+                                                    : read_chunk(file, &file->ahead);
     return file->ahead.size ? (uint8_t)file->ahead.bytes[0] : EOF;
 }
 
@@ -153,22 +207,22 @@ void text_file_open_memory(struct text_file *file, const char *name, struct span
 }
 
 /* The first chunk is in file->ahead. Neither magic number is UTF-8, so no text starts with one. */
-static void choose_unpacker(struct text_file *file)
+static void choose_decompressor(struct text_file *file)
 {
     enum { GZIP_WINDOW_BITS = 16 + MAX_WBITS };
     struct text_source *source = file->source;
 
     if (span_starts_with(file->ahead, span_of("\x1f\x8b"))) {
         must(inflateInit2(&source->gzip, GZIP_WINDOW_BITS) == Z_OK ? source : NULL);
-        source->unpack = unpack_gzip;
+        source->decompress = decompress_gzip;
     } else if (span_starts_with(file->ahead, span_of("\x28\xb5\x2f\xfd")) ||
                has_suffix(span_of(file->path), ".zst")) {
         source->zstd = must(ZSTD_createDCtx());
-        source->unpack = unpack_zstd;
+        source->decompress = decompress_zstd;
     } else {
         return;
     }
-    source->packed = file->ahead;
+    source->compressed = file->ahead;
     file->ahead.size = 0;
 }
 
@@ -178,7 +232,7 @@ int text_file_open(struct text_file *file, const char *path, struct error *err)
     file->source = allocate(1, sizeof *file->source);
     if (input_open(&file->source->input, path, err) || read_chunk(file, &file->ahead))
         return -1;
-    choose_unpacker(file);
+    choose_decompressor(file);
     text_file_peek(file);
     if (check_not_foreign(path, file->ahead, err))
         return -1;

@@ -2,7 +2,7 @@
  * LF for CRLF. */
 #pragma once
 
-#include "formats/span.h"
+#include "base/text.h"
 
 struct text_file {
     const char *path; /* not owned */

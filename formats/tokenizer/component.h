@@ -2,8 +2,8 @@
  * tokenizer.json, and is freed even after a failure. */
 #pragma once
 
-#include "formats/json_cursor.h"
-#include "formats/span.h"
+#include "base/text.h"
+#include "formats/json.h"
 
 #define NO_TOKEN UINT32_MAX
 

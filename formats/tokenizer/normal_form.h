@@ -3,7 +3,7 @@
 
 #include <utf8proc.h>
 
-#include "formats/span.h"
+#include "base/text.h"
 
 /* What utf8proc_map() gives for valid text. That takes quadratic time to order a run of combining
  * marks; this does not. */

@@ -7,7 +7,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "base/lock.h"
+#include "base/file.h"
 #include "formats/run_folder.h"
 
 /* A tensor of the file. */

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/report.h"
-#include "base/suggestion.h"
+#include "base/text.h"
 
 /* If the words after `command` have a flag of those scripts, returns them in our own spelling, and
  * says so. Otherwise returns them as they are. NULL on failure. */

@@ -7,7 +7,7 @@
 #include <strings.h>
 
 #include "base/report.h"
-#include "base/suggestion.h"
+#include "base/text.h"
 
 /* 0 if the unit is unknown. */
 static double unit_bytes(const char *unit)

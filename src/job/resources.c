@@ -3,8 +3,8 @@
 #include <inttypes.h>
 
 #include "base/host.h"
+#include "base/input.h"
 #include "base/memory_cap.h"
-#include "base/seekable.h"
 #include "base/text.h"
 #include "quant/matrix.h"
 

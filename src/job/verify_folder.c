@@ -1,6 +1,6 @@
 #include "src/job/verify_folder.h"
 
-#include "base/seekable.h"
+#include "base/input.h"
 #include "src/verify/checksums.h"
 #include "src/verify/contents.h"
 #include "src/verify/files.h"

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/lock.h"
+#include "base/file.h"
 
 /* The bytes of the lock file. The first is held briefly, to claim or to publish. While it works, a
  * part holds its own byte and those of its shards, and a plain run all but the first. */

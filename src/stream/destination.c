@@ -6,7 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/seekable.h"
+#include "base/input.h"
 #include "src/calibrate/statistics_writer.h"
 #include "src/stream/identity.h"
 
@@ -31,7 +31,7 @@ bool destination_has_shard(struct destination *destination, const struct file_re
                            const void *header, size_t header_size)
 {
     const char *path =
-        plain_or_packed(destination_path(destination, record->name), &destination->arena);
+        plain_or_compressed(destination_path(destination, record->name), &destination->arena);
     struct error ignored = { 0 };
     struct input_file file;
     void *found = allocate(header_size, 1);

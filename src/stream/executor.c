@@ -31,7 +31,7 @@ struct task {
 /* One thread's. */
 struct hand {
     struct window_maker maker;
-    struct packer packer;
+    struct compressor compressor;
     struct error err;
 };
 
@@ -66,7 +66,7 @@ uint64_t executor_worker_bytes(const struct plan *plan)
     for (size_t i = 0; i < plan->shard_count; i++)
         slots = MAX(slots, plan->files.items[i].slot_count);
     return window_maker_bytes(plan) + 2 * slots * sizeof(struct row_slot) + thread_bytes +
-           (plan->options->compresses ? packer_bytes(WINDOW_BYTES) : 0);
+           (plan->options->compresses ? compressor_bytes(WINDOW_BYTES) : 0);
 }
 
 static struct task *task_of(const struct executor *executor, uint64_t item)
@@ -129,12 +129,13 @@ static int open_task(struct task *task, struct error *err)
 
 static int write_frame(struct hand *hand, struct task *task, uint64_t index, size_t size)
 {
-    struct frame_size frame = packer_run(&hand->packer, hand->maker.bytes, size);
+    struct frame_size frame = compressor_run(&hand->compressor, hand->maker.bytes, size);
     uint64_t offset;
 
     if (!frames_place(&task->frames, index, frame, &offset))
         return -1; /* another thread has the reason */
-    return output_write(&task->output, offset, hand->packer.frame, frame.packed, &hand->err);
+    return output_write(&task->output, offset, hand->compressor.frame, frame.compressed,
+                        &hand->err);
 }
 
 static int write_seek_table(struct task *task, struct error *err)
@@ -235,7 +236,7 @@ static void work(struct executor *executor)
         frames_break(&task->frames);
     }
     window_maker_release(&hand.maker);
-    packer_release(&hand.packer);
+    compressor_release(&hand.compressor);
 }
 
 static void add_task(struct executor *executor, const struct planned_file *file,

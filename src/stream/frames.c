@@ -26,7 +26,7 @@ bool frames_place(struct frame_queue *queue, uint64_t index, struct frame_size s
     if (is_placed) {
         *offset = queue->end;
         queue->sizes[queue->placed++] = size;
-        queue->end += size.packed;
+        queue->end += size.compressed;
         pthread_cond_broadcast(&queue->turn);
     }
     pthread_mutex_unlock(&queue->lock);

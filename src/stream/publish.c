@@ -3,7 +3,7 @@
 #include <libgen.h>
 #include <string.h>
 
-#include "base/seekable.h"
+#include "base/input.h"
 
 static bool load_receipt(struct delivery *delivery, struct arena *arena)
 {
@@ -27,8 +27,8 @@ static struct delivery delivery_for(struct destination *destination, const struc
     struct arena *arena = &destination->arena;
     bool is_shard = index < plan->shard_count, is_packed = is_shard && plan->options->compresses;
     struct delivery delivery = {
-        .path = destination_path(
-            destination, arena_printf(arena, "%s%s", file->name, is_packed ? PACKED_SUFFIX : "")),
+        .path = destination_path(destination, arena_printf(arena, "%s%s", file->name,
+                                                           is_packed ? COMPRESSED_SUFFIX : "")),
         .partial_path =
             destination_partial_path(destination, arena_printf(arena, "%05zu", index + 1)),
         .receipt_path = is_shard ? receipt_path(destination->path, index, arena) : NULL,
@@ -78,7 +78,7 @@ static int remove_unpacked(const struct delivery *delivery, struct arena *arena,
 {
     if (!delivery->is_packed)
         return 0;
-    size_t length = strlen(delivery->path) - strlen(PACKED_SUFFIX);
+    size_t length = strlen(delivery->path) - strlen(COMPRESSED_SUFFIX);
     return remove_file(arena_copy(arena, delivery->path, length), err);
 }
 

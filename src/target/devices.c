@@ -1,7 +1,7 @@
 #include <ctype.h>
 #include <string.h>
 
-#include "base/suggestion.h"
+#include "base/text.h"
 
 #include "src/target/mindie.h"
 #include "src/target/target.h"

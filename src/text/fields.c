@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/text.h"
-#include "formats/json_cursor.h"
+#include "formats/json.h"
 #include "formats/tokenizer/component.h"
 
 enum { PATH_BYTES = 120, ALL_NAMES_BYTES = 2000 };

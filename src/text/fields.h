@@ -2,8 +2,8 @@
  * out in silence. Lists of keys end in NULL. */
 #pragma once
 
+#include "base/text.h"
 #include "formats/json.h"
-#include "formats/span.h"
 
 /* NULL past the end, and for anything but an array. */
 json_object *element_at(json_object *array, size_t i);

@@ -6,7 +6,7 @@
 #include <xxhash.h>
 
 #include "base/host.h"
-#include "base/seekable.h"
+#include "base/input.h"
 
 #define RESTORE "; copy it again, or write the folder again with --force"
 
@@ -116,7 +116,7 @@ uint64_t check_checksums(const char *folder, const struct shard_set *shards,
         progress.total += records.items[i].size;
     for (size_t i = 0; i < records.count; i++) {
         const char *plain = arena_printf(&arena, "%s/%s", folder, records.items[i].name);
-        const char *path = plain_or_packed(plain, &arena);
+        const char *path = plain_or_compressed(plain, &arena);
         struct file_check check = { .record = &records.items[i],
                                     .is_packed = path != plain,
                                     .spares_cache = progress.total > host_memory(),

@@ -8,7 +8,7 @@
 #include "formats/ascend.h"
 #include "formats/config.h"
 #include "formats/download.h"
-#include "formats/json_cursor.h"
+#include "formats/json.h"
 #include "formats/listing.h"
 
 #define MINDIE_PATH_CHARACTERS "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_./-"

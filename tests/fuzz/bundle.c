@@ -5,8 +5,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/text.h"
 #include "formats/safetensors.h"
-#include "formats/span.h"
 
 #define MARK "\n==> "
 

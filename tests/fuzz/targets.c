@@ -6,7 +6,7 @@
 #include <sys/time.h>
 #include <unistd.h>
 
-#include "base/seekable.h"
+#include "base/input.h"
 #include "src/calibrate/fingerprint.h"
 #include "src/job/fit_model.h"
 #include "src/job/inspect_model.h"
