@@ -132,7 +132,7 @@ static int unpack_shape(struct assembly *assembly, struct tensor *tensor, const 
     tensor->name = arena_printf(assembly->arena, "%s.weight", module);
     tensor->shape = shape_make(assembly->arena, 2, dims);
     tensor->cols = dims[1];
-    tensor->is_packed = true;
+    tensor->storage = STORAGE_INT8_IN_I32;
     if (shards_find(assembly->shards, module, ".weight"))
         return unsupported(assembly, data, "is also stored unpacked");
     return 0;
@@ -143,7 +143,7 @@ static bool zero_point_fits(const struct tensor *tensor)
 {
     struct shape zero = tensor->zero_point->shape, scale = tensor->scale->shape;
 
-    if (!tensor->is_packed)
+    if (tensor->storage != STORAGE_INT8_IN_I32)
         return shape_elements(zero) == shape_elements(scale);
     return scale.rank == 2 && scale.dims[0] == tensor->rows &&
            shape_equal(zero, (struct shape){
@@ -176,7 +176,8 @@ static int check_parts(const struct assembly *assembly, const struct tensor *ten
     bool is_fp8 = data->dtype == DTYPE_E4M3 || data->dtype == DTYPE_E5M2;
     bool is_exponent = scale->dtype == DTYPE_E8M0 || scale->dtype == DTYPE_U8;
 
-    if (!is_fp8 && !tensor->is_packed && (is_exponent || data->dtype == DTYPE_U8))
+    if (!is_fp8 && tensor->storage != STORAGE_INT8_IN_I32 &&
+        (is_exponent || data->dtype == DTYPE_U8))
         return unsupported(assembly, data, "holds 4-bit (FP4) values");
     if (!is_fp8 && !assembly->dialect->format && !is_sglang_int8(assembly, tensor, module))
         return unsupported(assembly, data,
@@ -237,6 +238,10 @@ static int attach_scale(struct assembly *assembly, struct tensor *tensor)
         tensor->zero_point = claim(assembly, tensor->name, "_zero_point");
     if (check_parts(assembly, tensor, stem))
         return -1;
+    if (!is_packed)
+        tensor->storage = STORAGE_BYTES;
+    if (data->dtype != DTYPE_E5M2)
+        tensor->code = data->dtype == DTYPE_E4M3 ? CODE_E4M3 : CODE_INT8;
     return scale_grid_fit(tensor, assembly->dialect, assembly->err);
 }
 
@@ -251,7 +256,6 @@ static struct tensor plain_tensor(const struct stored_tensor *stored)
         .rows = shape_elements((struct shape){ MAX(shape.rank - 1, 0), shape.dims }),
         .cols = cols,
         .data = stored,
-        .row_bytes = cols * dtype_bytes(stored->dtype),
     };
 }
 

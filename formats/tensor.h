@@ -12,16 +12,23 @@ struct scale_grid {
     uint64_t rows, cols; /* scales per slab */
 };
 
+/* How the stored tensors hold a tensor. Each kind has a codec in src/source/. */
+enum storage {
+    STORAGE_PLAIN,       /* not quantized */
+    STORAGE_BYTES,       /* FP8 or INT8, as the dtype says */
+    STORAGE_INT8_IN_I32, /* compressed-tensors' weight_packed */
+    STORAGE_COUNT
+};
+
 /* Seen as a matrix: `cols` is the last dimension and `rows` the product of the others.
  * Where there is a scale, value = (code - zero_point) * scale. */
 struct tensor {
     const char *name;
     struct shape shape;
     uint64_t rows, cols;
-    const struct stored_tensor *data;
-    uint64_t row_bytes; /* in `data` */
-    bool is_packed;     /* bytes 128 above their value, four to an I32 */
-    const struct stored_tensor *scale, *zero_point;
+    enum storage storage;
+    enum code code; /* CODE_FLOAT unless it has codes of a kind that we write too */
+    const struct stored_tensor *data, *scale, *zero_point;
     const struct stored_tensor *scale_divisor; /* one number; where `scale` is Ascend's deq_scale */
     struct scale_grid grid;
 };
@@ -33,9 +40,9 @@ typedef ARRAY(struct tensor) tensor_list;
 int tensors_assemble(tensor_list *tensors, const struct shard_set *shards,
                      const struct dialect *dialect, struct arena *arena, struct error *err);
 
-/* The index of the scale of a row's first block. */
-static inline uint64_t first_scale_of_row(const struct scale_grid *grid, uint64_t row)
+/* Whether the codes are of the encoding's kind, and the same columns share a scale. */
+static inline bool has_codes_like(const struct tensor *tensor, const struct encoding *encoding)
 {
-    return (row / grid->slab_rows * grid->rows + row % grid->slab_rows / grid->block.rows) *
-           grid->cols;
+    return tensor->scale && tensor->code == encoding->code &&
+           tensor->grid.block.cols == group_width(encoding, tensor->cols);
 }

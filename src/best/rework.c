@@ -28,14 +28,13 @@ static int read_rows(void *context, struct worker *worker, size_t item)
     const struct site *input = chunk->rework.input;
     size_t first = item * READ_ROWS, end = MIN(first + READ_ROWS, chunk->values.rows),
            cols = chunk->values.cols;
-    struct tensor_span span = span_of_rows(
-        chunk->source, chunk->rework.module->linear->first_row + chunk->first_row + first,
-        end - first);
 
+    if (reader_read_tile(&worker->reader, chunk->source,
+                         chunk->rework.module->linear->first_row + chunk->first_row + first, 0,
+                         rows_of(chunk->values, first, end - first), &worker->err))
+        return -1;
     for (size_t i = first; i < end; i++) {
         float *row = row_of(chunk->values, i);
-        if (reader_read(&worker->reader, &span, row, cols, &worker->err))
-            return -1;
         basis_turn_row(&input->basis, row, cols, worker->scratch);
         if (input->divisors)
             multiply_each(row, row, input->divisors, cols);

@@ -133,7 +133,8 @@ static void add_tensor(struct work_file *work, const char *key, struct work_reco
         .cols = record.cols,
         .data = store(work, (struct stored_tensor){ name, record.dtype, shape, record.offset, size,
                                                     &work->file }),
-        .row_bytes = size / record.rows,
+        .storage = record.dtype == DTYPE_I8 ? STORAGE_BYTES : STORAGE_PLAIN,
+        .code = record.dtype == DTYPE_I8 ? CODE_INT8 : CODE_FLOAT,
         .grid = { record.rows, { 1, record.cols }, record.rows, 1 },
     };
     if (record.dtype == DTYPE_I8)

@@ -27,25 +27,15 @@ struct normalization {
 static int read_tile(struct worker *worker, const struct linear *linear, size_t first_row,
                      size_t first_col, struct matrix tile)
 {
-    struct tensor_span span =
-        span_of_rows(linear->tensor, linear->first_row + first_row, tile.rows);
-
-    for (size_t row = 0, start = span.next + first_col; row < tile.rows; row++) {
-        span.next = start + row * linear->cols;
-        if (reader_read(&worker->reader, &span, row_of(tile, row), tile.cols, &worker->err))
-            return -1;
-    }
-    return 0;
+    return reader_read_tile(&worker->reader, linear->tensor, linear->first_row + first_row,
+                            first_col, tile, &worker->err);
 }
 
 /* An expert takes about as long to read as to run. Each tile asks for its counterpart in the next
  * expert: a request for all of that at once would block while the disk's queue is full. */
 static void read_ahead(const struct linear *linear, size_t first_row, size_t rows)
 {
-    struct tensor_span span = span_of_rows(linear->tensor, linear->first_row + first_row, rows);
-
-    input_advise(span.tensor->data->file, element_offset(span.tensor, span.next),
-                 element_offset(span.tensor, span.end), POSIX_FADV_WILLNEED);
+    advise_rows(linear->tensor, linear->first_row + first_row, rows, POSIX_FADV_WILLNEED);
 }
 
 static size_t tile_count(const struct projection *projection)

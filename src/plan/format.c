@@ -30,17 +30,39 @@ struct piece *format_add_companion(struct plan *plan, const struct linear *linea
                                                       .first_row = linear->first_row });
 }
 
+static struct piece *add_encoded(struct plan *plan, const struct linear *linear, const char *leaf,
+                                 enum recipe recipe, enum dtype dtype, uint64_t cols)
+{
+    struct piece *piece = format_add_companion(plan, linear, leaf, recipe, dtype,
+                                               SHAPE(&plan->arena, linear->rows, cols));
+
+    piece->encoding = &decision_of(plan, linear)->scheme->weights;
+    piece->keeps_codes = plan->is_repack;
+    piece->fold = is_by_product(recipe) ? NULL : fold_of(plan, linear);
+    return piece;
+}
+
 struct piece *format_add_codes(struct plan *plan, const struct linear *linear, const char *leaf,
                                enum dtype dtype)
 {
-    struct shape shape =
-        SHAPE(&plan->arena, linear->rows, divide_up(linear->cols, dtype_bytes(dtype)));
-    struct piece *codes = format_add_companion(plan, linear, leaf, RECIPE_QUANTIZE, dtype, shape);
+    unsigned bits = code_traits[decision_of(plan, linear)->scheme->weights.code].bits;
+    struct piece *codes = add_encoded(plan, linear, leaf, RECIPE_QUANTIZE, dtype,
+                                      divide_up(linear->cols * bits, dtype_bits(dtype)));
 
     codes->is_companion = false;
-    codes->keeps_codes = plan->is_repack;
-    codes->fold = fold_of(plan, linear);
     return codes;
+}
+
+struct shape format_add_scales(struct plan *plan, const struct linear *linear, const char *leaf,
+                               enum dtype dtype)
+{
+    uint64_t group = decision_of(plan, linear)->scheme->weights.block.cols;
+
+    if (!group)
+        return add_encoded(plan, linear, leaf, RECIPE_ROW_SCALES, dtype, 1)->shape;
+    return add_encoded(plan, linear, leaf, RECIPE_GROUP_SCALES, dtype,
+                       divide_up(linear->cols, group))
+        ->shape;
 }
 
 void format_add_number(struct plan *plan, const struct linear *linear, const char *leaf,

@@ -22,8 +22,11 @@ extern const struct output_format compressed_tensors_format, ascend_format, asce
 /* A conversion's has no functions. */
 const struct output_format *format_of(const struct plan *plan);
 
-/* For add_layer: the codes of a layer, and a further tensor of that layer. */
+/* For add_linear: the codes, which fill elements of `dtype`; their scales, whose shape is returned;
+ * and any further tensor. */
 struct piece *format_add_codes(struct plan *plan, const struct linear *linear, const char *leaf,
+                               enum dtype dtype);
+struct shape format_add_scales(struct plan *plan, const struct linear *linear, const char *leaf,
                                enum dtype dtype);
 struct piece *format_add_companion(struct plan *plan, const struct linear *linear, const char *leaf,
                                    enum recipe recipe, enum dtype dtype, struct shape shape);

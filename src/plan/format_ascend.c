@@ -37,11 +37,10 @@ static void add_static_parts(struct plan *plan, const struct linear *linear, enu
 static void add_linear(struct plan *plan, const struct linear *linear, const struct scheme *scheme)
 {
     enum dtype float_dtype = is_legacy(plan) ? plan->dtype : DTYPE_F32;
-    struct shape column = SHAPE(&plan->arena, linear->rows, 1);
 
     format_add_codes(plan, linear, "weight", DTYPE_I8)->sums_codes = is_static(scheme);
-    format_add_companion(plan, linear, "weight_scale", RECIPE_ROW_SCALES, float_dtype, column);
-    format_add_companion(plan, linear, "weight_offset", RECIPE_ZEROS, float_dtype, column);
+    struct shape scales = format_add_scales(plan, linear, "weight_scale", float_dtype);
+    format_add_companion(plan, linear, "weight_offset", RECIPE_ZEROS, float_dtype, scales);
     if (is_static(scheme))
         add_static_parts(plan, linear, float_dtype);
 }

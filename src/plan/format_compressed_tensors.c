@@ -1,19 +1,28 @@
 /* The format of vLLM, SGLang and transformers. */
+#include <string.h>
+
 #include "formats/compressed_tensors.h"
 #include "src/plan/format.h"
 #include "src/plan/name_patterns.h"
+
+/* Four codes fill an I32, each 128 above its value. */
+static void pack_int8(uint8_t *codes, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        codes[i] += 128;
+    memset(codes + count, 0, round_up(count, 4) - count);
+}
 
 static void add_linear(struct plan *plan, const struct linear *linear, const struct scheme *scheme)
 {
     struct arena *arena = &plan->arena;
 
     if (is_weight_only(scheme))
-        format_add_codes(plan, linear, "weight_packed", DTYPE_I32);
+        format_add_codes(plan, linear, "weight_packed", DTYPE_I32)->pack = pack_int8;
     else
         format_add_codes(plan, linear, "weight",
                          has_codes(scheme, CODE_E4M3) ? DTYPE_E4M3 : DTYPE_I8);
-    format_add_companion(plan, linear, "weight_scale", RECIPE_ROW_SCALES, plan->dtype,
-                         SHAPE(arena, linear->rows, 1));
+    format_add_scales(plan, linear, "weight_scale", plan->dtype);
     if (is_weight_only(scheme))
         format_add_companion(plan, linear, "weight_shape", RECIPE_BYTES, DTYPE_I64, SHAPE(arena, 2))
             ->bytes = SHAPE(arena, linear->rows, linear->cols).dims;

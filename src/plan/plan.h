@@ -13,11 +13,13 @@
 enum recipe {
     RECIPE_BYTES, /* `bytes` */
     RECIPE_ZEROS,
-    RECIPE_COPY_FILE, /* all of `file` */
-    RECIPE_COPY,      /* the stored bytes of `tensor` from `first_row` on */
-    RECIPE_CAST,      /* its values in `dtype` */
-    RECIPE_QUANTIZE,  /* its codes in `dtype`; I32 packs four. Leaves each row's scale in a slot */
-    /* By-products come from those slots, so they lie last in their file. */
+    RECIPE_COPY_FILE,    /* all of `file` */
+    RECIPE_COPY,         /* the stored bytes of `tensor` from `first_row` on */
+    RECIPE_CAST,         /* its values in `dtype` */
+    RECIPE_QUANTIZE,     /* its codes in `encoding` */
+    RECIPE_GROUP_SCALES, /* their scales, if the encoding has groups */
+    /* Codes with one scale a row leave it in a slot. By-products come from those slots, so they
+     * lie last in their file. */
     RECIPE_ROW_SCALES,
     RECIPE_OUTPUT_SCALES, /* each times the input's scale; I64 holds the bits of an F32 */
     RECIPE_INTEGER_BIAS,  /* `tensor`, if any, in units of those; less what the input's zero point
@@ -52,25 +54,35 @@ struct decision {
     struct fold fold;
 };
 
+/* Turns a row of codes, a byte each, into the bytes that a format stores, padding and all. */
+typedef void pack_function(uint8_t *codes, size_t count);
+
 struct piece {
     const char *name; /* NULL unless it is a tensor */
-    enum dtype dtype;
     struct shape shape;
+    enum dtype dtype;
     enum recipe recipe;
-    bool is_companion; /* of the weight before it, whose file and slots it shares */
     const void *bytes;
     const struct input_file *file;
     const struct tensor *tensor;
     uint64_t first_row;
     const struct fold *fold; /* or NULL */
     const struct affine *input_grid;
-    bool sums_codes;  /* for an integer bias */
-    bool keeps_codes; /* those of `tensor`, where they are fit for it */
+    const struct encoding *encoding;
+    pack_function *pack; /* NULL leaves each code a byte */
+    bool is_companion;   /* of the weight before it, whose file and slots it shares */
+    bool sums_codes;     /* for an integer bias */
+    bool keeps_codes;    /* those of `tensor`, where they are fit for it */
 
     /* Set by the layout. */
     uint64_t offset, size;
     uint64_t first_slot;
 };
+
+static inline bool has_row_slots(const struct piece *piece)
+{
+    return piece->recipe == RECIPE_QUANTIZE && !piece->encoding->block.cols;
+}
 
 struct planned_file {
     const char *name;

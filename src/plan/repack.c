@@ -5,14 +5,7 @@
 
 static bool is_int8(const struct tensor *tensor)
 {
-    return tensor->scale && (tensor->data->dtype == DTYPE_I8 || tensor->is_packed);
-}
-
-bool has_row_codes(const struct tensor *tensor, enum dtype codes)
-{
-    bool is_alike = codes == DTYPE_E4M3 ? tensor->data->dtype == DTYPE_E4M3 : is_int8(tensor);
-
-    return is_alike && tensor->scale && tensor->grid.cols == 1;
+    return tensor->code == CODE_INT8;
 }
 
 bool is_int8_source(const struct checkpoint *source)
@@ -72,7 +65,7 @@ int repack_linear(const struct plan *plan, const struct linear *linear, struct e
 static bool keeps_codes(const struct plan *plan, const struct linear *linear,
                         const struct scheme *scheme)
 {
-    return has_row_codes(linear->tensor, has_codes(scheme, CODE_E4M3) ? DTYPE_E4M3 : DTYPE_I8) &&
+    return has_codes_like(linear->tensor, &scheme->weights) &&
            (!linear->tensor->zero_point || is_ascend_format(plan->source->dialect.format));
 }
 

@@ -10,9 +10,6 @@ bool has_static_layers(const struct checkpoint *source);
 /* Starts a layer's decision from what the source made of it. */
 int repack_linear(const struct plan *plan, const struct linear *linear, struct error *err);
 
-/* Whether each row of the tensor is codes of that type (E4M3, or else INT8) with one scale. */
-bool has_row_codes(const struct tensor *tensor, enum dtype codes);
-
 /* Says what the output keeps of a quantized source, and what it does not. */
 void report_source_changes(const struct plan *plan, struct reporter *reporter);
 

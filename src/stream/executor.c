@@ -7,8 +7,8 @@
 #include <xxhash.h>
 
 #include "src/stream/frames.h"
-#include "src/stream/maker.h"
 #include "src/stream/output.h"
+#include "src/stream/window.h"
 
 /* How many items beyond those being worked on are read ahead. */
 enum { READ_AHEAD = 8, NON_FINITE_WARNINGS = 20 };
@@ -29,8 +29,8 @@ struct task {
 };
 
 /* One thread's. */
-struct hand {
-    struct window_maker maker;
+struct stream_worker {
+    struct filler filler;
     struct compressor compressor;
     struct error err;
 };
@@ -65,19 +65,13 @@ uint64_t executor_worker_bytes(const struct plan *plan)
     /* There are never more files open than workers, and one. */
     for (size_t i = 0; i < plan->shard_count; i++)
         slots = MAX(slots, plan->files.items[i].slot_count);
-    return window_maker_bytes(plan) + 2 * slots * sizeof(struct row_slot) + thread_bytes +
+    return filler_bytes(plan) + 2 * slots * sizeof(struct row_slot) + thread_bytes +
            (plan->options->compresses ? compressor_bytes(WINDOW_BYTES) : 0);
 }
 
 static struct task *task_of(const struct executor *executor, uint64_t item)
 {
-    size_t low = 0, high = executor->task_count;
-
-    while (high - low > 1) {
-        size_t middle = (low + high) / 2;
-        *(executor->tasks[middle].first_item <= item ? &low : &high) = middle;
-    }
-    return &executor->tasks[low];
+    return &executor->tasks[last_at_most(executor->tasks, executor->task_count, first_item, item)];
 }
 
 static void read_ahead(const struct executor *executor, uint64_t item)
@@ -127,15 +121,15 @@ static int open_task(struct task *task, struct error *err)
     return status;
 }
 
-static int write_frame(struct hand *hand, struct task *task, uint64_t index, size_t size)
+static int write_frame(struct stream_worker *worker, struct task *task, uint64_t index, size_t size)
 {
-    struct frame_size frame = compressor_run(&hand->compressor, hand->maker.bytes, size);
+    struct frame_size frame = compressor_run(&worker->compressor, worker->filler.bytes, size);
     uint64_t offset;
 
     if (!frames_place(&task->frames, index, frame, &offset))
         return -1; /* another thread has the reason */
-    return output_write(&task->output, offset, hand->compressor.frame, frame.compressed,
-                        &hand->err);
+    return output_write(&task->output, offset, worker->compressor.frame, frame.compressed,
+                        &worker->err);
 }
 
 static int write_seek_table(struct task *task, struct error *err)
@@ -149,23 +143,23 @@ static int write_seek_table(struct task *task, struct error *err)
     return status;
 }
 
-static int write_window(struct executor *executor, struct hand *hand, struct task *task,
+static int write_window(struct executor *executor, struct stream_worker *worker, struct task *task,
                         uint64_t index)
 {
-    struct window_maker *maker = &hand->maker;
+    struct filler *filler = &worker->filler;
     struct window window = window_of(task->file, index);
     size_t size = window.end - window.begin;
 
-    if (window_fill(maker, window, task->slots, &hand->err))
+    if (window_fill(filler, window, task->slots, &worker->err))
         return -1;
     if (executor->drops_source_pages) {
-        reader_release(&maker->reader);
+        reader_release(&filler->reader);
         window_advise(window, POSIX_FADV_DONTNEED);
     }
-    task->delivery->record.checksums[index] = XXH3_64bits(maker->bytes, size);
+    task->delivery->record.checksums[index] = XXH3_64bits(filler->bytes, size);
     if (task->delivery->is_packed
-            ? write_frame(hand, task, index, size)
-            : output_write(&task->output, window.begin, maker->bytes, size, &hand->err))
+            ? write_frame(worker, task, index, size)
+            : output_write(&task->output, window.begin, filler->bytes, size, &worker->err))
         return -1;
     count_progress(executor, size);
     return 0;
@@ -193,12 +187,12 @@ static int check_sources(const struct planned_file *file, struct error *err)
     return 0;
 }
 
-static int finish_task(struct executor *executor, struct hand *hand, struct task *task)
+static int finish_task(struct executor *executor, struct stream_worker *worker, struct task *task)
 {
-    struct error *err = &hand->err;
+    struct error *err = &worker->err;
 
     for (uint64_t i = task->item_count; i < window_count(task->file->size); i++)
-        if (write_window(executor, hand, task, i))
+        if (write_window(executor, worker, task, i))
             return -1;
     if ((task->delivery->is_packed && write_seek_table(task, err)) ||
         check_sources(task->file, err))
@@ -209,34 +203,36 @@ static int finish_task(struct executor *executor, struct hand *hand, struct task
     return output_finish(&task->output, err) ? -1 : deliver(task->delivery, err);
 }
 
-static int run_item(struct executor *executor, struct hand *hand, struct task *task, uint64_t item)
+static int run_item(struct executor *executor, struct stream_worker *worker, struct task *task,
+                    uint64_t item)
 {
     read_ahead(executor, item + executor->execution->workers + READ_AHEAD);
-    if (open_task(task, &hand->err) || write_window(executor, hand, task, item - task->first_item))
+    if (open_task(task, &worker->err) ||
+        write_window(executor, worker, task, item - task->first_item))
         return -1;
-    return atomic_fetch_sub(&task->items_left, 1) == 1 ? finish_task(executor, hand, task) : 0;
+    return atomic_fetch_sub(&task->items_left, 1) == 1 ? finish_task(executor, worker, task) : 0;
 }
 
 static void work(struct executor *executor)
 {
     const struct execution *execution = executor->execution;
-    struct hand hand = { .maker = window_maker_make(execution->plan, execution->kernels) };
+    struct stream_worker worker = { .filler = filler_make(execution->plan, execution->kernels) };
 
-    hand.maker.on_non_finite = warn_non_finite;
-    hand.maker.context = executor;
+    worker.filler.on_non_finite = warn_non_finite;
+    worker.filler.context = executor;
     while (!atomic_load(&executor->has_failed)) {
         uint64_t item = atomic_fetch_add(&executor->next_item, 1);
         if (item >= executor->item_count)
             break;
         struct task *task = task_of(executor, item);
-        if (!run_item(executor, &hand, task, item))
+        if (!run_item(executor, &worker, task, item))
             continue;
         if (!atomic_exchange(&executor->has_failed, true))
-            *executor->err = hand.err;
+            *executor->err = worker.err;
         frames_break(&task->frames);
     }
-    window_maker_release(&hand.maker);
-    compressor_release(&hand.compressor);
+    filler_release(&worker.filler);
+    compressor_release(&worker.compressor);
 }
 
 static void add_task(struct executor *executor, const struct planned_file *file,

@@ -1,4 +1,4 @@
-/* A window of an output file, and the parts of pieces that lie in it. */
+/* Computes a window of an output file from the recipes of the pieces that lie in it. */
 #pragma once
 
 #include "formats/manifest.h"
@@ -15,23 +15,34 @@ struct window window_of(const struct planned_file *file, uint64_t index);
 /* Passes POSIX_FADV_WILLNEED or _DONTNEED to the parts of the source that the window reads. */
 void window_advise(struct window window, int advice);
 
-/* The part of a piece that lies in a window, in bytes from the start of the piece. */
-struct overlap {
-    const struct piece *piece;
-    uint64_t from, to;
-    uint8_t *out; /* where byte `from` goes */
+/* What quantizing a row that has one scale leaves for the by-products. */
+struct row_slot {
+    float scale;
+    int32_t code_sum;
 };
 
-/* Steps `overlap`, which starts zeroed, through the window's pieces that have bytes in it. */
-bool next_overlap(struct window window, struct overlap *overlap);
+/* One thread's buffers. */
+struct filler {
+    const struct plan *plan;
+    struct reader reader;
+    uint8_t *bytes;                       /* WINDOW_BYTES, aligned for direct I/O */
+    float *values;                        /* of one row, or one chunk */
+    uint8_t *codes;                       /* of one row */
+    float *scales;                        /* one for each group of that row */
+    float *column_factors, *row_divisors; /* of the piece being folded */
 
-/* The source elements that an overlap of a copied, cast or quantized tensor needs. */
-struct tensor_span source_span(struct overlap overlap);
+    /* Told of each NaN or infinity that is carried over, at least once for each tensor. */
+    void (*on_non_finite)(void *context, const struct tensor *tensor);
+    void *context;
+};
 
-/* Copies to the window whatever it holds of the `size` bytes at `offset` in the piece. */
-void put_bytes(struct overlap overlap, uint64_t offset, const void *bytes, size_t size);
+/* The most memory that a filler holds. */
+uint64_t filler_bytes(const struct plan *plan);
 
-static inline uint64_t code_row_bytes(const struct piece *piece)
-{
-    return piece->size / piece->shape.dims[0];
-}
+struct filler filler_make(const struct plan *plan, const struct kernels *kernels);
+void filler_release(struct filler *filler);
+
+/* Fills filler->bytes. `slots` are the file's; a window with by-products needs every window
+ * before it to be done. */
+int window_fill(struct filler *filler, struct window window, struct row_slot *slots,
+                struct error *err);

@@ -80,8 +80,8 @@ static int check_static_row(const struct linear *linear, const struct static_par
         (parts->weight_scale && read_numbers(parts->weight_scale, row, &weight_scale, 1, err)) ||
         input_read(parts->quant_bias->file, parts->quant_bias->offset + row * sizeof stored,
                    &stored, sizeof stored, err) ||
-        input_read(linear->tensor->data->file, element_offset(linear->tensor, row * linear->cols),
-                   worker->scratch, linear->cols, err))
+        reader_unpack(&worker->reader, linear->tensor, row * linear->cols, worker->scratch,
+                      linear->cols, err))
         return -1;
     double product = parts->weight_scale ? (double)parts->grid.scale * weight_scale : deq;
     if (!(deq > 0 && fabs(deq - product) <= TOLERANCE * product + 0x1p-24))
@@ -122,6 +122,7 @@ static int check_static_linear(void *context, struct worker *worker, size_t inde
         linear->cols > VALUES_SCRATCH)
         return 0;
     parts.weight_scale = has_rows(parts.weight_scale, linear->rows) ? parts.weight_scale : NULL;
+    reader_expect(&worker->reader, linear->tensor, 0, linear->rows * linear->cols);
     for (uint64_t row = 0; row < linear->rows && !check_static_row(linear, &parts, row, worker);)
         row++;
     return pass_on(check, worker);

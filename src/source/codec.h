@@ -1,0 +1,64 @@
+/* A codec knows one kind of storage: where a tile's bytes lie, and what they mean. No other code
+ * may assume that a code is a byte, or that a row is contiguous. */
+#pragma once
+
+#include "base/mapping.h"
+#include "formats/tensor.h"
+#include "quant/kernels.h"
+
+/* A rectangle of a tensor, which is never empty. */
+struct tile {
+    uint64_t row, col, rows, cols;
+};
+
+/* The stored tensors that a codec views side by side. */
+enum tensor_part { PART_DATA, PART_SCALE, PART_ZERO_POINT, PART_COUNT };
+
+/* The most bytes in one view of the data, and of each other part. */
+#define DATA_SPAN (2 * MIB)
+#define SCALE_SPAN (128 * KIB)
+
+/* From the start of a stored tensor. */
+struct byte_range {
+    const struct stored_tensor *stored; /* NULL if there is no such part */
+    uint64_t begin, end;
+};
+
+struct decoding {
+    const struct tensor *tensor;
+    struct tile tile;
+    void *out;
+    size_t stride; /* elements from one row of `out` to the next */
+    const struct kernels *kernels;
+    struct mapping *views; /* one for each part */
+    uint64_t data_end;     /* of the range that this read and the next ones need */
+    struct error *err;
+};
+
+/* All but `locate` run under mapping_guard(), so they must hold nothing that needs releasing. */
+struct codec {
+    /* Sets the range of each part that it has, so as to cover all that the tile needs. */
+    void (*locate)(const struct tensor *tensor, struct tile tile, struct byte_range *ranges);
+
+    /* The values, as F32. */
+    int (*decode)(const struct decoding *job);
+
+    /* The elements undecoded: codes get a byte each, and integer ones are in two's complement. */
+    int (*unpack)(const struct decoding *job);
+
+    /* The struct affine of the tile's first element. NULL if there are no codes. */
+    int (*read_grid)(const struct decoding *job);
+};
+
+extern const struct codec plain_codec, byte_codec;
+
+/* Bytes of a part, valid until the next view of it. NULL on failure. */
+static inline const uint8_t *view_part(const struct decoding *job, enum tensor_part part,
+                                       const struct stored_tensor *stored, uint64_t begin,
+                                       size_t size)
+{
+    uint64_t end = part == PART_DATA ? MIN(job->data_end, stored->size) : stored->size;
+
+    return mapping_view(&job->views[part], stored->file, stored->offset + begin, size,
+                        stored->offset + end, job->err);
+}
