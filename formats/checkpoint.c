@@ -129,6 +129,15 @@ enum dtype checkpoint_dtype(const struct checkpoint *checkpoint)
     return DTYPE_F32;
 }
 
+uint64_t checkpoint_parameters(const struct checkpoint *checkpoint)
+{
+    uint64_t parameters = 0;
+
+    for (size_t i = 0; i < checkpoint->tensors.count; i++)
+        parameters += shape_elements(checkpoint->tensors.items[i].shape);
+    return parameters;
+}
+
 uint64_t checkpoint_bytes(const struct checkpoint *checkpoint)
 {
     uint64_t bytes = 0;

@@ -31,6 +31,8 @@ enum dtype checkpoint_dtype(const struct checkpoint *checkpoint);
 /* Its 16-bit dtype, or BF16 if it has none. */
 enum dtype checkpoint_half_dtype(const struct checkpoint *checkpoint);
 
+uint64_t checkpoint_parameters(const struct checkpoint *checkpoint);
+
 /* Of all stored tensors. */
 uint64_t checkpoint_bytes(const struct checkpoint *checkpoint);
 

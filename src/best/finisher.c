@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "src/plan/folds.h"
-#include "src/plan/static_layers.h"
 
 /* The embedding and the head are done in parts. */
 static size_t largest_layer(const struct model *model)
@@ -48,12 +47,12 @@ uint64_t finisher_work_bytes(const struct plan *plan)
     uint64_t bytes = plan_bytes(plan);
 
     /* What dtype_for() keeps wider than the output does. */
-    for (size_t i = 0; i < plan->linears.all.count; i++) {
-        const struct linear *linear = &plan->linears.all.items[i];
+    for (size_t i = 0; i < plan->linear_count; i++) {
+        const struct linear *linear = plan->linears[i].linear;
         bytes += linear->rows *
                  (2 + linear->cols * (linear->role == ROLE_ROUTER
                                           ? 2
-                                          : has_codes(plan->decisions[i].scheme, CODE_E4M3)));
+                                          : has_codes(plan->linears[i].scheme, CODE_E4M3)));
     }
     return bytes;
 }
@@ -74,11 +73,9 @@ static bool is_int8(const struct scheme *scheme)
 
 static bool may_be_int8(const struct plan *plan, const struct place *place)
 {
-    for (size_t i = 0; i < place->consumer_count; i++) {
-        const struct decision *decision = decision_for(plan, place->consumers[i]);
-        if (is_int8(decision->scheme) || decision->is_demoted)
+    for (size_t i = 0; i < place->consumer_count; i++)
+        if (is_int8(intended_scheme(plan->policy, place->consumers[i]->linear->name)))
             return true;
-    }
     return false;
 }
 
@@ -191,7 +188,7 @@ static int finish_place(struct refiner *refiner, const struct place *place,
 
     site->schemes = allocate(place->consumer_count, sizeof *site->schemes);
     for (size_t i = 0; i < place->consumer_count; i++)
-        site->schemes[i] = settled_scheme(finisher->plan, place, place->consumers[i], outcomes);
+        site->schemes[i] = decide_at(finisher->plan, place->consumers[i], outcomes).scheme;
     if (goal != GOAL_COUNT)
         site->divisors = memcpy(allocate_floats(place->width), row_of(found->divisors, goal),
                                 place->width * sizeof(float));

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "formats/checkpoint.h"
-#include "src/plan/options.h"
+#include "src/policy/options.h"
 
 /* Whether the model can be run: on the user's samples, or else on the built-in text. */
 bool can_calibrate(const struct checkpoint *source, bool has_samples);

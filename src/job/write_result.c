@@ -23,23 +23,23 @@ void write_result_describe(struct write_result *result, const struct plan *plan,
     result->tensors = plan->tensor_count;
     result->shards = plan->shard_count;
     result->side_files = side_files;
-    result->parameters = plan_parameters(plan);
+    result->parameters = checkpoint_parameters(plan->source);
     if (!plan->options->scheme)
         return;
 
     result->other_tensors =
         (struct linear_tally){ plan->source->tensors.count, result->parameters, NULL };
-    for (size_t i = 0; i < plan->linears.all.count; i++) {
-        const struct linear *linear = &plan->linears.all.items[i];
+    for (size_t i = 0; i < plan->linear_count; i++) {
+        const struct linear *linear = plan->linears[i].linear;
         result->other_tensors.linears -= linear->first_row == 0;
         result->other_tensors.parameters -= linear->rows * linear->cols;
-        const struct scheme *scheme = plan->decisions[i].scheme;
+        const struct scheme *scheme = plan->linears[i].scheme;
         result->by_scheme[scheme_number(scheme)].scheme = scheme;
         result->has_static |= is_static(scheme);
         add_to_tally(&result->by_scheme[scheme_number(scheme)], linear);
-        if (!plan->decisions[i].scheme)
+        if (!plan->linears[i].scheme)
             add_to_tally(&result->float_by_role[linear->role], linear);
-        if (plan->decisions[i].is_demoted && !plan->awaits_statistics)
+        if (is_demoted(plan->linears[i].reason) && !plan->awaits_statistics)
             array_push(&result->demoted, arena_printf(&result->arena, "%s", linear->name));
     }
 }

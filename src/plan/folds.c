@@ -1,9 +1,15 @@
 #include "src/plan/folds.h"
 
-#include "src/plan/static_layers.h"
-
 /* Other text will give larger activations than ours did. */
 #define NEAR_F16_LIMIT (65504.0f / 2)
+
+struct decision decide_at(const struct plan *plan, const struct module *consumer,
+                          const struct outcome *outcomes)
+{
+    struct input_errors errors = { outcomes[GOAL_STATIC].error, outcomes[GOAL_DYNAMIC].error };
+
+    return decide(plan->policy, consumer->linear->name, &errors);
+}
 
 enum goal goal_at(const struct plan *plan, const struct place *place,
                   const struct outcome *outcomes)
@@ -11,7 +17,7 @@ enum goal goal_at(const struct plan *plan, const struct place *place,
     enum goal goal = GOAL_COUNT;
 
     for (size_t i = 0; i < place->consumer_count; i++) {
-        const struct scheme *scheme = settled_scheme(plan, place, place->consumers[i], outcomes);
+        const struct scheme *scheme = decide_at(plan, place->consumers[i], outcomes).scheme;
         if (is_static(scheme))
             return GOAL_STATIC;
         /* The divisors are searched against INT8's error. FP8's is relative, and gains nothing. */
@@ -32,12 +38,12 @@ static void fold_place(struct plan *plan, const struct place *place, struct divi
     struct fold producer = { .rows = divisors, .map = place->map };
 
     for (size_t i = 0; i < place->consumer_count; i++)
-        decision_for(plan, place->consumers[i])->fold.columns = divisors;
+        plan_linear(plan, place->consumers[i]->linear->name)->fold.columns = divisors;
     if (place->norm) {
         fold_vector(plan, place->norm->weight, producer);
         fold_vector(plan, place->norm->bias, producer);
     } else {
-        struct fold *fold = &decision_for(plan, place->module)->fold;
+        struct fold *fold = &plan_linear(plan, place->module->linear->name)->fold;
         fold->rows = divisors;
         fold->map = place->map;
         fold_vector(plan, place->module->bias, producer);
@@ -48,7 +54,8 @@ static void fold_place(struct plan *plan, const struct place *place, struct divi
 static void set_input_grids(struct plan *plan, const struct place *place, struct range range)
 {
     for (size_t i = 0; i < place->consumer_count; i++)
-        decision_for(plan, place->consumers[i])->input_grid = input_grid_for(plan, range);
+        plan_linear(plan, place->consumers[i]->linear->name)->input_grid =
+            input_grid_for(plan->policy, range);
 }
 
 static void note_peak(struct name_list *near_limit, const char *name, float peak)

@@ -36,16 +36,16 @@ static struct piece *add_encoded(struct plan *plan, const struct linear *linear,
     struct piece *piece = format_add_companion(plan, linear, leaf, recipe, dtype,
                                                SHAPE(&plan->arena, linear->rows, cols));
 
-    piece->encoding = &decision_of(plan, linear)->scheme->weights;
-    piece->keeps_codes = plan->is_repack;
-    piece->fold = is_by_product(recipe) ? NULL : fold_of(plan, linear);
+    piece->encoding = &plan_linear(plan, linear->name)->scheme->weights;
+    piece->keeps_codes = plan->policy->is_repack;
+    piece->fold = is_by_product(recipe) ? NULL : fold_of(plan_linear(plan, linear->name));
     return piece;
 }
 
 struct piece *format_add_codes(struct plan *plan, const struct linear *linear, const char *leaf,
                                enum dtype dtype)
 {
-    unsigned bits = code_traits[decision_of(plan, linear)->scheme->weights.code].bits;
+    unsigned bits = code_traits[plan_linear(plan, linear->name)->scheme->weights.code].bits;
     struct piece *codes = add_encoded(plan, linear, leaf, RECIPE_QUANTIZE, dtype,
                                       divide_up(linear->cols * bits, dtype_bits(dtype)));
 
@@ -56,7 +56,7 @@ struct piece *format_add_codes(struct plan *plan, const struct linear *linear, c
 struct shape format_add_scales(struct plan *plan, const struct linear *linear, const char *leaf,
                                enum dtype dtype)
 {
-    uint64_t group = decision_of(plan, linear)->scheme->weights.block.cols;
+    uint64_t group = plan_linear(plan, linear->name)->scheme->weights.block.cols;
 
     if (!group)
         return add_encoded(plan, linear, leaf, RECIPE_ROW_SCALES, dtype, 1)->shape;

@@ -14,7 +14,7 @@ static bool is_legacy(const struct plan *plan)
 static void add_static_parts(struct plan *plan, const struct linear *linear, enum dtype float_dtype)
 {
     struct arena *arena = &plan->arena;
-    const struct affine *grid = &decision_of(plan, linear)->input_grid;
+    const struct affine *grid = &plan_linear(plan, linear->name)->input_grid;
     const char *bias = arena_printf(arena, "%s.bias", linear->name);
     struct shape per_row = SHAPE(arena, linear->rows);
 
@@ -51,9 +51,9 @@ static const struct scheme *scheme_of_part(const struct plan *plan, bool of_atte
 {
     const struct scheme *found = NULL;
 
-    for (size_t i = 0; i < plan->linears.all.count; i++) {
-        const struct scheme *scheme = plan->decisions[i].scheme;
-        if (scheme && is_attention(plan->linears.all.items[i].name) == of_attention)
+    for (size_t i = 0; i < plan->linear_count; i++) {
+        const struct scheme *scheme = plan->linears[i].scheme;
+        if (scheme && is_attention(plan->linears[i].linear->name) == of_attention)
             found = found ? MIN(found, scheme) : scheme;
     }
     return found;
@@ -74,8 +74,8 @@ static const char *shard_stem(struct plan *plan)
 
 static const struct scheme *scheme_of_tensor(const struct plan *plan, const char *name)
 {
-    const struct linear *linear = table_get(&plan->linears.by_name, module_of(name).text);
-    return linear && !ends_with(name, ".bias") ? decision_of(plan, linear)->scheme : NULL;
+    const struct planned_linear *planned = plan_linear(plan, module_of(name).text);
+    return planned && !ends_with(name, ".bias") ? planned->scheme : NULL;
 }
 
 static void add_description(struct plan *plan, const struct scheme *scheme)
@@ -107,9 +107,9 @@ static void add_description(struct plan *plan, const struct scheme *scheme)
 /* MindIE knows only those that are numbered like other layers. */
 static bool has_quantized_mtp(const struct plan *plan, json_object *config)
 {
-    for (size_t i = 0; i < plan->linears.all.count; i++) {
-        const char *name = plan->linears.all.items[i].name;
-        if (plan->decisions[i].scheme && starts_with(name, "model.layers.") && is_mtp(name, config))
+    for (size_t i = 0; i < plan->linear_count; i++) {
+        const char *name = plan->linears[i].linear->name;
+        if (plan->linears[i].scheme && starts_with(name, "model.layers.") && is_mtp(name, config))
             return true;
     }
     return false;

@@ -27,7 +27,7 @@ static void add_linear(struct plan *plan, const struct linear *linear, const str
         format_add_companion(plan, linear, "weight_shape", RECIPE_BYTES, DTYPE_I64, SHAPE(arena, 2))
             ->bytes = SHAPE(arena, linear->rows, linear->cols).dims;
     if (is_static(scheme)) {
-        struct affine grid = decision_of(plan, linear)->input_grid;
+        struct affine grid = plan_linear(plan, linear->name)->input_grid;
         format_add_number(plan, linear, "input_scale", plan->dtype, grid.scale);
         if (target_takes_zero_points(&plan->options->target))
             format_add_number(plan, linear, "input_zero_point", DTYPE_I8, grid.zero_point);
@@ -41,8 +41,8 @@ static void describe(struct plan *plan, json_object *config)
     bool is_used[MAX_SCHEMES] = { false };
     size_t groups = 0;
 
-    for (size_t i = 0; i < plan->linears.all.count; i++) {
-        const struct scheme *scheme = plan->decisions[i].scheme;
+    for (size_t i = 0; i < plan->linear_count; i++) {
+        const struct scheme *scheme = plan->linears[i].scheme;
         groups += scheme && !is_used[scheme_number(scheme)];
         is_used[scheme_number(scheme)] = true;
     }

@@ -7,7 +7,4 @@ job_sources += files(
   'name_patterns.c',
   'plan.c',
   'repack.c',
-  'schemes.c',
-  'static_layers.c',
-  'unrecognised.c',
 )

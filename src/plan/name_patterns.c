@@ -112,15 +112,15 @@ static const char *whole_entry(struct others *others, const struct linear *linea
 
 void add_name_patterns(json_object *entries, const struct plan *plan, const struct scheme *scheme)
 {
-    const struct linear *linears = plan->linears.all.items;
+    const struct linear *linears = plan->policy->linears.all.items;
     struct others others = { 0 };
     struct table written = { 0 };
 
-    for (size_t i = 0; i < plan->linears.all.count; i++)
-        if (plan->decisions[i].scheme != scheme)
+    for (size_t i = 0; i < plan->linear_count; i++)
+        if (plan->linears[i].scheme != scheme)
             add_other(&others, regex_for(&linears[i], true, &others.arena));
-    for (size_t i = 0; i < plan->linears.all.count; i++) {
-        if (plan->decisions[i].scheme != scheme || linears[i].role == ROLE_EMBEDDING ||
+    for (size_t i = 0; i < plan->linear_count; i++) {
+        if (plan->linears[i].scheme != scheme || linears[i].role == ROLE_EMBEDDING ||
             text_is(linears[i].name, "lm_head"))
             continue;
         const char *entry = whole_entry(&others, &linears[i], scheme);

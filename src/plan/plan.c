@@ -7,29 +7,14 @@
 #include "src/plan/format.h"
 #include "src/plan/layout.h"
 #include "src/plan/repack.h"
-#include "src/plan/schemes.h"
-#include "src/plan/static_layers.h"
 #include "src/target/mindie.h"
-
-const char *const method_names[METHOD_COUNT] = {
-    [METHOD_RTN] = "rtn", [METHOD_SMOOTH] = "smooth", [METHOD_BEST] = "best"
-};
-
-enum dtype output_dtype_for(const struct plan_options *options, const struct checkpoint *source)
-{
-    if (options->dtype)
-        return options->dtype;
-    return has_chip(&options->target, WITHOUT_BF16) ? DTYPE_F16 : checkpoint_half_dtype(source);
-}
 
 static bool is_bias_of_quantized(const struct plan *plan, const struct tensor *tensor)
 {
-    const struct linear *linear =
-        ends_with(tensor->name, ".bias")
-            ? table_get(&plan->linears.by_name, module_of(tensor->name).text)
-            : NULL;
+    const struct planned_linear *planned =
+        ends_with(tensor->name, ".bias") ? plan_linear(plan, module_of(tensor->name).text) : NULL;
 
-    return linear && decision_of(plan, linear)->scheme;
+    return planned && planned->scheme;
 }
 
 /* F32 tensors in a 16-bit model are F32 on purpose. Routers are in any model: narrowing one
@@ -66,16 +51,17 @@ static struct piece *add_unquantized(struct plan *plan, const struct tensor *ten
                                       .fold = fold });
 }
 
-static void add_linear(struct plan *plan, const struct linear *linear, enum dtype float_dtype)
+static void add_linear(struct plan *plan, const struct planned_linear *planned,
+                       enum dtype float_dtype)
 {
-    const struct scheme *scheme = decision_of(plan, linear)->scheme;
+    const struct linear *linear = planned->linear;
 
-    if (scheme) {
-        format_of(plan)->add_linear(plan, linear, scheme);
+    if (planned->scheme) {
+        format_of(plan)->add_linear(plan, linear, planned->scheme);
         plan->widest_row = MAX(plan->widest_row, linear->cols);
         return;
     }
-    struct piece *piece = add_unquantized(plan, linear->tensor, float_dtype, fold_of(plan, linear));
+    struct piece *piece = add_unquantized(plan, linear->tensor, float_dtype, fold_of(planned));
     if (linear->role == ROLE_EXPERT_STACK)
         return;
     piece->name = arena_printf(&plan->arena, "%s.weight", linear->name);
@@ -86,15 +72,14 @@ static void add_linear(struct plan *plan, const struct linear *linear, enum dtyp
 static void add_tensors(struct plan *plan)
 {
     bool is_f32_model = checkpoint_dtype(plan->source) == DTYPE_F32;
-    const struct linear *linears = plan->linears.all.items;
     size_t next = 0;
 
     for (size_t i = 0; i < plan->source->tensors.count; i++) {
         const struct tensor *tensor = &plan->source->tensors.items[i];
         enum dtype dtype = output_dtype(plan, tensor, is_f32_model);
         size_t first = next;
-        while (next < plan->linears.all.count && linears[next].tensor == tensor)
-            add_linear(plan, &linears[next++], dtype);
+        while (next < plan->linear_count && plan->linears[next].linear->tensor == tensor)
+            add_linear(plan, &plan->linears[next++], dtype);
         if (next == first)
             add_unquantized(plan, tensor, dtype, table_get(&plan->vector_folds, tensor->name));
     }
@@ -189,43 +174,52 @@ static void add_config(struct plan *plan)
     json_object_put(config);
 }
 
-static bool must_split_experts(const struct plan *plan)
+static void decide_measured(struct plan *plan, struct reporter *reporter)
 {
-    const tensor_list *tensors = &plan->source->tensors;
+    const struct model *model = plan->statistics->model;
+    struct name_list pinned = { 0 };
 
-    if (plan->options->target.engine != ENGINE_MINDIE ||
-        !mindie_needs_split_experts(plan->source->config))
-        return false;
-    for (size_t i = 0; i < tensors->count; i++)
-        if (is_fused_experts(tensors->items[i].name, tensors->items[i].shape))
-            return true;
-    return false;
+    for (size_t i = 0; i < model->places.count; i++) {
+        const struct place *place = model->places.items[i];
+        for (size_t k = 0; k < place->consumer_count; k++) {
+            const char *name = place->consumers[k]->linear->name;
+            struct decision decision = decide_at(plan, place->consumers[k], outcomes_at(plan, i));
+            plan_linear(plan, name)->scheme = decision.scheme;
+            plan_linear(plan, name)->reason = decision.reason;
+            if (decision.reason == REASON_PINNED)
+                name_list_add(&pinned, name);
+        }
+    }
+    if (pinned.count)
+        report_warning(reporter,
+                       "static scales give a large error in %s, but MindIE cannot load these in "
+                       "float; check the result with `requant eval`, or use --scheme w8a8",
+                       pinned.text);
 }
 
-static int decide(struct plan *plan, struct reporter *reporter, struct error *err)
+static void plan_linears(struct plan *plan, struct reporter *reporter)
 {
-    bool is_quantized = plan->options->scheme;
+    const struct policy *policy = plan->policy;
 
-    if ((is_quantized || must_split_experts(plan)) &&
-        linears_find(&plan->linears, plan->source, err))
-        return -1;
-    plan->decisions =
-        arena_allocate(&plan->arena, plan->linears.all.count, sizeof *plan->decisions);
-    if (!is_quantized)
-        return 0;
-    if (schemes_choose(plan, reporter, err))
-        return -1;
-    settle_static_layers(plan, reporter);
-    if (plan->statistics)
+    plan->linear_count = policy->linears.all.count;
+    plan->linears = arena_allocate(&plan->arena, plan->linear_count, sizeof *plan->linears);
+    for (size_t i = 0; i < plan->linear_count; i++) {
+        const struct linear *linear = &policy->linears.all.items[i];
+        struct decision decision = plan->awaits_statistics ? guess_decision(policy, linear->name)
+                                                           : decide(policy, linear->name, NULL);
+        plan->linears[i] = (struct planned_linear){ linear, decision.scheme, decision.reason,
+                                                    .input_grid = policy->source_grids[i] };
+    }
+    if (plan->statistics && plan->options->scheme) {
+        decide_measured(plan, reporter);
         assign_folds(plan, reporter);
-    return 0;
+    }
 }
 
 static int build(struct plan *plan, const struct side_files *side, struct reporter *reporter,
                  struct error *err)
 {
-    if (decide(plan, reporter, err))
-        return -1;
+    plan_linears(plan, reporter);
     report_source_changes(plan, reporter);
     add_tensors(plan);
     if (format_of(plan)->stores_tied_head || plan->unties_head)
@@ -253,9 +247,9 @@ struct plan *plan_make(const struct plan_inputs *inputs, struct reporter *report
     plan->statistics = inputs->statistics;
     plan->awaits_statistics = inputs->awaits_statistics;
     plan->unties_head = inputs->turns_stream;
-    plan->is_repack = plan->options->method == METHOD_RTN && is_int8_source(plan->source);
     plan->dtype = output_dtype_for(plan->options, plan->source);
-    if (build(plan, inputs->side, reporter, err)) {
+    plan->policy = policy_make(plan->options, plan->source, reporter, err);
+    if (!plan->policy || build(plan, inputs->side, reporter, err)) {
         plan_free(plan);
         return NULL;
     }
@@ -271,7 +265,7 @@ void plan_free(struct plan *plan)
     free(plan->files.items);
     free(plan->tensors.items);
     table_free(&plan->vector_folds);
-    linears_free(&plan->linears);
+    policy_free(plan->policy);
     arena_free(&plan->arena);
     free(plan);
 }
@@ -283,21 +277,4 @@ uint64_t plan_bytes(const struct plan *plan)
     for (size_t i = 0; i < plan->files.count; i++)
         bytes += plan->files.items[i].size;
     return bytes;
-}
-
-uint64_t plan_parameters(const struct plan *plan)
-{
-    uint64_t parameters = 0;
-
-    for (size_t i = 0; i < plan->source->tensors.count; i++)
-        parameters += shape_elements(plan->source->tensors.items[i].shape);
-    return parameters;
-}
-
-struct affine input_grid_for(const struct plan *plan, struct range range)
-{
-    struct encoding inputs = { CODE_INT8,
-                               .has_zero = target_takes_zero_points(&plan->options->target) };
-
-    return grid_for(&inputs, range, precision_of(plan));
 }

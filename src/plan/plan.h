@@ -7,8 +7,7 @@
 #include "quant/encoding.h"
 #include "src/calibrate/statistics.h"
 #include "src/calibrate/work_file.h"
-#include "src/model/linears.h"
-#include "src/plan/options.h"
+#include "src/policy/policy.h"
 
 enum recipe {
     RECIPE_BYTES, /* `bytes` */
@@ -44,12 +43,10 @@ struct fold {
     struct channel_map map;
 };
 
-/* What becomes of a layer. */
-struct decision {
+struct planned_linear {
+    const struct linear *linear;
     const struct scheme *scheme;
-    bool is_chosen;  /* by the user, by name */
-    bool is_demoted; /* from static, which would have ruined it */
-    bool is_pinned;  /* it stays static all the same, as the server has no other way */
+    enum reason reason;
     struct affine input_grid;
     struct fold fold;
 };
@@ -98,11 +95,12 @@ struct plan {
     const struct checkpoint *source;
     const struct plan_options *options;
     const struct statistics *statistics; /* or NULL */
-    bool awaits_statistics, is_repack, unties_head;
+    struct policy *policy;
+    bool awaits_statistics, unties_head;
     const char *shard_stem;
     enum dtype dtype;
-    struct linear_set linears;        /* empty for a conversion, unless it splits experts */
-    struct decision *decisions;       /* one for each layer */
+    struct planned_linear *linears; /* one for each of the policy's */
+    size_t linear_count;
     struct table vector_folds;        /* by tensor name */
     ARRAY(struct piece) tensors;      /* in the source's order, until the layout deals them out */
     ARRAY(struct planned_file) files; /* in the order of publishing: shards first, config last */
@@ -124,9 +122,6 @@ struct plan_inputs {
     bool awaits_statistics;
 };
 
-/* The dtype that the output will run in. */
-enum dtype output_dtype_for(const struct plan_options *options, const struct checkpoint *source);
-
 /* What the inputs point to must outlive the plan. NULL on failure. */
 struct plan *plan_make(const struct plan_inputs *inputs, struct reporter *reporter,
                        struct error *err);
@@ -135,27 +130,19 @@ void plan_free(struct plan *plan);
 /* Of all files. */
 uint64_t plan_bytes(const struct plan *plan);
 
-/* Of the source. */
-uint64_t plan_parameters(const struct plan *plan);
-
-/* The grid for static inputs of a range, as the target takes it. */
-struct affine input_grid_for(const struct plan *plan, struct range range);
-
-static inline struct decision *decision_of(const struct plan *plan, const struct linear *linear)
+/* NULL if there is no such linear. */
+static inline struct planned_linear *plan_linear(const struct plan *plan, const char *name)
 {
-    return &plan->decisions[linear - plan->linears.all.items];
+    const struct linear_set *set = &plan->policy->linears;
+    const struct linear *linear = table_get(&set->by_name, name);
+
+    return linear ? &plan->linears[linear - set->all.items] : NULL;
 }
 
-/* NULL if smoothing leaves the layer as it is. */
-static inline const struct fold *fold_of(const struct plan *plan, const struct linear *linear)
+/* NULL if smoothing leaves the linear as it is. */
+static inline const struct fold *fold_of(const struct planned_linear *planned)
 {
-    const struct fold *fold = &decision_of(plan, linear)->fold;
-    return fold->columns.file || fold->rows.file ? fold : NULL;
-}
-
-static inline struct decision *decision_for(const struct plan *plan, const struct module *module)
-{
-    return decision_of(plan, table_get(&plan->linears.by_name, module->linear->name));
+    return planned->fold.columns.file || planned->fold.rows.file ? &planned->fold : NULL;
 }
 
 /* For each goal: what the plan's method makes of one of the model's places. */
@@ -166,5 +153,5 @@ static inline const struct outcome *outcomes_at(const struct plan *plan, size_t 
 
 static inline enum precision precision_of(const struct plan *plan)
 {
-    return plan->dtype == DTYPE_F16 ? PRECISION_F16 : PRECISION_BF16;
+    return scale_precision(plan->policy);
 }

@@ -3,13 +3,6 @@
 
 #include "src/plan/plan.h"
 
-/* Whether the source has INT8 weights; and whether some of those have static input scales. */
-bool is_int8_source(const struct checkpoint *source);
-bool has_static_layers(const struct checkpoint *source);
-
-/* Starts a layer's decision from what the source made of it. */
-int repack_linear(const struct plan *plan, const struct linear *linear, struct error *err);
-
 /* Says what the output keeps of a quantized source, and what it does not. */
 void report_source_changes(const struct plan *plan, struct reporter *reporter);
 

@@ -24,7 +24,7 @@ static void add_options(json_object *out, const struct plan *plan)
     json_set_string(out, "scheme", scheme_name(options->scheme));
     json_set_string(out, "method", method_names[options->method]);
     json_set_string(out, "format", format_name(options->format));
-    if (plan->is_repack && !options->has_scheme)
+    if (plan->policy->is_repack && !options->has_scheme)
         json_set_string(out, "scheme", "as in the source");
 
     json_object *choices = options->choices.count ? json_set_array(out, "layer") : NULL;
@@ -72,7 +72,7 @@ json_object *identity_make(const struct plan *plan, const struct side_files *sid
     add_options(options, plan);
     if (evidence)
         json_set_string(options, EVIDENCE_KEY, hash_text(evidence).text);
-    if ((evidence || plan->is_repack) && has_own_static_rules(&plan->options->target))
+    if ((evidence || plan->policy->is_repack) && has_own_static_rules(&plan->options->target))
         json_set_string(options, DEVICE_KEY,
                         has_chip(&plan->options->target, HYGON_CHIPS) ? "Hygon" : "310P");
 

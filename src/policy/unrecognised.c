@@ -1,23 +1,26 @@
-#include "src/plan/unrecognised.h"
+#include "src/policy/unrecognised.h"
 
 #include <string.h>
 
-void keep_neighbours_float(struct plan *plan, struct reporter *reporter)
+#include "src/model/model.h"
+
+void keep_neighbours_float(const struct checkpoint *source, const struct linear_set *set,
+                           struct decision *decisions, struct reporter *reporter)
 {
-    const struct linear *linears = plan->linears.all.items;
+    const struct linear *linears = set->all.items;
+    struct arena arena = { 0 };
     struct table parents = { 0 };
     struct name_list kept = { 0 };
 
-    if (model_can_be_checked(plan->source))
+    if (model_can_be_checked(source))
         return;
-    for (size_t i = 0; i < plan->linears.all.count; i++)
+    for (size_t i = 0; i < set->all.count; i++)
         if (linears[i].role == ROLE_UNKNOWN)
-            table_add(&parents, sibling_of(linears[i].name, "", &plan->arena), &linears[i]);
-    for (size_t i = 0; i < plan->linears.all.count && parents.count; i++) {
-        if (!plan->decisions[i].scheme ||
-            !table_get(&parents, sibling_of(linears[i].name, "", &plan->arena)))
+            table_add(&parents, sibling_of(linears[i].name, "", &arena), &linears[i]);
+    for (size_t i = 0; i < set->all.count && parents.count; i++) {
+        if (!decisions[i].scheme || !table_get(&parents, sibling_of(linears[i].name, "", &arena)))
             continue;
-        plan->decisions[i].scheme = NULL;
+        decisions[i] = (struct decision){ NULL, REASON_NEIGHBOUR };
         name_list_add(&kept, linears[i].name);
     }
     if (kept.count)
@@ -26,6 +29,7 @@ void keep_neighbours_float(struct plan *plan, struct reporter *reporter)
                        "stay float unless --layer names them: %s",
                        kept.text);
     table_free(&parents);
+    arena_free(&arena);
 }
 
 /* "moe.up_proj" of "model.layers.3.moe.up_proj": at most two components, and no number. */
@@ -61,22 +65,21 @@ static void add_to_remainder(struct remainder *remainder, const struct linear *l
             shell_quoted(arena_printf(&remainder->arena, "*%s", kind), &remainder->arena));
 }
 
-static int report_remainder(const struct plan *plan, const struct remainder *remainder,
+static int report_remainder(const struct checkpoint *source, const struct remainder *remainder,
                             struct reporter *reporter, struct error *err)
 {
-    double share = 100 * (double)remainder->parameters / (double)plan_parameters(plan);
+    double share = 100 * (double)remainder->parameters / (double)checkpoint_parameters(source);
 
     if (!remainder->understood)
         return refuse(err,
                       "%s: no layer is recognised as a projection to quantize%s%s; only `requant "
                       "convert` can take this model",
-                      plan->source->path, remainder->names.count ? " among " : "",
-                      remainder->names.text);
+                      source->path, remainder->names.count ? " among " : "", remainder->names.text);
     if (remainder->parameters > remainder->understood)
         return refuse(err,
                       "%s: %.0f%% of the parameters are in %s, which requant cannot quantize: %s; "
                       "use `requant convert`, or to keep those float and quantize the rest add%s",
-                      plan->source->path, share,
+                      source->path, share,
                       remainder->has_stacks
                           ? "stacks of experts that are transposed (as in Llama-4) "
                             "or have other names (as in Granite)"
@@ -111,20 +114,20 @@ static bool is_text_stack(const char *stack)
 
 /* Towers are told by a list of names, so one that is not on it shows as a second stack of layers.
  */
-static void warn_of_other_stacks(const struct plan *plan, struct reporter *reporter)
+static void warn_of_other_stacks(const struct linear_set *set, const struct decision *decisions,
+                                 struct reporter *reporter)
 {
     struct arena arena = { 0 };
     struct table stacks = { 0 };
     struct name_list others = { 0 };
 
-    for (size_t i = 0; i < plan->linears.all.count; i++) {
-        const struct decision *decision = &plan->decisions[i];
-        if (!decision->scheme || decision->is_chosen)
+    for (size_t i = 0; i < set->all.count; i++) {
+        if (!decisions[i].scheme || decisions[i].reason == REASON_CHOSEN)
             continue;
-        struct module_name stack = stack_of(plan->linears.all.items[i].name);
+        struct module_name stack = stack_of(set->all.items[i].name);
         if (table_get(&stacks, stack.text))
             continue;
-        table_add(&stacks, arena_printf(&arena, "%s", stack.text), plan);
+        table_add(&stacks, arena_printf(&arena, "%s", stack.text), set);
         if (!is_text_stack(stack.text))
             name_list_add(&others, stack.text);
     }
@@ -138,21 +141,23 @@ static void warn_of_other_stacks(const struct plan *plan, struct reporter *repor
     arena_free(&arena);
 }
 
-int report_unrecognised(const struct plan *plan, struct reporter *reporter, struct error *err)
+int report_unrecognised(const struct checkpoint *source, const struct linear_set *set,
+                        const struct decision *decisions, struct reporter *reporter,
+                        struct error *err)
 {
     struct remainder remainder = { .skips = "" };
 
-    for (size_t i = 0; i < plan->linears.all.count; i++) {
-        const struct linear *linear = &plan->linears.all.items[i];
+    for (size_t i = 0; i < set->all.count; i++) {
+        const struct linear *linear = &set->all.items[i];
         bool has_no_rule = linear->role == ROLE_UNKNOWN || linear->role == ROLE_EXPERT_STACK;
         if (linear->role == ROLE_PROJECTION)
             remainder.understood += linear->rows * linear->cols;
-        else if (has_no_rule && !plan->decisions[i].is_chosen)
+        else if (has_no_rule && decisions[i].reason != REASON_CHOSEN)
             add_to_remainder(&remainder, linear);
     }
-    int status = report_remainder(plan, &remainder, reporter, err);
+    int status = report_remainder(source, &remainder, reporter, err);
     if (!status)
-        warn_of_other_stacks(plan, reporter);
+        warn_of_other_stacks(set, decisions, reporter);
     table_free(&remainder.kinds);
     arena_free(&remainder.arena);
     return status;

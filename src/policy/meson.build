@@ -1,0 +1,4 @@
+job_sources += files(
+  'policy.c',
+  'unrecognised.c',
+)

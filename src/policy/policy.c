@@ -1,0 +1,367 @@
+#include "src/policy/policy.h"
+
+#include <assert.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/pattern.h"
+#include "src/model/activations.h"
+#include "src/policy/unrecognised.h"
+#include "src/target/mindie.h"
+
+const char *const method_names[METHOD_COUNT] = {
+    [METHOD_RTN] = "rtn", [METHOD_SMOOTH] = "smooth", [METHOD_BEST] = "best"
+};
+
+enum dtype output_dtype_for(const struct plan_options *options, const struct checkpoint *source)
+{
+    if (options->dtype)
+        return options->dtype;
+    return has_chip(&options->target, WITHOUT_BF16) ? DTYPE_F16 : checkpoint_half_dtype(source);
+}
+
+struct affine input_grid_for(const struct policy *policy, struct range range)
+{
+    struct encoding inputs = { CODE_INT8,
+                               .has_zero = target_takes_zero_points(&policy->options->target) };
+
+    return grid_for(&inputs, range, scale_precision(policy));
+}
+
+/* ---- What a quantized source brings ---- */
+
+bool is_int8_source(const struct checkpoint *source)
+{
+    for (size_t i = 0; i < source->tensors.count; i++)
+        if (source->tensors.items[i].code == CODE_INT8)
+            return true;
+    return false;
+}
+
+bool has_static_layers(const struct checkpoint *source)
+{
+    for (size_t i = 0; i < source->shards.tensors.count; i++)
+        if (ends_with(source->shards.tensors.items[i].name, ".input_scale"))
+            return is_int8_source(source);
+    return false;
+}
+
+static const struct scheme *scheme_in_source(const struct linear *linear,
+                                             const struct input_rounding *rounding)
+{
+    if (linear->tensor->code != CODE_INT8)
+        return scheme_with(CODE_E4M3, CODE_E4M3, false);
+    return scheme_with(CODE_INT8, rounding->encoding.code ? CODE_INT8 : CODE_FLOAT,
+                       rounding->is_static);
+}
+
+static struct affine carried_grid(const struct policy *policy, struct affine grid)
+{
+    struct range covered = { (INT8_MIN - grid.zero_point) * grid.scale,
+                             (INT8_MAX - grid.zero_point) * grid.scale };
+
+    if (grid.zero_point != 0 && !target_takes_zero_points(&policy->options->target))
+        return input_grid_for(policy, covered);
+    grid.scale = symmetric_scale(grid.scale, 1, scale_precision(policy));
+    return grid;
+}
+
+static int follow_source(struct policy *policy, size_t index, struct error *err)
+{
+    const struct linear *linear = &policy->linears.all.items[index];
+    struct input_rounding rounding;
+
+    if (!linear->tensor->scale) {
+        policy->intents[index] = (struct decision){ NULL, REASON_SOURCE };
+        return 0;
+    }
+    if (activations_describe(&rounding, linear, policy->source, err))
+        return -1;
+    if (rounding.encoding.code == CODE_INT8 && rounding.is_static)
+        policy->source_grids[index] = carried_grid(policy, rounding.grid);
+    if (!policy->options->has_scheme)
+        policy->intents[index] =
+            (struct decision){ scheme_in_source(linear, &rounding), REASON_SOURCE };
+    return 0;
+}
+
+/* ---- --skip and --layer ---- */
+
+/* Norms and the like are modules too, though no choice changes them. */
+static bool matches_some_module(const struct checkpoint *source, const struct pattern *pattern)
+{
+    for (size_t i = 0; i < source->tensors.count; i++) {
+        const struct tensor *tensor = &source->tensors.items[i];
+        if (tensor->shape.rank < 2 && pattern_matches(pattern, module_of(tensor->name).text))
+            return true;
+    }
+    return false;
+}
+
+/* `groups` has each linear's fused group, or NULL. Returns whether the pattern matched a linear. */
+static bool apply_choice(struct policy *policy, const struct choice *choice,
+                         const struct pattern *pattern, const char *const *groups,
+                         struct reporter *reporter)
+{
+    const struct linear *linears = policy->linears.all.items;
+    struct decision chosen = { choice->scheme, REASON_CHOSEN };
+    struct table matched_groups = { 0 };
+    struct name_list widened = { 0 }, kept = { 0 };
+    bool has_matched = false;
+
+    for (size_t i = 0; i < policy->linears.all.count; i++) {
+        if (!pattern_matches(pattern, linears[i].name))
+            continue;
+        has_matched = true;
+        if (linears[i].role == ROLE_PROJECTION || !choice->scheme)
+            policy->intents[i] = chosen;
+        else
+            name_list_add(&kept, linears[i].name);
+        if (groups[i])
+            table_add(&matched_groups, groups[i], &linears[i]);
+    }
+    for (size_t i = 0; i < policy->linears.all.count; i++) {
+        if (!groups[i] || !table_get(&matched_groups, groups[i]) ||
+            pattern_matches(pattern, linears[i].name))
+            continue;
+        policy->intents[i] = chosen;
+        name_list_add(&widened, linears[i].name);
+    }
+    if (widened.count)
+        report_note(reporter,
+                    "%s '%s' also applies to %s: servers fuse these with the layers it matches",
+                    choice->flag, choice->pattern, widened.text);
+    if (kept.count)
+        report_note(reporter, "%s '%s' leaves %s float: only projections are quantized",
+                    choice->flag, choice->pattern, kept.text);
+    table_free(&matched_groups);
+    return has_matched;
+}
+
+/* `example` is the name of a projection. */
+static int apply_choices(struct policy *policy, const char *example, struct reporter *reporter,
+                         struct error *err)
+{
+    struct arena arena = { 0 };
+    const char **groups = arena_allocate(&arena, policy->linears.all.count, sizeof *groups);
+    int status = 0;
+
+    for (size_t i = 0; i < policy->linears.all.count; i++)
+        groups[i] =
+            fused_group_of(policy->linears.all.items[i].name, policy->source->config, &arena);
+    for (size_t i = 0; i < policy->options->choices.count && !status; i++) {
+        const struct choice *choice = &policy->options->choices.items[i];
+        struct pattern *pattern = pattern_compile(choice->pattern, err);
+        if (!pattern)
+            status = -1;
+        else if (!apply_choice(policy, choice, pattern, groups, reporter) &&
+                 !matches_some_module(policy->source, pattern))
+            status = refuse(err,
+                            "%s '%s' matches no module; a pattern must match a whole name, as "
+                            "'*.%s' matches %s",
+                            choice->flag, choice->pattern, last_part(example, '.'), example);
+        pattern_free(pattern);
+    }
+    arena_free(&arena);
+    return status;
+}
+
+/* ---- The intents ---- */
+
+static int check_intents(const struct policy *policy, struct error *err)
+{
+    bool quantizes_any = false;
+
+    for (size_t i = 0; i < policy->linears.all.count; i++) {
+        const struct linear *linear = &policy->linears.all.items[i];
+        const struct scheme *scheme = policy->intents[i].scheme;
+        quantizes_any |= scheme != NULL;
+        if (has_codes(scheme, CODE_E4M3) && is_ascend_format(policy->options->format))
+            return refuse(err,
+                          "%s: %s is FP8, which the Ascend formats do not have; add --scheme w8a8 "
+                          "to round it to INT8",
+                          policy->source->path, linear->name);
+        if (scheme && linear->cols > MAX_ROW_VALUES)
+            return refuse(err, "%s: %s has rows over the limit of %u values; --skip it",
+                          linear->tensor->data->file->path, linear->name, MAX_ROW_VALUES);
+    }
+    if (!quantizes_any)
+        return refuse(err,
+                      "%s: every layer is skipped or must stay float; for float output use "
+                      "`requant convert`",
+                      policy->source->path);
+    return 0;
+}
+
+/* Huawei's recipe for a static model with experts. Those cannot be static, and MindIE gives all
+ * MLPs one scheme, so only attention is. It takes an MTP layer either like the others or wholly in
+ * float; with no ranges for it, that leaves float. */
+static void apply_moe_recipe(struct policy *policy, struct reporter *reporter)
+{
+    const struct plan_options *options = policy->options;
+    bool may_be_mindie = options->target.engine ? options->target.engine == ENGINE_MINDIE
+                                                : is_ascend_format(options->format);
+    bool wants_float_mtp = may_be_mindie && is_static(options->scheme) && !policy->is_repack;
+    bool has_float_mtp = false;
+
+    for (size_t i = 0; i < policy->linears.all.count; i++) {
+        const char *name = policy->linears.all.items[i].name;
+        struct decision *intent = &policy->intents[i];
+        if (!intent->scheme || intent->reason == REASON_CHOSEN)
+            continue;
+        if (wants_float_mtp && is_mtp(name, policy->source->config))
+            *intent = (struct decision){ NULL, REASON_MTP };
+        else if (is_static(intent->scheme) && !is_attention(name))
+            *intent = (struct decision){ DEFAULT_SCHEME, REASON_MOE };
+        has_float_mtp |= intent->reason == REASON_MTP;
+    }
+    if (has_float_mtp)
+        report_note(reporter, "the prediction layer stays float: it is not calibrated, and MindIE "
+                              "cannot mix dynamic attention with static");
+}
+
+/* Each step overrides those before it. */
+static int form_intents(struct policy *policy, struct reporter *reporter, struct error *err)
+{
+    const char *example = NULL;
+    bool has_experts = false;
+
+    for (size_t i = 0; i < policy->linears.all.count; i++) {
+        const struct linear *linear = &policy->linears.all.items[i];
+        has_experts |= experts_prefix(linear->name) > 0;
+        if (linear->role != ROLE_PROJECTION)
+            continue;
+        policy->intents[i].scheme = policy->options->scheme;
+        if (policy->is_repack && follow_source(policy, i, err))
+            return -1;
+        if (!example)
+            example = linear->name;
+    }
+    if (!policy->is_repack)
+        keep_neighbours_float(policy->source, &policy->linears, policy->intents, reporter);
+    if ((example && apply_choices(policy, example, reporter, err)) ||
+        report_unrecognised(policy->source, &policy->linears, policy->intents, reporter, err) ||
+        check_intents(policy, err))
+        return -1;
+    if (has_experts)
+        apply_moe_recipe(policy, reporter);
+    return 0;
+}
+
+static bool must_split_experts(const struct policy *policy)
+{
+    const tensor_list *tensors = &policy->source->tensors;
+
+    if (policy->options->target.engine != ENGINE_MINDIE ||
+        !mindie_needs_split_experts(policy->source->config))
+        return false;
+    for (size_t i = 0; i < tensors->count; i++)
+        if (is_fused_experts(tensors->items[i].name, tensors->items[i].shape))
+            return true;
+    return false;
+}
+
+struct policy *policy_make(const struct plan_options *options, const struct checkpoint *source,
+                           struct reporter *reporter, struct error *err)
+{
+    struct policy *policy = allocate(1, sizeof *policy);
+    int status = 0;
+
+    policy->options = options;
+    policy->source = source;
+    policy->dtype = output_dtype_for(options, source);
+    policy->is_repack = options->method == METHOD_RTN && is_int8_source(source);
+    if (options->scheme || must_split_experts(policy))
+        status = linears_find(&policy->linears, source, err);
+    policy->intents = allocate(policy->linears.all.count, sizeof *policy->intents);
+    policy->source_grids = allocate(policy->linears.all.count, sizeof *policy->source_grids);
+    if (status || (options->scheme && form_intents(policy, reporter, err))) {
+        policy_free(policy);
+        return NULL;
+    }
+    return policy;
+}
+
+void policy_free(struct policy *policy)
+{
+    if (!policy)
+        return;
+    free(policy->intents);
+    free(policy->source_grids);
+    linears_free(&policy->linears);
+    free(policy);
+}
+
+/* ---- The decisions ---- */
+
+static size_t index_of(const struct policy *policy, const char *linear_name)
+{
+    const struct linear *linear = table_get(&policy->linears.by_name, linear_name);
+
+    assert(linear);
+    return (size_t)(linear - policy->linears.all.items);
+}
+
+const struct scheme *intended_scheme(const struct policy *policy, const char *linear_name)
+{
+    return policy->intents[index_of(policy, linear_name)].scheme;
+}
+
+static bool has_long_tail(const char *linear_name)
+{
+    return ends_with(linear_name, ".down_proj");
+}
+
+/* The errors cannot show the clipping of what other text will bring, so where the input has a long
+ * tail, static must be all but free. */
+static bool is_error_too_high(const char *linear_name, const struct input_errors *errors)
+{
+    if (has_long_tail(linear_name))
+        return errors->with_static > 1.1f * errors->with_dynamic;
+    return errors->with_static > fmaxf(0.08f, 2 * errors->with_dynamic);
+}
+
+static bool is_pinned(const struct policy *policy, const char *linear_name)
+{
+    return policy->options->target.engine == ENGINE_MINDIE && is_latent_projection(linear_name) &&
+           mindie_joins_latent_projections(policy->source->config);
+}
+
+static struct decision give_way(const struct policy *policy, enum reason reason)
+{
+    bool can_mix = target_mixes_schemes(&policy->options->target);
+
+    return (struct decision){ can_mix ? DEFAULT_SCHEME : NULL, reason };
+}
+
+struct decision decide(const struct policy *policy, const char *linear_name,
+                       const struct input_errors *measured)
+{
+    size_t index = index_of(policy, linear_name);
+    struct decision intent = policy->intents[index];
+    bool has_source_grid = policy->source_grids[index].scale != 0;
+
+    if (!is_static(intent.scheme))
+        return intent;
+    if (!measured)
+        return has_source_grid ? intent : give_way(policy, REASON_NOT_MEASURED);
+    if (!is_error_too_high(linear_name, measured))
+        return intent;
+    if (is_pinned(policy, linear_name))
+        return (struct decision){ intent.scheme, REASON_PINNED };
+    if (intent.reason == REASON_CHOSEN || has_source_grid)
+        return intent;
+    return give_way(policy, REASON_ERROR_TOO_HIGH);
+}
+
+struct decision guess_decision(const struct policy *policy, const char *linear_name)
+{
+    static const struct input_errors none = { 0, 0 }, high = { 1, 0 };
+
+    if (is_mtp(linear_name, policy->source->config))
+        return decide(policy, linear_name, NULL);
+    /* Static takes more bytes than dynamic, and fewer than float. */
+    bool may_be_float =
+        has_long_tail(linear_name) && !target_mixes_schemes(&policy->options->target);
+    return decide(policy, linear_name, may_be_float ? &high : &none);
+}
