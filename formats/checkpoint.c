@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/host.h"
+#include "formats/dialects/pairing.h"
 #include "formats/run_folder.h"
 
 /* In a Hugging Face cache, models--ORG--NAME/refs/main names the snapshot that is the model. */
@@ -56,8 +57,7 @@ int checkpoint_assemble(struct checkpoint *checkpoint, struct error *err)
 {
     tensor_list *tensors = &checkpoint->tensors;
 
-    if (tensors_assemble(tensors, &checkpoint->shards, &checkpoint->dialect, &checkpoint->arena,
-                         err))
+    if (pair_tensors(tensors, &checkpoint->shards, &checkpoint->dialect, &checkpoint->arena, err))
         return -1;
     for (size_t i = 0; i < tensors->count; i++)
         table_add(&checkpoint->by_name, tensors->items[i].name, &tensors->items[i]);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "formats/config.h"
-#include "formats/tensor.h"
+#include "formats/dialects/dialect.h"
 
 struct checkpoint {
     struct arena arena;

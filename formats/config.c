@@ -6,13 +6,15 @@
 /* In order of precedence. */
 static const char *const dtype_keys[] = { "dtype", "torch_dtype" };
 
-/* How MindIE is told of quantization. */
-static const char *const mindie_keys[] = { "quantize", "attn_quantize", "mla_quantize",
+/* How the Ascend layouts tell of quantization. */
+static const char *const ascend_keys[] = { "quantize", "attn_quantize", "mla_quantize",
                                            "moe_quantize", "mtp_quantize" };
 
 const char *torch_dtype_name(enum dtype dtype)
 {
-    return dtype == DTYPE_BF16 ? "bfloat16" : dtype == DTYPE_F16 ? "float16" : "float32";
+    if (dtype == DTYPE_BF16)
+        return "bfloat16";
+    return dtype == DTYPE_F16 ? "float16" : "float32";
 }
 
 static enum dtype dtype_under(json_object *object, const char *key)
@@ -93,8 +95,8 @@ static int rewrite(json_object *object, int flags, json_object *parent, const ch
         return JSON_C_VISIT_RETURN_CONTINUE;
     json_object_object_del(object, "quantization_config");
     json_object_object_del(object, "compression_config");
-    for (size_t k = 0; k < COUNT_OF(mindie_keys) && !parent; k++)
-        json_object_object_del(object, mindie_keys[k]);
+    for (size_t k = 0; k < COUNT_OF(ascend_keys) && !parent; k++)
+        json_object_object_del(object, ascend_keys[k]);
     if (text_is(json_string(object, "expert_dtype"), "fp8"))
         json_object_object_del(object, "expert_dtype");
 

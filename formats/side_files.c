@@ -6,7 +6,7 @@
 
 #include "base/input.h"
 #include "formats/config.h"
-#include "formats/dialect.h"
+#include "formats/dialects/dialect.h"
 #include "formats/download.h"
 #include "formats/manifest.h"
 

@@ -1,8 +1,8 @@
 /* Logical tensors: a model's parameters, each joined to the stored tensors that encode it. */
 #pragma once
 
-#include "formats/dialect.h"
 #include "formats/shards.h"
+#include "quant/encoding.h"
 
 /* Which scale an element takes. The tensor is a stack of slabs (one, or one per fused expert),
  * and a grid of blocks tiles each slab; those at the edges may be short. */
@@ -34,11 +34,6 @@ struct tensor {
 };
 
 typedef ARRAY(struct tensor) tensor_list;
-
-/* Accounts for every stored tensor: as a parameter, as part of one, or as an activation scale
- * that is meaningless once the weights are decoded. Anything else is refused. */
-int tensors_assemble(tensor_list *tensors, const struct shard_set *shards,
-                     const struct dialect *dialect, struct arena *arena, struct error *err);
 
 /* Whether the codes are of the encoding's kind, and the same columns share a scale. */
 static inline bool has_codes_like(const struct tensor *tensor, const struct encoding *encoding)

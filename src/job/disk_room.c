@@ -37,7 +37,7 @@ int check_disk_room(const struct room_request *request, struct destination *dest
             return -1;
         /* Whole blocks, and its share of the receipts and the manifest. */
         needed += round_up(size, 4 * KIB) + 8 * KIB + 64 * window_count(size);
-        packed += delivery->is_packed ? size : 0;
+        packed += delivery->is_compressed ? size : 0;
     }
     /* A finished folder may be read-only. */
     if (needed &&

@@ -10,7 +10,6 @@
 #include "src/job/disk_room.h"
 #include "src/job/serving.h"
 #include "src/plan/repack.h"
-#include "src/stream/claim.h"
 #include "src/stream/executor.h"
 #include "src/stream/identity.h"
 #include "src/stream/separation.h"
@@ -336,7 +335,7 @@ static void measure_packing(const struct job *job)
     struct stat status;
 
     for (size_t i = 0; i < job->plan->shard_count; i++)
-        if (job->deliveries[i].is_packed && stat(job->deliveries[i].path, &status) == 0) {
+        if (job->deliveries[i].is_compressed && stat(job->deliveries[i].path, &status) == 0) {
             job->result->packed_bytes += status.st_size;
             job->result->unpacked_bytes += job->deliveries[i].record.size;
         }

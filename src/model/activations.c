@@ -48,9 +48,7 @@ int activations_describe(struct input_rounding *rounding, const struct linear *l
                       checkpoint->dialect.path, linear->name);
     if (is_weight_only(claim.scheme))
         return 0;
-    rounding->encoding = (struct encoding){ claim.scheme->inputs.code,
-                                            { 1, claim.input_group },
-                                            claim.is_asymmetric };
+    rounding->encoding = claim.inputs;
     rounding->is_static = claim.is_static;
     return claim.is_static ? read_static_grid(rounding, linear, checkpoint, err) : 0;
 }

@@ -1,7 +1,7 @@
 /* msModelSlim's two layouts, for MindIE and vllm-ascend. docs/formats.md has the formulas. */
 #include <string.h>
 
-#include "formats/ascend.h"
+#include "formats/dialects/ascend.h"
 #include "src/plan/format.h"
 #include "src/plan/repack.h"
 #include "src/target/mindie.h"

@@ -1,7 +1,7 @@
 /* The format of vLLM, SGLang and transformers. */
 #include <string.h>
 
-#include "formats/compressed_tensors.h"
+#include "formats/dialects/compressed_tensors.h"
 #include "src/plan/format.h"
 #include "src/plan/name_patterns.h"
 

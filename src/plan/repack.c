@@ -1,6 +1,6 @@
 #include "src/plan/repack.h"
 
-#include "formats/ascend.h"
+#include "formats/dialects/ascend.h"
 #include "quant/encoding.h"
 
 /* The Ascend formats store a weight_offset whether or not it is all zeros. */

@@ -28,6 +28,7 @@ struct decoding {
     const struct tensor *tensor;
     struct tile tile;
     void *out;
+    bool unpacks;  /* `out` takes elements as reader_unpack() gives them, and not F32 values */
     size_t stride; /* elements from one row of `out` to the next */
     const struct kernels *kernels;
     struct mapping *views; /* one for each part */
@@ -40,11 +41,7 @@ struct codec {
     /* Sets the range of each part that it has, so as to cover all that the tile needs. */
     void (*locate)(const struct tensor *tensor, struct tile tile, struct byte_range *ranges);
 
-    /* The values, as F32. */
-    int (*decode)(const struct decoding *job);
-
-    /* The elements undecoded: codes get a byte each, and integer ones are in two's complement. */
-    int (*unpack)(const struct decoding *job);
+    int (*read)(const struct decoding *job);
 
     /* The struct affine of the tile's first element. NULL if there are no codes. */
     int (*read_grid)(const struct decoding *job);

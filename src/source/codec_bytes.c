@@ -162,7 +162,7 @@ static void unpack_run(const struct tensor *tensor, const uint8_t *codes, uint8_
         out[i] = codes[i] - offset;
 }
 
-static int read_tile(const struct decoding *job, bool decodes)
+static int read_tile(const struct decoding *job)
 {
     const struct tensor *tensor = job->tensor;
     struct tile tile = job->tile;
@@ -175,7 +175,7 @@ static int read_tile(const struct decoding *job, bool decodes)
                 view_part(job, PART_DATA, tensor->data, code_index(tensor, row, col), n);
             if (!codes)
                 return -1;
-            if (!decodes)
+            if (job->unpacks)
                 unpack_run(tensor, codes, (uint8_t *)job->out + to, n);
             else if (decode_run(job, row, col, codes, (float *)job->out + to, n))
                 return -1;
@@ -184,14 +184,4 @@ static int read_tile(const struct decoding *job, bool decodes)
     return 0;
 }
 
-static int decode(const struct decoding *job)
-{
-    return read_tile(job, true);
-}
-
-static int unpack(const struct decoding *job)
-{
-    return read_tile(job, false);
-}
-
-const struct codec byte_codec = { locate, decode, unpack, read_grid };
+const struct codec byte_codec = { locate, read_tile, read_grid };

@@ -12,7 +12,7 @@ static void locate(const struct tensor *tensor, struct tile tile, struct byte_ra
     ranges[PART_DATA] = (struct byte_range){ tensor->data, first * width, end * width };
 }
 
-static int read_tile(const struct decoding *job, bool widens)
+static int read_tile(const struct decoding *job)
 {
     const struct stored_tensor *data = job->tensor->data;
     size_t width = dtype_bytes(data->dtype), most = DATA_SPAN / width;
@@ -30,7 +30,7 @@ static int read_tile(const struct decoding *job, bool widens)
             const uint8_t *bytes = view_part(job, PART_DATA, data, from * width, n * width);
             if (!bytes)
                 return -1;
-            if (widens)
+            if (!job->unpacks)
                 widen(job->kernels, data->dtype, (float *)job->out + to, bytes, n);
             else
                 memcpy((uint8_t *)job->out + to * width, bytes, n * width);
@@ -39,14 +39,4 @@ static int read_tile(const struct decoding *job, bool widens)
     return 0;
 }
 
-static int decode(const struct decoding *job)
-{
-    return read_tile(job, true);
-}
-
-static int unpack(const struct decoding *job)
-{
-    return read_tile(job, false);
-}
-
-const struct codec plain_codec = { .locate = locate, .decode = decode, .unpack = unpack };
+const struct codec plain_codec = { locate, .read = read_tile };

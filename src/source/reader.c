@@ -104,7 +104,7 @@ int reader_read_tile(struct reader *reader, const struct tensor *tensor, uint64_
                      struct matrix out, struct error *err)
 {
     struct tile tile = { row, col, out.rows, out.cols };
-    struct request request = { codecs[tensor->storage]->decode,
+    struct request request = { codecs[tensor->storage]->read,
                                { tensor, tile, out.values, .stride = out.stride } };
 
     /* The tiles beside it usually come next. */
@@ -133,14 +133,15 @@ static int run_elements(struct reader *reader, struct request *request, uint64_t
 int reader_read_at(struct reader *reader, const struct tensor *tensor, uint64_t first, float *out,
                    size_t count, struct error *err)
 {
-    struct request request = { codecs[tensor->storage]->decode, { tensor, .out = out } };
+    struct request request = { codecs[tensor->storage]->read, { tensor, .out = out } };
     return run_elements(reader, &request, first, count, sizeof *out, err);
 }
 
 int reader_unpack(struct reader *reader, const struct tensor *tensor, uint64_t first, void *out,
                   size_t count, struct error *err)
 {
-    struct request request = { codecs[tensor->storage]->unpack, { tensor, .out = out } };
+    struct request request = { codecs[tensor->storage]->read,
+                               { tensor, .out = out, .unpacks = true } };
     size_t width = tensor->scale ? 1 : dtype_bytes(tensor->data->dtype);
 
     return run_elements(reader, &request, first, count, width, err);

@@ -1,14 +1,19 @@
 #include "src/stream/destination.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/input.h"
 #include "src/calibrate/statistics_writer.h"
 #include "src/stream/identity.h"
+
+/* In the run folder. */
+#define IDENTITY_NAME "run.json"
+#define LOCK_NAME "lock"
+#define ABANDONED_NAME "abandoned"
 
 const char *destination_path(struct destination *destination, const char *name)
 {
@@ -26,7 +31,7 @@ const char *destination_partial_path(struct destination *destination, const char
                         stem, destination->token);
 }
 
-/* The user may have unpacked a compressed one. */
+/* The user may have decompressed a compressed one. */
 bool destination_has_shard(struct destination *destination, const struct file_record *record,
                            const void *header, size_t header_size)
 {
@@ -116,13 +121,12 @@ static int mark_run_files(struct destination *destination, struct error *err)
     if (!is_folder(destination->run_folder))
         return 0;
     const char **names = list_folder(destination->run_folder, &destination->arena, err);
-    struct stat status;
 
     for (const char **name = names; name && *name; name++) {
         const char *path = destination_run_path(destination, *name);
         if (destination->keeps_calibration &&
             (starts_with(*name, STATISTICS_NAME) || text_is(*name, WORK_NAME)))
-            destination->kept_bytes += lstat(path, &status) ? 0 : (uint64_t)status.st_blocks * 512;
+            destination->kept_bytes += bytes_on_disk(path);
         else if (is_stale(destination, *name))
             array_push(&destination->stale, path);
     }
@@ -162,19 +166,6 @@ static bool is_whole(struct destination *destination)
     return is_there;
 }
 
-static bool is_released(struct destination *destination, json_object *before)
-{
-    if (!identity_is_older(before) || (destination->run.force && !destination->run.part.count) ||
-        !is_whole(destination))
-        return false;
-    json_object *upgraded = NULL;
-    json_object_deep_copy(before, &upgraded, NULL);
-    identity_upgrade(must(upgraded), destination->run.identity);
-    bool is_same = !identity_changes(upgraded, destination->run.identity).count;
-    json_object_put(upgraded);
-    return is_same;
-}
-
 static int judge_run(struct destination *destination, const char **names, json_object *before,
                      struct error *err)
 {
@@ -186,9 +177,11 @@ static int judge_run(struct destination *destination, const char **names, json_o
                                !path_exists(destination_run_path(destination, STATISTICS_NAME));
 
     /* A part that starts late must not undo what the others have finished. */
-    bool starts_over = is_finished && destination->run.force && !destination->run.part.count;
+    bool is_forced = destination->run.force && !destination->run.part.count;
+    bool starts_over = is_finished && is_forced;
 
-    if (is_released(destination, before)) {
+    if (!is_forced && identity_is_older_twin(before, destination->run.identity) &&
+        is_whole(destination)) {
         destination->state = DESTINATION_RELEASED;
         return 0;
     }
@@ -209,7 +202,7 @@ static int judge_run(struct destination *destination, const char **names, json_o
     return 0;
 }
 
-int destination_survey(struct destination *destination, struct error *err)
+static int survey(struct destination *destination, struct error *err)
 {
     const char *existing = nearest_existing(destination->path, &destination->arena);
     const char *identity_path = destination_run_path(destination, IDENTITY_NAME);
@@ -244,7 +237,7 @@ int destination_open(struct destination *destination, const char *path, struct r
         destination->token = getpid();
     destination->path = without_closing_slashes(path, &destination->arena);
     destination->run_folder = destination_path(destination, RUN_FOLDER);
-    return destination_survey(destination, err);
+    return survey(destination, err);
 }
 
 void destination_close(struct destination *destination)
@@ -265,4 +258,108 @@ uint64_t destination_free_bytes(struct destination *destination)
         if (lstat(destination->stale.items[i], &status) == 0 && status.st_nlink == 1)
             bytes += (uint64_t)status.st_blocks * 512;
     return bytes == UINT64_MAX ? bytes : bytes + destination->kept_bytes;
+}
+
+/* The bytes of the lock file. The first is held briefly, to claim or to publish. While it works, a
+ * part holds its own byte and those of its shards, and a plain run all but the first. */
+enum { TURN_BYTE, FIRST_SHARD_BYTE, FIRST_PART_BYTE = FIRST_SHARD_BYTE + MAX_SHARDS };
+
+void destination_await_turn(struct destination *destination)
+{
+    destination->lacks_locks = lock_await(destination->lock, TURN_BYTE, 1) == LOCK_UNSUPPORTED;
+}
+
+static int lock_bytes(const struct destination *destination, uint64_t first, uint64_t count,
+                      struct error *err)
+{
+    if (lock_try(destination->lock, first, count) == LOCK_BUSY)
+        return fail(err, "%s: another requant is writing here; wait for it, or stop it",
+                    destination->path);
+    return 0;
+}
+
+static int lock_share(const struct destination *destination, struct error *err)
+{
+    const struct run *run = &destination->run;
+
+    if (!run->part.count)
+        return lock_bytes(destination, FIRST_SHARD_BYTE, 0, err);
+    lock_release(destination->lock, FIRST_SHARD_BYTE, 0);
+    for (size_t i = 0; i < run->shard_count; i++)
+        if (is_in_share(run, i) && lock_bytes(destination, FIRST_SHARD_BYTE + i, 1, err))
+            return -1;
+    return lock_bytes(destination, FIRST_PART_BYTE + run->part.number, 1, err);
+}
+
+int destination_unpublish(struct destination *destination, struct error *err)
+{
+    static const char *const marks[] = { CONFIG_NAME, MANIFEST_NAME, "model" INDEX_SUFFIX };
+
+    for (size_t i = 0; i < COUNT_OF(marks); i++)
+        if (remove_file(destination_path(destination, marks[i]), err))
+            return -1;
+    return sync_folder(destination->path, err);
+}
+
+static int remove_stale(const struct destination *destination, struct error *err)
+{
+    for (size_t i = 0; i < destination->stale.count; i++)
+        if (remove_file(destination->stale.items[i], err))
+            return -1;
+    return 0;
+}
+
+static int write_run_file(struct destination *destination, const char *name, const char *text,
+                          struct error *err)
+{
+    return replace_file(destination_run_path(destination, name),
+                        destination_partial_path(destination, name), text, strlen(text), err);
+}
+
+static int take_over(struct destination *destination, struct error *err)
+{
+    if (lock_bytes(destination, FIRST_SHARD_BYTE, 0, err) ||
+        (destination->state == DESTINATION_REPLACED && destination_unpublish(destination, err)) ||
+        remove_stale(destination, err))
+        return -1;
+    /* The old receipts must be gone for good before the new identity could vouch for them. */
+    if (destination->stale.count && sync_folder(destination->run_folder, err))
+        return -1;
+    destination->stale.count = 0;
+    destination->state = DESTINATION_OURS;
+    return write_run_file(destination, IDENTITY_NAME, json_pretty(destination->run.identity), err);
+}
+
+int destination_claim(struct destination *destination, struct error *err)
+{
+    const char *path = destination_run_path(destination, LOCK_NAME);
+    const struct run *run = &destination->run;
+
+    if (make_folders(destination->run_folder, err))
+        return -1;
+    destination->lock = open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
+    if (destination->lock < 0)
+        return fail_errno(err, "%s: cannot create", path);
+    destination_await_turn(destination);
+
+    /* The folder may have changed since the first look. */
+    if (survey(destination, err) ||
+        (destination->state != DESTINATION_OURS && take_over(destination, err)) ||
+        lock_share(destination, err) || remove_stale(destination, err))
+        return -1;
+    if (run->part.count &&
+        write_run_file(
+            destination, SHARES_NAME,
+            shares_text(run->owners, run->shard_count, run->part.count, &destination->arena), err))
+        return -1;
+    lock_release(destination->lock, TURN_BYTE, 1);
+    return 0;
+}
+
+void destination_abandon(struct destination *destination)
+{
+    int fd = open(destination_run_path(destination, ABANDONED_NAME),
+                  O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (fd >= 0)
+        close(fd);
 }

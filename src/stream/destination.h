@@ -1,4 +1,5 @@
-/* The output folder: whose it is, and what must go before we write. */
+/* The output folder: whose it is, what must go before we write, and the locks that keep other runs
+ * out of our share. */
 #pragma once
 
 #include "formats/manifest.h"
@@ -6,9 +7,6 @@
 #include "src/stream/shares.h"
 
 /* In the run folder. */
-#define IDENTITY_NAME "run.json"
-#define LOCK_NAME "lock"
-#define ABANDONED_NAME "abandoned"
 #define STATISTICS_NAME "statistics.safetensors"
 #define WORK_NAME "best.work"
 
@@ -56,9 +54,6 @@ void destination_close(struct destination *destination);
 /* Whether the folder holds a run that an earlier release began with --scheme w8a8. */
 bool began_with_old_default(const char *path);
 
-/* Looks again. */
-int destination_survey(struct destination *destination, struct error *err);
-
 /* Whether the shard is there at its size, and begins with `header` unless that is NULL. */
 bool destination_has_shard(struct destination *destination, const struct file_record *record,
                            const void *header, size_t header_size);
@@ -73,3 +68,16 @@ const char *destination_run_path(struct destination *destination, const char *na
 /* A temporary name that no other process uses: even where locks do not work, none can put
  * another's unfinished file in place. */
 const char *destination_partial_path(struct destination *destination, const char *stem);
+
+/* Creates the folder, locks the run's share of it, removes the stale files and records the
+ * identity. It is then ours. */
+int destination_claim(struct destination *destination, struct error *err);
+
+/* Waits until no other part is claiming or publishing, and keeps them out until the close. */
+void destination_await_turn(struct destination *destination);
+
+/* Removes the files by which a loader takes the folder for a model. */
+int destination_unpublish(struct destination *destination, struct error *err);
+
+/* Records that this run cannot finish as it is, so that another may take the folder unforced. */
+void destination_abandon(struct destination *destination);

@@ -6,7 +6,6 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "src/stream/frames.h"
 #include "src/stream/output.h"
 #include "src/stream/window.h"
 
@@ -22,10 +21,8 @@ struct task {
     atomic_uint_fast64_t items_left;
 
     pthread_mutex_t opening;
-    bool is_open;
     struct output output;
-    struct frame_queue frames; /* used if it is compressed */
-    struct row_slot *slots;
+    struct row_slot *slots; /* NULL unless the output is open */
 };
 
 /* One thread's. */
@@ -111,35 +108,11 @@ static int open_task(struct task *task, struct error *err)
     int status = 0;
 
     pthread_mutex_lock(&task->opening);
-    if (!task->is_open) {
-        status = output_create(&task->output, task->delivery->partial_path, task->delivery->path,
-                               task->delivery->is_packed ? 0 : task->file->size, err);
-        task->is_open = !status;
+    if (!task->slots) {
+        status = output_create(&task->output, err);
         task->slots = status ? NULL : allocate(task->file->slot_count, sizeof *task->slots);
     }
     pthread_mutex_unlock(&task->opening);
-    return status;
-}
-
-static int write_frame(struct stream_worker *worker, struct task *task, uint64_t index, size_t size)
-{
-    struct frame_size frame = compressor_run(&worker->compressor, worker->filler.bytes, size);
-    uint64_t offset;
-
-    if (!frames_place(&task->frames, index, frame, &offset))
-        return -1; /* another thread has the reason */
-    return output_write(&task->output, offset, worker->compressor.frame, frame.compressed,
-                        &worker->err);
-}
-
-static int write_seek_table(struct task *task, struct error *err)
-{
-    const struct frame_queue *frames = &task->frames;
-    uint8_t *table = seek_table_make(frames->sizes, frames->placed);
-    int status =
-        output_write(&task->output, frames->end, table, seek_table_size(frames->placed), err);
-
-    free(table);
     return status;
 }
 
@@ -157,9 +130,7 @@ static int write_window(struct executor *executor, struct stream_worker *worker,
         window_advise(window, POSIX_FADV_DONTNEED);
     }
     task->delivery->record.checksums[index] = XXH3_64bits(filler->bytes, size);
-    if (task->delivery->is_packed
-            ? write_frame(worker, task, index, size)
-            : output_write(&task->output, window.begin, filler->bytes, size, &worker->err))
+    if (output_write(&task->output, index, filler->bytes, size, &worker->compressor, &worker->err))
         return -1;
     count_progress(executor, size);
     return 0;
@@ -179,9 +150,11 @@ static int check_sources(const struct planned_file *file, struct error *err)
                                                fold ? fold->columns.file : NULL,
                                                fold ? fold->rows.file : NULL };
         for (size_t i = 0; i < COUNT_OF(sources); i++) {
-            if (sources[i] && sources[i] != checked && input_check_unchanged(sources[i], err))
+            if (!sources[i] || sources[i] == checked)
+                continue;
+            if (input_check_unchanged(sources[i], err))
                 return -1;
-            checked = sources[i] ? sources[i] : checked;
+            checked = sources[i];
         }
     }
     return 0;
@@ -194,12 +167,10 @@ static int finish_task(struct executor *executor, struct stream_worker *worker, 
     for (uint64_t i = task->item_count; i < window_count(task->file->size); i++)
         if (write_window(executor, worker, task, i))
             return -1;
-    if ((task->delivery->is_packed && write_seek_table(task, err)) ||
-        check_sources(task->file, err))
+    if (check_sources(task->file, err))
         return -1;
     free(task->slots);
     task->slots = NULL;
-    task->is_open = false;
     return output_finish(&task->output, err) ? -1 : deliver(task->delivery, err);
 }
 
@@ -229,7 +200,7 @@ static void work(struct executor *executor)
             continue;
         if (!atomic_exchange(&executor->has_failed, true))
             *executor->err = worker.err;
-        frames_break(&task->frames);
+        output_break(&task->output);
     }
     filler_release(&worker.filler);
     compressor_release(&worker.compressor);
@@ -249,7 +220,8 @@ static void add_task(struct executor *executor, const struct planned_file *file,
         has_by_products ? MAX(file->by_product_offset / WINDOW_BYTES, 1) : window_count(file->size);
     atomic_init(&task->items_left, task->item_count);
     pthread_mutex_init(&task->opening, NULL);
-    frames_open(&task->frames, window_count(file->size));
+    output_init(&task->output, delivery->partial_path, delivery->path, file->size,
+                delivery->is_compressed);
     executor->item_count += task->item_count;
     executor->progress.total += file->size;
 }
@@ -258,13 +230,11 @@ static void release_tasks(struct executor *executor)
 {
     for (struct task *task = executor->tasks; task < executor->tasks + executor->task_count;
          task++) {
-        if (task->is_open)
-            output_discard(&task->output);
-        else if (executor->has_failed)
+        output_release(&task->output);
+        if (executor->has_failed)
             unlink(task->delivery->partial_path);
         free(task->slots);
         pthread_mutex_destroy(&task->opening);
-        frames_close(&task->frames);
     }
     free(executor->tasks);
 }

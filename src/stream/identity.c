@@ -11,7 +11,7 @@ static void add_options(json_object *out, const struct plan *plan)
 {
     const struct plan_options *options = plan->options;
 
-    json_set_string(out, "command", !options->scheme ? "convert" : "quantize");
+    json_set_string(out, "command", options->scheme ? "quantize" : "convert");
     json_set_string(out, "dtype", torch_dtype_name(plan->dtype));
     if (options->target.engine)
         json_set_string(out, "engine", engine_names[options->target.engine]);
@@ -95,14 +95,15 @@ json_object *identity_make(const struct plan *plan, const struct side_files *sid
 static void add_change(struct name_list *changes, const char *key, json_object *old,
                        json_object *new, bool is_option)
 {
-    const char *verb = !new ? "is no longer" : old ? "has changed" : "is new";
     char text[256];
 
     if (is_option)
         snprintf(text, sizeof text, "%s was %s and is now %s", key,
                  old ? json_compact(old) : "unset", new ? json_compact(new) : "unset");
+    else if (old && new)
+        snprintf(text, sizeof text, "%s has changed in the source", key);
     else
-        snprintf(text, sizeof text, "%s %s in the source", key, verb);
+        snprintf(text, sizeof text, "%s is %s in the source", key, new ? "new" : "no longer");
     name_list_add(changes, text);
 }
 
@@ -121,11 +122,11 @@ static void add_changes(struct name_list *changes, json_object *before, json_obj
 
 struct name_list identity_changes(json_object *before, json_object *now)
 {
-    static const char *const parts[] = { "options", "source", "copies" };
     struct name_list changes = { 0 };
 
-    for (size_t i = 0; i < COUNT_OF(parts); i++)
-        add_changes(&changes, json_member(before, parts[i]), json_member(now, parts[i]), i == 0);
+    for (const char *const *key = LIST("options", "source", "copies"); *key; key++)
+        add_changes(&changes, json_member(before, *key), json_member(now, *key),
+                    text_is(*key, "options"));
     return changes;
 }
 
@@ -148,7 +149,8 @@ bool identity_can_continue(json_object *identity)
     return version_of(identity) == RUN_VERSION || (identity_is_older(identity) && !is_calibrated);
 }
 
-void identity_upgrade(json_object *before, json_object *now)
+/* Makes an older identity's options say what the same command would now. */
+static void upgrade(json_object *before, json_object *now)
 {
     json_object *old = json_member(before, "options"), *new = json_member(now, "options");
 
@@ -159,4 +161,17 @@ void identity_upgrade(json_object *before, json_object *now)
         json_set_string(old, "method", method_names[METHOD_RTN]);
         json_object_object_del(old, EVIDENCE_KEY);
     }
+}
+
+bool identity_is_older_twin(json_object *before, json_object *now)
+{
+    json_object *upgraded = NULL;
+
+    if (!identity_is_older(before))
+        return false;
+    json_object_deep_copy(before, &upgraded, NULL);
+    upgrade(must(upgraded), now);
+    bool is_same = !identity_changes(upgraded, now).count;
+    json_object_put(upgraded);
+    return is_same;
 }

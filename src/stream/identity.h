@@ -23,5 +23,5 @@ bool identity_is_older(json_object *identity);
 /* Whether the shards that its run has finished are those that this release would write. */
 bool identity_can_continue(json_object *identity);
 
-/* Makes an older identity's options say what the same command would now. */
-void identity_upgrade(json_object *before, json_object *now);
+/* Whether an earlier release wrote `before` for the command that gives `now`. */
+bool identity_is_older_twin(json_object *before, json_object *now);

@@ -1,8 +1,6 @@
 job_sources += files(
-  'claim.c',
   'destination.c',
   'executor.c',
-  'frames.c',
   'identity.c',
   'output.c',
   'publish.c',

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <linux/magic.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -37,20 +38,43 @@ static int reserve(int fd, uint64_t size)
     return errno == ENOSPC || errno == EDQUOT || errno == EFBIG || errno == EIO ? -1 : 0;
 }
 
-int output_create(struct output *output, const char *path, const char *label, uint64_t size,
-                  struct error *err)
+void output_init(struct output *output, const char *path, const char *label, uint64_t size,
+                 bool is_compressed)
 {
-    output->path = path;
-    output->label = label;
-    output->size = size;
-    output->fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-    if (output->fd < 0)
-        return fail_errno(err, "%s: cannot create", label);
-    atomic_init(&output->is_direct, !is_small(size) && fcntl(output->fd, F_SETFL, O_DIRECT) == 0);
+    *output = (struct output){ path, label, size, .fd = -1 };
+    if (is_compressed)
+        output->frames = allocate(window_count(size), sizeof *output->frames);
+    pthread_mutex_init(&output->lock, NULL);
+    pthread_cond_init(&output->turn, NULL);
+}
 
-    if (!is_small(size) && reserve(output->fd, output_padded_size(size))) {
-        error_add_errno(err, "%s: cannot reserve %" PRIu64 " bytes", label, size);
-        output_discard(output);
+static void discard(struct output *output)
+{
+    close(output->fd);
+    output->fd = -1;
+    unlink(output->path);
+}
+
+void output_release(struct output *output)
+{
+    if (output->fd >= 0)
+        discard(output);
+    pthread_mutex_destroy(&output->lock);
+    pthread_cond_destroy(&output->turn);
+    free(output->frames);
+}
+
+int output_create(struct output *output, struct error *err)
+{
+    output->fd = open(output->path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (output->fd < 0)
+        return fail_errno(err, "%s: cannot create", output->label);
+    if (output->frames || is_small(output->size))
+        return 0;
+    atomic_store(&output->is_direct, fcntl(output->fd, F_SETFL, O_DIRECT) == 0);
+    if (reserve(output->fd, output_padded_size(output->size))) {
+        error_add_errno(err, "%s: cannot reserve %" PRIu64 " bytes", output->label, output->size);
+        discard(output);
         return -1;
     }
     return 0;
@@ -68,8 +92,8 @@ static int write_buffered(const struct output *output, uint64_t offset, const ui
     return 0;
 }
 
-int output_write(struct output *output, uint64_t offset, uint8_t *bytes, size_t size,
-                 struct error *err)
+static int write_bytes(struct output *output, uint64_t offset, uint8_t *bytes, size_t size,
+                       struct error *err)
 {
     bool is_direct = atomic_load(&output->is_direct);
     int status = 0;
@@ -90,24 +114,63 @@ int output_write(struct output *output, uint64_t offset, uint8_t *bytes, size_t 
                   : 0;
 }
 
-int output_finish(struct output *output, struct error *err)
+/* Waits for the frames before this one. False if one of them will never come. */
+static bool place_frame(struct output *output, uint64_t window, struct frame_size size,
+                        uint64_t *offset)
 {
-    if ((output->size && ftruncate(output->fd, (off_t)output->size)) ||
-        sync_and_evict(output->fd)) {
-        error_add_errno(err, "%s: cannot sync", output->label);
-        output_discard(output);
-        return -1;
+    pthread_mutex_lock(&output->lock);
+    while (output->placed != window && !output->is_broken)
+        pthread_cond_wait(&output->turn, &output->lock);
+    bool is_placed = !output->is_broken;
+    if (is_placed) {
+        *offset = output->end;
+        output->frames[output->placed++] = size;
+        output->end += size.compressed;
+        pthread_cond_broadcast(&output->turn);
     }
-    if (close(output->fd)) {
-        error_add_errno(err, "%s: cannot close", output->label);
-        unlink(output->path);
-        return -1;
-    }
-    return 0;
+    pthread_mutex_unlock(&output->lock);
+    return is_placed;
 }
 
-void output_discard(struct output *output)
+int output_write(struct output *output, uint64_t window, uint8_t *bytes, size_t size,
+                 struct compressor *compressor, struct error *err)
 {
-    close(output->fd);
-    unlink(output->path);
+    if (!output->frames)
+        return write_bytes(output, window * WINDOW_BYTES, bytes, size, err);
+    struct frame_size frame = compressor_run(compressor, bytes, size);
+    uint64_t offset;
+
+    if (!place_frame(output, window, frame, &offset))
+        return -1;
+    return write_bytes(output, offset, compressor->frame, frame.compressed, err);
+}
+
+void output_break(struct output *output)
+{
+    pthread_mutex_lock(&output->lock);
+    output->is_broken = true;
+    pthread_cond_broadcast(&output->turn);
+    pthread_mutex_unlock(&output->lock);
+}
+
+static int write_seek_table(struct output *output, struct error *err)
+{
+    uint8_t *table = seek_table_make(output->frames, output->placed);
+    int status = write_bytes(output, output->end, table, seek_table_size(output->placed), err);
+
+    free(table);
+    return status;
+}
+
+int output_finish(struct output *output, struct error *err)
+{
+    bool may_be_padded = !output->frames && output->size;
+
+    if (output->frames && write_seek_table(output, err))
+        return -1;
+    if ((may_be_padded && ftruncate(output->fd, (off_t)output->size)) || sync_and_evict(output->fd))
+        return fail_errno(err, "%s: cannot sync", output->label);
+    int status = close(output->fd);
+    output->fd = -1;
+    return status ? fail_errno(err, "%s: cannot close", output->label) : 0;
 }

@@ -25,15 +25,16 @@ static struct delivery delivery_for(struct destination *destination, const struc
 {
     const struct planned_file *file = &plan->files.items[index];
     struct arena *arena = &destination->arena;
-    bool is_shard = index < plan->shard_count, is_packed = is_shard && plan->options->compresses;
+    bool is_shard = index < plan->shard_count,
+         is_compressed = is_shard && plan->options->compresses;
     struct delivery delivery = {
         .path = destination_path(destination, arena_printf(arena, "%s%s", file->name,
-                                                           is_packed ? COMPRESSED_SUFFIX : "")),
+                                                           is_compressed ? COMPRESSED_SUFFIX : "")),
         .partial_path =
             destination_partial_path(destination, arena_printf(arena, "%05zu", index + 1)),
         .receipt_path = is_shard ? receipt_path(destination->path, index, arena) : NULL,
         .record = { file->name, file->size, NULL },
-        .is_packed = is_packed,
+        .is_compressed = is_compressed,
     };
 
     delivery.is_done = is_shard && destination->state == DESTINATION_OURS &&
@@ -73,10 +74,11 @@ size_t deliveries_take_rest(struct delivery *deliveries, const struct plan *plan
     return missing;
 }
 
-/* Readers prefer an unpacked shard, and one that was whole would not have been written again. */
-static int remove_unpacked(const struct delivery *delivery, struct arena *arena, struct error *err)
+/* Readers prefer a decompressed shard, and one that was whole would not have been written again. */
+static int remove_decompressed(const struct delivery *delivery, struct arena *arena,
+                               struct error *err)
 {
-    if (!delivery->is_packed)
+    if (!delivery->is_compressed)
         return 0;
     size_t length = strlen(delivery->path) - strlen(COMPRESSED_SUFFIX);
     return remove_file(arena_copy(arena, delivery->path, length), err);
@@ -92,7 +94,7 @@ int deliver(struct delivery *delivery, struct error *err)
     manifest_write_record(text_stream_open(&receipt), &delivery->record);
     const char *text = text_stream_close(&receipt, &arena);
     bool failed =
-        remove_unpacked(delivery, &arena, err) ||
+        remove_decompressed(delivery, &arena, err) ||
         rename_durably(delivery->partial_path, delivery->path, err) ||
         replace_file(delivery->receipt_path, delivery->partial_path, text, receipt.size, err);
     arena_free(&arena);

@@ -10,7 +10,7 @@ struct delivery {
     const char *path, *partial_path;
     const char *receipt_path; /* NULL unless it is a shard */
     struct file_record record;
-    bool is_packed, is_done;
+    bool is_compressed, is_done;
     bool is_due; /* for this run to write */
 };
 

@@ -27,7 +27,8 @@ unsigned *shares_deal(const struct plan *plan, unsigned parts, struct arena *are
     for (size_t i = 0; i < count; i++) {
         size_t least = 0;
         for (size_t part = 1; part < busy; part++)
-            least = loads[part] < loads[least] ? part : least;
+            if (loads[part] < loads[least])
+                least = part;
         loads[least] += order[i]->size;
         owners[order[i] - plan->files.items] = least + 1;
     }

@@ -5,11 +5,11 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "formats/ascend.h"
 #include "formats/config.h"
+#include "formats/dialects/ascend.h"
 #include "formats/download.h"
 #include "formats/json.h"
-#include "formats/listing.h"
+#include "formats/shards.h"
 
 #define MINDIE_PATH_CHARACTERS "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_./-"
 #define MINDIE_JSON_BYTES (100 * MIB)

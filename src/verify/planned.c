@@ -3,8 +3,8 @@
 
 #include <string.h>
 
-#include "formats/ascend.h"
-#include "formats/listing.h"
+#include "formats/dialects/ascend.h"
+#include "formats/shards.h"
 #include "src/verify/files.h"
 #include "src/verify/rules.h"
 

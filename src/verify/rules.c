@@ -90,7 +90,7 @@ static void note_features(const struct folder_view *view, struct survey *survey,
         survey->features |= HAS_QUANTIZED_KV_B;
     if (scheme == DEFAULT_SCHEME && shards_find(view->stored, linear->name, ".bias"))
         survey->features |= HAS_DYNAMIC_BIAS;
-    if (linear->claim.is_asymmetric && !is_ascend_format(view->dialect->format))
+    if (linear->claim.inputs.has_zero && !is_ascend_format(view->dialect->format))
         survey->features |= HAS_INPUT_ZERO_POINTS;
 }
 

@@ -1,6 +1,6 @@
 #include <string.h>
 
-#include "formats/ascend.h"
+#include "formats/dialects/ascend.h"
 #include "src/model/roles.h"
 #include "src/target/mindie.h"
 #include "src/verify/rules.h"

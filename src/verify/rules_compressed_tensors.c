@@ -77,7 +77,7 @@ void check_compressed_tensors_linear(const struct folder_view *view,
                     (claim->is_per_channel ? 0 : DTYPE_BIT(DTYPE_U8) | DTYPE_BIT(DTYPE_E8M0)));
     if (claim->is_static)
         expect_part(view, linear, ".input_scale", UNCHECKED, FLOAT_DTYPES);
-    if (claim->is_static && claim->is_asymmetric)
+    if (claim->is_static && claim->inputs.has_zero)
         expect_part(view, linear, ".input_zero_point", UNCHECKED,
                     DTYPE_BIT(DTYPE_I8) | DTYPE_BIT(DTYPE_I32));
     check_fused_name(view, linear);

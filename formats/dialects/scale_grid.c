@@ -1,6 +1,6 @@
 /* A block size is never derived from the shapes: with a short last block, that gives a wrong one.
  * Each known layout is tried instead, and must match exactly. */
-#include "formats/scale_grid.h"
+#include "formats/dialects/scale_grid.h"
 
 #include <inttypes.h>
 

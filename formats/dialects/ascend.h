@@ -2,7 +2,7 @@
  * tensor's name the type of its layer. */
 #pragma once
 
-#include "formats/dialect.h"
+#include "formats/dialects/dialect.h"
 
 #define ASCEND_DESCRIPTION "quant_model_description.json"
 #define ASCEND_DESCRIPTIONS "quant_model_description*.json" /* a glob; legacy ones name a type */
@@ -11,11 +11,8 @@
 const char *ascend_type(const struct scheme *scheme);
 const char *ascend_config_type(const struct scheme *scheme);
 
-/* From the file dialect->path, or from its `text`. */
-int ascend_read(struct dialect *dialect, struct error *err);
+/* Reads the description at dialect->path from its `text`. */
 int ascend_parse(struct dialect *dialect, const char *text, struct error *err);
-
-struct claim ascend_claim(const struct dialect *dialect, const char *module);
 
 /* Whether the description tells vllm-ascend of a rotation to apply to a draft model. */
 bool ascend_is_rotated(const struct dialect *dialect);

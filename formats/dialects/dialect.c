@@ -1,14 +1,17 @@
-#include "formats/dialect.h"
+#include "formats/dialects/dialect.h"
 
 #include <stdlib.h>
 #include <strings.h>
 
 #include "base/file.h"
-#include "formats/ascend.h"
-#include "formats/compressed_tensors.h"
 #include "formats/config.h"
-#include "formats/json.h"
-#include "formats/quark.h"
+
+static const struct dialect_kind *const dialects[] = {
+    &fp8_dialect,      &fbgemm_dialect,   &mxfp8_dialect,
+    &modelopt_dialect, &row_int8_dialect, &block_int8_dialect,
+    &gptq_dialect,     &quark_dialect,    &compressed_tensors_dialect,
+    &ascend_dialect,
+};
 
 int dialect_refuse(const struct dialect *dialect, const char *what, struct error *err)
 {
@@ -39,74 +42,11 @@ int dialect_add_block_from(struct dialect *dialect, json_object *rules, const ch
     return dialect_add_block(dialect, size[0], size[1], err);
 }
 
-static int read_fp8(struct dialect *dialect, struct error *err)
-{
-    if (!json_member(dialect->rules, "weight_block_size"))
-        return 0;
-    return dialect_add_block_from(dialect, dialect->rules, "weight_block_size", err);
-}
-
-static int read_mxfp8(struct dialect *dialect, struct error *err)
-{
-    return dialect_add_block(dialect, 1, 32, err);
-}
-
-static int read_modelopt(struct dialect *dialect, struct error *err)
-{
-    static const char *const plain[] = { "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8",
-                                         NULL };
-
-    if (!dialect->rules)
-        dialect->rules = json_load(dialect->path, err);
-    if (!dialect->rules)
-        return -1;
-    json_object *nested = json_member(dialect->rules, "quantization");
-    const char *algorithm = json_string(nested ? nested : dialect->rules, "quant_algo");
-
-    if (!algorithm || !matches_any(algorithm, plain))
-        return dialect_refuse(dialect, algorithm ? algorithm : "no quant_algo", err);
-    return text_is(algorithm, "FP8_PB_WO") ? dialect_add_block(dialect, 128, 128, err) : 0;
-}
-
-/* SGLang takes compressed-tensors' groups under this name too. */
-static int read_row_int8(struct dialect *dialect, struct error *err)
-{
-    dialect->scheme = scheme_with(CODE_INT8, CODE_INT8, false);
-    for (struct lh_entry *at = json_members(json_member(dialect->rules, "config_groups")); at;
-         at = at->next)
-        if (json_integer(json_member(lh_entry_v(at), "weights"), "num_bits", 8) != 8)
-            return dialect_refuse(dialect, "weights that are not 8-bit", err);
-    return 0;
-}
-
-static int read_block_int8(struct dialect *dialect, struct error *err)
-{
-    dialect->scheme = scheme_with(CODE_INT8, CODE_INT8, false);
-    return dialect_add_block_from(dialect, dialect->rules, "weight_block_size", err);
-}
-
-static const struct kind {
-    const char *quant_method;
-    int (*read)(struct dialect *dialect, struct error *err); /* NULL: it is refused */
-    const char *description; /* a glob, if the tool describes its output beside config.json */
-} dialects[] = {
-    { "fp8", .read = read_fp8 },
-    { "fbgemm_fp8", .read = read_fp8 },
-    { "mxfp8", .read = read_mxfp8 },
-    { "modelopt", .read = read_modelopt, .description = "hf_quant_config.json" },
-    { "quark", .read = quark_read },
-    { "w8a8_int8", .read = read_row_int8 },
-    { "blockwise_int8", .read = read_block_int8 },
-    { "compressed-tensors", .read = compressed_tensors_read },
-    { "ascend", .read = ascend_read, .description = ASCEND_DESCRIPTIONS },
-    { "gptq", .description = "quantize_config.json" },
-};
-
 const char *dialect_described_by(const char *file_name)
 {
-    for (const struct kind *kind = dialects; kind < dialects + COUNT_OF(dialects); kind++)
-        if (matches_any(file_name, LIST(kind->description)))
-            return kind->quant_method;
+    for (size_t i = 0; i < COUNT_OF(dialects); i++)
+        if (matches_any(file_name, LIST(dialects[i]->description)))
+            return dialects[i]->quant_method;
     return NULL;
 }
 
@@ -160,10 +100,10 @@ int dialect_read(struct dialect *dialect, const char *folder, json_object *confi
         text_is(json_string(dialect->rules, "expert_dtype"), "fp4"))
         return dialect_refuse(dialect, "4-bit experts (expert_dtype fp4)", err);
 
-    for (const struct kind *kind = dialects; kind < dialects + COUNT_OF(dialects); kind++)
-        if (kind->read && strcasecmp(dialect->name, kind->quant_method) == 0)
-            return kind->read(dialect, err);
-    return dialect_refuse(dialect, NULL, err);
+    for (size_t i = 0; i < COUNT_OF(dialects); i++)
+        if (dialects[i]->read && strcasecmp(dialect->name, dialects[i]->quant_method) == 0)
+            dialect->kind = dialects[i];
+    return dialect->kind ? dialect->kind->read(dialect, err) : dialect_refuse(dialect, NULL, err);
 }
 
 void dialect_close(struct dialect *dialect)
@@ -180,6 +120,5 @@ void dialect_close(struct dialect *dialect)
 
 struct claim dialect_claim(const struct dialect *dialect, const char *module)
 {
-    return is_ascend_format(dialect->format) ? ascend_claim(dialect, module)
-                                             : compressed_tensors_claim(dialect, module);
+    return dialect->kind->claim(dialect, module);
 }

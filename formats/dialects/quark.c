@@ -1,4 +1,5 @@
-#include "formats/quark.h"
+/* AMD Quark's quantization_config. Only its FP8 is read. */
+#include "formats/dialects/dialect.h"
 
 static int refuse_setting(struct dialect *dialect, json_object *settings, const char *key,
                           struct error *err)
@@ -46,7 +47,7 @@ static bool has_rotation(json_object *algorithms)
     return is_rotation(algorithms);
 }
 
-int quark_read(struct dialect *dialect, struct error *err)
+static int read_rules(struct dialect *dialect, struct error *err)
 {
     static const char *const overrides[] = { "layer_quant_config", "layer_type_quant_config" };
     json_object *global = json_member(dialect->rules, "global_quant_config");
@@ -65,3 +66,5 @@ int quark_read(struct dialect *dialect, struct error *err)
                 return -1;
     return read_layer_rules(dialect, global, err);
 }
+
+const struct dialect_kind quark_dialect = { "quark", .read = read_rules };

@@ -1,9 +1,9 @@
-#include "formats/compressed_tensors.h"
+#include "formats/dialects/compressed_tensors.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-#include "base/text.h"
+#include "formats/dialects/pairing.h"
 
 enum { MAX_REGEXES = 100000 };
 
@@ -39,24 +39,26 @@ static int add_selectors(struct dialect *dialect, json_object *entries, struct c
 static struct claim claim_of_group(json_object *group)
 {
     json_object *inputs = json_member(group, "input_activations");
-    bool is_fp8 = text_is(json_string(inputs, "type"), "float");
-    bool is_static = inputs && !json_flag(inputs, "dynamic", false);
+    struct claim claim = { .is_listed = true };
 
-    return (struct claim){
-        .is_listed = true,
-        .scheme = is_fp8 ? scheme_with(CODE_E4M3, CODE_E4M3, false)
-                         : scheme_with(CODE_INT8, inputs ? CODE_INT8 : CODE_FLOAT, is_static),
-        .is_per_channel =
-            text_is(json_string(json_member(group, "weights"), "strategy"), "channel"),
-        .is_static = is_static,
-        .is_asymmetric = !json_flag(inputs, "symmetric", true),
-        .input_group = MAX(json_integer(inputs, "group_size", 0), 0),
-    };
+    if (inputs)
+        claim.inputs = (struct encoding){
+            text_is(json_string(inputs, "type"), "float") ? CODE_E4M3 : CODE_INT8,
+            .block = { 1, MAX(json_integer(inputs, "group_size", 0), 0) },
+            .has_zero = !json_flag(inputs, "symmetric", true),
+        };
+    claim.is_static = inputs && !json_flag(inputs, "dynamic", false);
+    claim.is_per_channel =
+        text_is(json_string(json_member(group, "weights"), "strategy"), "channel");
+    claim.scheme = claim.inputs.code == CODE_E4M3
+                       ? scheme_with(CODE_E4M3, CODE_E4M3, false)
+                       : scheme_with(CODE_INT8, claim.inputs.code, claim.is_static);
+    return claim;
 }
 
 /* `ignore` comes first among the selectors, and wins. Of the targets, the name itself beats a
  * regex, and a regex beats the class. */
-struct claim compressed_tensors_claim(const struct dialect *dialect, const char *module)
+static struct claim claim_of(const struct dialect *dialect, const char *module)
 {
     const struct claim *by_name = table_get(&dialect->named, module);
     const struct claim *by_class = table_get(&dialect->named, "Linear");
@@ -70,7 +72,9 @@ struct claim compressed_tensors_claim(const struct dialect *dialect, const char 
         if (pattern_matches(selector->pattern, module))
             return selector->claim;
     }
-    return by_name ? *by_name : by_class ? *by_class : (struct claim){ 0 };
+    if (by_name)
+        return *by_name;
+    return by_class ? *by_class : (struct claim){ 0 };
 }
 
 static int read_group(struct dialect *dialect, json_object *group, struct error *err)
@@ -96,7 +100,7 @@ static int read_group(struct dialect *dialect, json_object *group, struct error 
     return group_size > 0 ? dialect_add_block(dialect, 1, group_size, err) : 0;
 }
 
-int compressed_tensors_read(struct dialect *dialect, struct error *err)
+static int read_rules(struct dialect *dialect, struct error *err)
 {
     json_object *rules = dialect->rules, *groups = json_member(rules, "config_groups");
     const char *sparsity = json_string(json_member(rules, "sparsity_config"), "format");
@@ -116,16 +120,93 @@ int compressed_tensors_read(struct dialect *dialect, struct error *err)
     return 0;
 }
 
-static void describe_values(json_object *group, const char *key, const struct scheme *scheme,
-                            const char *strategy, bool is_symmetric)
+/* A packed row is padded to whole words; weight_shape has the true width. */
+static int unpack_shape(struct pairing *pairing, struct tensor *tensor)
+{
+    const struct stored_tensor *data = tensor->data;
+    const char *name =
+        arena_copy(pairing->arena, data->name, strlen(data->name) - strlen("_packed"));
+    const struct stored_tensor *stated = take_part(pairing, name, "_shape");
+    uint64_t dims[2] = { 0, 0 };
+
+    if (stated && (stated->dtype == DTYPE_I64 || stated->dtype == DTYPE_I32) &&
+        shape_elements(stated->shape) == 2)
+        for (size_t i = 0, width = dtype_bytes(stated->dtype); i < 2; i++)
+            if (input_read(stated->file, stated->offset + i * width, &dims[i], width, pairing->err))
+                return -1;
+    if (data->shape.rank != 2 || dims[0] != tensor->rows || divide_up(dims[1], 4) != tensor->cols)
+        return unsupported_tensor(pairing, data, NOT_PACKED_AS_INT8);
+    if (shards_find(pairing->shards, name, ""))
+        return unsupported_tensor(pairing, data, "is also stored unpacked");
+    tensor->name = name;
+    tensor->shape = shape_make(pairing->arena, 2, dims);
+    tensor->cols = dims[1];
+    tensor->storage = STORAGE_INT8_IN_I32;
+    return 0;
+}
+
+/* Each word has the zero points of four rows. */
+static bool packed_zero_point_fits(const struct tensor *tensor)
+{
+    struct shape scale = tensor->scale->shape;
+
+    if (scale.rank != 2 || scale.dims[0] != tensor->rows)
+        return false;
+    uint64_t dims[] = { divide_up(tensor->rows, 4), scale.dims[1] };
+    return shape_equal(tensor->zero_point->shape, (struct shape){ 2, dims });
+}
+
+static int pair(struct pairing *pairing, struct tensor *tensor)
+{
+    bool is_packed = ends_with(tensor->name, ".weight_packed") && tensor->data->dtype == DTYPE_I32;
+    int is_coded = is_packed ? true : holds_byte_codes(pairing, tensor->data);
+
+    if (is_coded <= 0)
+        return is_coded;
+    if ((is_packed && unpack_shape(pairing, tensor)) || take_scale(pairing, tensor) ||
+        finish_byte_codes(pairing, tensor, true))
+        return -1;
+    if (is_packed && tensor->zero_point && !packed_zero_point_fits(tensor))
+        return unsupported_tensor(pairing, tensor->zero_point, UNKNOWN_ZERO_POINT);
+    return 0;
+}
+
+const struct dialect_kind compressed_tensors_dialect = { "compressed-tensors", read_rules, pair,
+                                                         .claim = claim_of };
+
+/* `strategy` names the encoding if it has no groups. */
+static json_object *describe_values(json_object *group, const char *key, struct encoding encoding,
+                                    const char *strategy)
 {
     json_object *values = json_set_object(group, key);
 
-    json_set_integer(values, "num_bits", 8);
-    json_set_string(values, "type", has_codes(scheme, CODE_E4M3) ? "float" : "int");
-    json_set_flag(values, "symmetric", is_symmetric);
-    json_set_string(values, "strategy", strategy);
-    json_set_flag(values, "dynamic", text_is(strategy, "token"));
+    json_set_integer(values, "num_bits", code_traits[encoding.code].bits);
+    json_set_string(values, "type", code_traits[encoding.code].is_integer ? "int" : "float");
+    json_set_flag(values, "symmetric", !encoding.has_zero);
+    json_set_string(values, "strategy", encoding.block.cols ? "group" : strategy);
+    if (encoding.block.cols)
+        json_set_integer(values, "group_size", (int64_t)encoding.block.cols);
+    return values;
+}
+
+static void describe_scheme(json_object *group, struct scheme scheme, bool has_zero_points)
+{
+    json_set_flag(describe_values(group, "weights", scheme.weights, "channel"), "dynamic", false);
+    if (is_weight_only(&scheme)) {
+        json_object_object_add(group, "input_activations", NULL);
+        return;
+    }
+    scheme.inputs.has_zero &= has_zero_points;
+    json_object *inputs = describe_values(group, "input_activations", scheme.inputs,
+                                          scheme.is_static ? "tensor" : "token");
+    json_set_flag(inputs, "dynamic", !scheme.is_static);
+}
+
+static const char *format_for(const struct scheme *scheme)
+{
+    if (!code_traits[scheme->weights.code].is_integer)
+        return "float-quantized";
+    return is_weight_only(scheme) ? "pack-quantized" : "int-quantized";
 }
 
 json_object *compressed_tensors_begin(json_object *config)
@@ -142,21 +223,12 @@ json_object *compressed_tensors_add_group(json_object *rules, const struct schem
                                           bool has_zero_points)
 {
     json_object *groups = json_member(rules, "config_groups");
-    const char *format = has_codes(scheme, CODE_E4M3) ? "float-quantized"
-                         : is_weight_only(scheme)     ? "pack-quantized"
-                                                      : "int-quantized";
-    const char *so_far = json_string(rules, "format");
+    const char *format = format_for(scheme), *so_far = json_string(rules, "format");
     char name[32];
 
     snprintf(name, sizeof name, "group_%d", json_object_object_length(groups));
     json_object *group = json_set_object(groups, name), *targets = json_set_array(group, "targets");
-    describe_values(group, "weights", scheme, "channel", true);
-    if (is_weight_only(scheme))
-        json_object_object_add(group, "input_activations", NULL);
-    else if (is_static(scheme))
-        describe_values(group, "input_activations", scheme, "tensor", !has_zero_points);
-    else
-        describe_values(group, "input_activations", scheme, "token", true);
+    describe_scheme(group, *scheme, has_zero_points);
 
     /* Older readers refuse a format inside a group, so groups have one only where they differ. */
     if (so_far && !text_is(so_far, format)) {

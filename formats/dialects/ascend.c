@@ -1,8 +1,8 @@
-#include "formats/ascend.h"
+#include "formats/dialects/ascend.h"
 
 #include <string.h>
 
-#include "formats/safetensors.h"
+#include "formats/dialects/pairing.h"
 
 static const struct type {
     const char *name, *in_config;
@@ -106,29 +106,74 @@ static int read_entries(struct json_cursor *cursor, void *context)
     return json_walk_object(cursor, read_entry, &(struct reading){ dialect, 0 });
 }
 
-int ascend_read(struct dialect *dialect, struct error *err)
+static int read_description(struct dialect *dialect, struct error *err)
 {
     return json_visit_file(dialect->path, read_entries, dialect, err);
 }
 
 int ascend_parse(struct dialect *dialect, const char *text, struct error *err)
 {
+    dialect->kind = &ascend_dialect;
     return json_visit_text(dialect->path, text, strlen(text), read_entries, dialect, err);
 }
 
-struct claim ascend_claim(const struct dialect *dialect, const char *module)
+static struct claim claim_of(const struct dialect *dialect, const char *module)
 {
     char name[2 * MAX_NAME_BYTES];
 
     snprintf(name, sizeof name, "%s.weight", module);
     const struct type *type = table_get(&dialect->types, name);
-    const struct scheme *scheme = type ? scheme_of(type) : NULL;
-    return (struct claim){ .is_listed = type != NULL,
-                           .scheme = scheme,
-                           .is_static = is_static(scheme),
-                           .is_asymmetric = is_static(scheme),
+    if (!type)
+        return (struct claim){ 0 };
+    return (struct claim){ .is_listed = true,
+                           .scheme = scheme_of(type),
+                           .inputs = { type->inputs, { 1, 0 }, .has_zero = type->is_static },
+                           .is_static = type->is_static,
                            .is_per_channel = true };
 }
+
+/* Whole names. msModelSlim may add a bias to a norm, and cancel it inside quant_bias. */
+static const char *const shifted_norm_parts[] = { "model.layers.*layernorm.bias",
+                                                  "*norm.module.weight", NULL };
+
+/* A static layer may lack weight_scale; deq_scale is that times input_scale. Its quant_bias follows
+ * from the codes and the bias. */
+static void take_static_parts(struct pairing *pairing, struct tensor *tensor, const char *stem)
+{
+    const struct stored_tensor *deq_scale = take_part(pairing, stem, ".deq_scale");
+    const struct stored_tensor *input_scale = shards_find(pairing->shards, stem, ".input_scale");
+
+    take_part(pairing, stem, ".quant_bias");
+    if (!tensor->scale && deq_scale && input_scale) {
+        tensor->scale = deq_scale;
+        tensor->scale_divisor = input_scale;
+    }
+}
+
+static int pair(struct pairing *pairing, struct tensor *tensor)
+{
+    if (matches_any(tensor->name, shifted_norm_parts))
+        return unsupported_tensor(
+            pairing, tensor->data,
+            "comes of asymmetric smoothing, whose shift no other format can hold");
+    if (text_is(last_part(tensor->name, '.'), "deq_scale"))
+        return 0;
+    /* A description may have been left beside weights of another format. */
+    if (ends_with(tensor->name, ".weight_packed"))
+        return compressed_tensors_dialect.pair(pairing, tensor);
+    int is_coded = holds_byte_codes(pairing, tensor->data);
+
+    if (is_coded <= 0)
+        return is_coded;
+    if (take_scale(pairing, tensor))
+        return -1;
+    take_static_parts(pairing, tensor, stem_of(tensor).text);
+    tensor->zero_point = take_part(pairing, stem_of(tensor).text, ".weight_offset");
+    return finish_byte_codes(pairing, tensor, true);
+}
+
+const struct dialect_kind ascend_dialect = { "ascend", read_description, pair, claim_of,
+                                             ASCEND_DESCRIPTIONS };
 
 bool ascend_is_rotated(const struct dialect *dialect)
 {

@@ -3,10 +3,8 @@
 #pragma once
 
 #include "base/pattern.h"
-#include "base/table.h"
-#include "base/text.h"
 #include "formats/format.h"
-#include "formats/json.h"
+#include "formats/tensor.h"
 #include "quant/scheme.h"
 
 enum { MAX_BLOCK_SHAPES = 8 };
@@ -18,11 +16,11 @@ enum { MAX_BLOCK_SHAPES = 8 };
 
 /* What a quantizer's description says of a linear layer. */
 struct claim {
-    bool is_listed; /* whether it says anything */
-    const struct scheme *scheme;
-    bool is_per_channel;           /* the weight's scales */
-    bool is_static, is_asymmetric; /* the input's */
-    uint64_t input_group;          /* channels that share a dynamic scale; 0 for all */
+    bool is_listed;              /* whether it says anything */
+    const struct scheme *scheme; /* the nearest of ours; NULL for float */
+    struct encoding inputs;
+    bool is_static;      /* the inputs' scale */
+    bool is_per_channel; /* the weights' scales */
 };
 
 /* A regex in compressed-tensors' `ignore`, or in a group's `targets`. */
@@ -34,6 +32,7 @@ struct selector {
 /* Starts zeroed. */
 struct dialect {
     struct arena arena;
+    const struct dialect_kind *kind;
     const char *name;   /* NULL if the checkpoint names none */
     const char *path;   /* of the file that names it */
     json_object *rules; /* its quantization config; owned */
@@ -48,6 +47,30 @@ struct dialect {
     ARRAY(const char *) described;    /* Ascend: tensor names, and their types */
     struct table types;
 };
+
+struct pairing;
+
+/* Each is defined in its own file, and listed in dialect.c. */
+struct dialect_kind {
+    const char *quant_method;
+
+    /* Reads dialect->rules: declares the sizes of scale blocks, and refuses what we cannot decode.
+     * If this is NULL, the whole dialect is refused. */
+    int (*read)(struct dialect *dialect, struct error *err);
+
+    /* Takes each stored tensor as a plain one, and gives those that hold codes their parts and
+     * their storage. It may leave the grid to follow from the shapes. NULL reads FP8 or SGLang's
+     * INT8. */
+    int (*pair)(struct pairing *pairing, struct tensor *tensor);
+
+    struct claim (*claim)(const struct dialect *dialect,
+                          const char *module); /* if it has a format */
+    const char *description; /* a glob, if the tool describes its output beside config.json */
+};
+
+extern const struct dialect_kind fp8_dialect, fbgemm_dialect, mxfp8_dialect, modelopt_dialect,
+    row_int8_dialect, block_int8_dialect, gptq_dialect, quark_dialect, compressed_tensors_dialect,
+    ascend_dialect;
 
 /* Reads the dialect from `config` and the files beside it, or refuses it by name. `folder` and
  * `config` may be NULL. Close the dialect even after a failure. */
