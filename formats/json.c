@@ -105,6 +105,11 @@ void json_set_integer(json_object *object, const char *key, int64_t value)
     set(object, key, json_object_new_int64(value));
 }
 
+void json_set_count(json_object *object, const char *key, uint64_t value)
+{
+    json_set_integer(object, key, (int64_t)value);
+}
+
 void json_set_number(json_object *object, const char *key, double value)
 {
     char text[32];
@@ -127,6 +132,19 @@ json_object *json_set_object(json_object *object, const char *key)
 json_object *json_set_array(json_object *object, const char *key)
 {
     return set(object, key, json_object_new_array());
+}
+
+void json_append_string(json_object *array, const char *value)
+{
+    json_object_array_add(array, must(json_object_new_string(value)));
+}
+
+json_object *json_append_object(json_object *array)
+{
+    json_object *object = must(json_object_new_object());
+
+    json_object_array_add(array, object);
+    return object;
 }
 
 static const char *serialize(json_object *value, int flags)

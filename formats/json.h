@@ -32,12 +32,17 @@ int json_counts(json_object *array, uint64_t *out, int room);
 void json_set_string(json_object *object, const char *key, const char *value);
 void json_set_text(json_object *object, const char *key, const char *bytes); /* any bytes or NULL */
 void json_set_integer(json_object *object, const char *key, int64_t value);
+void json_set_count(json_object *object, const char *key, uint64_t value);
 void json_set_number(json_object *object, const char *key, double value); /* null unless finite */
 void json_set_flag(json_object *object, const char *key, bool value);
 
 /* Adds an empty object or array under `key`, and returns it. */
 json_object *json_set_object(json_object *object, const char *key);
 json_object *json_set_array(json_object *object, const char *key);
+
+/* Adds to the end of an array. */
+void json_append_string(json_object *array, const char *value);
+json_object *json_append_object(json_object *array);
 
 /* Text that lives as long as `value` stays unchanged. */
 const char *json_pretty(json_object *value);

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "src/cli/part.h"
 #include "src/cli/scripts.h"
 #include "src/cli/values.h"
 
@@ -67,16 +66,7 @@ static int parse_scheme(struct given in, const char *name, bool may_be_float,
 
 static int set_scheme(struct arguments *out, struct given in)
 {
-    out->write.options.has_scheme = true;
     return parse_scheme(in, in.value, false, &out->write.options.scheme);
-}
-
-static int set_method(struct arguments *out, struct given in)
-{
-    int found = parse_name(in.flag, in.value, method_names, METHOD_COUNT, in.err);
-
-    out->write.options.method = MAX(found, 0);
-    return found < 0 ? -1 : 0;
 }
 
 static int set_format(struct arguments *out, struct given in)
@@ -122,44 +112,16 @@ static int add_linear(struct arguments *out, struct given in)
                         &array_push(&out->write.options.choices, choice)->scheme);
 }
 
-static struct text_request *text_of(struct arguments *out)
-{
-    out->write.evidence.has_text_flags = true;
-    return &out->write.evidence.text;
-}
-
-static int set_text(struct arguments *out, struct given in)
-{
-    text_of(out)->path = in.value;
-    return 0;
-}
-
 /* As a line of JSON. */
 static int add_text(struct arguments *out, struct given in)
 {
-    struct text_request *text = text_of(out);
+    struct text_request *text = &out->write.evidence.text;
     struct text_stream stream;
 
     fputs(text->records ? text->records : "", text_stream_open(&stream));
     json_write_string(stream.file, in.value);
     fputc('\n', stream.file);
     text->records = text_stream_close(&stream, &out->arena);
-    return 0;
-}
-
-static int set_samples(struct arguments *out, struct given in)
-{
-    return parse_count(in.flag, in.value, 1, MAX_SAMPLES, &text_of(out)->count, in.err);
-}
-
-static int set_sample_length(struct arguments *out, struct given in)
-{
-    return parse_count(in.flag, in.value, 2, MAX_SAMPLE_TOKENS, &text_of(out)->length, in.err);
-}
-
-static int set_statistics(struct arguments *out, struct given in)
-{
-    out->write.evidence.statistics_path = in.value;
     return 0;
 }
 
@@ -173,138 +135,142 @@ static int set_max_kl(struct arguments *out, struct given in)
     return 0;
 }
 
-static int set_max_shard_size(struct arguments *out, struct given in)
+static int set_method(struct arguments *out, struct given in)
 {
-    return parse_size(in.flag, in.value, &out->write.options.max_shard_size, in.err);
+    int found = parse_name(in.flag, in.value, method_names, METHOD_COUNT, in.err);
+
+    out->write.options.method = MAX(found, 0);
+    return found < 0 ? -1 : 0;
 }
 
-static int set_part(struct arguments *out, struct given in)
-{
-    out->write.evidence.is_split = true;
-    return parse_part(in.flag, in.value, &out->write.part, in.err);
-}
-
-static int set_device_memory(struct arguments *out, struct given in)
-{
-    return parse_size(in.flag, in.value, &out->fit.device_memory, in.err);
-}
-
-static int set_device_count(struct arguments *out, struct given in)
-{
-    return parse_count(in.flag, in.value, 1, MAX_DEVICES, &out->fit.count, in.err);
-}
-
-static int set_context(struct arguments *out, struct given in)
-{
-    return parse_count(in.flag, in.value, 1, MAX_CONTEXT, &out->fit.context, in.err);
-}
-
-static int set_threads(struct arguments *out, struct given in)
-{
-    return parse_count(in.flag, in.value, 1, MAX_THREADS, &out->threads, in.err);
-}
-
-static int set_max_memory(struct arguments *out, struct given in)
-{
-    return parse_size(in.flag, in.value, &out->max_memory, in.err);
-}
-
-#define SWITCH(member) .switch_at = offsetof(struct arguments, member)
-
-static const struct flag {
+struct flag {
     const char *name;
     unsigned commands;
     const char *value_name; /* NULL for a switch */
     const char *help;
+    bool *is_given;
+
+    /* One of these takes the value. */
+    const char **path;
+    uint64_t *size;
+    struct part *part;
+    struct {
+        unsigned *value, least, most;
+    } count;
     int (*set)(struct arguments *out, struct given in);
-    size_t switch_at;
-} flags[] = {
-    { "--scheme", QUANTIZE, "NAME",
-      "w8a8: INT8 weights, INT8 activations scaled per token (default,\nunless the device needs "
-      "another)\n"
-      "w8a8-static: calibrated activation scales, where they are safe\n"
-      "w8a16: INT8 weights, 16-bit activations\n"
-      "fp8: FP8 weights and activations",
-      .set = set_scheme },
-    { "--method", QUANTIZE, "NAME",
-      "smooth: calibrate and smooth (default, if the model can be run)\nbest: also rotate, and "
-      "round by GPTQ; slower, with the least error\nrtn: only round to nearest",
-      .set = set_method },
-    { "--engine", WRITERS | VERIFY | FIT, "NAME",
-      "vllm, sglang, vllm-ascend or mindie: obey its rules", .set = set_engine },
-    { "--device", WRITERS | VERIFY | FIT, "NAME",
-      "such as 310P, 910B, 800I-A2, K100_AI or A100: obey its limits", .set = set_device },
-    { "--device-memory", FIT, "SIZE", "of one device, such as 32G (default: that of --device)",
-      .set = set_device_memory },
-    { "--count", FIT, "N", "devices that share the model by tensor parallelism (default: 1)",
-      .set = set_device_count },
-    { "--context", FIT, "N", "tokens that the KV cache must hold (default: 4096)",
-      .set = set_context },
-    { "--format", QUANTIZE, "NAME",
-      "compressed-tensors, ascend or ascend-legacy (default: what the\nengine and device need, or "
-      "else the first)",
-      .set = set_format },
-    { "--skip", QUANTIZE, "PATTERN",
-      "keep these modules float: a glob for whole names, or a regex\nafter 're:'; may be repeated",
-      .set = add_skip },
-    { "--layer", QUANTIZE, "PATTERN=SCHEME",
-      "give these modules another scheme, or float; the last wins", .set = add_linear },
-    { "--calib", CALIBRATORS, "FILE",
-      "plain text or JSON records; may be .gz or .zst (default: built-in text)", .set = set_text },
-    { "--calib-text", CALIBRATORS, "TEXT", "one sample, in place of a file; may be repeated",
-      .set = add_text },
-    { "--text", EVAL, "FILE",
-      "plain text or JSON records; may be .gz or .zst (default: built-in text)", .set = set_text },
-    { "--samples", CALIBRATORS, "N", "the most samples to use (default: 32)", .set = set_samples },
-    { "--samples", EVAL, "N", "the most samples to use (default: 8)", .set = set_samples },
-    { "--seq-len", CALIBRATORS | EVAL, "N", "the most tokens in a sample (default: 512)",
-      .set = set_sample_length },
-    { "--stats", QUANTIZE, "FILE", "use the result of `requant calibrate`", .set = set_statistics },
-    { "--max-kl", EVAL, "X", "fail if a model's KL from the first is over X", .set = set_max_kl },
-    { "--dtype", CONVERT, "NAME",
-      "bf16, fp16 or fp32 (default: the source's 16-bit dtype, or bf16)", .set = set_dtype },
-    { "--dtype", QUANTIZE, "NAME",
-      "bf16 or fp16, for scales and float tensors (default: the\nsource's 16-bit dtype, or bf16)",
-      .set = set_dtype },
-    { "--max-shard-size", WRITERS, "SIZE",
-      "cut shards anew (default: one for each of the source's)", .set = set_max_shard_size },
-    { "--compress", WRITERS, NULL, "write shards as .safetensors.zst, which `zstd -d` unpacks",
-      SWITCH(write.options.compresses) },
-    { "--part", WRITERS, "K/N",
-      "write only the K-th of N shares of the shards; auto takes K and N\nfrom Slurm or MPI, and "
-      "auto/N takes K from Kubernetes",
-      .set = set_part },
-    { "--dry-run", WRITERS | CALIBRATE, NULL, "check and plan, but write nothing",
-      SWITCH(write.is_dry_run) },
-    { "--force", WRITERS, NULL, "replace the model that DST holds", SWITCH(write.force) },
-    { "--threads", EVERY, "N", "default: all the cores that we may use", .set = set_threads },
-    { "--max-memory", EVERY, "SIZE",
-      "a hard cap, such as 512M or 4G (default: half of what we may use)", .set = set_max_memory },
-    { "--json", EVERY, NULL, "print the result as one JSON object, and all else as JSON lines",
-      SWITCH(wants_json) },
-    { "--quiet", EVERY, NULL, "no progress, notes or closing summary", SWITCH(is_quiet) },
-    { "--help", EVERY, NULL, "print this text", SWITCH(wants_help) },
 };
 
-static const struct flag *find_flag(const char *word, unsigned commands)
+/* Every flag, bound to its place in `out`. The list ends with one that has no name. */
+static const struct flag *flags_for(struct arguments *out)
 {
-    for (const struct flag *flag = flags; flag < flags + COUNT_OF(flags); flag++)
+    struct write_request *write = &out->write;
+    struct text_request *text = &write->evidence.text;
+    bool *has_text = &write->evidence.has_text_flags;
+    const struct flag flags[] = {
+        { "--scheme", QUANTIZE, "NAME",
+          "w8a8: INT8 weights, INT8 activations scaled per token (default,\n"
+          "unless the device needs another)\n"
+          "w8a8-static: calibrated activation scales, where they are safe\n"
+          "w8a16: INT8 weights, 16-bit activations\n"
+          "fp8: FP8 weights and activations",
+          &write->options.has_scheme, .set = set_scheme },
+        { "--method", QUANTIZE, "NAME",
+          "smooth: calibrate and smooth (default, if the model can be run)\n"
+          "best: also rotate, and round by GPTQ; slower, with the least error\n"
+          "rtn: only round to nearest",
+          .set = set_method },
+        { "--engine", WRITERS | VERIFY | FIT, "NAME",
+          "vllm, sglang, vllm-ascend or mindie: obey its rules", .set = set_engine },
+        { "--device", WRITERS | VERIFY | FIT, "NAME",
+          "such as 310P, 910B, 800I-A2, K100_AI or A100: obey its limits", .set = set_device },
+        { "--device-memory", FIT, "SIZE", "of one device, such as 32G (default: that of --device)",
+          .size = &out->fit.device_memory },
+        { "--count", FIT, "N", "devices that share the model by tensor parallelism (default: 1)",
+          .count = { &out->fit.count, 1, MAX_DEVICES } },
+        { "--context", FIT, "N", "tokens that the KV cache must hold (default: 4096)",
+          .count = { &out->fit.context, 1, MAX_CONTEXT } },
+        { "--format", QUANTIZE, "NAME",
+          "compressed-tensors, ascend or ascend-legacy (default: what the\n"
+          "engine and device need, or else the first)",
+          .set = set_format },
+        { "--skip", QUANTIZE, "PATTERN",
+          "keep these modules float: a glob for whole names, or a regex\n"
+          "after 're:'; may be repeated",
+          .set = add_skip },
+        { "--layer", QUANTIZE, "PATTERN=SCHEME",
+          "give these modules another scheme, or float; the last wins", .set = add_linear },
+        { "--calib", CALIBRATORS, "FILE",
+          "plain text or JSON records; may be .gz or .zst (default: built-in text)", has_text,
+          .path = &text->path },
+        { "--calib-text", CALIBRATORS, "TEXT", "one sample, in place of a file; may be repeated",
+          has_text, .set = add_text },
+        { "--text", EVAL, "FILE",
+          "plain text or JSON records; may be .gz or .zst (default: built-in text)", has_text,
+          .path = &text->path },
+        { "--samples", CALIBRATORS, "N", "the most samples to use (default: 32)", has_text,
+          .count = { &text->count, 1, MAX_SAMPLES } },
+        { "--samples", EVAL, "N", "the most samples to use (default: 8)", has_text,
+          .count = { &text->count, 1, MAX_SAMPLES } },
+        { "--seq-len", CALIBRATORS | EVAL, "N", "the most tokens in a sample (default: 512)",
+          has_text, .count = { &text->length, 2, MAX_SAMPLE_TOKENS } },
+        { "--stats", QUANTIZE, "FILE", "use the result of `requant calibrate`",
+          .path = &write->evidence.statistics_path },
+        { "--max-kl", EVAL, "X", "fail if a model's KL from the first is over X",
+          .set = set_max_kl },
+        { "--dtype", CONVERT, "NAME",
+          "bf16, fp16 or fp32 (default: the source's 16-bit dtype, or bf16)", .set = set_dtype },
+        { "--dtype", QUANTIZE, "NAME",
+          "bf16 or fp16, for scales and float tensors (default: the\n"
+          "source's 16-bit dtype, or bf16)",
+          .set = set_dtype },
+        { "--max-shard-size", WRITERS, "SIZE",
+          "cut shards anew (default: one for each of the source's)",
+          .size = &write->options.max_shard_size },
+        { "--compress", WRITERS, NULL, "write shards as .safetensors.zst, which `zstd -d` unpacks",
+          .is_given = &write->options.compresses },
+        { "--part", WRITERS, "K/N",
+          "write only the K-th of N shares of the shards; auto takes K and N\n"
+          "from Slurm or MPI, and auto/N takes K from Kubernetes",
+          &write->evidence.is_split, .part = &write->part },
+        { "--dry-run", WRITERS | CALIBRATE, NULL, "check and plan, but write nothing",
+          .is_given = &write->is_dry_run },
+        { "--force", WRITERS, NULL, "replace the model that DST holds", .is_given = &write->force },
+        { "--threads", EVERY, "N", "default: all the cores that we may use",
+          .count = { &out->threads, 1, MAX_THREADS } },
+        { "--max-memory", EVERY, "SIZE",
+          "a hard cap, such as 512M or 4G (default: half of what we may use)",
+          .size = &out->max_memory },
+        /* The console needs these two before parsing starts, and has taken them. */
+        { "--json", EVERY, NULL, "print the result as one JSON object, and all else as JSON lines",
+          .is_given = NULL },
+        { "--quiet", EVERY, NULL, "no progress, notes or closing summary", .is_given = NULL },
+        { "--help", EVERY, NULL, "print this text", .is_given = &out->wants_help },
+        { 0 },
+    };
+
+    return arena_copy(&out->arena, flags, sizeof flags);
+}
+
+static const struct flag *find_flag(const struct flag *flags, const char *word, unsigned commands)
+{
+    for (const struct flag *flag = flags; flag->name; flag++)
         if ((flag->commands & commands) && is_flag_named(word, flag->name))
             return flag;
     return NULL;
 }
 
-static int refuse_flag(const char *word, unsigned command, struct error *err)
+static int refuse_flag(const struct flag *flags, const char *word, unsigned command,
+                       struct error *err)
 {
     struct suggestion suggestion = { .word = word };
 
-    for (const struct flag *flag = flags; flag < flags + COUNT_OF(flags); flag++)
+    for (const struct flag *flag = flags; flag->name; flag++)
         if (flag->commands & command)
             suggestion_offer(&suggestion, flag->name, flag->name);
     if (command & WRITERS)
         offer_script_flags(&suggestion);
     return refuse(err, "%s: %s%s; see --help", word,
-                  find_flag(word, EVERY) ? "not a flag of this command" : "unknown flag",
+                  find_flag(flags, word, EVERY) ? "not a flag of this command" : "unknown flag",
                   suggestion_text(&suggestion).text);
 }
 
@@ -328,24 +294,41 @@ int check_dashes(char **words, struct error *err)
     return 0;
 }
 
+static int take_value(struct arguments *arguments, const struct flag *flag, const char *value,
+                      struct error *err)
+{
+    if (flag->set)
+        return flag->set(arguments, (struct given){ flag->name, value, err });
+    if (flag->size)
+        return parse_size(flag->name, value, flag->size, err);
+    if (flag->part)
+        return parse_part(flag->name, value, flag->part, err);
+    if (flag->count.value)
+        return parse_count(flag->name, value, flag->count.least, flag->count.most,
+                           flag->count.value, err);
+    *flag->path = value;
+    return 0;
+}
+
 /* Returns how many words the flag took, or -1. */
-static int parse_flag(struct arguments *arguments, char **words, struct error *err)
+static int parse_flag(struct arguments *arguments, const struct flag *flags, char **words,
+                      struct error *err)
 {
     const char *word = text_is(*words, "-h") ? "--help" : *words, *equals = strchr(word, '=');
-    const struct flag *flag = find_flag(word, 1u << arguments->command);
+    const struct flag *flag = find_flag(flags, word, 1u << arguments->command);
 
     if (!flag)
-        return refuse_flag(word, 1u << arguments->command, err);
+        return refuse_flag(flags, word, 1u << arguments->command, err);
     if (!flag->value_name && equals)
         return refuse(err, "%s takes no value", flag->name);
-    if (!flag->value_name) {
-        *(bool *)((char *)arguments + flag->switch_at) = true;
+    if (flag->is_given)
+        *flag->is_given = true;
+    if (!flag->value_name)
         return 1;
-    }
     const char *value = equals ? equals + 1 : words[1];
     if (!value || !*value || (!equals && starts_with(value, "--")))
         return refuse(err, "%s needs a value: %s %s", flag->name, flag->name, flag->value_name);
-    if (flag->set(arguments, (struct given){ flag->name, value, err }))
+    if (take_value(arguments, flag, value, err))
         return -1;
     return equals ? 1 : 2;
 }
@@ -361,6 +344,7 @@ int arguments_parse(struct arguments *arguments, enum command_id command, char *
                                                                 : CALIBRATION_SAMPLES,
                                .length = SAMPLE_TOKENS };
     arguments->write.options.scheme = command == COMMAND_QUANTIZE ? DEFAULT_SCHEME : NULL;
+    const struct flag *flags = flags_for(arguments);
     for (int taken; *words; words += taken) {
         taken = 1;
         if (!**words)
@@ -370,7 +354,7 @@ int arguments_parse(struct arguments *arguments, enum command_id command, char *
         else if (text_is(*words, "--"))
             flags_ended = true;
         else
-            taken = parse_flag(arguments, words, err);
+            taken = parse_flag(arguments, flags, words, err);
         if (taken < 0)
             return -1;
     }
@@ -387,17 +371,18 @@ void arguments_free(struct arguments *arguments)
 void arguments_print_help(enum command_id command)
 {
     enum { COLUMN = 25 };
+    struct arguments unused = { 0 };
 
-    for (const struct flag *flag = flags; flag < flags + COUNT_OF(flags); flag++) {
+    for (const struct flag *flag = flags_for(&unused); flag->name; flag++) {
         if (!(flag->commands & 1u << command))
             continue;
         int used = printf("  %s %s", flag->name, flag->value_name ? flag->value_name : "");
-        for (const char *line = flag->help; *line; line += *line == '\n', used = 0) {
-            int length = (int)strcspn(line, "\n");
-            printf("%*s%.*s\n", MAX(COLUMN - used, 1), "", length, line);
-            line += length;
-        }
+        char *rest = arena_printf(&unused.arena, "%s", flag->help);
+        printf("%*s%s\n", MAX(COLUMN - used, 1), "", strsep(&rest, "\n"));
+        while (rest)
+            printf("%*s%s\n", COLUMN, "", strsep(&rest, "\n"));
     }
+    arguments_free(&unused);
     if (1u << command & WRITERS)
         printf("\nIt also takes the flags of %s.\n",
                command == COMMAND_CONVERT

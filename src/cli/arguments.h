@@ -19,7 +19,7 @@ struct arguments {
     struct arena arena;
     enum command_id command;
     ARRAY(const char *) operands;
-    bool wants_help, wants_json, is_quiet;
+    bool wants_help;
     unsigned threads;    /* 0: the default */
     uint64_t max_memory; /* likewise */
     double max_kl;       /* infinite if there is no gate */

@@ -1,11 +1,10 @@
 #include <inttypes.h>
 #include <math.h>
-#include <unistd.h>
 
 #include "src/cli/commands.h"
 #include "src/job/evaluate_models.h"
 
-enum { BLOCKS_SHOWN = 5, BAR_WIDTH = 30 };
+enum { BLOCKS_SHOWN = 5 };
 
 static const struct verdict {
     double below_kl;
@@ -27,10 +26,8 @@ static const struct verdict *verdict_on(double kl)
     return &verdicts[i];
 }
 
-static json_object *model_json(const char *path, const struct model_result *model)
+static void describe_model(json_object *out, const char *path, const struct model_result *model)
 {
-    json_object *out = must(json_object_new_object());
-
     json_set_text(out, "path", path);
     json_set_number(out, "perplexity", model->perplexity);
     json_set_number(out, "kl", model->kl);
@@ -39,25 +36,20 @@ static json_object *model_json(const char *path, const struct model_result *mode
 
     json_object *layers = json_set_array(out, "layers");
     for (size_t i = 0; i < model->block_count; i++) {
-        json_object *layer = must(json_object_new_object());
+        json_object *layer = json_append_object(layers);
         json_set_string(layer, "name", model->blocks[i].name);
         json_set_number(layer, "error", model->blocks[i].error);
-        json_object_array_add(layers, layer);
     }
-    return out;
 }
 
-static void print_json(struct console *console, const struct evaluate_request *request,
-                       const struct evaluate_result *result)
+static void describe(json_object *out, const struct evaluate_request *request,
+                     const struct evaluate_result *result)
 {
-    json_object *out = must(json_object_new_object());
-
-    json_set_integer(out, "samples", (int64_t)result->samples);
-    json_set_integer(out, "tokens", (int64_t)result->tokens);
+    json_set_count(out, "samples", result->samples);
+    json_set_count(out, "tokens", result->tokens);
     json_object *models = json_set_array(out, "models");
     for (size_t i = 0; i < request->count; i++)
-        json_object_array_add(models, model_json(request->paths[i], &result->models[i]));
-    print_result(console, out);
+        describe_model(json_append_object(models), request->paths[i], &result->models[i]);
 }
 
 static void print_blocks(const struct model_result *model)
@@ -71,11 +63,8 @@ static void print_blocks(const struct model_result *model)
     puts("  Worst layers, by error relative to their output (under 5% is usual, over 15% bad):");
     for (size_t i = 0; i < MIN(model->block_count, (size_t)BLOCKS_SHOWN); i++) {
         const struct block_error *block = &model->blocks[i];
-        double share = isatty(STDOUT_FILENO) ? fmin(block->error / model->blocks[0].error, 1) : 0;
-        printf("    %-28s %6.2f%%%s", block->name, 100 * block->error, share > 0 ? "  " : "");
-        for (long k = 0; k < lround(share * BAR_WIDTH); k++)
-            putchar('#');
-        putchar('\n');
+        printf("    %-28s %6.2f%%", block->name, 100 * block->error);
+        end_with_bar(fmin(block->error / model->blocks[0].error, 1));
     }
 }
 
@@ -124,9 +113,9 @@ int command_eval(const struct invocation *invocation, struct error *err)
         return refuse(err, "--max-kl needs a second folder, to compare with the first");
     int status = evaluate_models(&request, &invocation->resources, &result, err);
     if (!status) {
-        console_clear(invocation->console);
-        if (arguments->wants_json)
-            print_json(invocation->console, &request, &result);
+        json_object *out = console_begin_result(invocation->console);
+        if (out)
+            describe(out, &request, &result);
         else
             print_report(&request, &result);
         status = check_results(&request, &result, arguments->max_kl, err);

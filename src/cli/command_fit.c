@@ -70,11 +70,11 @@ static void describe_option(json_object *out, const struct fit_request *request,
                             const struct fit_option *option, struct fit_result *result)
 {
     json_set_string(out, "name", option->name);
-    json_set_integer(out, "weight_bytes", (int64_t)option->unsplit_bytes);
-    json_set_integer(out, "weight_bytes_per_device", (int64_t)option->weight_bytes);
-    json_set_integer(out, "kv_bytes_per_token", (int64_t)option->token_bytes);
-    json_set_integer(out, "kv_tokens", (int64_t)option->cache_tokens);
-    json_set_integer(out, "max_context", (int64_t)option->max_context);
+    json_set_count(out, "weight_bytes", option->unsplit_bytes);
+    json_set_count(out, "weight_bytes_per_device", option->weight_bytes);
+    json_set_count(out, "kv_bytes_per_token", option->token_bytes);
+    json_set_count(out, "kv_tokens", option->cache_tokens);
+    json_set_count(out, "max_context", option->max_context);
     json_set_flag(out, "fits", option->fits);
     json_set_flag(out, "supported", !option->obstacle);
     if (option->least_devices)
@@ -87,47 +87,41 @@ static void describe_option(json_object *out, const struct fit_request *request,
     json_set_text(out, "serve_command", option->serve_command);
 }
 
-static void print_json(struct console *console, const struct fit_request *request,
-                       struct fit_result *result)
+static void describe(json_object *out, const struct fit_request *request, struct fit_result *result)
 {
-    json_object *out = must(json_object_new_object());
-
-    json_set_integer(out, "parameters", (int64_t)result->parameters);
+    json_set_count(out, "parameters", result->parameters);
     json_set_flag(out, "from_weights", result->has_weights);
     json_set_integer(out, "count", result->count);
-    json_set_integer(out, "device_bytes", (int64_t)result->device_memory);
-    json_set_integer(out, "allowance_bytes", (int64_t)result->allowance);
-    json_set_integer(out, "context", (int64_t)result->context);
+    json_set_count(out, "device_bytes", result->device_memory);
+    json_set_count(out, "allowance_bytes", result->allowance);
+    json_set_count(out, "context", result->context);
     json_object *options = json_set_array(out, "options");
-    for (const struct fit_option *option = result->options; option < result->options + OPTION_COUNT;
-         option++) {
-        json_object *entry = must(json_object_new_object());
-        describe_option(entry, request, option, result);
-        json_object_array_add(options, entry);
-    }
+    for (size_t i = 0; i < OPTION_COUNT; i++)
+        describe_option(json_append_object(options), request, &result->options[i], result);
     if (result->best)
         json_set_string(out, "best", result->best->name);
     json_object *hints = json_set_array(out, "hints");
     for (const char **hint = hints_for(result); *hint; hint++)
-        json_object_array_add(hints, json_object_new_string(*hint));
-    print_result(console, out);
+        json_append_string(hints, *hint);
 }
 
 static void print_question(const struct fit_request *request, const struct fit_result *result)
 {
     print_lines(stdout, "", request->source);
-    printf("  %-12s %s, by its %s\n", "parameters", count_text(result->parameters).text,
-           result->has_weights ? "tensors" : "config");
-    printf("  %-12s %u x %s%s%s%s\n", "devices", result->count,
-           size_text(result->device_memory).text, request->target.device ? " " : "",
-           request->target.device ? request->target.device->name : "",
-           request->device_memory ? "" : " (if yours differ, add --device-memory)");
-    printf("  %-12s %s on each: the %u%% that %s leaves unused, and %d GiB\n", "allowance",
-           size_text(result->allowance).text, 100 - server_memory_percent(&result->server),
-           result->server.engine ? engine_names[result->server.engine] : "a server", RUNTIME_GIB);
+    print_field("parameters", "%s, by its %s", count_text(result->parameters).text,
+                result->has_weights ? "tensors" : "config");
+    print_field("devices", "%u x %s%s%s%s", result->count, size_text(result->device_memory).text,
+                request->target.device ? " " : "",
+                request->target.device ? request->target.device->name : "",
+                request->device_memory ? "" : " (if yours differ, add --device-memory)");
+    print_field("allowance", "%s on each: the %u%% that %s leaves unused, and %d GiB",
+                size_text(result->allowance).text, 100 - server_memory_percent(&result->server),
+                result->server.engine ? engine_names[result->server.engine] : "a server",
+                RUNTIME_GIB);
     if (server_halves_cache(&result->server))
-        printf("  %-12s half of what is left, as the server keeps the rest free\n", "cache");
-    printf("  %-12s %" PRIu64 " tokens (--context)\n\n", "context", result->context);
+        print_field("cache", "half of what is left, as the server keeps the rest free");
+    print_field("context", "%" PRIu64 " tokens (--context)", result->context);
+    putchar('\n');
 }
 
 static void print_options(const struct fit_result *result)
@@ -189,8 +183,9 @@ int command_fit(const struct invocation *invocation, struct error *err)
     request.source = arguments->operands.items[0];
     request.target = arguments->write.options.target;
     int status = fit_model(&request, &invocation->resources, &result, err);
-    if (!status && arguments->wants_json) {
-        print_json(invocation->console, &request, &result);
+    json_object *out = status ? NULL : console_begin_result(invocation->console);
+    if (out) {
+        describe(out, &request, &result);
     } else if (!status) {
         print_question(&request, &result);
         print_options(&result);

@@ -1,11 +1,31 @@
+/* `convert`, `quantize` and `calibrate` */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "formats/config.h"
 #include "src/cli/commands.h"
+#include "src/job/calibrate_model.h"
 
 #define OTHER_TENSORS "norms, biases and other tensors"
+
+static void describe_calibration(json_object *out, const struct calibration_report *report)
+{
+    json_set_count(out, "samples", report->samples);
+    json_set_count(out, "tokens", report->tokens);
+    json_set_count(out, "memory_bytes", report->memory_bytes);
+    json_set_number(out, "seconds", report->seconds);
+}
+
+static void print_calibration(const struct calibration_report *report, bool is_estimate)
+{
+    printf("  %-12s %" PRIu64 " tokens in %" PRIu64 " sample%s", "calibration", report->tokens,
+           report->samples, plural(report->samples));
+    if (report->seconds > 0)
+        printf("; %s%s, in at most %s of memory", is_estimate ? "estimated at " : "",
+               duration_text(report->seconds).text, size_text(report->memory_bytes).text);
+    putchar('\n');
+}
 
 /* They add up to "parameters". */
 static void describe_parameters(json_object *out, const struct write_result *result)
@@ -17,41 +37,37 @@ static void describe_parameters(json_object *out, const struct write_result *res
         uint64_t parameters =
             result->by_scheme[i].parameters + (!i ? result->other_tensors.parameters : 0);
         if (parameters)
-            json_set_integer(by_scheme, scheme_name(result->by_scheme[i].scheme),
-                             (int64_t)parameters);
+            json_set_count(by_scheme, scheme_name(result->by_scheme[i].scheme), parameters);
     }
     for (enum role role = 0; role < ROLE_COUNT; role++)
         if (result->float_by_role[role].linears)
-            json_set_integer(roles, role_names[role],
-                             (int64_t)result->float_by_role[role].parameters);
+            json_set_count(roles, role_names[role], result->float_by_role[role].parameters);
     if (result->other_tensors.linears)
-        json_set_integer(roles, OTHER_TENSORS, (int64_t)result->other_tensors.parameters);
+        json_set_count(roles, OTHER_TENSORS, result->other_tensors.parameters);
 }
 
-static void print_json(struct console *console, const struct write_request *request,
-                       const struct write_result *result)
+static void describe(json_object *out, const struct write_request *request,
+                     const struct write_result *result)
 {
-    json_object *out = must(json_object_new_object());
-
     json_set_flag(out, "dry_run", request->is_dry_run);
     json_set_string(out, "dtype", torch_dtype_name(result->dtype));
-    json_set_integer(out, "input_bytes", (int64_t)result->input_bytes);
-    json_set_integer(out, "output_bytes", (int64_t)result->output_bytes);
-    json_set_integer(out, "disk_bytes", (int64_t)result->disk_bytes);
-    json_set_integer(out, "pending_bytes", (int64_t)result->pending_bytes);
-    json_set_integer(out, "tensors", (int64_t)result->tensors);
-    json_set_integer(out, "shards", (int64_t)result->shards);
-    json_set_integer(out, "parameters", (int64_t)result->parameters);
+    json_set_count(out, "input_bytes", result->input_bytes);
+    json_set_count(out, "output_bytes", result->output_bytes);
+    json_set_count(out, "disk_bytes", result->disk_bytes);
+    json_set_count(out, "pending_bytes", result->pending_bytes);
+    json_set_count(out, "tensors", result->tensors);
+    json_set_count(out, "shards", result->shards);
+    json_set_count(out, "parameters", result->parameters);
     json_set_integer(out, "threads", result->workers);
-    json_set_integer(out, "memory_bytes",
-                     (int64_t)MAX(result->memory_bytes, result->calibration.memory_bytes));
+    json_set_count(out, "memory_bytes",
+                   MAX(result->memory_bytes, result->calibration.memory_bytes));
     json_set_number(out, "seconds", result->seconds);
 
     json_object *linears = json_set_object(out, "layers");
     for (size_t i = 0; i < MAX_SCHEMES; i++)
         if (result->by_scheme[i].linears)
-            json_set_integer(linears, scheme_name(result->by_scheme[i].scheme),
-                             (int64_t)result->by_scheme[i].linears);
+            json_set_count(linears, scheme_name(result->by_scheme[i].scheme),
+                           result->by_scheme[i].linears);
     if (result->method) {
         json_set_string(out, "method", method_names[result->method]);
         describe_parameters(out, result);
@@ -62,7 +78,7 @@ static void print_json(struct console *console, const struct write_request *requ
         json_set_string(out, "format", format_name(result->format));
     json_object *demoted = result->method ? json_set_array(out, "not_static") : NULL;
     for (size_t i = 0; i < result->demoted.count; i++)
-        json_object_array_add(demoted, json_object_new_string(result->demoted.items[i]));
+        json_append_string(demoted, result->demoted.items[i]);
     if (result->calibration.tokens)
         describe_calibration(json_set_object(out, "calibration"), &result->calibration);
     json_set_flag(out, "published",
@@ -70,51 +86,56 @@ static void print_json(struct console *console, const struct write_request *requ
     if (request->part.count) {
         json_set_integer(out, "part", request->part.number);
         json_set_integer(out, "parts", request->part.count);
-        json_set_integer(out, "missing_shards", (int64_t)result->missing_shards);
+        json_set_count(out, "missing_shards", result->missing_shards);
     }
-    if (result->packed_bytes) {
-        json_set_integer(out, "compressed_bytes", (int64_t)result->packed_bytes);
+    if (result->compressed_bytes) {
+        json_set_count(out, "compressed_bytes", result->compressed_bytes);
         json_set_number(out, "compression_ratio",
-                        (double)result->packed_bytes / (double)result->unpacked_bytes);
+                        (double)result->compressed_bytes / (double)result->uncompressed_bytes);
     }
-    print_result(console, out);
+}
+
+static double percent_of(const struct write_result *result, const struct linear_tally *tally)
+{
+    return 100.0 * (double)tally->parameters / (double)result->parameters;
 }
 
 static void print_linears(const struct write_result *result)
 {
+    const struct linear_tally *others = &result->other_tensors;
     const char *label = "float";
 
     for (const struct scheme *scheme = schemes; scheme->name; scheme++) {
         const struct linear_tally *tally = &result->by_scheme[scheme_number(scheme)];
         if (tally->linears)
-            printf("  %-12s %" PRIu64 " layers, %.1f%% of the parameters\n", scheme_name(scheme),
-                   tally->linears, 100.0 * (double)tally->parameters / (double)result->parameters);
+            print_field(scheme->name, "%" PRIu64 " layers, %.1f%% of the parameters",
+                        tally->linears, percent_of(result, tally));
     }
-    for (enum role role = 0; role <= ROLE_COUNT; role++) {
-        const struct linear_tally *tally =
-            role < ROLE_COUNT ? &result->float_by_role[role] : &result->other_tensors;
+    for (enum role role = 0; role < ROLE_COUNT; role++) {
+        const struct linear_tally *tally = &result->float_by_role[role];
         if (!tally->linears)
             continue;
-        printf("  %-12s %s: %" PRIu64 ", %.1f%%\n", label,
-               role < ROLE_COUNT ? role_names[role] : OTHER_TENSORS, tally->linears,
-               100.0 * (double)tally->parameters / (double)result->parameters);
+        print_field(label, "%s: %" PRIu64 ", %.1f%%", role_names[role], tally->linears,
+                    percent_of(result, tally));
         label = "";
     }
+    if (others->linears)
+        print_field(label, OTHER_TENSORS ": %" PRIu64 ", %.1f%%", others->linears,
+                    percent_of(result, others));
 }
 
 /* Few enough are named whole. More are grouped: "down_proj in layers 1, 2, 7". */
 static void print_demoted(const struct write_result *result)
 {
     enum { NAMED_WHOLE = 8 };
-    const char **names = result->demoted.items, *label = "  not static   ",
-               *indent = "               ";
+    const char **names = result->demoted.items;
     struct arena arena = { 0 };
     struct table printed = { 0 };
 
     for (size_t i = 0; i < result->demoted.count; i++) {
-        const char *kind = last_part(names[i], '.');
+        const char *kind = last_part(names[i], '.'), *label = i ? "" : "not static";
         if (result->demoted.count <= NAMED_WHOLE) {
-            print_lines(stdout, i ? indent : label, names[i]);
+            print_field(label, "%s", names[i]);
         } else if (!table_add(&printed, kind, kind)) {
             struct text_stream line;
             fprintf(text_stream_open(&line), "%s in layers", kind);
@@ -122,20 +143,38 @@ static void print_demoted(const struct write_result *result)
                 if (text_is(last_part(names[k], '.'), kind))
                     fprintf(line.file, "%s %ld", k > i ? "," : "",
                             strtol(names[k] + strcspn(names[k], "0123456789"), NULL, 10));
-            print_lines(stdout, i ? indent : label, text_stream_close(&line, &arena));
+            print_field(label, "%s", text_stream_close(&line, &arena));
         }
     }
     table_free(&printed);
     arena_free(&arena);
 }
 
-void print_headline(const char *path, bool was_finished, bool is_dry_run)
+static void print_headline(const char *path, bool was_finished, bool is_dry_run)
 {
     print_lines(stdout,
                 was_finished ? "Already finished: "
                 : is_dry_run ? "Dry run; would write "
                              : "Wrote ",
                 path);
+}
+
+static void print_serving(const struct write_request *request, const struct write_result *result)
+{
+    const char *path = request->destination;
+    struct arena arena = { 0 };
+
+    if (request->options.compresses)
+        print_field("unpack", "zstd -d --rm %s/*.safetensors.zst", shell_quoted(path, &arena));
+    for (size_t i = 0; i < COUNT_OF(result->serving) && result->serving[i]; i++)
+        print_field(i ? "" : "serve", "%s", result->serving[i]);
+    if (result->limits_context)
+        print_field("", "(`requant fit` says how far your devices let --max-model-len rise)");
+    if (result->dtype == DTYPE_BF16 && !result->target.device &&
+        (result->target.engine == ENGINE_MINDIE || result->target.engine == ENGINE_VLLM_ASCEND))
+        print_field("note", "the 310P (Atlas 300I) and the 910A have no BF16: for them, add "
+                            "--device");
+    arena_free(&arena);
 }
 
 static void print_summary(const struct write_request *request, const struct write_result *result)
@@ -147,38 +186,39 @@ static void print_summary(const struct write_request *request, const struct writ
     else
         print_headline(request->destination, result->was_finished, request->is_dry_run);
     if (request->part.count)
-        printf("  %-12s %u of %u, with %s to write\n", "part", request->part.number,
-               request->part.count, size_text(result->pending_bytes).text);
-    printf("  %-12s %s, from %s\n", "size", size_text(result->output_bytes).text,
-           size_text(result->input_bytes).text);
-    printf("  %-12s tensors: %" PRIu64 ", shards: %" PRIu64 ", copied files: %" PRIu64 "\n",
-           "contents", result->tensors, result->shards, result->side_files);
-    if (result->packed_bytes)
-        printf("  %-12s %s, %.1f%% of the shards' size\n", "compressed",
-               size_text(result->packed_bytes).text,
-               100.0 * (double)result->packed_bytes / (double)result->unpacked_bytes);
-    printf("  %-12s %s\n", "dtype", torch_dtype_name(result->dtype));
+        print_field("part", "%u of %u, with %s to write", request->part.number, request->part.count,
+                    size_text(result->pending_bytes).text);
+    print_field("size", "%s, from %s", size_text(result->output_bytes).text,
+                size_text(result->input_bytes).text);
+    print_field("contents", "tensors: %" PRIu64 ", shards: %" PRIu64 ", copied files: %" PRIu64,
+                result->tensors, result->shards, result->side_files);
+    if (result->compressed_bytes)
+        print_field("compressed", "%s, %.1f%% of the shards' size",
+                    size_text(result->compressed_bytes).text,
+                    100.0 * (double)result->compressed_bytes / (double)result->uncompressed_bytes);
+    print_field("dtype", "%s", torch_dtype_name(result->dtype));
     if (result->format)
-        printf("  %-12s %s\n", "format", format_name(result->format));
+        print_field("format", "%s", format_name(result->format));
     if (result->method)
-        printf("  %-12s %s\n", "method", method_names[result->method]);
+        print_field("method", "%s", method_names[result->method]);
     if (result->calibration.tokens)
         print_calibration(&result->calibration, result->is_upper_bound);
     print_linears(result);
     print_demoted(result);
     if (result->is_upper_bound && result->has_static)
-        puts("               (a guess: calibration will show which layers can be static)");
+        print_field("", "(a guess: calibration will show which layers can be static)");
     if (request->is_dry_run)
-        printf("  %-12s at most %s, with --threads %u\n", "memory",
-               size_text(MAX(result->memory_bytes, result->calibration.memory_bytes)).text,
-               result->workers);
+        print_field("memory", "at most %s, with --threads %u",
+                    size_text(MAX(result->memory_bytes, result->calibration.memory_bytes)).text,
+                    result->workers);
     else if (result->pending_bytes)
-        printf("  %-12s %s, writing %s/s\n", "time", duration_text(result->seconds).text,
-               size_text((uint64_t)((double)result->pending_bytes / writing_seconds)).text);
+        print_field("time", "%s, writing %s/s", duration_text(result->seconds).text,
+                    size_text((uint64_t)((double)result->pending_bytes / writing_seconds)).text);
     if (result->missing_shards)
-        printf("  %-12s other parts have %" PRIu64
-               " shard%s to go; if the last does not publish, a run without --part will\n",
-               "unfinished", result->missing_shards, plural(result->missing_shards));
+        print_field("unfinished",
+                    "other parts have %" PRIu64
+                    " shard%s to go; if the last does not publish, a run without --part will",
+                    result->missing_shards, plural(result->missing_shards));
     else
         print_serving(request, result);
 }
@@ -192,12 +232,35 @@ int command_write(const struct invocation *invocation, struct error *err)
     request.source = arguments->operands.items[0];
     request.destination = arguments->operands.items[1];
     int status = write_model(&request, &invocation->resources, &result, err);
-    console_clear(invocation->console);
-    sort_names(result.demoted.items, result.demoted.count);
-    if (!status && arguments->wants_json)
-        print_json(invocation->console, &request, &result);
-    else if (!status && (!arguments->is_quiet || request.is_dry_run))
-        print_summary(&request, &result);
+    if (!status) {
+        json_object *out = console_begin_result(invocation->console);
+        sort_names(result.demoted.items, result.demoted.count);
+        if (out)
+            describe(out, &request, &result);
+        else if (!invocation->console->is_quiet || request.is_dry_run)
+            print_summary(&request, &result);
+    }
     write_result_free(&result);
     return status;
+}
+
+int command_calibrate(const struct invocation *invocation, struct error *err)
+{
+    const struct arguments *arguments = invocation->arguments;
+    struct calibrate_request request = { arguments->operands.items[0], arguments->operands.items[1],
+                                         arguments->write.evidence.text,
+                                         arguments->write.is_dry_run };
+    struct calibrate_result result = { 0 };
+
+    if (calibrate_model(&request, &invocation->resources, &result, err))
+        return -1;
+    json_object *out = console_begin_result(invocation->console);
+    if (out) {
+        json_set_flag(out, "dry_run", request.is_dry_run);
+        describe_calibration(out, &result.calibration);
+    } else if (!invocation->console->is_quiet || request.is_dry_run) {
+        print_headline(request.statistics_path, result.was_finished, request.is_dry_run);
+        print_calibration(&result.calibration, request.is_dry_run);
+    }
+    return 0;
 }

@@ -1,6 +1,7 @@
 #include "src/cli/console.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -10,6 +11,8 @@
 #include "base/host.h"
 #include "base/text.h"
 
+#define FULL_BAR "##############################"
+#define EMPTY_BAR ".............................."
 #define CLEAR_LINE "\r\033[K"
 
 void print_lines(FILE *out, const char *prefix, const char *text)
@@ -26,19 +29,40 @@ void print_lines(FILE *out, const char *prefix, const char *text)
     fputc('\n', out);
 }
 
-void print_result(struct console *console, json_object *result)
+void print_field(const char *label, const char *format, ...)
 {
-    console->has_result = true;
-    puts(json_compact(result));
-    json_object_put(result);
+    char prefix[64], *text;
+    va_list args;
+
+    va_start(args, format);
+    int length = vasprintf(&text, format, args);
+    va_end(args);
+    snprintf(prefix, sizeof prefix, "  %-12s ", label);
+    print_lines(stdout, prefix, must(length < 0 ? NULL : text));
+    free(text);
 }
 
-void console_clear(struct console *console)
+void end_with_bar(double share)
+{
+    int width = isatty(STDOUT_FILENO) ? (int)lround(share * (double)strlen(FULL_BAR)) : 0;
+
+    printf("%s%.*s\n", width ? "  " : "", width, FULL_BAR);
+}
+
+static void clear_bar(struct console *console)
 {
     if (console->shows_bar)
         fputs(CLEAR_LINE, stderr);
     fflush(stderr);
     console->shows_bar = false;
+}
+
+json_object *console_begin_result(struct console *console)
+{
+    clear_bar(console);
+    if (console->is_json)
+        console->result = must(json_object_new_object());
+    return console->result;
 }
 
 static json_object *event_of(const char *type, const char *message)
@@ -57,19 +81,35 @@ static void print_event(json_object *event)
     json_object_put(event);
 }
 
-void console_error(struct console *console, const struct error *err, int exit_status)
+static int print_error(struct console *console, const struct error *err)
 {
-    console_clear(console);
+    int exit_status = err->blame == BLAME_INPUT ? EXIT_BAD_INPUT : EXIT_FAILURE;
+
+    clear_bar(console);
     if (!console->is_json) {
         print_lines(stderr, "requant: error: ", err->message);
-        return;
+        return exit_status;
     }
     json_object *event = event_of("error", err->message);
     json_set_flag(event, "ok", false);
     json_set_integer(event, "exit_status", exit_status);
-    if (!console->has_result)
-        print_result(console, json_object_get(event));
+    if (!console->result)
+        puts(json_compact(event));
     print_event(event);
+    return exit_status;
+}
+
+int console_finish(struct console *console, int status, struct error *err)
+{
+    if (console->result)
+        puts(json_compact(console->result));
+    if (fflush(stdout) && !status)
+        status = fail_errno(err, "cannot print the result");
+    if (ferror(stdout) && !status) /* an earlier write failed, and its errno is gone */
+        status = fail(err, "cannot print the result; check the file or pipe that it goes to");
+    int exit_status = status ? print_error(console, err) : EXIT_SUCCESS;
+    json_object_put(console->result);
+    return exit_status;
 }
 
 /* A job that plans before calibration and again after it has the same things to say. */
@@ -90,7 +130,7 @@ static void show_message(struct reporter *reporter, enum report_level level, con
 
     if ((console->is_quiet && level == REPORT_NOTE) || is_repeat(console, text))
         return;
-    console_clear(console);
+    clear_bar(console);
     if (console->is_json)
         print_event(event_of(level == REPORT_NOTE ? "note" : "warning", text));
     else
@@ -114,17 +154,15 @@ static void describe(char *text, size_t size, const struct progress *progress, d
 /* The line must not wrap, or the next one could not replace it. */
 static void draw_bar(const char *activity, double share, const char *details)
 {
-    static const char full[] = "##############################",
-                      empty[] = "..............................";
     struct winsize screen = { 0 };
     char line[768];
 
     ioctl(STDERR_FILENO, TIOCGWINSZ, &screen);
     int columns = screen.ws_col ? screen.ws_col : 80;
-    int width = MAX(MIN(columns - (int)strlen(activity) - 64, (int)strlen(full)), 8);
+    int width = MAX(MIN(columns - (int)strlen(activity) - 64, (int)strlen(FULL_BAR)), 8);
     int filled = (int)(share * width);
-    snprintf(line, sizeof line, "%s [%.*s%.*s] %3d%%  %s", activity, filled, full, width - filled,
-             empty, (int)(100 * share), details);
+    snprintf(line, sizeof line, "%s [%.*s%.*s] %3d%%  %s", activity, filled, FULL_BAR,
+             width - filled, EMPTY_BAR, (int)(100 * share), details);
     fprintf(stderr, CLEAR_LINE "%.*s", columns - 1, line);
     fflush(stderr);
 }
@@ -135,8 +173,8 @@ static void print_progress_event(const struct progress *progress, double seconds
 
     json_set_string(event, "activity", progress->activity);
     json_set_string(event, "unit", progress->unit ? progress->unit : "bytes");
-    json_set_integer(event, "done", (int64_t)progress->done);
-    json_set_integer(event, "total", (int64_t)progress->total);
+    json_set_count(event, "done", progress->done);
+    json_set_count(event, "total", progress->total);
     json_set_number(event, "seconds", seconds);
     print_event(event);
 }

@@ -6,6 +6,10 @@
 #include "src/cli/scripts.h"
 #include "src/cli/values.h"
 
+#define WRITER_DETAILS                                                                         \
+    "SRC is a model folder or one .safetensors file, and is never changed. DST is a folder.\n" \
+    "If a run stops, the same command finishes it.\n\n"
+
 static const struct command {
     const char *name, *operands, *summary, *details;
     size_t least_operands, most_operands;
@@ -13,18 +17,14 @@ static const struct command {
 } commands[COMMAND_COUNT] = {
     [COMMAND_CONVERT] = { "convert", "SRC DST",
                           "Write an FP8, INT8 or float model as BF16, FP16 or F32",
-                          "SRC is a model folder or one .safetensors file, and is never changed. "
-                          "DST is a folder.\n"
-                          "If a run stops, the same command finishes it.\n\n"
+                          WRITER_DETAILS
                           "Examples:\n"
                           "  requant convert DeepSeek-R1 DeepSeek-R1-bf16\n"
                           "  requant convert QwQ-32B QwQ-32B-fp16 --device 310P\n"
                           "  requant convert DeepSeek-R1 out --max-shard-size 5GB --dry-run\n",
                           2, 2, command_write },
     [COMMAND_QUANTIZE] = { "quantize", "SRC DST", "Write a model with 8-bit weights",
-                           "SRC is a model folder or one .safetensors file, and is never changed. "
-                           "DST is a folder.\n"
-                           "If a run stops, the same command finishes it.\n\n"
+                           WRITER_DETAILS
                            "Examples:\n"
                            "  requant quantize DeepSeek-R1 DeepSeek-R1-w8a8 --method rtn\n"
                            "  requant quantize QwQ-32B QwQ-32B-w8a8 --engine mindie --device 910B\n"
@@ -183,14 +183,5 @@ int main(int argc, char **argv)
         print_overview(stderr);
         return EXIT_BAD_INPUT;
     }
-    int status = run(argv + 1, &console, &err);
-    if (!status && fflush(stdout))
-        status = fail_errno(&err, "cannot print the result");
-    if (!status && ferror(stdout)) /* an earlier write failed, and its errno is gone */
-        status = fail(&err, "cannot print the result; check the file or pipe that it goes to");
-    if (!status)
-        return EXIT_SUCCESS;
-    status = err.blame == BLAME_INPUT ? EXIT_BAD_INPUT : EXIT_FAILURE;
-    console_error(&console, &err, status);
-    return status;
+    return console_finish(&console, run(argv + 1, &console, &err), &err);
 }

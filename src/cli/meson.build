@@ -1,17 +1,12 @@
 cli_sources = files(
   'arguments.c',
-  'command_calibrate.c',
   'command_eval.c',
   'command_fit.c',
   'command_inspect.c',
-  'command_verify.c',
   'command_write.c',
   'console.c',
-  'findings.c',
   'main.c',
-  'part.c',
   'process.c',
   'scripts.c',
-  'serving.c',
   'values.c',
 )

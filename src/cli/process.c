@@ -15,6 +15,7 @@
 #include "base/memory_cap.h"
 #include "base/text.h"
 #include "quant/matrix.h"
+#include "src/cli/console.h"
 
 /* Ready-made, as text and as JSON: neither a signal handler nor a full heap can format. */
 #define LAST_WORDS(message, status)                                                         \

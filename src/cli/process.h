@@ -4,8 +4,6 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { EXIT_BAD_INPUT = 2 };
-
 void prepare_process(bool speaks_json);
 
 /* From now on, the process exits with a refusal sooner than pass the cap. `has_budget`: the job

@@ -2,7 +2,6 @@ job_sources += files(
   'calibrate_model.c',
   'calibration_step.c',
   'defaults.c',
-  'disk_room.c',
   'evaluate_models.c',
   'evidence.c',
   'fit_model.c',

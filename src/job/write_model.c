@@ -1,23 +1,26 @@
 #include "src/job/write_model.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include "base/host.h"
 #include "src/best/finisher.h"
 #include "src/job/defaults.h"
-#include "src/job/disk_room.h"
 #include "src/job/serving.h"
 #include "src/plan/repack.h"
 #include "src/stream/executor.h"
 #include "src/stream/identity.h"
+#include "src/stream/output.h"
 #include "src/stream/separation.h"
 #include "src/verify/planned.h"
 
 struct job {
     const struct write_request *request;
     const struct resources *resources;
+    struct reporter *reporter;
     struct write_result *result;
     struct checkpoint *source;
     struct side_files side;
@@ -59,23 +62,22 @@ static bool is_one_of_several(const char *name)
 
 static int open_source(struct job *job, struct error *err)
 {
-    struct reporter *reporter = job->resources->reporter;
-
     job->source = checkpoint_open(job->request->source, err);
     if (!job->source)
         return -1;
     if (!job->source->folder && is_one_of_several(last_part(job->source->path, '/')))
-        report_warning(reporter,
+        report_warning(job->reporter,
                        "%s is one shard of several, so no server will load the output; for the "
                        "whole model, give its folder",
                        job->source->path);
     if (!job->source->folder)
         return 0;
     if (!job->source->config)
-        report_warning(reporter,
+        report_warning(job->reporter,
                        "%s has no " CONFIG_NAME ", so no server will load the output as it is",
                        job->source->folder);
-    return side_files_open(&job->side, job->source->folder, &job->source->shards, reporter, err);
+    return side_files_open(&job->side, job->source->folder, &job->source->shards, job->reporter,
+                           err);
 }
 
 static void choose_scheme(struct job *job)
@@ -94,8 +96,7 @@ static void choose_scheme(struct job *job)
                                        !can_calibrate(job->source, has_samples)))
         options->scheme = default_scheme(options, job->source, false);
     if (options->scheme != DEFAULT_SCHEME)
-        report_note(job->resources->reporter,
-                    "using --scheme %s, which suits this server and device",
+        report_note(job->reporter, "using --scheme %s, which suits this server and device",
                     scheme_name(options->scheme));
 }
 
@@ -118,7 +119,7 @@ static int make_plan(struct job *job, struct error *err)
     };
 
     plan_free(job->plan);
-    job->plan = plan_make(&inputs, job->resources->reporter, err);
+    job->plan = plan_make(&inputs, job->reporter, err);
     if (!job->plan)
         return -1;
 
@@ -126,10 +127,10 @@ static int make_plan(struct job *job, struct error *err)
     struct findings findings = { 0 };
     unsigned features = 0;
     int status = review_plan(job->plan, folder, &findings, &features, err);
-    if (findings_enforce(&findings, job->resources->reporter, err) || status)
+    if (findings_enforce(&findings, job->reporter, err) || status)
         return -1;
     write_result_describe(job->result, job->plan, job->side.count);
-    describe_serving(job->result, job->plan, folder, features, job->resources->reporter);
+    describe_serving(job->result, job->plan, folder, features, job->reporter);
     return 0;
 }
 
@@ -159,15 +160,56 @@ static void find_pending(struct job *job)
     }
 }
 
+static int check_file_size(const char *path, uint64_t size, const char *other_remedy,
+                           struct error *err)
+{
+    struct rlimit limit = { RLIM_INFINITY, RLIM_INFINITY };
+
+    getrlimit(RLIMIT_FSIZE, &limit);
+    if (size <= limit.rlim_cur)
+        return 0;
+    return fail(err,
+                "%s: File too large: %" PRIu64 " bytes are over the file-size limit of %" PRIu64
+                "; raise the limit (ulimit -f), or use %s",
+                path, size, (uint64_t)limit.rlim_cur, other_remedy);
+}
+
+/* Whether the disk, its permissions and the file-size limit allow what is yet to be written. */
 static int check_room(struct job *job, struct error *err)
 {
-    bool is_awaited = awaits_calibration(job);
-    struct room_request request = {
-        job->plan, job->deliveries, is_awaited ? job->evidence.step.report.disk_bytes : 0,
-        is_awaited && job->options.method == METHOD_BEST ? finisher_work_bytes(job->plan) : 0
-    };
+    struct destination *destination = &job->destination;
+    uint64_t needed = 0, work_bytes = 0, compressed = 0;
 
-    return check_disk_room(&request, &job->destination, job->resources->reporter, err);
+    if (awaits_calibration(job)) {
+        work_bytes = job->options.method == METHOD_BEST ? finisher_work_bytes(job->plan) : 0;
+        needed = job->evidence.step.report.disk_bytes + work_bytes;
+    }
+    if (check_file_size(destination_run_path(destination, WORK_NAME), work_bytes, "--method smooth",
+                        err))
+        return -1;
+    for (size_t i = 0; i < job->plan->files.count; i++) {
+        const struct delivery *delivery = &job->deliveries[i];
+        uint64_t size = output_padded_size(delivery->record.size);
+        if (!delivery->is_due)
+            continue;
+        if (check_file_size(delivery->path, size, "a smaller --max-shard-size", err))
+            return -1;
+        /* Whole blocks, and its share of the receipts and the manifest. */
+        needed += round_up(size, 4 * KIB) + 8 * KIB + 64 * window_count(size);
+        compressed += delivery->is_compressed ? size : 0;
+    }
+    /* A finished folder may be read-only. */
+    if (needed &&
+        (check_writable(destination->path, err) || check_writable(destination->run_folder, err)))
+        return -1;
+    uint64_t room = destination_free_bytes(destination);
+
+    /* No trained weights that we have seen compress by a third. */
+    if (needed <= room || needed - compressed / 3 > room)
+        return check_space(destination->path, needed, room, err);
+    report_warning(job->reporter, "%s: %s are free, which will do only if %s compress that far",
+                   destination->path, size_text(room).text, size_text(needed).text);
+    return 0;
 }
 
 static int check_memory(struct job *job, struct error *err)
@@ -190,10 +232,10 @@ static void warn_of_missing_tensors(const struct job *job)
 
     if (job->evidence.model ? model_check_depth(job->evidence.model, &why)
                             : model_check(job->source, &why))
-        report_warning(job->resources->reporter, "%s load the output as it is: %.*s",
+        report_warning(job->reporter, "%s load the output as it is: %s",
                        why.is_unsupported || job->evidence.model ? "a server may not"
                                                                  : "no server will",
-                       (int)strcspn(why.message, "\n"), why.message);
+                       why.first.text);
 }
 
 /* A cap too low for calibration may be further still from what writing needs: name the larger. */
@@ -227,7 +269,7 @@ static int open_destination(struct job *job, struct error *err)
     if (run.part.count)
         run.owners = shares_deal(job->plan, run.part.count, &job->plan->arena);
     if (run.part.count > run.shard_count)
-        report_note(job->resources->reporter,
+        report_note(job->reporter,
                     "only %zu of the %u parts have a shard to write; a smaller --max-shard-size "
                     "would give more",
                     run.shard_count, run.part.count);
@@ -239,7 +281,7 @@ static int open_destination(struct job *job, struct error *err)
         return -1;
     if (is_released)
         report_note(
-            job->resources->reporter,
+            job->reporter,
             "an earlier requant finished %s, and it is left as it is; `requant verify` checks "
             "it by today's rules, and --force writes it again",
             job->destination.path);
@@ -259,7 +301,7 @@ static int prepare(struct job *job, struct error *err)
 {
     const struct write_request *request = job->request;
 
-    if (resolve_target(&job->options, job->resources->reporter, err) || open_source(job, err) ||
+    if (resolve_target(&job->options, job->reporter, err) || open_source(job, err) ||
         check_no_overlap(request->destination, job->source, &job->side, err) ||
         check_outside_output(request->evidence.statistics_path, request->destination, err) ||
         check_outside_output(request->evidence.text.path, request->destination, err))
@@ -277,7 +319,7 @@ static int prepare(struct job *job, struct error *err)
     if (!request->is_dry_run)
         return check_room(job, err);
     if (check_room(job, &shortage))
-        report_warning(job->resources->reporter, "%s", shortage.message);
+        report_warning(job->reporter, "%s", shortage.message);
     return 0;
 }
 
@@ -296,7 +338,7 @@ static bool source_has_changed(const struct job *job)
 static int execute(struct job *job, struct error *err)
 {
     struct execution execution = { job->plan, job->deliveries, &job->resources->kernels,
-                                   job->result->workers, job->resources->reporter };
+                                   job->result->workers, job->reporter };
     return executor_run(&execution, err);
 }
 
@@ -320,7 +362,7 @@ static int write_files(struct job *job, struct error *err)
     if (result->was_finished)
         return 0;
     if (!is_part && result->pending_bytes < result->disk_bytes)
-        report_note(job->resources->reporter, "continuing an earlier run, which wrote %s of %s",
+        report_note(job->reporter, "continuing an earlier run, which wrote %s of %s",
                     size_text(result->disk_bytes - result->pending_bytes).text,
                     size_text(result->disk_bytes).text);
     if (result->pending_bytes &&
@@ -330,14 +372,14 @@ static int write_files(struct job *job, struct error *err)
                    : publish(&job->destination, job->plan, job->deliveries, err);
 }
 
-static void measure_packing(const struct job *job)
+static void measure_compression(const struct job *job)
 {
     struct stat status;
 
     for (size_t i = 0; i < job->plan->shard_count; i++)
         if (job->deliveries[i].is_compressed && stat(job->deliveries[i].path, &status) == 0) {
-            job->result->packed_bytes += status.st_size;
-            job->result->unpacked_bytes += job->deliveries[i].record.size;
+            job->result->compressed_bytes += status.st_size;
+            job->result->uncompressed_bytes += job->deliveries[i].record.size;
         }
 }
 
@@ -365,12 +407,12 @@ static int carry_out(struct job *job, struct error *err)
     if (destination_claim(&job->destination, err))
         return -1;
     if (job->destination.lacks_locks)
-        report_warning(job->resources->reporter,
+        report_warning(job->reporter,
                        "%s: this file system has no locks, so make sure that no other command "
                        "writes here, but for the other parts of this one",
                        job->destination.path);
     if (is_private && chmod(job->destination.path, 0750))
-        report_warning(job->resources->reporter, "%s: cannot set mode 750, which MindIE may demand",
+        report_warning(job->reporter, "%s: cannot set mode 750, which MindIE may demand",
                        job->destination.path);
     if (!calibrate(job, err) && !write_files(job, err))
         return 0;
@@ -382,9 +424,11 @@ static int carry_out(struct job *job, struct error *err)
 int write_model(const struct write_request *request, const struct resources *resources,
                 struct write_result *result, struct error *err)
 {
-    struct job job = {
-        .request = request, .resources = resources, .result = result, .options = request->options
-    };
+    struct job job = { .request = request,
+                       .resources = resources,
+                       .reporter = resources->reporter,
+                       .result = result,
+                       .options = request->options };
     double start = host_seconds();
 
     *result = (struct write_result){ 0 };
@@ -394,7 +438,7 @@ int write_model(const struct write_request *request, const struct resources *res
     if (!status && !request->is_dry_run && job.evidence.work.file.path)
         status = remove_file(destination_run_path(&job.destination, WORK_NAME), err);
     if (!status)
-        measure_packing(&job);
+        measure_compression(&job);
     result->is_upper_bound = !status && awaits_calibration(&job);
     if (result->is_upper_bound)
         calibration_step_estimate(&job.evidence.step);

@@ -14,10 +14,10 @@ struct write_result {
     enum method method;
     enum format format;
     struct target target;
-    uint64_t input_bytes, output_bytes;    /* of tensors */
-    uint64_t disk_bytes;                   /* of all output files but the manifest */
-    uint64_t pending_bytes;                /* of those, what was left for this run to write */
-    uint64_t packed_bytes, unpacked_bytes; /* of the compressed shards that are there */
+    uint64_t input_bytes, output_bytes; /* of tensors */
+    uint64_t disk_bytes;                /* of all output files but the manifest */
+    uint64_t pending_bytes;             /* of those, what was left for this run to write */
+    uint64_t compressed_bytes, uncompressed_bytes; /* of the compressed shards that are there */
     uint64_t missing_shards; /* when a part ends: those that others have yet to write */
     bool was_finished;
     uint64_t tensors, shards, side_files, parameters;
