@@ -12,12 +12,17 @@ json_object *json_member(json_object *object, const char *key)
     return json_object_object_get(object, key);
 }
 
-const char *json_text(json_object *value)
+struct span json_span(json_object *value)
 {
     if (!json_object_is_type(value, json_type_string))
-        return NULL;
-    const char *text = json_object_get_string(value);
-    return strlen(text) == (size_t)json_object_get_string_len(value) ? text : NULL;
+        return (struct span){ 0 };
+    return (struct span){ json_object_get_string(value), json_object_get_string_len(value) };
+}
+
+const char *json_text(json_object *value)
+{
+    struct span text = json_span(value);
+    return text.bytes && strlen(text.bytes) == text.size ? text.bytes : NULL;
 }
 
 const char *json_string(json_object *object, const char *key)
@@ -57,6 +62,11 @@ size_t json_length(json_object *array)
     return json_object_is_type(array, json_type_array) ? json_object_array_length(array) : 0;
 }
 
+json_object *json_element(json_object *array, size_t i)
+{
+    return i < json_length(array) ? json_object_array_get_idx(array, i) : NULL;
+}
+
 int json_counts(json_object *array, uint64_t *out, int room)
 {
     size_t count = json_length(array);
@@ -93,9 +103,10 @@ void json_set_text(json_object *object, const char *key, const char *bytes)
     }
     char *text = must(strdup(bytes));
 
-    for (char *c = is_utf8(text) ? "" : text; *c; c++)
-        if ((unsigned char)*c >= 0x80)
-            *c = '?';
+    if (!is_utf8(text))
+        for (char *c = text; *c; c++)
+            if ((unsigned char)*c >= 0x80)
+                *c = '?';
     json_set_string(object, key, text);
     free(text);
 }
@@ -331,10 +342,10 @@ int json_visit_file(const char *path, json_visitor *visit, void *context, struct
     if (!text)
         return -1;
     size_t mark = starts_with(text, UTF8_BOM) ? strlen(UTF8_BOM) : 0;
-    int status = check_download(path, text, size, err) ||
-                 json_visit_text(path, text + mark, size - mark, visit, context, err);
+    bool failed = check_download(path, text, size, err) ||
+                  json_visit_text(path, text + mark, size - mark, visit, context, err);
     free(text);
-    return -status;
+    return failed ? -1 : 0;
 }
 
 static int take_object(struct json_cursor *cursor, void *out)

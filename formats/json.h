@@ -17,6 +17,9 @@ int64_t json_integer(json_object *object, const char *key, int64_t otherwise);
 double json_number(json_object *object, const char *key, double otherwise);
 bool json_flag(json_object *object, const char *key, bool otherwise);
 
+/* The bytes of a JSON string; `bytes` is NULL for anything else. */
+struct span json_span(json_object *value);
+
 /* The text of a string that holds no NUL; NULL for anything else. */
 const char *json_text(json_object *value);
 
@@ -25,6 +28,9 @@ struct lh_entry *json_members(json_object *object);
 
 /* 0 for anything but an array. */
 size_t json_length(json_object *array);
+
+/* NULL past the end, and for anything but an array. */
+json_object *json_element(json_object *array, size_t i);
 
 /* Reads an array of at most `room` non-negative integers. Returns how many, or -1. */
 int json_counts(json_object *array, uint64_t *out, int room);

@@ -1,34 +1,18 @@
 #include "formats/record_file.h"
 
-#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/text.h"
-
-int record_refuse(const struct record_file *records, const char *format, ...)
+struct short_text record_place(const struct record_file *records)
 {
-    char cause[1024];
-    va_list args;
+    struct short_text out;
 
-    va_start(args, format);
-    vsnprintf(cause, sizeof cause, format, args);
-    va_end(args);
     if (records->is_array)
-        return refuse(records->file->err, "%s: record %zu (line %zu): %s", records->file->path,
-                      records->number, records->line, cause);
-    return refuse(records->file->err, "%s: line %zu: %s", records->file->path, records->line,
-                  cause);
-}
-
-void record_file_open_array(struct record_file *records, struct text_file *file)
-{
-    /* The datasets library writes JSON Lines under the name .json too. */
-    *records = (struct record_file){ .file = file, .is_array = text_file_skip_blanks(file) == '[' };
-    if (records->is_array) {
-        text_file_take(file);
-        records->has_ended = text_file_skip_blanks(file) == ']' && text_file_take(file);
-    }
+        snprintf(out.text, sizeof out.text, "record %zu (line %zu)", records->number,
+                 records->line);
+    else
+        snprintf(out.text, sizeof out.text, "line %zu", records->line);
+    return out;
 }
 
 /* Whether the next line is a bracket alone, as it is in an indented array. */
@@ -39,12 +23,17 @@ static bool starts_indented_array(struct text_file *file)
            span_starts_with(file->ahead, span_of("[\r\n"));
 }
 
-void record_file_open(struct record_file *records, struct text_file *file)
+void record_file_open(struct record_file *records, struct text_file *file, bool may_be_array)
 {
-    if (text_file_is(file, ".json") || starts_indented_array(file))
-        record_file_open_array(records, file);
-    else
-        *records = (struct record_file){ .file = file };
+    /* The datasets library writes JSON Lines under the name .json too. */
+    may_be_array = may_be_array || text_file_is(file, ".json") || starts_indented_array(file);
+    *records =
+        (struct record_file){ .file = file,
+                              .is_array = may_be_array && text_file_skip_blanks(file) == '[' };
+    if (records->is_array) {
+        text_file_take(file);
+        records->has_ended = text_file_skip_blanks(file) == ']' && text_file_take(file);
+    }
 }
 
 void record_file_close(struct record_file *records)

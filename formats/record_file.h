@@ -20,14 +20,16 @@ struct record_file {
     json_object *value;
 };
 
-/* The first reads an array if the file's name or first line suggests one; the second, whenever the
- * file starts with a bracket. */
-void record_file_open(struct record_file *records, struct text_file *file);
-void record_file_open_array(struct record_file *records, struct text_file *file);
+/* A file that starts with a bracket is read as one array if `may_be_array`, or if its name or first
+ * line suggests one. */
+void record_file_open(struct record_file *records, struct text_file *file, bool may_be_array);
 void record_file_close(struct record_file *records);
 
 /* 1 with a new record, 0 at the end, -1 on failure. */
 int record_file_next(struct record_file *records);
 
 /* Refuses the latest record, saying where it is. */
-int record_refuse(const struct record_file *records, const char *format, ...) PRINTF_LIKE(2);
+#define record_refuse(records, format, ...)                                \
+    refuse((records)->file->err, "%s: %s: " format, (records)->file->path, \
+           record_place(records).text, ##__VA_ARGS__)
+struct short_text record_place(const struct record_file *records);

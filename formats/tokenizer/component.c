@@ -16,25 +16,32 @@ int refuse_damaged(const struct origin *origin, const char *kind, json_object *v
 
 enum { MAX_GROWTH = 16, MAX_PREFIX_BYTES = 256 };
 
-struct growth growth_for(struct span text, const char *path, struct error *err)
+struct growth growth_for(struct span text, const struct origin *origin)
 {
-    return (struct growth){ path, MAX_GROWTH * text.size + MAX_PREFIX_BYTES, err };
+    return (struct growth){ origin, MAX_GROWTH * text.size + MAX_PREFIX_BYTES };
 }
 
 int growth_take(struct growth *growth, size_t size)
 {
     if (size > growth->room)
-        return refuse(growth->err, "%s: lengthens the text by over the limit of %d times",
-                      growth->path, MAX_GROWTH);
+        return refuse(growth->origin->err, "%s: lengthens the text by over the limit of %d times",
+                      growth->origin->path, MAX_GROWTH);
     growth->room -= size;
     return 0;
 }
 
-struct span json_span(json_object *value)
+/* NOLINTNEXTLINE(misc-no-recursion): bounded by JSON_MAX_DEPTH */
+int read_sequence(void *part, json_object *json, const char *key, part_reader *read,
+                  const struct origin *origin)
 {
-    if (!json_object_is_type(value, json_type_string))
-        return (struct span){ 0 };
-    return (struct span){ json_object_get_string(value), json_object_get_string_len(value) };
+    json_object *elements = json_member(json, key);
+
+    if (json && !text_is(json_string(json, "type"), "Sequence"))
+        return read(part, json, origin);
+    for (size_t i = 0; i < json_length(elements); i++)
+        if (read_sequence(part, json_element(elements, i), key, read, origin))
+            return -1;
+    return 0;
 }
 
 int keep_string(const struct origin *origin, json_object *object, const char *key,

@@ -9,7 +9,7 @@
 
 typedef ARRAY(uint32_t) id_list;
 
-/* The file being read, and the memory that lasts as long as its tokenizer. */
+/* The file, the memory that lasts as long as its tokenizer, and the error of the present call. */
 struct origin {
     const char *path;
     struct arena *arena;
@@ -23,18 +23,20 @@ int refuse_damaged(const struct origin *origin, const char *kind, json_object *v
 /* Steps that each lengthen a text could together take any amount of memory and time. The worst
  * sound one is NFKC, which makes 33 bytes of 3. */
 struct growth {
-    const char *path;
+    const struct origin *origin;
     size_t room; /* for what is still to be written */
-    struct error *err;
 };
 
-struct growth growth_for(struct span text, const char *path, struct error *err);
+struct growth growth_for(struct span text, const struct origin *origin);
 
 /* Takes `size` bytes of the room, or refuses. */
 int growth_take(struct growth *growth, size_t size);
 
-/* The bytes of a JSON string; `bytes` is NULL for anything else. */
-struct span json_span(json_object *value);
+typedef int part_reader(void *part, json_object *json, const struct origin *origin);
+
+/* Calls `read` for `json`; or, if that is a Sequence, for each element of its member `key`. */
+int read_sequence(void *part, json_object *json, const char *key, part_reader *read,
+                  const struct origin *origin);
 
 /* A lasting copy of a member, which must be a string. */
 int keep_string(const struct origin *origin, json_object *object, const char *key,

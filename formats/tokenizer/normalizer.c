@@ -3,9 +3,63 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
-#include "base/text.h"
-#include "formats/tokenizer/normal_form.h"
 #include "formats/tokenizer/regex.h"
+
+enum { LONGEST_DECOMPOSITION = 18, POINT_BITS = 21, CLASS_SHIFT = 56 };
+
+static uint64_t class_of(int32_t point)
+{
+    return (uint8_t)utf8proc_get_property(point)->combining_class;
+}
+
+static int by_key(const void *left, const void *right)
+{
+    uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
+    return (a > b) - (a < b);
+}
+
+/* A key is a mark's class, then its place, then the mark. */
+static void sort_marks(int32_t *marks, size_t count)
+{
+    uint64_t *keys = allocate(count, sizeof *keys);
+
+    for (size_t i = 0; i < count; i++)
+        keys[i] = class_of(marks[i]) << CLASS_SHIFT | (uint64_t)i << POINT_BITS | marks[i];
+    qsort(keys, count, sizeof *keys, by_key);
+    for (size_t i = 0; i < count; i++)
+        marks[i] = (int32_t)(keys[i] % (1 << POINT_BITS));
+    free(keys);
+}
+
+static void order_canonically(int32_t *points, size_t count)
+{
+    for (size_t first = 0, end; first < count; first = end + 1) {
+        for (end = first; end < count && class_of(points[end]);)
+            end++;
+        if (end - first > 1)
+            sort_marks(points + first, end - first);
+    }
+}
+
+/* What utf8proc_map() gives for valid text. That takes quadratic time to order a run of combining
+ * marks; this does not. */
+static void append_in_form(struct buffer *out, struct span text, utf8proc_option_t form)
+{
+    ARRAY(int32_t) points = { 0 };
+
+    for (size_t at = 0; at < text.size; at = utf8_next(text, at)) {
+        int32_t parts[LONGEST_DECOMPOSITION];
+        ssize_t count =
+            utf8proc_decompose_char(utf8_decode(text, at), parts, COUNT_OF(parts), form, NULL);
+        for (ssize_t i = 0; i < MIN(count, LONGEST_DECOMPOSITION); i++)
+            array_push(&points, parts[i]);
+    }
+    order_canonically(points.items, points.count);
+    array_push(&points, 0); /* room for the NUL: the UTF-8 is written over the points */
+    ssize_t size = utf8proc_reencode(points.items, (ssize_t)points.count - 1, form);
+    buffer_append(out, (struct span){ (const char *)points.items, size });
+    free(points.items);
+}
 
 struct normalizer_step {
     enum { STEP_UNICODE, STEP_PREPEND, STEP_REPLACE } kind;
@@ -25,8 +79,10 @@ static const struct {
     { "NFKD", UTF8PROC_DECOMPOSE | UTF8PROC_COMPAT },
 };
 
-static int read_step(struct normalizer_step *step, json_object *json, const struct origin *origin)
+int normalizer_add(void *part, json_object *json, const struct origin *origin)
 {
+    struct normalizer *normalizer = part;
+    struct normalizer_step *step = array_push(&normalizer->steps, (struct normalizer_step){ 0 });
     const char *type = json_string(json, "type");
 
     for (size_t i = 0; i < COUNT_OF(forms); i++)
@@ -45,21 +101,6 @@ static int read_step(struct normalizer_step *step, json_object *json, const stru
         return step->pattern ? keep_string(origin, json, "content", &step->content) : -1;
     }
     return refuse_unsupported(origin, "normalizer", type);
-}
-
-/* NOLINTNEXTLINE(misc-no-recursion): bounded by JSON_MAX_DEPTH */
-int normalizer_read(struct normalizer *normalizer, json_object *json, const struct origin *origin)
-{
-    json_object *parts = json_member(json, "normalizers");
-
-    normalizer->path = origin->path;
-    if (json && !text_is(json_string(json, "type"), "Sequence"))
-        return read_step(array_push(&normalizer->steps, (struct normalizer_step){ 0 }), json,
-                         origin);
-    for (size_t i = 0; i < json_length(parts); i++)
-        if (normalizer_read(normalizer, json_object_array_get_idx(parts, i), origin))
-            return -1;
-    return 0;
 }
 
 void normalizer_free(struct normalizer *normalizer)
@@ -99,14 +140,15 @@ static int rewrite(struct rewriting *rewriting, struct span text)
     if (step->kind == STEP_PREPEND)
         return append(rewriting, step->content) ? -1 : append(rewriting, text);
     if (step->kind == STEP_REPLACE)
-        return regex_scan(step->pattern, text, append_replaced, rewriting, rewriting->growth.err);
+        return regex_scan(step->pattern, text, append_replaced, rewriting,
+                          rewriting->growth.origin);
     append_in_form(&step->result, text, step->form);
     return growth_take(&rewriting->growth, step->result.size);
 }
 
-int normalize(struct normalizer *normalizer, struct span *text, struct error *err)
+int normalize(struct normalizer *normalizer, struct span *text, const struct origin *origin)
 {
-    struct growth growth = growth_for(*text, normalizer->path, err);
+    struct growth growth = growth_for(*text, origin);
 
     for (size_t i = 0; i < normalizer->steps.count && text->size; i++) {
         struct normalizer_step *step = &normalizer->steps.items[i];

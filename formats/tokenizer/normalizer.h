@@ -4,12 +4,11 @@
 #include "formats/tokenizer/component.h"
 
 struct normalizer {
-    const char *path;
     ARRAY(struct normalizer_step) steps;
 };
 
-int normalizer_read(struct normalizer *normalizer, json_object *json, const struct origin *origin);
+part_reader normalizer_add;
 void normalizer_free(struct normalizer *normalizer);
 
 /* Points `text` at the result, which lasts until the next call. */
-int normalize(struct normalizer *normalizer, struct span *text, struct error *err);
+int normalize(struct normalizer *normalizer, struct span *text, const struct origin *origin);

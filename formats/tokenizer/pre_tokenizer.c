@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
-#include "base/text.h"
 #include "formats/tokenizer/regex.h"
 
 #define GPT2_WORDS \
@@ -78,13 +77,10 @@ static int read_metaspace(struct pre_tokenizer *pre, json_object *json, const st
     return 0;
 }
 
-/* NOLINTNEXTLINE(misc-no-recursion): bounded by JSON_MAX_DEPTH */
-int pre_tokenizer_read(struct pre_tokenizer *pre, json_object *json, const struct origin *origin)
+int pre_tokenizer_add(void *pre, json_object *json, const struct origin *origin)
 {
     const char *type = json_string(json, "type");
-    json_object *parts = json_member(json, "pretokenizers");
 
-    pre->path = origin->path;
     if (text_is(type, "Split"))
         return read_split(pre, json, origin);
     if (text_is(type, "ByteLevel"))
@@ -95,12 +91,7 @@ int pre_tokenizer_read(struct pre_tokenizer *pre, json_object *json, const struc
         return add_split(pre, regex_compile(origin, "\\p{N}"),
                          json_flag(json, "individual_digits", false) ? ISOLATED : CONTIGUOUS,
                          false);
-    if (json && !text_is(type, "Sequence"))
-        return refuse_unsupported(origin, "pre-tokenizer", type);
-    for (size_t i = 0; i < json_length(parts); i++)
-        if (pre_tokenizer_read(pre, json_object_array_get_idx(parts, i), origin))
-            return -1;
-    return 0;
+    return refuse_unsupported(origin, "pre-tokenizer", type);
 }
 
 void pre_tokenizer_free(struct pre_tokenizer *pre)
@@ -150,19 +141,19 @@ static struct span rewrite(struct stage *stage, struct span text, bool is_first,
     return buffer_span(&stage->result);
 }
 
-/* The stages that a piece of text has yet to pass. */
+/* One text's way through the stages. */
 struct route {
-    struct stage *stages;
-    size_t count;
-    const struct word_sink *sink;
-    struct growth *growth;
+    struct pre_tokenizer *pre;
+    struct bpe *bpe;
+    id_list *ids;
+    struct growth growth;
 };
 
-static int pass_on(struct route route, struct span text, bool is_first);
+static int pass_on(struct route *route, size_t index, struct span text, bool is_first);
 
 struct splitting {
-    const struct stage *stage;
-    struct route rest;
+    struct route *route;
+    size_t index;        /* of the stage */
     const char *first;   /* where the input starts, if that is in this text */
     struct span pending; /* held back, as the next part may join it */
     bool was_match;
@@ -171,7 +162,8 @@ struct splitting {
 /* NOLINTNEXTLINE(misc-no-recursion): bounded by the number of stages */
 static int flush(const struct splitting *split)
 {
-    return pass_on(split->rest, split->pending, split->pending.bytes == split->first);
+    return pass_on(split->route, split->index + 1, split->pending,
+                   split->pending.bytes == split->first);
 }
 
 static bool joins(enum behavior behavior, bool was_match, bool is_match)
@@ -184,50 +176,50 @@ static bool joins(enum behavior behavior, bool was_match, bool is_match)
 static int take_part(struct span part, bool is_match, void *context)
 {
     struct splitting *split = context;
-    enum behavior behavior = split->stage->behavior;
+    const struct stage *stage = &split->route->pre->stages.items[split->index];
 
-    is_match ^= split->stage->is_inverted;
-    if (joins(behavior, split->was_match, is_match)) {
+    is_match ^= stage->is_inverted;
+    if (joins(stage->behavior, split->was_match, is_match)) {
         split->pending.size += part.size;
     } else {
         if (flush(split))
             return -1;
         split->pending =
-            (struct span){ part.bytes, behavior == REMOVED && is_match ? 0 : part.size };
+            (struct span){ part.bytes, stage->behavior == REMOVED && is_match ? 0 : part.size };
     }
     split->was_match = is_match;
     return 0;
 }
 
 /* NOLINTNEXTLINE(misc-no-recursion): bounded by the number of stages */
-static int pass_on(struct route route, struct span text, bool is_first)
+static int pass_on(struct route *route, size_t index, struct span text, bool is_first)
 {
     if (!text.size)
         return 0;
-    if (!route.count) {
-        route.sink->take(text, route.sink->context);
+    if (index == route->pre->stages.count) {
+        bpe_encode(route->bpe, text, route->ids);
         return 0;
     }
-    struct stage *stage = route.stages;
-    struct route rest = { stage + 1, route.count - 1, route.sink, route.growth };
+    struct stage *stage = &route->pre->stages.items[index];
     if (stage->kind != STAGE_SPLIT) {
-        struct span result = rewrite(stage, text, is_first, text.size + route.growth->room);
+        struct span result = rewrite(stage, text, is_first, text.size + route->growth.room);
         size_t added = result.size - MIN(result.size, text.size);
-        return growth_take(route.growth, added) ? -1 : pass_on(rest, result, is_first);
+        return growth_take(&route->growth, added) ? -1
+                                                  : pass_on(route, index + 1, result, is_first);
     }
 
     struct splitting split = {
-        stage, rest, is_first ? text.bytes : NULL, { text.bytes, 0 }, false
+        route, index, is_first ? text.bytes : NULL, { text.bytes, 0 }, false
     };
-    return regex_scan(stage->pattern, text, take_part, &split, route.sink->err) ? -1
-                                                                                : flush(&split);
+    if (regex_scan(stage->pattern, text, take_part, &split, route->growth.origin))
+        return -1;
+    return flush(&split);
 }
 
-int pre_tokenize(struct pre_tokenizer *pre, struct span text, bool is_first,
-                 const struct word_sink *sink)
+int pre_tokenize(struct pre_tokenizer *pre, struct span text, bool is_first, struct bpe *bpe,
+                 id_list *ids, const struct origin *origin)
 {
-    struct growth growth = growth_for(text, pre->path, sink->err);
+    struct route route = { pre, bpe, ids, growth_for(text, origin) };
 
-    return pass_on((struct route){ pre->stages.items, pre->stages.count, sink, &growth }, text,
-                   is_first);
+    return pass_on(&route, 0, text, is_first);
 }

@@ -6,8 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/text.h"
-
 /* Unicode's White_Space and its complement. PCRE2's \s takes U+180E too. */
 #define SPACES "\\t-\\r \\x{85}\\p{Z}"
 #define NON_SPACES                                                                             \
@@ -17,7 +15,6 @@
 enum { STEPS_PER_BYTE = 64 };
 
 struct regex {
-    const char *path;
     pcre2_code *code;
     pcre2_match_data *match;
     pcre2_match_context *limits;
@@ -76,7 +73,7 @@ static struct regex *compile(const struct origin *origin, struct span pattern, u
     }
     pcre2_jit_compile(code, PCRE2_JIT_COMPLETE); /* where this fails, PCRE2 interprets */
     struct regex *regex = allocate(1, sizeof *regex);
-    *regex = (struct regex){ origin->path, code, must(pcre2_match_data_create(1, NULL)),
+    *regex = (struct regex){ code, must(pcre2_match_data_create(1, NULL)),
                              must(pcre2_match_context_create(NULL)) };
     return regex;
 }
@@ -124,7 +121,7 @@ void regex_free(struct regex *regex)
 }
 
 int regex_scan(struct regex *regex, struct span text, regex_visitor *visit, void *context,
-               struct error *err)
+               const struct origin *origin)
 {
     const size_t *found = pcre2_get_ovector_pointer(regex->match);
     size_t done = 0;
@@ -137,8 +134,9 @@ int regex_scan(struct regex *regex, struct span text, regex_visitor *visit, void
         if (result == PCRE2_ERROR_NOMATCH)
             break;
         if (result < 0)
-            return refuse(err, "%s: a regex is too costly on this text; use shorter records",
-                          regex->path);
+            return refuse(origin->err,
+                          "%s: a regex is too costly on this text; use shorter records",
+                          origin->path);
         size_t match = found[0], end = found[1];
         from = match == end ? utf8_next(text, end) : end;
         if (done && end == done) /* an empty match right after another does not count */

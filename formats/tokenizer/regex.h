@@ -16,4 +16,4 @@ typedef int regex_visitor(struct span part, bool is_match, void *context);
 
 /* Visits the matches in `text`, which is valid UTF-8, and the gaps between them, in order. */
 int regex_scan(struct regex *regex, struct span text, regex_visitor *visit, void *context,
-               struct error *err);
+               const struct origin *origin);

@@ -2,7 +2,12 @@
  * reuses its buffers, so it serves one thread. */
 #pragma once
 
-#include "formats/tokenizer/post_processor.h"
+#include "formats/tokenizer/component.h"
+
+/* The special tokens that go around every text. */
+struct post_processor {
+    id_list before, after;
+};
 
 struct tokenizer;
 

@@ -2,10 +2,183 @@
 
 #include <strings.h>
 
-#include "base/text.h"
-#include "formats/tokenizer/component.h"
-#include "src/text/chat.h"
 #include "src/text/fields.h"
+
+enum speaker { SPEAKER_NONE, SPEAKER_SYSTEM, SPEAKER_USER, SPEAKER_ASSISTANT, SPEAKER_TOOL };
+
+struct chat {
+    struct buffer *text;
+    enum speaker speaker; /* of the latest turn */
+    const struct markup *markup;
+    const struct brackets *turn;
+    struct span tools; /* until they are written, in the system turn */
+    size_t content_start;
+    bool is_in_calls, has_called;
+};
+
+/* In `before`, '@' stands for the name of the role, or of the function that is called. */
+struct brackets {
+    const char *before, *after;
+};
+
+struct markup {
+    const char *opener; /* the added token that gives it away */
+    const char *start;
+    struct brackets system, assistant, other;
+    struct brackets calls, call, result; /* of tools */
+    const char *call_gap;
+};
+
+#define CHATML_TURN "<|im_start|>@\n", "<|im_end|>\n"
+#define LLAMA3_TURN "<|start_header_id|>@<|end_header_id|>\n\n", "<|eot_id|>"
+
+/* Fine-tunes keep the tokens of their base model, so those that bases have come last. */
+static const struct markup markups[] = {
+    {
+        .opener = "<｜User｜>",
+        .start = "<｜begin▁of▁sentence｜>",
+        .system = { "", "" },
+        .assistant = { "<｜Assistant｜>", "<｜end▁of▁sentence｜>" },
+        .other = { "<｜User｜>", "" },
+        .calls = { "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>" },
+        .call = { "<｜tool▁call▁begin｜>@<｜tool▁sep｜>", "<｜tool▁call▁end｜>" },
+        .result = { "<｜tool▁output▁begin｜>", "<｜tool▁output▁end｜>" },
+        .call_gap = "",
+    },
+    {
+        .opener = "<|im_start|>",
+        .start = "",
+        .system = { CHATML_TURN },
+        .assistant = { CHATML_TURN },
+        .other = { CHATML_TURN },
+        .calls = { "", "" },
+        .call = { "<tool_call>\n{\"name\": \"@\", \"arguments\": ", "}\n</tool_call>" },
+        .result = { "<|im_start|>user\n<tool_response>\n", "\n</tool_response><|im_end|>\n" },
+        .call_gap = "\n",
+    },
+    {
+        .opener = "<|start_header_id|>",
+        .start = "<|begin_of_text|>",
+        .system = { LLAMA3_TURN },
+        .assistant = { LLAMA3_TURN },
+        .other = { LLAMA3_TURN },
+        .calls = { "", "" },
+        .call = { "{\"name\": \"@\", \"parameters\": ", "}" },
+        .result = { "<|start_header_id|>ipython<|end_header_id|>\n\n", "<|eot_id|>" },
+        .call_gap = "\n",
+    },
+    {
+        .start = "",
+        .system = { "", "\n" },
+        .assistant = { "", "\n" },
+        .other = { "", "\n" },
+        .calls = { "", "" },
+        .call = { "{\"name\": \"@\", \"arguments\": ", "}" },
+        .result = { "", "\n" },
+        .call_gap = "\n",
+    },
+};
+
+static const char *const usual_roles[] = {
+    [SPEAKER_SYSTEM] = "system",
+    [SPEAKER_USER] = "user",
+    [SPEAKER_ASSISTANT] = "assistant",
+    [SPEAKER_TOOL] = "tool",
+};
+
+static const struct markup *markup_for(const struct tokenizer *tokenizer)
+{
+    const struct markup *markup = markups;
+
+    while (markup->opener && tokenizer_added_id(tokenizer, markup->opener) == NO_TOKEN)
+        markup++;
+    return markup;
+}
+
+uint32_t chat_opener(const struct tokenizer *tokenizer)
+{
+    const char *opener = markup_for(tokenizer)->opener;
+    return opener ? tokenizer_added_id(tokenizer, opener) : NO_TOKEN;
+}
+
+static void put(struct chat *chat, const char *text)
+{
+    buffer_append(chat->text, span_of(text));
+}
+
+static void put_value(struct chat *chat, json_object *value)
+{
+    buffer_append(chat->text, use_text(value));
+}
+
+static void put_with_name(struct chat *chat, const char *pattern, const char *name)
+{
+    for (const char *at = pattern; *at; at++)
+        buffer_append(chat->text, *at == '@' ? span_of(name) : (struct span){ at, 1 });
+}
+
+/* Puts `gap` after the turn's content, if it has any. */
+static void separate(struct chat *chat, const char *gap)
+{
+    if (chat->text->size > chat->content_start)
+        put(chat, gap);
+}
+
+static const struct brackets *turn_for(const struct chat *chat, enum speaker speaker)
+{
+    if (speaker == SPEAKER_SYSTEM)
+        return &chat->markup->system;
+    if (speaker == SPEAKER_ASSISTANT)
+        return &chat->markup->assistant;
+    /* A tool's message with no call before it is an ordinary turn. Stored statistics are
+     * identified by the ids that this gives. */
+    if (speaker == SPEAKER_TOOL && chat->has_called)
+        return &chat->markup->result;
+    return &chat->markup->other;
+}
+
+static void begin_turn(struct chat *chat, enum speaker speaker, const char *role)
+{
+    chat->speaker = speaker;
+    chat->turn = turn_for(chat, speaker);
+    put_with_name(chat, chat->turn->before, role ? role : usual_roles[speaker]);
+    chat->content_start = chat->text->size;
+}
+
+static void close_turn(struct chat *chat)
+{
+    if (chat->tools.size) {
+        separate(chat, "\n\n");
+        put(chat, "<tools>\n");
+        buffer_append(chat->text, chat->tools);
+        put(chat, "\n</tools>");
+        chat->tools.size = 0;
+    }
+    if (chat->is_in_calls)
+        put(chat, chat->markup->calls.after);
+    chat->is_in_calls = false;
+    put(chat, chat->turn->after);
+}
+
+/* `role` is the speaker's name in the text; NULL for the usual one. */
+static void open_turn(struct chat *chat, enum speaker speaker, const char *role)
+{
+    if (chat->tools.size && speaker != SPEAKER_SYSTEM) {
+        begin_turn(chat, SPEAKER_SYSTEM, NULL);
+        close_turn(chat);
+    }
+    begin_turn(chat, speaker, role);
+}
+
+static void add_reasoning(struct chat *chat, json_object *reasoning)
+{
+    if (!reasoning)
+        return;
+    put(chat, "<think>\n");
+    put_value(chat, reasoning);
+    put(chat, "\n</think>\n\n");
+    chat->content_start = chat->text->size;
+}
 
 #define CONTENT_KEYS "content", "value", "text"
 
@@ -44,11 +217,20 @@ static void add_call(struct chat *chat, json_object *call)
     json_object *name = json_member(function, "name");
 
     use_labels(call);
-    if (json_text(name))
-        chat_add_call(chat, json_text(mark_used(name)),
-                      use_text(first_field(function, LIST("arguments", "parameters", "input"))));
-    else
-        chat_add_content(chat, use_text(call));
+    if (!json_text(name)) {
+        put_value(chat, call);
+        return;
+    }
+    struct span arguments =
+        use_text(first_field(function, LIST("arguments", "parameters", "input")));
+
+    separate(chat, chat->markup->call_gap);
+    if (!chat->is_in_calls)
+        put(chat, chat->markup->calls.before);
+    chat->is_in_calls = chat->has_called = true;
+    put_with_name(chat, chat->markup->call.before, json_text(mark_used(name)));
+    buffer_append(chat->text, arguments.size ? arguments : span_of("{}"));
+    put(chat, chat->markup->call.after);
 }
 
 /* One call, or a list. */
@@ -57,7 +239,7 @@ static void add_calls(struct chat *chat, json_object *calls)
     if (!json_length(calls))
         add_call(chat, calls);
     for (size_t i = 0; i < json_length(calls); i++)
-        add_call(chat, element_at(calls, i));
+        add_call(chat, json_element(calls, i));
 }
 
 /* A string, or a list of OpenAI's or Anthropic's parts. Pictures and sounds stay unused. */
@@ -65,21 +247,21 @@ static void add_calls(struct chat *chat, json_object *calls)
 static void add_content(struct chat *chat, json_object *content)
 {
     if (!json_length(content))
-        chat_add_content(chat, use_text(content));
+        put_value(chat, content);
     for (size_t i = 0; i < json_length(content); i++) {
-        json_object *part = element_at(content, i);
+        json_object *part = json_element(content, i);
         const char *type = json_string(part, "type");
         use_labels(part);
         if (json_span(part).bytes)
-            chat_add_content(chat, use_text(part));
+            put_value(chat, part);
         else if (text_is(type, "tool_use"))
             add_call(chat, part);
         else if (text_is(type, "tool_result"))
             add_content(chat, json_member(part, "content"));
         else if (text_is(type, "thinking"))
-            chat_add_reasoning(chat, use_text(first_string(part, LIST("thinking", "text"))));
+            add_reasoning(chat, first_string(part, LIST("thinking", "text")));
         else
-            chat_add_content(chat, use_text(first_string(part, LIST("text"))));
+            put_value(chat, first_string(part, LIST("text")));
     }
 }
 
@@ -99,22 +281,22 @@ static bool add_message(struct chat *chat, json_object *message)
     mark_used(message_role(message));
     use_labels(message);
     /* Templates spell a `role` as it is. ShareGPT's `from` has names of its own. */
-    chat_open_turn(chat, speaker_of(message), json_string(message, "role"));
-    chat_add_reasoning(chat, use_text(reasoning));
+    open_turn(chat, speaker_of(message), json_string(message, "role"));
+    add_reasoning(chat, reasoning);
     if (is_call)
         add_calls(chat, content);
     else
         add_content(chat, content);
     add_calls(chat, calls);
-    chat_close_turn(chat);
+    close_turn(chat);
     return true;
 }
 
 static void add_turn(struct chat *chat, enum speaker speaker, json_object *text)
 {
-    chat_open_turn(chat, speaker, NULL);
-    chat_add_content(chat, use_text(text));
-    chat_close_turn(chat);
+    open_turn(chat, speaker, NULL);
+    put_value(chat, text);
+    close_turn(chat);
 }
 
 /* Alpaca's `input` follows its instruction, on a new line. */
@@ -130,15 +312,15 @@ static void append_prompt(struct buffer *text, const struct layout *layout)
 static void add_exchange(struct chat *chat, const struct layout *layout)
 {
     if (layout->prompt || layout->input) {
-        chat_open_turn(chat, SPEAKER_USER, NULL);
+        open_turn(chat, SPEAKER_USER, NULL);
         append_prompt(chat->text, layout);
-        chat_close_turn(chat);
+        close_turn(chat);
     }
     if (json_span(layout->answer).bytes && chat->speaker != SPEAKER_ASSISTANT) {
-        chat_open_turn(chat, SPEAKER_ASSISTANT, NULL);
-        chat_add_reasoning(chat, use_text(layout->reasoning));
-        chat_add_content(chat, use_text(layout->answer));
-        chat_close_turn(chat);
+        open_turn(chat, SPEAKER_ASSISTANT, NULL);
+        add_reasoning(chat, layout->reasoning);
+        put_value(chat, layout->answer);
+        close_turn(chat);
     }
 }
 
@@ -154,8 +336,8 @@ static bool add_entry(struct chat *chat, json_object *entry)
         return true;
     }
     if (json_length(entry) == 2) {
-        add_turn(chat, SPEAKER_USER, element_at(entry, 0));
-        add_turn(chat, SPEAKER_ASSISTANT, element_at(entry, 1));
+        add_turn(chat, SPEAKER_USER, json_element(entry, 0));
+        add_turn(chat, SPEAKER_ASSISTANT, json_element(entry, 1));
         return true;
     }
     if (!layout_find(&exchange, entry) || !exchange.prompt ||
@@ -180,7 +362,7 @@ static int add_turns(struct chat *chat, json_object *turns, const struct record_
     if (message_role(turns) && !add_message(chat, turns))
         return refuse_message(records, 1);
     for (size_t i = 0; i < json_length(turns); i++)
-        if (!add_entry(chat, element_at(turns, i)))
+        if (!add_entry(chat, json_element(turns, i)))
             return refuse_message(records, i + 1);
     return 0;
 }
@@ -188,10 +370,10 @@ static int add_turns(struct chat *chat, json_object *turns, const struct record_
 static int spell_chat(const struct layout *layout, const struct tokenizer *tokenizer,
                       const struct record_file *records, struct buffer *text)
 {
-    struct chat chat;
+    struct chat chat = { text, .markup = markup_for(tokenizer), .tools = use_text(layout->tools) };
 
-    chat_begin(&chat, tokenizer, use_text(layout->tools), text);
-    if (layout->system && speaker_of(element_at(layout->turns, 0)) != SPEAKER_SYSTEM)
+    put(&chat, chat.markup->start);
+    if (layout->system && speaker_of(json_element(layout->turns, 0)) != SPEAKER_SYSTEM)
         add_turn(&chat, SPEAKER_SYSTEM, layout->system);
     if (add_turns(&chat, layout->history, records) || add_turns(&chat, layout->turns, records))
         return -1;
@@ -203,10 +385,10 @@ static int spell_chat(const struct layout *layout, const struct tokenizer *token
 /* In preference data, `chosen` is often the whole conversation, with the prompt again. */
 static bool repeats_prompt(const struct layout *layout)
 {
-    json_object *last = element_at(layout->turns, json_length(layout->turns) - 1);
+    json_object *last = json_element(layout->turns, json_length(layout->turns) - 1);
 
     return json_length(layout->answer) && speaker_of(last) != SPEAKER_ASSISTANT &&
-           speaker_of(element_at(layout->answer, 0)) != SPEAKER_ASSISTANT;
+           speaker_of(json_element(layout->answer, 0)) != SPEAKER_ASSISTANT;
 }
 
 static bool is_plain_text(const struct layout *layout)

@@ -5,8 +5,7 @@
 #include <string.h>
 
 #include "base/file.h"
-#include "base/text.h"
-#include "src/text/chat.h"
+#include "src/text/conversation.h"
 
 /* Cutting a text changes only its last few tokens; this many are distrusted. */
 enum { UNSETTLED_TOKENS = 1024, USUAL_TOKEN_BYTES = 5 };

@@ -3,16 +3,9 @@
 #include <math.h>
 #include <string.h>
 
-#include "base/text.h"
 #include "formats/json.h"
-#include "formats/tokenizer/component.h"
 
 enum { PATH_BYTES = 120, ALL_NAMES_BYTES = 2000 };
-
-json_object *element_at(json_object *array, size_t i)
-{
-    return i < json_length(array) ? json_object_array_get_idx(array, i) : NULL;
-}
 
 bool is_blank_value(json_object *value)
 {
@@ -105,7 +98,7 @@ static unsigned survey(json_object *value)
     if (can_hold_text(value) && json_object_get_userdata(value))
         return HOLDS_USED;
     for (size_t i = 0; i < json_length(value); i++)
-        found |= survey(element_at(value, i));
+        found |= survey(json_element(value, i));
     for (struct lh_entry *member = json_members(value); member; member = member->next)
         found |= survey(lh_entry_v(member));
     return found;
@@ -146,7 +139,7 @@ static void add_parts(struct unused_fields *unused, json_object *value, const ch
         return;
     }
     for (size_t i = 0; i < json_length(value); i++)
-        add_parts(unused, element_at(value, i), path);
+        add_parts(unused, json_element(value, i), path);
     for (struct lh_entry *member = json_members(value); member; member = member->next) {
         const char *key = lh_entry_k(member);
         char inner[PATH_BYTES];

@@ -2,11 +2,7 @@
  * out in silence. Lists of keys end in NULL. */
 #pragma once
 
-#include "base/text.h"
 #include "formats/json.h"
-
-/* NULL past the end, and for anything but an array. */
-json_object *element_at(json_object *array, size_t i);
 
 /* Whether it is null, "" or []; or NaN, which pandas has for a missing value. */
 bool is_blank_value(json_object *value);

@@ -1,7 +1,9 @@
-/* Finds the parts of a record, under the names that the usual data sets give them. */
+/* Recognises the usual data sets: whether a file holds records, and the parts of a record. */
 #pragma once
 
+#include "base/report.h"
 #include "formats/json.h"
+#include "formats/text_file.h"
 
 /* Any may be NULL. All belong to the record. */
 struct layout {
@@ -24,3 +26,13 @@ bool layout_find(struct layout *layout, json_object *record);
 
 /* The role of a message; NULL for anything else. */
 json_object *message_role(json_object *message);
+
+enum file_kind {
+    FILE_PLAIN,
+    FILE_RECORDS, /* as the name or the first line suggests */
+    FILE_ARRAY,   /* one array, though neither does */
+};
+
+/* By its name, or else by its first lines. Takes nothing from `file`. Reports a kind that the name
+ * does not suggest, and any doubt. */
+enum file_kind file_kind_of(const struct text_file *file, struct reporter *reporter);

@@ -1,13 +1,8 @@
 text_sources = files(
-  'built_in.c',
-  'chat.c',
   'conversation.c',
   'encoder.c',
   'fields.c',
-  'file_kind.c',
   'layout.c',
-  'plain_text.c',
-  'records.c',
   'samples.c',
 )
 foreach name : ['calibration', 'evaluation']

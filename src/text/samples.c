@@ -1,10 +1,14 @@
 #include "src/text/samples.h"
 
 #include <assert.h>
+#include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
-#include "base/text.h"
-#include "src/text/sources.h"
+#include "formats/text_file.h"
+#include "src/text/conversation.h"
+#include "src/text/encoder.h"
+#include "src/text/fields.h"
 
 enum {
     FEWEST_TO_EVALUATE = 2, /* one to predict from, and one to predict */
@@ -27,6 +31,288 @@ void samples_free(struct sample_set *samples)
     *samples = (struct sample_set){ 0 };
 }
 
+struct sampling {
+    struct sample_set *samples;
+    size_t count, length; /* at most */
+    size_t shortest;      /* a record with fewer tokens is skipped */
+    struct encoder *encoder;
+
+    size_t cut_count, skipped_count;
+    struct unused_fields *unused;
+};
+
+static_assert((int)RECORD_KEPT_NUMBERS > MAX_SAMPLE_TOKENS, "a sample of ids must be whole");
+
+static void keep_latest(struct sampling *sampling)
+{
+    const id_list *ids = &sampling->encoder->ids;
+
+    sampling->cut_count += ids->count > sampling->length;
+    if (ids->count < sampling->shortest)
+        sampling->skipped_count++;
+    else
+        samples_add(sampling->samples, ids->items, MIN(ids->count, sampling->length));
+}
+
+static int add_text(struct sampling *sampling, struct span text)
+{
+    struct encoder *encoder = sampling->encoder;
+
+    for (size_t size = encoder_first_try(sampling->length);; size *= 2) {
+        if (encoder_run(encoder, span_between(text, 0, utf8_start(text, MIN(size, text.size)))))
+            return -1;
+        if (size >= text.size || encoder_has_settled(encoder, sampling->length))
+            break;
+    }
+    if (encoder->ids.count && encoder_finish(encoder, false))
+        return -1;
+    keep_latest(sampling);
+    return 0;
+}
+
+static int add_parts(struct sampling *sampling, const struct record_file *records,
+                     const struct layout *layout)
+{
+    struct buffer text = { 0 };
+    bool failed = encoder_open(sampling->encoder) ||
+                  conversation_spell(layout, sampling->encoder->tokenizer, records, &text) ||
+                  add_text(sampling, buffer_span(&text));
+
+    free(text.bytes);
+    return failed ? -1 : 0;
+}
+
+/* `mask` is NULL, or has 0 where the ids are padding. */
+static int add_ids(struct sampling *sampling, const struct record_file *records, json_object *ids,
+                   json_object *mask)
+{
+    struct encoder *encoder = sampling->encoder;
+
+    encoder->ids.count = 0;
+    for (size_t i = 0; i < json_length(ids); i++) {
+        json_object *id = json_element(ids, i);
+        if (json_element(mask, i) && !json_object_get_boolean(json_element(mask, i)))
+            continue;
+        if (!is_token_id(id) || (uint64_t)json_object_get_int64(id) >= encoder->vocabulary)
+            return record_refuse(records,
+                                 "%.40s is not a token id from 0 to %" PRIu64
+                                 "; make the ids with this model's tokenizer",
+                                 json_compact(id), encoder->vocabulary - 1);
+        array_push(&encoder->ids, json_object_get_int64(id));
+    }
+    keep_latest(sampling);
+    return 0;
+}
+
+static int refuse_shape(const struct record_file *records, json_object *value)
+{
+    struct span shown = span_of(json_compact(value));
+
+    return record_refuse(records,
+                         "no text in %.*s; a record is a string, or an object with \"text\", "
+                         "\"prompt\", \"messages\", \"conversations\", \"instruction\", "
+                         "\"question\" or \"input_ids\"; rename the field that holds the text",
+                         (int)utf8_start(shown, MIN(shown.size, 80)), shown.bytes);
+}
+
+static bool is_full(const struct sampling *sampling)
+{
+    return sampling->samples->all.count == sampling->count;
+}
+
+static int add_record(struct sampling *sampling, const struct record_file *records,
+                      json_object *record);
+
+static json_object *first_not_null(json_object *array)
+{
+    for (size_t i = 0; i < json_length(array); i++)
+        if (json_element(array, i))
+            return json_element(array, i);
+    return NULL;
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): bounded by JSON_MAX_DEPTH */
+static int add_value(struct sampling *sampling, const struct record_file *records,
+                     json_object *value, json_object *mask)
+{
+    json_object *first = first_not_null(value);
+
+    if (is_blank_value(value)) {
+        sampling->skipped_count++;
+        return 0;
+    }
+    if (json_span(value).bytes)
+        return add_text(sampling, use_text(value));
+    if (!json_length(value))
+        return refuse_shape(records, records->value);
+    if (message_role(first))
+        return add_parts(sampling, records, &(struct layout){ .turns = value });
+    if (first && !json_span(first).bytes && !json_length(first) && !json_members(first))
+        return add_ids(sampling, records, value, mask);
+    /* A batch, as in msModelSlim's files. */
+    for (size_t i = 0; i < json_length(value); i++) {
+        json_object *item = json_element(value, i);
+        if (is_full(sampling))
+            mark_used(item); /* it is past the samples, like the rest of the file */
+        else if (json_members(item) ? add_record(sampling, records, item)
+                                    : add_value(sampling, records, item, json_element(mask, i)))
+            return -1;
+    }
+    return 0;
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): bounded by JSON_MAX_DEPTH */
+static int add_record(struct sampling *sampling, const struct record_file *records,
+                      json_object *record)
+{
+    json_object *ids = json_member(record, "input_ids");
+    struct layout layout;
+
+    while (json_length(ids))
+        ids = json_element(ids, 0);
+    if (json_span(ids).bytes) /* or quoted numbers would be tokenized as text */
+        return record_refuse(records, "input_ids holds a string; write it as an array of numbers");
+    if (!json_object_is_type(record, json_type_object))
+        return add_value(sampling, records, record, NULL);
+    if (!layout_find(&layout, record))
+        return refuse_shape(records, record);
+    if (layout.turns || layout.prompt || layout.answer)
+        return add_parts(sampling, records, &layout);
+    return add_value(sampling, records, layout.whole, json_member(record, "attention_mask"));
+}
+
+/* One sample for each record. */
+static int sample_records(struct sampling *sampling, struct text_file *file, enum file_kind kind)
+{
+    struct record_file records;
+    int status = 0;
+
+    record_file_open(&records, file, kind == FILE_ARRAY);
+    while (status >= 0 && !is_full(sampling) && (status = record_file_next(&records)) > 0) {
+        status = add_record(sampling, &records, records.value);
+        unused_fields_add(sampling->unused, records.value);
+    }
+    record_file_close(&records);
+    return status < 0 ? -1 : 0;
+}
+
+/* Of what the samples need, not of the file. */
+#define MAX_PLAIN_BYTES (64 * MIB)
+
+static bool is_inside_character(int byte)
+{
+    return byte >= 0x80 && byte < 0xc0;
+}
+
+/* Reads on until `text` has `size` bytes, and then to the end of a character. */
+static int read_more(struct text_file *file, struct buffer *text, size_t size)
+{
+    size_t begin = text->size, line = file->line;
+
+    for (int byte; (byte = text_file_peek(file)) != EOF &&
+                   text->size < size + (is_inside_character(byte) ? 3 : 0);)
+        buffer_append_byte(text, (char)text_file_take(file));
+    return text_file_check(file, span_between(buffer_span(text), begin, text->size), line);
+}
+
+static int encode_start(struct encoder *encoder, struct text_file *file, struct buffer *text,
+                        size_t wanted)
+{
+    for (size_t size = encoder_first_try(wanted);; size *= 2) {
+        if (read_more(file, text, MIN(size, MAX_PLAIN_BYTES)) ||
+            encoder_run(encoder, buffer_span(text)))
+            return -1;
+        if (text_file_peek(file) == EOF || encoder_has_settled(encoder, wanted))
+            return file->has_failed ? -1 : 0;
+        if (size >= MAX_PLAIN_BYTES)
+            return refuse(file->err,
+                          "%s: %zu tokens need over the limit of %s of plain text; lower "
+                          "--samples or --seq-len",
+                          file->path, wanted, size_text(MAX_PLAIN_BYTES).text);
+    }
+}
+
+/* Consecutive windows of the whole text. */
+static int sample_plain_text(struct sampling *sampling, struct text_file *file)
+{
+    const id_list *ids = &sampling->encoder->ids;
+    struct buffer text = { 0 };
+    int status = encode_start(sampling->encoder, file, &text, sampling->count * sampling->length);
+    bool is_blank = strspn(buffer_span(&text).bytes, " \t\r\n") == text.size;
+
+    free(text.bytes);
+    if (status || is_blank)
+        return status;
+    if (encoder_finish(sampling->encoder, true))
+        return -1;
+    size_t length = MIN(sampling->length, ids->count);
+    for (size_t i = 0; length && i < MIN(sampling->count, ids->count / length); i++)
+        samples_add(sampling->samples, ids->items + i * length, length);
+    return 0;
+}
+
+static int sample_given(struct sampling *sampling, const char *name, const char *records)
+{
+    struct text_file file;
+
+    text_file_open_memory(&file, name, span_of(records), sampling->encoder->err);
+    return sample_records(sampling, &file, FILE_RECORDS);
+}
+
+/* embed.sh makes these from the files in corpus/. */
+extern const unsigned char calibration_text[], evaluation_text[];
+
+/* The end of a record is too little context below this. */
+enum { SHORTEST_REMAINDER = 16 };
+
+/* Adds a record's window of the given number, if it has one. Each starts as the record does, with
+ * `lead` special tokens. */
+static void add_window(struct sampling *sampling, const uint32_t *ids, size_t count, size_t lead,
+                       size_t number)
+{
+    struct sample_set *samples = sampling->samples;
+    size_t room = sampling->length - lead, begin = lead + number * room;
+
+    if (number && begin + MIN(room, (size_t)SHORTEST_REMAINDER) > count)
+        return;
+    size_t taken = MIN(room, count - begin);
+    array_push(&samples->all, (struct sample){ samples->ids.count, lead + taken });
+    for (size_t i = 0; i < lead + taken; i++)
+        array_push(&samples->ids, ids[i < lead ? i : begin + i - lead]);
+}
+
+/* Goes round the records, so that the first samples are varied however many are taken. */
+static void deal_windows(struct sampling *sampling, const struct sample_set *records)
+{
+    size_t lead = tokenizer_post_processor(sampling->encoder->tokenizer)->before.count;
+    size_t before = SIZE_MAX;
+
+    lead = MIN(lead, sampling->length - 1);
+    for (size_t round = 0; sampling->samples->all.count != before; round++) {
+        before = sampling->samples->all.count;
+        for (size_t i = 0; i < records->all.count && !is_full(sampling); i++) {
+            struct sample record = records->all.items[i];
+            add_window(sampling, records->ids.items + record.first, record.length, lead, round);
+        }
+    }
+}
+
+static int sample_built_in(struct sampling *sampling, enum text_purpose purpose)
+{
+    const unsigned char *text =
+        purpose == TEXT_FOR_CALIBRATION ? calibration_text : evaluation_text;
+    struct sample_set records = { 0 };
+    struct sampling whole = *sampling;
+
+    whole.samples = &records;
+    whole.length = MAX_SAMPLE_TOKENS;
+    int status = sample_given(&whole, "the built-in text", (const char *)text);
+    if (!status)
+        deal_windows(sampling, &records);
+    samples_free(&records);
+    return status;
+}
+
 static int sample_file(struct sampling *sampling, const char *path, struct reporter *reporter)
 {
     struct text_file file;
@@ -41,17 +327,9 @@ static int sample_file(struct sampling *sampling, const char *path, struct repor
     return status;
 }
 
-static int sample_given(struct sampling *sampling, const char *name, const char *records)
-{
-    struct text_file file;
-
-    text_file_open_memory(&file, name, span_of(records), sampling->encoder->err);
-    return sample_records(sampling, &file, FILE_RECORDS);
-}
-
 static const char *how_to_get_more(const struct sampling *sampling)
 {
-    return sampling->samples->all.count == sampling->count || sampling->cut_count
+    return is_full(sampling) || sampling->cut_count
                ? "raise --samples or --seq-len, or give more text"
                : "give more text";
 }
@@ -81,10 +359,10 @@ static bool is_varied(const struct sample_set *samples)
 
     for (size_t i = 0; i < samples->ids.count && count < ENOUGH_KINDS; i++) {
         size_t at = 0;
-        kinds[count] = samples->ids.items[i];
-        while (kinds[at] != kinds[count])
+        while (at < count && kinds[at] != samples->ids.items[i])
             at++;
-        count += at == count;
+        if (at == count)
+            kinds[count++] = samples->ids.items[i];
     }
     return count == ENOUGH_KINDS;
 }

@@ -26,7 +26,7 @@ static int print_encoded(struct tokenizer *tokenizer, struct text_file *file)
     id_list ids = { 0 };
     int status = 0;
 
-    record_file_open(&records, file);
+    record_file_open(&records, file, false);
     while (status >= 0 && (status = record_file_next(&records)) > 0) {
         ids.count = 0;
         status = tokenizer_encode(tokenizer, json_span(records.value), &ids, file->err);
