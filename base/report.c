@@ -46,3 +46,10 @@ void name_list_add(struct name_list *list, const char *name)
         snprintf(end, room, " and %zu more", list->count - list->shown);
     }
 }
+
+static void ignore_message(struct reporter *reporter, enum report_level level, const char *text)
+{
+    (void)reporter, (void)level, (void)text;
+}
+
+struct reporter silent_reporter = { .message = ignore_message };

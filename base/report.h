@@ -19,6 +19,9 @@ struct reporter {
     void (*progress)(struct reporter *self, const struct progress *progress);
 };
 
+/* For work that is done only to look at its result. */
+extern struct reporter silent_reporter;
+
 void report_note(struct reporter *reporter, const char *format, ...) PRINTF_LIKE(2);
 void report_warning(struct reporter *reporter, const char *format, ...) PRINTF_LIKE(2);
 

@@ -83,7 +83,11 @@ static int set_format(struct arguments *out, struct given in)
 
 static int set_engine(struct arguments *out, struct given in)
 {
-    int found = parse_name(in.flag, in.value, engine_names, ENGINE_COUNT, in.err);
+    const char *names[ENGINE_COUNT];
+
+    for (enum engine engine = 0; engine < ENGINE_COUNT; engine++)
+        names[engine] = servers[engine]->name;
+    int found = parse_name(in.flag, in.value, names, ENGINE_COUNT, in.err);
 
     out->write.options.target.engine = MAX(found, 0);
     return found < 0 ? -1 : 0;

@@ -2,7 +2,6 @@
 #include <string.h>
 
 #include "src/cli/commands.h"
-#include "src/target/launch.h"
 
 /* The command that makes an option. */
 static const char *command_for(const struct fit_request *request, const struct fit_option *option,
@@ -22,7 +21,7 @@ static const char *command_for(const struct fit_request *request, const struct f
     if (options->dtype)
         fprintf(out, " --dtype %s", option->name);
     if (request->target.engine)
-        fprintf(out, " --engine %s", engine_names[request->target.engine]);
+        fprintf(out, " --engine %s", servers[request->target.engine]->name);
     if (request->target.device)
         fprintf(out, " --device %s", request->target.device->name);
     return text_stream_close(&stream, arena);
@@ -46,7 +45,7 @@ static const char **hints_for(struct fit_result *result)
         arena,
         "If it runs out of memory with well under %s of its own allocated, other processes are "
         "holding the cards: look for them with npu-smi info, hy-smi or nvidia-smi.",
-        size_text(best->weight_bytes).text);
+        size_text(best->load.weight_bytes).text);
     if (result->count > 1 && result->has_experts)
         *next++ = arena_printf(
             arena,
@@ -71,9 +70,9 @@ static void describe_option(json_object *out, const struct fit_request *request,
 {
     json_set_string(out, "name", option->name);
     json_set_count(out, "weight_bytes", option->unsplit_bytes);
-    json_set_count(out, "weight_bytes_per_device", option->weight_bytes);
-    json_set_count(out, "kv_bytes_per_token", option->token_bytes);
-    json_set_count(out, "kv_tokens", option->cache_tokens);
+    json_set_count(out, "weight_bytes_per_device", option->load.weight_bytes);
+    json_set_count(out, "kv_bytes_per_token", option->load.token_bytes);
+    json_set_count(out, "kv_tokens", option->load.cache_tokens);
     json_set_count(out, "max_context", option->max_context);
     json_set_flag(out, "fits", option->fits);
     json_set_flag(out, "supported", !option->obstacle);
@@ -115,8 +114,8 @@ static void print_question(const struct fit_request *request, const struct fit_r
                 request->target.device ? request->target.device->name : "",
                 request->device_memory ? "" : " (if yours differ, add --device-memory)");
     print_field("allowance", "%s on each: the %u%% that %s leaves unused, and %d GiB",
-                size_text(result->allowance).text, 100 - server_memory_percent(&result->server),
-                result->server.engine ? engine_names[result->server.engine] : "a server",
+                size_text(result->allowance).text, 100 - server_of(&result->server)->memory_percent,
+                result->server.engine ? servers[result->server.engine]->name : "a server",
                 RUNTIME_GIB);
     if (server_halves_cache(&result->server))
         print_field("cache", "half of what is left, as the server keeps the rest free");
@@ -136,8 +135,8 @@ static void print_options(const struct fit_result *result)
         if (option->least_devices)
             snprintf(least, sizeof least, "%u", option->least_devices);
         printf("%-5s %9s %11s %9s %12" PRIu64 " %12s  %s%s\n", option->name,
-               size_text(option->unsplit_bytes).text, size_text(option->weight_bytes).text,
-               size_text(option->token_bytes).text, option->max_context, least,
+               size_text(option->unsplit_bytes).text, size_text(option->load.weight_bytes).text,
+               size_text(option->load.token_bytes).text, option->max_context, least,
                option->obstacle ? "unsupported"
                : option->fits   ? "fits"
                                 : "does not fit",

@@ -15,7 +15,7 @@ static void describe_findings(json_object *out, const struct findings *findings)
     for (enum finding_kind kind = 0; kind < FINDING_KINDS; kind++) {
         json_object *list = json_set_array(out, keys[kind]);
         for (size_t i = 0; i < findings->of[kind].count; i++)
-            json_set_text(json_append_object(list), "message", findings->of[kind].items[i]);
+            json_set_text(json_append_object(list), "message", findings->of[kind].items[i].text);
     }
 }
 
@@ -27,7 +27,7 @@ static void print_findings(const struct findings *findings)
     for (enum finding_kind kind = 0; kind < FINDING_KINDS; kind++) {
         size_t count = findings->of[kind].count;
         for (size_t i = 0; i < MIN(count, (size_t)FINDINGS_SHOWN); i++)
-            print_lines(stdout, prefixes[kind], findings->of[kind].items[i]);
+            print_lines(stdout, prefixes[kind], findings->of[kind].items[i].text);
         if (count > FINDINGS_SHOWN)
             printf("%sand %zu more, which --json lists\n", prefixes[kind], count - FINDINGS_SHOWN);
     }
@@ -157,7 +157,7 @@ static void print_verification(const char *path, const struct verify_result *res
     print_lines(stdout, "No problems found in ", path);
     print_field("tensors", "%" PRIu64 ", by the rules of %s%s%s", result->tensors,
                 result->format ? format_name(result->format) : "safetensors",
-                result->engine ? " and " : "", result->engine ? engine_names[result->engine] : "");
+                result->engine ? " and " : "", result->engine ? servers[result->engine]->name : "");
     if (result->has_manifest)
         print_field("checksums", "%s, all as in the manifest",
                     size_text(result->checked_bytes).text);

@@ -171,7 +171,7 @@ static void print_serving(const struct write_request *request, const struct writ
     if (result->limits_context)
         print_field("", "(`requant fit` says how far your devices let --max-model-len rise)");
     if (result->dtype == DTYPE_BF16 && !result->target.device &&
-        (result->target.engine == ENGINE_MINDIE || result->target.engine == ENGINE_VLLM_ASCEND))
+        server_of(&result->target)->format == FORMAT_ASCEND)
         print_field("note", "the 310P (Atlas 300I) and the 910A have no BF16: for them, add "
                             "--device");
     arena_free(&arena);

@@ -4,7 +4,6 @@
 
 #include "src/best/finisher.h"
 #include "src/calibrate/fingerprint.h"
-#include "src/plan/repack.h"
 
 static bool wants_static_scales(const struct plan_options *options)
 {

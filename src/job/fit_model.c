@@ -3,12 +3,9 @@
 #include <libgen.h>
 #include <string.h>
 
-#include "src/job/defaults.h"
 #include "src/model/sketch.h"
-#include "src/plan/repack.h"
-#include "src/target/launch.h"
-#include "src/verify/files.h"
-#include "src/verify/planned.h"
+#include "src/plan/planner.h"
+#include "src/verify/verify.h"
 
 struct job {
     const struct fit_request *request;
@@ -80,33 +77,30 @@ static int open_source(struct job *job, struct error *err)
     if (check_dialect(job->source->config, err))
         return -1;
     if (has_error(&why))
-        report_note(job->reporter, "going by " CONFIG_NAME " alone: %.*s",
-                    (int)strcspn(why.message, "\n"), why.message);
+        report_note(job->reporter, "going by " CONFIG_NAME " alone: %s", why.first.text);
     if (checkpoint_sketch(job->source, err))
         return refuse(err, "without its weights, only a model that requant can run can be sized; "
                            "download it first");
     return 0;
 }
 
-/* Without its remedy, which names another command's flags. */
+/* Without a remedy of the kind "use --flag", which names another command's flags. */
 static const char *first_finding(struct job *job, const struct findings *findings,
                                  enum finding_kind kind)
 {
     if (!findings->of[kind].count)
         return NULL;
-    const char *text = findings->of[kind].items[0], *remedy = strstr(text, "; use ");
-    return arena_copy(&job->result->arena, text, remedy ? (size_t)(remedy - text) : strlen(text));
+    const struct finding *first = findings->of[kind].items;
+    return arena_printf(&job->result->arena, "%s",
+                        starts_with(first->remedy, "use ") ? first->cause : first->text);
 }
 
-static bool has_fp8(struct target target)
+static bool has_fp8(struct target target, struct arena *arena)
 {
-    struct findings findings = { 0 };
-    enum format format = target_resolve(&target, FORMAT_NONE);
+    struct folder_traits traits = { NULL, target_resolve(&target, FORMAT_NONE), HAS_FP8 };
 
-    target_check(&target, (struct folder_traits){ NULL, format, HAS_FP8 }, &findings);
-    bool is_known = !findings.of[FINDING_PROBLEM].count && !findings.of[FINDING_DOUBT].count;
-    findings_free(&findings);
-    return target.device && is_known;
+    return target.device && !target_objection(&target, traits, FINDING_PROBLEM, arena) &&
+           !target_objection(&target, traits, FINDING_DOUBT, arena);
 }
 
 /* As `convert` with that dtype, or `quantize` if there is none. */
@@ -121,7 +115,7 @@ static void choose_options(const struct job *job, struct plan_options *options, 
     options->method = is_int8_source(job->source) ? METHOD_RTN : METHOD_SMOOTH;
     options->scheme = default_scheme(options, job->source, true);
     options->has_scheme = true;
-    if (has_codes(options->scheme, CODE_E4M3) ||
+    if (!has_codes(options->scheme, CODE_INT8) ||
         (is_static(options->scheme) && !can_calibrate(job->source, !job->result->has_weights)))
         options->scheme = DEFAULT_SCHEME;
 }
@@ -144,12 +138,9 @@ static void size_option(const struct job *job, struct fit_option *option, const 
 
     option->is_sized = true;
     option->unsplit_bytes = plan->tensor_bytes;
-    option->weight_bytes = weight_bytes(footprint, shape, result->count);
-    option->token_bytes = cache_bytes_per_token(shape, plan->dtype, result->count);
-    option->cache_tokens = cache_room(&job->deployment, footprint, result->count);
-    option->max_context =
-        shape->longest ? MIN(option->cache_tokens, shape->longest) : option->cache_tokens;
-    option->fits = option->cache_tokens >= result->context;
+    option->load = load_of(&job->deployment, footprint, result->count);
+    option->max_context = within_longest(shape, option->load.cache_tokens);
+    option->fits = option->load.cache_tokens >= result->context;
     option->least_devices = least_devices(&job->deployment, footprint, result->context);
 }
 
@@ -158,13 +149,13 @@ static int review_option(struct job *job, struct fit_option *option, const struc
                          struct error *err)
 {
     struct fit_result *result = job->result;
-    uint64_t longest = job->deployment.shape.longest;
+
     struct findings findings = { 0 };
     struct launch launch = { option->output,
                              { job->source->config, plan->options->format, 0 },
                              plan->dtype,
                              result->count,
-                             longest ? MIN(result->context, longest) : result->context };
+                             within_longest(&job->deployment.shape, result->context) };
 
     int status = review_plan(plan, NULL, &findings, &launch.traits.features, err);
     option->obstacle = first_finding(job, &findings, FINDING_PROBLEM);
@@ -185,8 +176,7 @@ static int work_out_option(struct job *job, struct fit_option *option, struct er
     struct plan *plan = plan_make(&inputs, &silent_reporter, &why);
 
     if (!plan && why.blame == BLAME_INPUT && option->options.scheme) {
-        option->obstacle = arena_printf(&job->result->arena, "cannot be made: %.*s",
-                                        (int)strcspn(why.message, ";\n"), why.message);
+        option->obstacle = arena_printf(&job->result->arena, "cannot be made: %s", why.first.cause);
         return 0;
     }
     if (!plan) {
@@ -219,15 +209,16 @@ static int size_options(struct job *job, struct error *err)
     return 0;
 }
 
-/* The printed commands put the output beside the source, where MindIE may refuse it. */
+/* The printed commands put the output beside the source, where the server may refuse it. */
 static void warn_of_path(const struct job *job)
 {
+    const struct server *server = server_of(&job->result->server);
     struct findings findings = { 0 };
     struct target implied = { .is_engine_implied = true };
     struct error none = { 0 };
 
-    if (job->result->server.engine == ENGINE_MINDIE)
-        check_mindie_path(job->result->options[OPTION_F16].output, &implied, &findings);
+    if (server->check_folder)
+        server->check_folder(job->result->options[OPTION_F16].output, 0, &implied, &findings);
     findings_enforce(&findings, job->reporter, &none);
 }
 
@@ -273,8 +264,9 @@ static void settle_question(struct job *job)
     job->deployment.target = result->server;
     job->deployment.device_bytes = result->device_memory;
     result->allowance = allowance_bytes(&job->deployment);
-    result->context = request->context ? request->context : modest_context(shape);
-    for (result->count = MAX(request->count, 1); !can_split(shape, result->count);)
+    result->context = request->context ? request->context : within_longest(shape, MODEST_CONTEXT);
+    result->count = MAX(request->count, 1);
+    while (!can_split(shape, result->count))
         result->count--;
 }
 
@@ -314,11 +306,10 @@ static void describe_source(const struct job *job)
     result->is_fp8 =
         text_is(json_string(config_quantization(job->source->config), "quant_method"), "fp8");
     result->is_quantized = is_int8_source(job->source);
-    result->device_has_fp8 = has_fp8(job->request->target);
-    for (size_t i = 0; i < job->source->tensors.count; i++) {
-        result->parameters += shape_elements(job->source->tensors.items[i].shape);
+    result->device_has_fp8 = has_fp8(job->request->target, &result->arena);
+    result->parameters = checkpoint_parameters(job->source);
+    for (size_t i = 0; i < job->source->tensors.count; i++)
         result->has_experts |= experts_prefix(job->source->tensors.items[i].name) > 0;
-    }
 }
 
 int fit_model(const struct fit_request *request, const struct resources *resources,

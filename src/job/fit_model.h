@@ -1,8 +1,8 @@
 /* The job behind `fit`. */
 #pragma once
 
-#include "src/fit/footprint.h"
 #include "src/job/resources.h"
+#include "src/plan/footprint.h"
 
 struct fit_request {
     const char *source;
@@ -17,9 +17,8 @@ enum fit_option_id { OPTION_F32, OPTION_BF16, OPTION_F16, OPTION_W8A8, OPTION_CO
 struct fit_option {
     const char *name;
     struct plan_options options;
-    uint64_t unsplit_bytes, weight_bytes; /* in all, and on each device */
-    uint64_t token_bytes;                 /* of cache, on each device */
-    uint64_t cache_tokens;                /* that there is room for, over all requests */
+    uint64_t unsplit_bytes;
+    struct device_load load;
     uint64_t max_context;
     unsigned least_devices; /* 0 if no number will do */
     bool is_sized;          /* false if requant cannot make it; then there are no figures */

@@ -2,12 +2,10 @@
 
 #include <string.h>
 
-#include "src/job/defaults.h"
 #include "src/model/model.h"
-#include "src/plan/plan.h"
+#include "src/plan/planner.h"
 #include "src/text/samples.h"
-#include "src/verify/contents.h"
-#include "src/verify/files.h"
+#include "src/verify/verify.h"
 
 const char *const kind_names[KIND_COUNT] = {
     [KIND_EXPERTS] = "experts",      [KIND_MLP] = "mlp",      [KIND_ATTENTION] = "attention",
@@ -33,7 +31,9 @@ static enum layer_kind kind_of(const char *tensor, struct shape shape, json_obje
         return KIND_ROUTER;
     if (strstr(last_part(module.text, '.'), "norm"))
         return KIND_NORM;
-    return is_attention(tensor) ? KIND_ATTENTION : role == ROLE_PROJECTION ? KIND_MLP : KIND_OTHER;
+    if (is_attention(tensor))
+        return KIND_ATTENTION;
+    return role == ROLE_PROJECTION ? KIND_MLP : KIND_OTHER;
 }
 
 /* Where tensors could not be paired with their scales, every stored number counts as a parameter.
@@ -50,15 +50,14 @@ static void count_tensors(struct inspection *result)
         result->by_kind[kind_of(stored->name, stored->shape, checkpoint->config)] += stored->size;
         result->parameters += is_assembled ? 0 : shape_elements(stored->shape);
     }
-    for (size_t i = 0; i < checkpoint->tensors.count && is_assembled; i++)
-        result->parameters += shape_elements(checkpoint->tensors.items[i].shape);
+    if (is_assembled)
+        result->parameters = checkpoint_parameters(checkpoint);
 }
 
 static const char *first_line(struct inspection *result, struct error *err)
 {
-    const char *line = has_error(err) ? arena_copy(&result->findings.arena, err->message,
-                                                   strcspn(err->message, "\n"))
-                                      : NULL;
+    const char *line =
+        has_error(err) ? arena_printf(&result->findings.arena, "%s", err->first.text) : NULL;
 
     *err = (struct error){ 0 };
     return line;
@@ -86,10 +85,8 @@ static void inspect_folder(struct inspection *result, struct reporter *reporter)
     struct checkpoint *checkpoint = result->checkpoint;
     struct target any = { 0 };
     struct error err = { 0 };
-    bool has_shards = check_contents(checkpoint, &any, &result->findings);
 
-    check_files(checkpoint->folder, has_shards ? &checkpoint->shards : NULL, &any,
-                &result->findings);
+    check_folder(checkpoint, &any, &result->findings);
     if (side_files_open(&result->side, checkpoint->folder, &checkpoint->shards, reporter, &err))
         findings_take(&result->findings, FINDING_PROBLEM, &err);
     tokenizer_is_usable(checkpoint->folder, &err);

@@ -1,7 +1,6 @@
 job_sources += files(
   'calibrate_model.c',
   'calibration_step.c',
-  'defaults.c',
   'evaluate_models.c',
   'evidence.c',
   'fit_model.c',

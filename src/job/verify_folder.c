@@ -1,19 +1,15 @@
 #include "src/job/verify_folder.h"
 
 #include "base/input.h"
-#include "src/verify/checksums.h"
-#include "src/verify/contents.h"
-#include "src/verify/files.h"
-#include "src/verify/values.h"
+#include "src/verify/verify.h"
 
 /* After the headers, so that the workers get the memory that those leave. */
 static int check_data(const struct checkpoint *checkpoint, const struct shard_set *shards,
                       const struct resources *resources, struct verify_result *result,
                       struct error *err)
 {
-    size_t scratch = MAX(CHECKSUM_SCRATCH, (size_t)VALUES_SCRATCH);
     struct memory_need need = { checkpoint->tensors.count * KIB / 4,
-                                team_worker_bytes(scratch) +
+                                team_worker_bytes(VERIFY_SCRATCH) +
                                     seekable_thread_bytes_for(WINDOW_BYTES),
                                 .uses_blas = false };
     uint64_t peak;
@@ -21,7 +17,7 @@ static int check_data(const struct checkpoint *checkpoint, const struct shard_se
 
     if (!workers)
         return -1;
-    struct team team = team_make(workers, scratch, &resources->kernels);
+    struct team team = team_make(workers, VERIFY_SCRATCH, &resources->kernels);
     if (shards)
         check_values(checkpoint, &team, &result->findings);
     if (result->has_manifest)
@@ -44,16 +40,12 @@ int verify_folder(const char *path, struct target target, const struct resources
     if (!checkpoint)
         return -1;
 
-    const char *folder = checkpoint->folder;
-    const struct shard_set *shards =
-        check_contents(checkpoint, &target, findings) ? &checkpoint->shards : NULL;
-    target = target_serving(target, checkpoint->config);
+    const struct shard_set *shards = check_folder(checkpoint, &target, findings);
     result->format = checkpoint->dialect.format;
     result->engine = target.engine;
     result->tensors = shards ? shards->tensors.count : 0;
     result->has_manifest =
-        path_exists(arena_printf(&checkpoint->arena, "%s/" MANIFEST_NAME, folder));
-    check_files(folder, shards, &target, findings);
+        path_exists(arena_printf(&checkpoint->arena, "%s/" MANIFEST_NAME, checkpoint->folder));
     if (!result->has_manifest)
         unchecked(findings, "the weights' bytes: there is no manifest, so damage would not show");
     if (!target.engine)

@@ -8,14 +8,13 @@
 
 #include "base/host.h"
 #include "src/best/finisher.h"
-#include "src/job/defaults.h"
 #include "src/job/serving.h"
-#include "src/plan/repack.h"
+#include "src/plan/planner.h"
 #include "src/stream/executor.h"
 #include "src/stream/identity.h"
 #include "src/stream/output.h"
 #include "src/stream/separation.h"
-#include "src/verify/planned.h"
+#include "src/verify/verify.h"
 
 struct job {
     const struct write_request *request;
@@ -399,11 +398,11 @@ static int calibrate(struct job *job, struct error *err)
 
 static int carry_out(struct job *job, struct error *err)
 {
-    bool is_private = job->options.target.engine == ENGINE_MINDIE;
+    const struct server *server = server_of(&job->options.target);
+    unsigned folder_mode = 0777 & ~server->umask;
 
-    /* MindIE's service demands at most 640 of files and 750 of folders. */
-    if (is_private)
-        umask(027);
+    if (server->umask)
+        umask(server->umask);
     if (destination_claim(&job->destination, err))
         return -1;
     if (job->destination.lacks_locks)
@@ -411,9 +410,9 @@ static int carry_out(struct job *job, struct error *err)
                        "%s: this file system has no locks, so make sure that no other command "
                        "writes here, but for the other parts of this one",
                        job->destination.path);
-    if (is_private && chmod(job->destination.path, 0750))
-        report_warning(job->reporter, "%s: cannot set mode 750, which MindIE may demand",
-                       job->destination.path);
+    if (server->umask && chmod(job->destination.path, folder_mode))
+        report_warning(job->reporter, "%s: cannot set mode %o, which %s may demand",
+                       job->destination.path, folder_mode, server->title);
     if (!calibrate(job, err) && !write_files(job, err))
         return 0;
     if (err->blame == BLAME_INPUT || source_has_changed(job))

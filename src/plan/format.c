@@ -1,6 +1,6 @@
 #include "src/plan/format.h"
 
-static const struct output_format *const output_formats[FORMAT_COUNT] = {
+const struct output_format *const output_formats[FORMAT_COUNT] = {
     [FORMAT_NONE] = &(const struct output_format){ 0 },
     [FORMAT_COMPRESSED_TENSORS] = &compressed_tensors_format,
     [FORMAT_ASCEND] = &ascend_format,
@@ -12,60 +12,58 @@ const char *format_name(enum format format)
     return output_formats[format]->name;
 }
 
-const struct output_format *format_of(const struct plan *plan)
+struct piece *format_add_companion(struct plan *plan, const struct planned_linear *planned,
+                                   const char *leaf, enum recipe recipe, enum dtype dtype,
+                                   struct shape shape)
 {
-    return output_formats[plan->options->format];
+    return array_push(
+        &plan->tensors,
+        (struct piece){ .name = arena_printf(&plan->arena, "%s.%s", planned->linear->name, leaf),
+                        .dtype = dtype,
+                        .shape = shape,
+                        .recipe = recipe,
+                        .is_companion = true,
+                        .tensor = planned->linear->tensor,
+                        .first_row = planned->linear->first_row });
 }
 
-struct piece *format_add_companion(struct plan *plan, const struct linear *linear, const char *leaf,
-                                   enum recipe recipe, enum dtype dtype, struct shape shape)
+static struct piece *add_encoded(struct plan *plan, const struct planned_linear *planned,
+                                 const char *leaf, enum recipe recipe, enum dtype dtype,
+                                 uint64_t cols)
 {
-    return array_push(&plan->tensors, (struct piece){ .name = arena_printf(&plan->arena, "%s.%s",
-                                                                           linear->name, leaf),
-                                                      .dtype = dtype,
-                                                      .shape = shape,
-                                                      .recipe = recipe,
-                                                      .is_companion = true,
-                                                      .tensor = linear->tensor,
-                                                      .first_row = linear->first_row });
-}
+    struct piece *piece = format_add_companion(plan, planned, leaf, recipe, dtype,
+                                               SHAPE(&plan->arena, planned->linear->rows, cols));
 
-static struct piece *add_encoded(struct plan *plan, const struct linear *linear, const char *leaf,
-                                 enum recipe recipe, enum dtype dtype, uint64_t cols)
-{
-    struct piece *piece = format_add_companion(plan, linear, leaf, recipe, dtype,
-                                               SHAPE(&plan->arena, linear->rows, cols));
-
-    piece->encoding = &plan_linear(plan, linear->name)->scheme->weights;
+    piece->encoding = &planned->scheme->weights;
     piece->keeps_codes = plan->policy->is_repack;
-    piece->fold = is_by_product(recipe) ? NULL : fold_of(plan_linear(plan, linear->name));
+    piece->fold = is_by_product(recipe) ? NULL : fold_of(planned);
     return piece;
 }
 
-struct piece *format_add_codes(struct plan *plan, const struct linear *linear, const char *leaf,
-                               enum dtype dtype)
+struct piece *format_add_codes(struct plan *plan, const struct planned_linear *planned,
+                               const char *leaf, enum dtype dtype)
 {
-    unsigned bits = code_traits[plan_linear(plan, linear->name)->scheme->weights.code].bits;
-    struct piece *codes = add_encoded(plan, linear, leaf, RECIPE_QUANTIZE, dtype,
-                                      divide_up(linear->cols * bits, dtype_bits(dtype)));
+    unsigned bits = code_traits[planned->scheme->weights.code].bits;
+    struct piece *codes = add_encoded(plan, planned, leaf, RECIPE_QUANTIZE, dtype,
+                                      divide_up(planned->linear->cols * bits, dtype_bits(dtype)));
 
     codes->is_companion = false;
     return codes;
 }
 
-struct shape format_add_scales(struct plan *plan, const struct linear *linear, const char *leaf,
-                               enum dtype dtype)
+struct shape format_add_scales(struct plan *plan, const struct planned_linear *planned,
+                               const char *leaf, enum dtype dtype)
 {
-    uint64_t group = plan_linear(plan, linear->name)->scheme->weights.block.cols;
+    uint64_t group = planned->scheme->weights.block.cols;
 
     if (!group)
-        return add_encoded(plan, linear, leaf, RECIPE_ROW_SCALES, dtype, 1)->shape;
-    return add_encoded(plan, linear, leaf, RECIPE_GROUP_SCALES, dtype,
-                       divide_up(linear->cols, group))
+        return add_encoded(plan, planned, leaf, RECIPE_ROW_SCALES, dtype, 1)->shape;
+    return add_encoded(plan, planned, leaf, RECIPE_GROUP_SCALES, dtype,
+                       divide_up(planned->linear->cols, group))
         ->shape;
 }
 
-void format_add_number(struct plan *plan, const struct linear *linear, const char *leaf,
+void format_add_number(struct plan *plan, const struct planned_linear *planned, const char *leaf,
                        enum dtype dtype, float value)
 {
     int8_t *bytes = arena_allocate(&plan->arena, 1, sizeof value);
@@ -74,6 +72,29 @@ void format_add_number(struct plan *plan, const struct linear *linear, const cha
         *bytes = (int8_t)value;
     else
         narrow(&kernels_c, dtype, bytes, &value, 1);
-    format_add_companion(plan, linear, leaf, RECIPE_BYTES, dtype, SHAPE(&plan->arena, 1))->bytes =
+    format_add_companion(plan, planned, leaf, RECIPE_BYTES, dtype, SHAPE(&plan->arena, 1))->bytes =
         bytes;
+}
+
+bool carries_settings(const struct plan *plan)
+{
+    return is_ascend_format(plan->source->dialect.format) &&
+           is_ascend_format(plan->options->format) && !plan->unties_head;
+}
+
+void expect_part(const struct folder_view *view, const struct stored_linear *linear,
+                 const char *suffix, struct shape shape, unsigned dtypes)
+{
+    const struct stored_tensor *part = shards_find(view->stored, linear->name, suffix);
+
+    if (!part)
+        problem(view->findings, "%s%s is missing, though the layer is described as %s" REQUANTIZE,
+                linear->name, suffix, scheme_name(linear->claim.scheme));
+    else if (shape.rank >= 0 && !shape_equal(part->shape, shape))
+        problem(view->findings,
+                "%s has shape %s, and loaders demand %s; reshape it, or quantize the model again",
+                part->name, shape_text(part->shape).text, shape_text(shape).text);
+    else if (!(dtypes & DTYPE_BIT(part->dtype)))
+        problem(view->findings, "%s is %s, and loaders would misread that as %s" REQUANTIZE,
+                part->name, dtype_name(part->dtype), dtype_name(__builtin_ctz(dtypes)));
 }

@@ -1,10 +1,9 @@
 job_sources += files(
   'folds.c',
+  'footprint.c',
   'format.c',
   'format_ascend.c',
   'format_compressed_tensors.c',
-  'layout.c',
-  'name_patterns.c',
   'plan.c',
-  'repack.c',
+  'planner.c',
 )

@@ -3,259 +3,169 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "src/plan/folds.h"
-#include "src/plan/format.h"
-#include "src/plan/layout.h"
-#include "src/plan/repack.h"
-#include "src/target/mindie.h"
+enum { WIDEST_ELEMENT = 8 };
 
-static bool is_bias_of_quantized(const struct plan *plan, const struct tensor *tensor)
-{
-    const struct planned_linear *planned =
-        ends_with(tensor->name, ".bias") ? plan_linear(plan, module_of(tensor->name).text) : NULL;
-
-    return planned && planned->scheme;
-}
-
-/* F32 tensors in a 16-bit model are F32 on purpose. Routers are in any model: narrowing one
- * changes which experts it picks. */
-static enum dtype output_dtype(const struct plan *plan, const struct tensor *tensor,
-                               bool is_f32_model)
-{
-    enum dtype stored = tensor->data->dtype;
-    bool was_widened =
-        is_ascend_format(plan->source->dialect.format) && ends_with(tensor->name, ".bias");
-
-    if (format_of(plan)->has_f32_biases && is_bias_of_quantized(plan, tensor))
-        return DTYPE_F32;
-    if (tensor->scale || is_half(stored) ||
-        (stored == DTYPE_F32 && (is_f32_model || was_widened) && !is_router_tensor(tensor->name)))
-        return plan->dtype;
-    return stored;
-}
-
-static struct piece *add_unquantized(struct plan *plan, const struct tensor *tensor,
-                                     enum dtype dtype, const struct fold *fold)
-{
-    bool is_unchanged = dtype == tensor->data->dtype && !fold;
-    const char *name = plan->options->target.engine == ENGINE_MINDIE
-                           ? mindie_name_for(tensor->name, &plan->arena)
-                           : tensor->name;
-
-    return array_push(&plan->tensors,
-                      (struct piece){ .name = name,
-                                      .dtype = dtype,
-                                      .shape = tensor->shape,
-                                      .recipe = is_unchanged ? RECIPE_COPY : RECIPE_CAST,
-                                      .tensor = tensor,
-                                      .fold = fold });
-}
-
-static void add_linear(struct plan *plan, const struct planned_linear *planned,
-                       enum dtype float_dtype)
-{
-    const struct linear *linear = planned->linear;
-
-    if (planned->scheme) {
-        format_of(plan)->add_linear(plan, linear, planned->scheme);
-        plan->widest_row = MAX(plan->widest_row, linear->cols);
-        return;
-    }
-    struct piece *piece = add_unquantized(plan, linear->tensor, float_dtype, fold_of(planned));
-    if (linear->role == ROLE_EXPERT_STACK)
-        return;
-    piece->name = arena_printf(&plan->arena, "%s.weight", linear->name);
-    piece->shape = SHAPE(&plan->arena, linear->rows, linear->cols);
-    piece->first_row = linear->first_row;
-}
-
-static void add_tensors(struct plan *plan)
-{
-    bool is_f32_model = checkpoint_dtype(plan->source) == DTYPE_F32;
-    size_t next = 0;
-
-    for (size_t i = 0; i < plan->source->tensors.count; i++) {
-        const struct tensor *tensor = &plan->source->tensors.items[i];
-        enum dtype dtype = output_dtype(plan, tensor, is_f32_model);
-        size_t first = next;
-        while (next < plan->linear_count && plan->linears[next].linear->tensor == tensor)
-            add_linear(plan, &plan->linears[next++], dtype);
-        if (next == first)
-            add_unquantized(plan, tensor, dtype, table_get(&plan->vector_folds, tensor->name));
-    }
-}
-
-/* The text model of a multimodal one has a prefix. */
-static const struct tied_pair {
-    const char *embedding, *head;
-} tied_pairs[] = {
-    { "model.embed_tokens.weight", HEAD_WEIGHT },
-    { "model.language_model.embed_tokens.weight", HEAD_WEIGHT },
-    { "model.text_model.embed_tokens.weight", HEAD_WEIGHT },
-    { "language_model.model.embed_tokens.weight", "language_model." HEAD_WEIGHT },
+/* A weight and its companions, which stay in one shard. */
+struct unit {
+    size_t end;
+    uint64_t header_bound, size_bound;
+    const struct input_file *origin;
 };
 
-static void add_tied_head(struct plan *plan, struct tied_pair pair, struct reporter *reporter)
+static uint64_t tensor_size(const struct piece *piece)
 {
-    const struct checkpoint *source = plan->source;
-    const struct tensor *embedding = table_get(&source->by_name, pair.embedding);
-
-    if (!embedding || table_get(&source->by_name, pair.head) ||
-        !config_ties_embeddings(source->config))
-        return;
-    enum dtype dtype = output_dtype(plan, embedding, checkpoint_dtype(source) == DTYPE_F32);
-    add_unquantized(plan, embedding, dtype, NULL)->name = pair.head;
-    if (plan->unties_head)
-        report_note(reporter, "rotation unties lm_head from the embedding, which adds %s",
-                    size_text(shape_elements(embedding->shape) * dtype_bytes(dtype)).text);
+    return shape_elements(piece->shape) * dtype_bytes(piece->dtype);
 }
 
-/* After the layout, which follows the source's shards. */
-static void use_work_file(struct plan *plan, const struct work_file *work)
+static struct unit unit_at(const struct plan *plan, size_t first)
 {
-    for (struct planned_file *file = plan->files.items;
-         file < plan->files.items + plan->shard_count; file++)
-        for (struct piece *piece = file->pieces; piece < file->pieces + file->piece_count;
-             piece++) {
-            const struct tensor *made =
-                piece->tensor
-                    ? work_file_find(work,
-                                     text_is(piece->name, HEAD_WEIGHT) ? HEAD_WEIGHT
-                                                                       : piece->tensor->name,
-                                     piece->first_row)
-                    : NULL;
-            if (!made)
-                continue;
-            piece->tensor = made;
-            piece->first_row = 0;
-            piece->keeps_codes = true;
-            if (piece->recipe == RECIPE_COPY)
-                piece->recipe = RECIPE_CAST;
-        }
+    const struct piece *pieces = plan->tensors.items;
+    struct unit unit = { .end = first, .origin = pieces[first].tensor->data->file };
+
+    do {
+        uint64_t entry = header_entry_bound(pieces[unit.end].name, pieces[unit.end].shape);
+        unit.header_bound += entry;
+        unit.size_bound += entry + tensor_size(&pieces[unit.end]);
+    } while (++unit.end < plan->tensors.count && pieces[unit.end].is_companion);
+    return unit;
 }
 
-static int check_names(const struct plan *plan, struct error *err)
+/* Where the shard that starts at tensor `first` ends. */
+static size_t shard_end(const struct plan *plan, size_t first)
 {
-    struct table names = { 0 };
-    int status = 0;
+    uint64_t limit = plan->options->max_shard_size;
+    struct unit shard = unit_at(plan, first);
 
-    for (size_t i = 0; i < plan->tensors.count && !status; i++)
-        if (table_add(&names, plan->tensors.items[i].name, plan))
-            status = refuse(err,
-                            "%s: already has a tensor %s, which the output needs for its own; "
-                            "--skip that layer",
-                            plan->source->path, plan->tensors.items[i].name);
-    table_free(&names);
-    return status;
-}
-
-static void add_config(struct plan *plan)
-{
-    json_object *config = config_for_floats(plan->source->config, plan->dtype);
-    bool is_quantized = plan->options->scheme;
-
-    if (plan->unties_head && config_ties_embeddings(config))
-        json_set_flag(config, "tie_word_embeddings", false);
-    /* Without the key, vLLM takes DeepSeek-V4's experts for FP4 and misnames their scales. */
-    if (is_quantized && (json_member(plan->source->config, "expert_dtype") ||
-                         config_is_family(config, LIST("deepseek_v4*"))))
-        json_set_string(config, "expert_dtype", "fp8");
-
-    if (plan->options->target.engine == ENGINE_MINDIE) {
-        mindie_adapt_config(config, plan->dtype);
-        mindie_complete_config(config);
-        if (!plan->options->target.is_engine_implied && mindie_lacks_version(config))
-            json_object_object_add(config, "transformers_version", NULL);
+    while (shard.end < plan->tensors.count) {
+        struct unit next = unit_at(plan, shard.end);
+        shard.header_bound += next.header_bound;
+        shard.size_bound += next.size_bound;
+        if (limit ? HEADER_BASE_BOUND + shard.size_bound > limit : next.origin != shard.origin)
+            break;
+        if (HEADER_BASE_BOUND + shard.header_bound > SAFETENSORS_MAX_HEADER)
+            break;
+        shard.end = next.end;
     }
-    if (is_quantized)
-        format_of(plan)->describe(plan, config);
-    if (is_quantized || plan->source->config)
-        layout_add_text(plan, CONFIG_NAME, arena_printf(&plan->arena, "%s\n", json_pretty(config)));
-    json_object_put(config);
+    return shard.end;
 }
 
-static void decide_measured(struct plan *plan, struct reporter *reporter)
+static void assign_slots(struct planned_file *file, struct piece *tensors, size_t count)
 {
-    const struct model *model = plan->statistics->model;
-    struct name_list pinned = { 0 };
-
-    for (size_t i = 0; i < model->places.count; i++) {
-        const struct place *place = model->places.items[i];
-        for (size_t k = 0; k < place->consumer_count; k++) {
-            const char *name = place->consumers[k]->linear->name;
-            struct decision decision = decide_at(plan, place->consumers[k], outcomes_at(plan, i));
-            plan_linear(plan, name)->scheme = decision.scheme;
-            plan_linear(plan, name)->reason = decision.reason;
-            if (decision.reason == REASON_PINNED)
-                name_list_add(&pinned, name);
-        }
-    }
-    if (pinned.count)
-        report_warning(reporter,
-                       "static scales give a large error in %s, but MindIE cannot load these in "
-                       "float; check the result with `requant eval`, or use --scheme w8a8",
-                       pinned.text);
-}
-
-static void plan_linears(struct plan *plan, struct reporter *reporter)
-{
-    const struct policy *policy = plan->policy;
-
-    plan->linear_count = policy->linears.all.count;
-    plan->linears = arena_allocate(&plan->arena, plan->linear_count, sizeof *plan->linears);
-    for (size_t i = 0; i < plan->linear_count; i++) {
-        const struct linear *linear = &policy->linears.all.items[i];
-        struct decision decision = plan->awaits_statistics ? guess_decision(policy, linear->name)
-                                                           : decide(policy, linear->name, NULL);
-        plan->linears[i] = (struct planned_linear){ linear, decision.scheme, decision.reason,
-                                                    .input_grid = policy->source_grids[i] };
-    }
-    if (plan->statistics && plan->options->scheme) {
-        decide_measured(plan, reporter);
-        assign_folds(plan, reporter);
+    for (size_t i = 0; i < count; i++) {
+        tensors[i].first_slot =
+            tensors[i].is_companion ? tensors[i - 1].first_slot : file->slot_count;
+        if (has_row_slots(&tensors[i]))
+            file->slot_count += tensors[i].shape.dims[0];
     }
 }
 
-static int build(struct plan *plan, const struct side_files *side, struct reporter *reporter,
-                 struct error *err)
+/* The format allows no padding, so wide elements come first: then each is aligned, and none
+ * before the by-products is cut by the edge of a window. */
+static void order_pieces(struct planned_file *file, const struct piece *tensors, size_t count)
 {
-    plan_linears(plan, reporter);
-    report_source_changes(plan, reporter);
-    add_tensors(plan);
-    if (format_of(plan)->stores_tied_head || plan->unties_head)
-        for (size_t i = 0; i < COUNT_OF(tied_pairs); i++)
-            add_tied_head(plan, tied_pairs[i], reporter);
-    plan->shard_stem = format_of(plan)->shard_stem ? format_of(plan)->shard_stem(plan) : "model";
-    if (!plan->tensors.count)
-        return refuse(err, "%s: holds no weights; check the path", plan->source->path);
-    if (check_names(plan, err) || layout_add_shards(plan, reporter, err))
-        return -1;
-    for (size_t i = 0; i < side->count; i++)
-        layout_add_copy(plan, &side->files[i]);
-    layout_add_index(plan);
-    add_config(plan);
+    for (int by_product = 0; by_product < 2; by_product++)
+        for (unsigned width = WIDEST_ELEMENT; width; width /= 2)
+            for (size_t i = 0; i < count; i++)
+                if (dtype_bytes(tensors[i].dtype) == width &&
+                    is_by_product(tensors[i].recipe) == by_product)
+                    file->pieces[file->piece_count++] = tensors[i];
+}
+
+static void add_shard(struct plan *plan, struct piece *tensors, size_t count)
+{
+    struct planned_file file = {
+        .pieces = arena_allocate(&plan->arena, 1 + count, sizeof *file.pieces),
+        .piece_count = 1, /* the header */
+    };
+    struct header_writer header;
+
+    assign_slots(&file, tensors, count);
+    order_pieces(&file, tensors, count);
+    header_begin(&header, NULL);
+    for (struct piece *piece = file.pieces + 1; piece <= file.pieces + count; piece++)
+        header_add(&header, piece->name, piece->dtype, piece->shape);
+    file.pieces[0].bytes = header_finish(&header, &plan->arena, &file.pieces[0].size);
+    file.by_product_offset = file.size = file.pieces[0].size;
+
+    for (struct piece *piece = file.pieces + 1; piece <= file.pieces + count; piece++) {
+        piece->offset = file.size;
+        piece->size = tensor_size(piece);
+        file.size += piece->size;
+        if (!is_by_product(piece->recipe))
+            file.by_product_offset = file.size;
+    }
+    plan->tensor_bytes += header.data_size;
+    array_push(&plan->files, file);
+}
+
+int plan_add_shards(struct plan *plan, bool numbers_lone_shard, struct reporter *reporter,
+                    struct error *err)
+{
+    uint64_t limit = plan->options->max_shard_size;
+    struct name_list oversize = { 0 };
+
+    for (size_t first = 0, end; first < plan->tensors.count; first = end) {
+        if (plan->files.count == MAX_SHARDS)
+            return refuse(err,
+                          "the output would have over %d shards; use a larger --max-shard-size",
+                          MAX_SHARDS);
+        end = shard_end(plan, first);
+        add_shard(plan, plan->tensors.items + first, end - first);
+        if (limit && plan->files.items[plan->files.count - 1].size > limit)
+            name_list_add(&oversize, plan->tensors.items[first].name);
+    }
+    if (oversize.count)
+        report_note(reporter, "larger than --max-shard-size, so each has a shard to itself: %s",
+                    oversize.text);
+
+    plan->shard_count = plan->files.count;
+    for (size_t i = 0; i < plan->shard_count; i++)
+        plan->files.items[i].name =
+            plan->shard_count == 1 && !numbers_lone_shard
+                ? arena_printf(&plan->arena, "%s.safetensors", plan->shard_stem)
+                : arena_printf(&plan->arena, "%s-%05zu-of-%05zu.safetensors", plan->shard_stem,
+                               i + 1, plan->shard_count);
+    plan->tensor_count = plan->tensors.count;
+    free(plan->tensors.items);
+    memset(&plan->tensors, 0, sizeof plan->tensors);
     return 0;
 }
 
-struct plan *plan_make(const struct plan_inputs *inputs, struct reporter *reporter,
-                       struct error *err)
+static void add_whole_file(struct plan *plan, const char *name, struct piece piece)
 {
-    struct plan *plan = allocate(1, sizeof *plan);
+    array_push(&plan->files,
+               (struct planned_file){ .name = name,
+                                      .size = piece.size,
+                                      .pieces = arena_copy(&plan->arena, &piece, sizeof piece),
+                                      .piece_count = 1,
+                                      .by_product_offset = piece.size });
+}
 
-    plan->source = inputs->source;
-    plan->options = inputs->options;
-    plan->statistics = inputs->statistics;
-    plan->awaits_statistics = inputs->awaits_statistics;
-    plan->unties_head = inputs->turns_stream;
-    plan->dtype = output_dtype_for(plan->options, plan->source);
-    plan->policy = policy_make(plan->options, plan->source, reporter, err);
-    if (!plan->policy || build(plan, inputs->side, reporter, err)) {
-        plan_free(plan);
-        return NULL;
+void plan_add_text(struct plan *plan, const char *name, const char *text)
+{
+    add_whole_file(plan, name,
+                   (struct piece){ .recipe = RECIPE_BYTES, .bytes = text, .size = strlen(text) });
+}
+
+void plan_add_copy(struct plan *plan, const struct side_file *side)
+{
+    add_whole_file(
+        plan, side->name,
+        (struct piece){ .recipe = RECIPE_COPY_FILE, .file = &side->file, .size = side->file.size });
+}
+
+void plan_add_index(struct plan *plan)
+{
+    struct index_writer index;
+
+    index_begin(&index, plan->tensor_bytes);
+    for (size_t i = 0; i < plan->shard_count; i++) {
+        const struct planned_file *shard = &plan->files.items[i];
+        for (size_t k = 1; k < shard->piece_count; k++)
+            index_add(&index, shard->pieces[k].name, shard->name);
     }
-    if (inputs->work)
-        use_work_file(plan, inputs->work);
-    return plan;
+    plan_add_text(plan, arena_printf(&plan->arena, "%s" INDEX_SUFFIX, plan->shard_stem),
+                  index_finish(&index, &plan->arena));
 }
 
 void plan_free(struct plan *plan)

@@ -109,23 +109,19 @@ struct plan {
     uint64_t widest_row; /* of those quantized or folded, in values */
 };
 
-struct plan_inputs {
-    const struct checkpoint *source;
-    const struct side_files *side;
-    const struct plan_options *options;
+/* Deals plan->tensors out to shards, and empties it. */
+int plan_add_shards(struct plan *plan, bool numbers_lone_shard, struct reporter *reporter,
+                    struct error *err);
+void plan_add_index(struct plan *plan);
+void plan_add_copy(struct plan *plan, const struct side_file *side);
 
-    const struct statistics *statistics; /* or NULL */
-    const struct work_file *work;        /* --method best's tensors, once they are made */
-    bool turns_stream;                   /* so the embedding cannot serve as the head */
+/* `text` lives in the plan's arena. */
+void plan_add_text(struct plan *plan, const char *name, const char *text);
 
-    /* Calibration is still to come, so the plan is good only for its sizes and its checks. */
-    bool awaits_statistics;
-};
-
-/* What the inputs point to must outlive the plan. NULL on failure. */
-struct plan *plan_make(const struct plan_inputs *inputs, struct reporter *reporter,
-                       struct error *err);
 void plan_free(struct plan *plan);
+
+/* As on the command line; NULL for FORMAT_NONE. */
+const char *format_name(enum format format);
 
 /* Of all files. */
 uint64_t plan_bytes(const struct plan *plan);

@@ -7,7 +7,6 @@ enum method { METHOD_UNSET, METHOD_RTN, METHOD_SMOOTH, METHOD_BEST, METHOD_COUNT
 
 /* As on the command line. */
 extern const char *const method_names[METHOD_COUNT];
-const char *format_name(enum format format); /* NULL for FORMAT_NONE */
 
 /* A scheme for the modules that a pattern matches. */
 struct choice {

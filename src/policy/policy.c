@@ -6,8 +6,9 @@
 
 #include "base/pattern.h"
 #include "src/model/activations.h"
+#include "src/model/model.h"
 #include "src/policy/unrecognised.h"
-#include "src/target/mindie.h"
+#include "src/text/samples.h"
 
 const char *const method_names[METHOD_COUNT] = {
     [METHOD_RTN] = "rtn", [METHOD_SMOOTH] = "smooth", [METHOD_BEST] = "best"
@@ -18,6 +19,27 @@ enum dtype output_dtype_for(const struct plan_options *options, const struct che
     if (options->dtype)
         return options->dtype;
     return has_chip(&options->target, WITHOUT_BF16) ? DTYPE_F16 : checkpoint_half_dtype(source);
+}
+
+bool can_calibrate(const struct checkpoint *source, bool has_samples)
+{
+    struct error ignored = { 0 };
+    struct model *model = model_open(source, &ignored);
+    bool can = model && (has_samples || tokenizer_is_usable(source->folder, &ignored));
+
+    model_close(model);
+    return can;
+}
+
+const struct scheme *default_scheme(const struct plan_options *options,
+                                    const struct checkpoint *source, bool may_be_static)
+{
+    struct target target = target_serving(options->target, source->config);
+    unsigned features = model_features(source->config, output_dtype_for(options, source));
+
+    return target_best_scheme(&target,
+                              (struct folder_traits){ source->config, options->format, features },
+                              may_be_static);
 }
 
 struct affine input_grid_for(const struct policy *policy, struct range range)
@@ -176,11 +198,10 @@ static int check_intents(const struct policy *policy, struct error *err)
         const struct linear *linear = &policy->linears.all.items[i];
         const struct scheme *scheme = policy->intents[i].scheme;
         quantizes_any |= scheme != NULL;
-        if (has_codes(scheme, CODE_E4M3) && is_ascend_format(policy->options->format))
+        if (scheme && !linear_features(scheme, false, false))
             return refuse(err,
-                          "%s: %s is FP8, which the Ascend formats do not have; add --scheme w8a8 "
-                          "to round it to INT8",
-                          policy->source->path, linear->name);
+                          "%s: %s is to be %s, which no server is known to load; use --scheme w8a8",
+                          policy->source->path, linear->name, scheme->name);
         if (scheme && linear->cols > MAX_ROW_VALUES)
             return refuse(err, "%s: %s has rows over the limit of %u values; --skip it",
                           linear->tensor->data->file->path, linear->name, MAX_ROW_VALUES);
@@ -193,15 +214,15 @@ static int check_intents(const struct policy *policy, struct error *err)
     return 0;
 }
 
-/* Huawei's recipe for a static model with experts. Those cannot be static, and MindIE gives all
- * MLPs one scheme, so only attention is. It takes an MTP layer either like the others or wholly in
- * float; with no ranges for it, that leaves float. */
+/* Huawei's recipe for a static model with experts. Those cannot be static, and a server may give
+ * all MLPs one scheme, so only attention is. Such a server takes an MTP layer either like the
+ * others or wholly in float; with no ranges for it, that leaves float. */
 static void apply_moe_recipe(struct policy *policy, struct reporter *reporter)
 {
     const struct plan_options *options = policy->options;
-    bool may_be_mindie = options->target.engine ? options->target.engine == ENGINE_MINDIE
-                                                : is_ascend_format(options->format);
-    bool wants_float_mtp = may_be_mindie && is_static(options->scheme) && !policy->is_repack;
+    const struct server *server = server_of(&options->target);
+    bool wants_float_mtp =
+        !server->mixes_schemes && is_static(options->scheme) && !policy->is_repack;
     bool has_float_mtp = false;
 
     for (size_t i = 0; i < policy->linears.all.count; i++) {
@@ -216,8 +237,10 @@ static void apply_moe_recipe(struct policy *policy, struct reporter *reporter)
         has_float_mtp |= intent->reason == REASON_MTP;
     }
     if (has_float_mtp)
-        report_note(reporter, "the prediction layer stays float: it is not calibrated, and MindIE "
-                              "cannot mix dynamic attention with static");
+        report_note(reporter,
+                    "the prediction layer stays float: it is not calibrated, and %s "
+                    "cannot mix dynamic attention with static",
+                    server->title);
 }
 
 /* Each step overrides those before it. */
@@ -252,8 +275,7 @@ static bool must_split_experts(const struct policy *policy)
 {
     const tensor_list *tensors = &policy->source->tensors;
 
-    if (policy->options->target.engine != ENGINE_MINDIE ||
-        !mindie_needs_split_experts(policy->source->config))
+    if (!server_needs_split_experts(&policy->options->target, policy->source->config))
         return false;
     for (size_t i = 0; i < tensors->count; i++)
         if (is_fused_experts(tensors->items[i].name, tensors->items[i].shape))
@@ -323,8 +345,9 @@ static bool is_error_too_high(const char *linear_name, const struct input_errors
 
 static bool is_pinned(const struct policy *policy, const char *linear_name)
 {
-    return policy->options->target.engine == ENGINE_MINDIE && is_latent_projection(linear_name) &&
-           mindie_joins_latent_projections(policy->source->config);
+    const struct server *server = server_of(&policy->options->target);
+
+    return server->needs_static && server->needs_static(policy->source->config, linear_name);
 }
 
 static struct decision give_way(const struct policy *policy, enum reason reason)

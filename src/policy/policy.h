@@ -55,3 +55,10 @@ static inline enum precision scale_precision(const struct policy *policy)
 enum dtype output_dtype_for(const struct plan_options *options, const struct checkpoint *source);
 bool is_int8_source(const struct checkpoint *source);
 bool has_static_layers(const struct checkpoint *source);
+
+/* Whether the model can be run: on the user's samples, or else on the built-in text. */
+bool can_calibrate(const struct checkpoint *source, bool has_samples);
+
+/* Where the user gives no --scheme: the one that runs on the options' target, which is resolved. */
+const struct scheme *default_scheme(const struct plan_options *options,
+                                    const struct checkpoint *source, bool may_be_static);

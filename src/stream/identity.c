@@ -14,7 +14,7 @@ static void add_options(json_object *out, const struct plan *plan)
     json_set_string(out, "command", options->scheme ? "quantize" : "convert");
     json_set_string(out, "dtype", torch_dtype_name(plan->dtype));
     if (options->target.engine)
-        json_set_string(out, "engine", engine_names[options->target.engine]);
+        json_set_string(out, "engine", servers[options->target.engine]->name);
     if (options->max_shard_size)
         json_set_integer(out, "max-shard-size", (int64_t)options->max_shard_size);
     if (options->compresses)
@@ -40,7 +40,7 @@ static void add_options(json_object *out, const struct plan *plan)
 static bool has_own_static_rules(const struct target *target)
 {
     return !target_takes_zero_points(target) ||
-           (target->engine != ENGINE_MINDIE && !target_mixes_schemes(target));
+           (server_of(target)->mixes_schemes && !target_mixes_schemes(target));
 }
 
 /* Whole seconds would miss a quick rewrite. */

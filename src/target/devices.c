@@ -1,15 +1,9 @@
+/* The table of devices, and the names that users know them by. */
 #include <ctype.h>
 #include <string.h>
 
 #include "base/text.h"
-
-#include "src/target/mindie.h"
 #include "src/target/target.h"
-
-const char *const engine_names[ENGINE_COUNT] = { [ENGINE_VLLM] = "vllm",
-                                                 [ENGINE_SGLANG] = "sglang",
-                                                 [ENGINE_VLLM_ASCEND] = "vllm-ascend",
-                                                 [ENGINE_MINDIE] = "mindie" };
 
 static const struct device devices[] = {
     { "300I-Pro", CHIP_310P, 21.02, "300i 300vpro 310p 310p[1-7]" },
@@ -129,32 +123,4 @@ void target_report_assumption(const struct target *target, struct reporter *repo
 {
     if (target->ambiguity)
         reporter->message(reporter, target->ambiguity->level, target->ambiguity->assumption);
-}
-
-enum format target_resolve(struct target *target, enum format format)
-{
-    bool is_ascend = has_chip(target, ASCEND_CHIPS);
-
-    /* On Ascend, "vLLM" is vLLM with that plug-in. */
-    if (is_ascend && target->engine == ENGINE_VLLM)
-        target->engine = ENGINE_VLLM_ASCEND;
-    if (!target->engine && (target->device || is_ascend_format(format))) {
-        target->is_engine_implied = true;
-        target->engine = target->device && !is_ascend          ? ENGINE_VLLM
-                         : format == FORMAT_COMPRESSED_TENSORS ? ENGINE_VLLM_ASCEND
-                                                               : ENGINE_MINDIE;
-    }
-    if (format)
-        return format;
-    return is_ascend || target->engine == ENGINE_MINDIE || target->engine == ENGINE_VLLM_ASCEND
-               ? FORMAT_ASCEND
-               : FORMAT_COMPRESSED_TENSORS;
-}
-
-struct target target_serving(struct target target, json_object *config)
-{
-    if (target.engine == ENGINE_MINDIE && target.is_engine_implied &&
-        chip_of(&target) != CHIP_910A && mindie_lacks_family(config))
-        target.engine = ENGINE_VLLM_ASCEND;
-    return target;
 }

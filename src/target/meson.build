@@ -1,7 +1,9 @@
 job_sources += files(
   'devices.c',
   'findings.c',
-  'launch.c',
   'limits.c',
   'mindie.c',
+  'servers.c',
+  'sglang.c',
+  'vllm.c',
 )

@@ -1,6 +1,13 @@
-#include "src/target/mindie.h"
-
+/* MindIE. Its ATB loader takes a linear's scheme from config.json, not from the description: one
+ * for attention and one for the rest, with any linear free to be float instead. */
+#include <limits.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+
+#include "formats/dialects/ascend.h"
+#include "src/model/roles.h"
+#include "src/target/target.h"
 
 /* The models of MindIE 3.0, by model_type. */
 static const char *const families[] = { "baichuan",
@@ -47,61 +54,37 @@ static const char *const families[] = { "baichuan",
                                         "yivl",
                                         NULL };
 
-bool mindie_lacks_family(json_object *config)
-{
-    return config_model_type(config) && !config_is_family(config, families);
-}
-
-bool mindie_assumes_static_attention(json_object *config)
+/* Whether attention is taken to be static beside dynamic MLPs, if its key is absent. */
+static bool assumes_static_attention(json_object *config)
 {
     return config_is_family(config, LIST("qwen*moe*", "ernie*moe*"));
 }
 
-bool mindie_needs_split_experts(json_object *config)
+static bool needs_split_experts(json_object *config)
 {
     return config_is_family(config, families) && !config_is_family(config, LIST("qwen3_vl_moe"));
 }
 
-bool mindie_joins_latent_projections(json_object *config)
+/* It joins q_a_proj and kv_a_proj_with_mqa by the scheme of all attention, and so crashes where one
+ * layer has them in float. */
+static bool needs_static(json_object *config, const char *linear)
 {
-    return config_is_family(config, LIST("deepseek_v[23]", "kimi_k2")) &&
+    return is_latent_projection(linear) &&
+           config_is_family(config, LIST("deepseek_v[23]", "kimi_k2")) &&
            json_member(config, "q_lora_rank");
 }
 
-const char *mindie_attention_key(json_object *config)
+/* The key that gives attention its own scheme in this family, or NULL if there is none. */
+static const char *attention_key(json_object *config)
 {
     if (config_is_family(config, LIST("deepseek*", "kimi_k2")))
         return "mla_quantize";
-    return mindie_assumes_static_attention(config) || config_is_family(config, LIST("glm4_moe"))
+    return assumes_static_attention(config) || config_is_family(config, LIST("glm4_moe"))
                ? "attn_quantize"
                : NULL;
 }
 
-const char *mindie_unknown_rope_key(json_object *config)
-{
-    static const char *const known[] = { "type",
-                                         "rope_type",
-                                         "rope_theta",
-                                         "factor",
-                                         "attention_factor",
-                                         "long_factor",
-                                         "short_factor",
-                                         "low_freq_factor",
-                                         "high_freq_factor",
-                                         "beta_fast",
-                                         "beta_slow",
-                                         "mrope_section",
-                                         "mrope_interleaved",
-                                         "original_max_position_embeddings",
-                                         NULL };
-
-    if (text_is(mindie_attention_key(config), "mla_quantize"))
-        return NULL; /* DeepSeek's loader reads the object itself */
-    for (struct lh_entry *at = json_members(json_member(config, "rope_scaling")); at; at = at->next)
-        if (!matches_any(lh_entry_k(at), known))
-            return lh_entry_k(at);
-    return NULL;
-}
+/* ---- What is written for it ---- */
 
 static void copy_if_absent(json_object *to, json_object *from, const char *key)
 {
@@ -109,7 +92,8 @@ static void copy_if_absent(json_object *to, json_object *from, const char *key)
         json_object_object_add(to, key, json_object_get(json_member(from, key)));
 }
 
-void mindie_adapt_config(json_object *config, enum dtype dtype)
+/* Adds transformers 4's spellings of keys that transformers 5 has renamed. */
+static void adapt_config(json_object *config, enum dtype dtype)
 {
     json_object *rope = json_member(config, "rope_parameters");
     const char *type = json_string(rope, "rope_type");
@@ -126,7 +110,8 @@ void mindie_adapt_config(json_object *config, enum dtype dtype)
             json_object_object_add(scaling, lh_entry_k(at), json_object_get(lh_entry_v(at)));
 }
 
-void mindie_complete_config(json_object *config)
+/* Adds the keys that a family's loader demands, and that transformers 5 leaves out. */
+static void complete_config(json_object *config)
 {
     json_object *scaling = json_member(config, "rope_scaling");
     bool is_deepseek = config_is_family(config, LIST("deepseek_v[23]", "kimi_k2"));
@@ -146,38 +131,8 @@ void mindie_complete_config(json_object *config)
         json_set_string(config, "topk_method", "noaux_tc");
 }
 
-/* The first key that the two functions above would add. */
-static const char *added_key(json_object *before, json_object *after)
-{
-    for (struct lh_entry *at = json_members(after); at; at = at->next)
-        if (!json_object_object_get_ex(before, lh_entry_k(at), NULL) &&
-            !text_is(lh_entry_k(at), "torch_dtype"))
-            return lh_entry_k(at);
-    return NULL;
-}
-
-struct short_text mindie_missing_key(json_object *config)
-{
-    struct short_text key = { "" };
-    json_object *complete = NULL;
-
-    json_object_deep_copy(config, &complete, NULL);
-    mindie_adapt_config(must(complete), DTYPE_BF16);
-    mindie_complete_config(complete);
-    if (added_key(config, complete))
-        snprintf(key.text, sizeof key.text, "%s", added_key(config, complete));
-    json_object_put(complete);
-    return key;
-}
-
-bool mindie_drops_bias(json_object *config, const char *tensor)
-{
-    return (ends_with(tensor, "_proj.bias") &&
-            config_is_family(config, LIST("llama", "mistral", "ernie4_5_moe"))) ||
-           (ends_with(tensor, ".o_proj.bias") && config_is_family(config, LIST("qwen3")));
-}
-
-const char *mindie_name_for(const char *tensor, struct arena *arena)
+/* transformers 5 moves ERNIE's router bias. */
+static const char *tensor_name(const char *tensor, struct arena *arena)
 {
     const char *moved = strstr(tensor, ".gate.moe_statics.");
 
@@ -186,8 +141,331 @@ const char *mindie_name_for(const char *tensor, struct arena *arena)
     return arena_printf(arena, "%.*s%s", (int)(moved - tensor), tensor, moved + strlen(".gate"));
 }
 
-bool mindie_lacks_version(json_object *config)
+/* Any value will do, null too. */
+static bool lacks_version(json_object *config)
 {
     return config_is_family(config, LIST("qwen[23]", "qwen[23]_moe")) &&
            !json_object_object_get_ex(config, "transformers_version", NULL);
 }
+
+static void edit_config(json_object *config, enum dtype dtype, const struct target *target)
+{
+    adapt_config(config, dtype);
+    complete_config(config);
+    if (!target->is_engine_implied && lacks_version(config))
+        json_object_object_add(config, "transformers_version", NULL);
+}
+
+static void state_schemes(json_object *config, enum dtype dtype, struct scheme_use use)
+{
+    const char *key = attention_key(config), *type = ascend_config_type(main_scheme(use));
+
+    adapt_config(config, dtype);
+    json_set_string(config, "quantize", type);
+    if (key && use.in_attention)
+        json_set_string(config, key, ascend_config_type(first_scheme_in(use.in_attention)));
+    if (use.in_mtp_layer)
+        json_set_string(config, "mtp_quantize", type);
+}
+
+/* ---- Checks of the config and the tensors ---- */
+
+/* A key of rope_scaling on which the ATB loader's common parser fails, or NULL. */
+static const char *unknown_rope_key(json_object *config)
+{
+    static const char *const known[] = { "type",
+                                         "rope_type",
+                                         "rope_theta",
+                                         "factor",
+                                         "attention_factor",
+                                         "long_factor",
+                                         "short_factor",
+                                         "low_freq_factor",
+                                         "high_freq_factor",
+                                         "beta_fast",
+                                         "beta_slow",
+                                         "mrope_section",
+                                         "mrope_interleaved",
+                                         "original_max_position_embeddings",
+                                         NULL };
+
+    if (text_is(attention_key(config), "mla_quantize"))
+        return NULL; /* DeepSeek's loader reads the object itself */
+    for (struct lh_entry *at = json_members(json_member(config, "rope_scaling")); at; at = at->next)
+        if (!matches_any(lh_entry_k(at), known))
+            return lh_entry_k(at);
+    return NULL;
+}
+
+/* The first key that edit_config() would add, other than those that have checks of their own. */
+static void check_config_is_complete(const struct folder_view *view)
+{
+    json_object *complete = NULL;
+
+    json_object_deep_copy(view->config, &complete, NULL);
+    adapt_config(must(complete), DTYPE_BF16);
+    complete_config(complete);
+    for (struct lh_entry *at = json_members(complete); at; at = at->next) {
+        const char *key = lh_entry_k(at);
+        if (json_object_object_get_ex(view->config, key, NULL) || text_is(key, "torch_dtype"))
+            continue;
+        problem(view->findings,
+                "config.json has no %s, which MindIE needs for this family; `requant convert` and "
+                "`quantize` add it with --engine mindie",
+                key);
+        break;
+    }
+    json_object_put(complete);
+}
+
+static bool drops_bias(json_object *config, const char *tensor)
+{
+    return (ends_with(tensor, "_proj.bias") &&
+            config_is_family(config, LIST("llama", "mistral", "ernie4_5_moe"))) ||
+           (ends_with(tensor, ".o_proj.bias") && config_is_family(config, LIST("qwen3")));
+}
+
+/* `stated` is the config's word for a part of the model whose linears have the schemes `in_use`. */
+static void check_part(const struct folder_view *view, const char *part, const char *key,
+                       const char *stated, unsigned in_use)
+{
+    if (in_use & (in_use - 1)) {
+        problem(view->findings,
+                "the %s layers have more than one scheme, which MindIE cannot mix; give them one "
+                "(--scheme, --layer), --skip some, or use --engine vllm-ascend",
+                part);
+        return;
+    }
+    const char *wanted = in_use ? ascend_config_type(first_scheme_in(in_use)) : stated;
+    if (stated && !matches_any(stated, LIST(wanted, "w8a8_mix", "w8a8_pdmix", "w8a8s")))
+        problem(view->findings,
+                "MindIE takes the %s layers to be %s, and they are %s; set \"%s\" in config.json",
+                part, stated, wanted, key);
+}
+
+/* Whether MindIE feeds this DeepSeek weight to a kernel that it chooses for the whole model. */
+static bool meets_int8_kernel(json_object *config, const char *weight)
+{
+    if (experts_prefix(weight))
+        return text_is(json_string(config, "quantize"), "w8a8_dynamic");
+    return matches_any(weight, LIST("*.q_[ab]_proj.*", "*.kv_a_proj_with_mqa.*")) &&
+           text_is(json_string(config, "mla_quantize"), "w8a8") &&
+           config_dtype(config) == DTYPE_F16 && json_integer(config, "hidden_size", 0) == 7168;
+}
+
+/* The MTP layer is taken to be float unless "mtp_quantize" is set. */
+static void check_deepseek_linears(const struct folder_view *view)
+{
+    bool has_key = json_member(view->config, "mtp_quantize");
+    bool joins_codes = !text_is(json_string(view->config, "mla_quantize"), "float");
+    const char *unannounced = NULL, *left_float = NULL, *unjoinable = NULL;
+
+    for (size_t i = 0; i < view->stored->tensors.count; i++) {
+        const struct stored_tensor *tensor = &view->stored->tensors.items[i];
+        if (!ends_with(tensor->name, ".weight"))
+            continue;
+        if (!has_key && is_mtp(tensor->name, view->config)) {
+            unannounced = tensor->dtype == DTYPE_I8 ? tensor->name : unannounced;
+        } else if (tensor->dtype != DTYPE_I8) {
+            if (joins_codes && needs_static(view->config, module_of(tensor->name).text))
+                unjoinable = tensor->name;
+            else if (meets_int8_kernel(view->config, tensor->name))
+                left_float = tensor->name;
+        }
+    }
+    if (unjoinable)
+        problem(
+            view->findings,
+            "%s is float, and MindIE crashes as it joins q_a_proj and kv_a_proj_with_mqa unless "
+            "they are INT8 in every layer; use no --skip for them, or --engine vllm-ascend",
+            unjoinable);
+    if (unannounced)
+        problem(view->findings,
+                "%s is INT8, but MindIE takes the prediction layer to be float; set "
+                "\"mtp_quantize\" in config.json",
+                unannounced);
+    if (left_float)
+        doubt(view->findings,
+              "%s is float, which is unconfirmed in MindIE: it picks INT8 kernels for all such "
+              "layers. Quantize it, or if it is in the prediction layer, --skip all of that",
+              left_float);
+}
+
+static void check_schemes(const struct folder_view *view, struct scheme_use use)
+{
+    json_object *config = view->config;
+    const char *key = attention_key(config), *stated = json_string(config, "quantize");
+
+    if (!stated && config_is_family(config, LIST("qwen3_moe")))
+        problem(view->findings,
+                "config.json has no \"quantize\", the only place where MindIE finds "
+                "this family's scheme; add it");
+    else if (!stated)
+        doubt(view->findings, "config.json has no \"quantize\", without which only a recent MindIE "
+                              "finds the scheme; add it");
+    if (!key) {
+        check_part(view, "quantized", "quantize", stated, use.elsewhere | use.in_attention);
+        return;
+    }
+    const char *of_attention = json_string(config, key);
+    if (!of_attention)
+        of_attention =
+            text_is(stated, "w8a8_dynamic") && assumes_static_attention(config) ? "w8a8" : stated;
+    if (text_is(key, "mla_quantize"))
+        check_deepseek_linears(view);
+    check_part(view, "MLP", "quantize", stated, use.elsewhere);
+    check_part(view, "attention", key, of_attention, use.in_attention);
+}
+
+static void check_names(const struct folder_view *view)
+{
+    struct name_list dropped = { 0 }, misnamed = { 0 };
+    bool is_mixtral = config_is_family(view->config, LIST("mixtral"));
+
+    for (size_t i = 0; i < view->stored->tensors.count; i++) {
+        const char *name = view->stored->tensors.items[i].name;
+        /* A static linear has its bias inside quant_bias. */
+        if (drops_bias(view->config, name) &&
+            !shards_find(view->stored, module_of(name).text, ".quant_bias"))
+            name_list_add(&dropped, name);
+        if (tensor_name(name, &view->findings->arena) != name ||
+            (is_mixtral && strstr(name, ".mlp.")))
+            name_list_add(&misnamed, name);
+    }
+    if (dropped.count)
+        problem(
+            view->findings,
+            "MindIE loads no bias in these layers of this family, and would give wrong results: "
+            "%s; use --engine vllm-ascend, or make those layers static with --layer",
+            dropped.text);
+    if (misnamed.count)
+        problem(
+            view->findings,
+            "MindIE needs the release's names, not those of transformers 5: %s; use a copy that "
+            "was saved with save_original_format=True",
+            misnamed.text);
+}
+
+static void check_tensors(const struct folder_view *view, struct scheme_use use)
+{
+    if (!view->config || view->dialect->format == FORMAT_COMPRESSED_TENSORS)
+        return;
+    const char *rope_key = unknown_rope_key(view->config);
+
+    if (!json_string(view->config, "torch_dtype"))
+        problem(view->findings,
+                "config.json has no torch_dtype, the only spelling that MindIE reads; add it");
+    if (lacks_version(view->config))
+        findings_add(view->findings,
+                     view->target->is_engine_implied ? FINDING_DOUBT : FINDING_PROBLEM,
+                     "config.json has no transformers_version, and MindIE fails on Qwen "
+                     "without one; add that of the model's release");
+    if (rope_key)
+        doubt(view->findings,
+              "config.json has rope_scaling.%s, and for most families MindIE fails on a key that "
+              "it does not know there; remove it if the model can do without",
+              rope_key);
+    check_config_is_complete(view);
+    check_names(view);
+    if (view->dialect->format)
+        check_schemes(view, use);
+}
+
+/* ---- Checks of the files ---- */
+
+#define PATH_CHARACTERS "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_./-"
+#define MAX_JSON_BYTES (100 * MIB)
+enum { MAX_ENTRIES = 1024, WIDEST_CONFIG_MODE = 0640 };
+
+static void check_path(const char *folder, const struct target *target, struct findings *findings)
+{
+    struct arena arena = { 0 };
+    const char *existing = nearest_existing(folder, &arena);
+    const char *rest = folder + (starts_with(folder, existing) ? strlen(existing) : 0);
+    char resolved[PATH_MAX];
+    const char *path =
+        arena_printf(&arena, "%s%s%s", realpath(existing, resolved) ? resolved : existing,
+                     *rest && *rest != '/' ? "/" : "", rest);
+
+    /* A user who has not named MindIE may have another server, or may move the folder. */
+    if (path[strspn(path, PATH_CHARACTERS)])
+        findings_add(findings, target->is_engine_implied ? FINDING_DOUBT : FINDING_PROBLEM,
+                     "%s: MindIE refuses a path with characters other than 0-9, A-Z, a-z and _./- "
+                     "; use another folder name",
+                     path);
+    arena_free(&arena);
+}
+
+static void check_folder(const char *path, size_t count, const struct target *target,
+                         struct findings *findings)
+{
+    if (path)
+        check_path(path, target, findings);
+    if (count > MAX_ENTRIES)
+        problem(findings,
+                "the folder has %zu entries, and MindIE lists at most %d; use a larger "
+                "--max-shard-size",
+                count, MAX_ENTRIES);
+}
+
+static void check_size(const char *name, uint64_t size, struct findings *findings)
+{
+    if (ends_with(name, ".json") && size > MAX_JSON_BYTES)
+        problem(findings, "%s is %s, and MindIE reads at most 100 MiB of JSON; use another engine",
+                name, size_text(size).text);
+}
+
+static void check_mode(const char *path, struct findings *findings)
+{
+    bool is_config = text_is(last_part(path, '/'), CONFIG_NAME);
+    struct stat status;
+
+    if (is_config && lstat(path, &status) == 0 && S_ISLNK(status.st_mode))
+        problem(findings, "%s is a link, which the MindIE service refuses; replace it with a copy",
+                path);
+    if (stat(path, &status))
+        return;
+    unsigned mode = status.st_mode & 0777;
+    if (is_config && (mode & ~WIDEST_CONFIG_MODE))
+        problem(findings, "%s has mode %o, and the MindIE service allows at most 640; chmod 640 it",
+                path, mode);
+    else if (mode & S_IWOTH)
+        problem(findings, "%s has mode %o, and MindIE refuses what anyone may write; chmod o-w it",
+                path, mode);
+    check_size(path, status.st_size, findings);
+}
+
+/* ---- The row ---- */
+
+static void print_command(FILE *out, const struct target *target, const struct launch *launch)
+{
+    (void)target;
+    fprintf(out, "MindIE: set modelWeightPath to %s", launch->path);
+    if (launch->devices > 1)
+        fprintf(out, ", worldSize to %u", launch->devices);
+    if (config_is_family(launch->traits.config, LIST("kimi*")))
+        fputs(", trustRemoteCode to true", out);
+    fprintf(out, ", and leave torch_dtype at %s", torch_dtype_name(launch->dtype));
+}
+
+const struct server mindie_server = {
+    .name = "mindie",
+    .title = "MindIE",
+    .format = FORMAT_ASCEND,
+    .families = families,
+    .stand_in = ENGINE_VLLM_ASCEND,
+    .memory_percent = 80, /* NPU_MEMORY_FRACTION */
+    .print_command = print_command,
+    .may_fuse_with_float = true, /* in its ATB loader alone */
+    .needs_static = needs_static,
+    .needs_split_experts = needs_split_experts,
+    .tensor_name = tensor_name,
+    .edit_config = edit_config,
+    .state_schemes = state_schemes,
+    .umask = 027, /* its service demands at most 640 of files and 750 of folders */
+    .opens_every_shard = true,
+    .check_tensors = check_tensors,
+    .check_folder = check_folder,
+    .check_size = check_size,
+    .check_mode = check_mode,
+};

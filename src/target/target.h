@@ -1,10 +1,10 @@
-/* What the output is for: a server, and a device to run it on. */
+/* What the output is for: a server, and a device to run it on. devices.c has the table of devices,
+ * servers.c that of servers, and limits.c what each pair cannot load. */
 #pragma once
 
-#include "formats/config.h"
-#include "formats/dtype.h"
-#include "formats/format.h"
-#include "quant/scheme.h"
+#include <stdio.h>
+
+#include "formats/checkpoint.h"
 #include "src/target/findings.h"
 
 enum engine {
@@ -15,9 +15,6 @@ enum engine {
     ENGINE_MINDIE,
     ENGINE_COUNT
 };
-
-/* As on the command line. */
-extern const char *const engine_names[ENGINE_COUNT];
 
 /* Devices that load and run the same things. */
 enum chip {
@@ -120,19 +117,125 @@ struct folder_traits {
 /* What the dtype and the config tell. */
 unsigned model_features(json_object *config, enum dtype dtype);
 
-/* What a layer of that scheme adds, as a routed expert or as part of attention. */
+/* What a linear of that scheme adds, as a routed expert or as part of attention. 0 for float, and
+ * for a scheme that no server is known to load. */
 unsigned linear_features(const struct scheme *scheme, bool is_expert, bool is_attention);
 
 /* Adds what is known not to load as problems, and what is unconfirmed as warnings. */
 void target_check(const struct target *target, struct folder_traits traits,
                   struct findings *findings);
 
+/* The first of those, as text; NULL if there is none of that kind. */
+const char *target_objection(const struct target *target, struct folder_traits traits,
+                             enum finding_kind kind, struct arena *arena);
+
 /* The scheme against which the least is known, for a float model of these traits. */
 const struct scheme *target_best_scheme(const struct target *target, struct folder_traits traits,
                                         bool may_be_static);
 
-/* Whether a dynamic layer may stand beside static ones of its kind. */
-bool target_mixes_schemes(const struct target *target);
+/* The schemes of a folder's linears, as a bit for each scheme_number(). Starts zeroed. */
+struct scheme_use {
+    unsigned in_attention, elsewhere;
+    bool in_mtp_layer; /* one that is numbered like the other layers */
+};
+
+void scheme_use_add(struct scheme_use *use, const struct scheme *scheme, const char *linear,
+                    json_object *config);
+
+/* Of a set of those bits, the first in the table of schemes; NULL if it is empty. */
+const struct scheme *first_scheme_in(unsigned set);
+
+/* The scheme that stands for the whole folder. */
+const struct scheme *main_scheme(struct scheme_use use);
+
+/* A folder's headers and descriptions, as they are stored or as they are planned. */
+struct folder_view {
+    json_object *config; /* or NULL */
+    const struct dialect *dialect;
+    const struct shard_set *stored; /* the rules read no data, so its tensors need no files */
+    const struct target *target;
+    struct findings *findings;
+    bool is_family_known;
+};
+
+struct launch {
+    const char *path;
+    struct folder_traits traits;
+    enum dtype dtype;
+    unsigned devices; /* that share the model */
+    uint64_t context; /* in tokens; 0 for all that the model allows */
+};
+
+/* Only `print_command` is required. */
+struct server {
+    const char *name, *title;    /* on the command line, and in messages */
+    enum format format;          /* that it reads best */
+    const char *const *families; /* globs for the model_types that it has; NULL for any */
+    enum engine stand_in;        /* for other families, where the server is only implied */
+
+    /* Memory and command. `launch->path` comes quoted. */
+    unsigned memory_percent;   /* of a device, by default */
+    unsigned half_cache_chips; /* on which the KV cache gets half of what the weights leave */
+    bool is_given_context;     /* by that command */
+    void (*print_command)(FILE *out, const struct target *target, const struct launch *launch);
+
+    /* What it can mix. */
+    bool mixes_schemes;       /* a dynamic linear may stand beside static ones of its kind */
+    bool may_fuse_with_float; /* it may take a fused group of which part is float */
+    bool (*needs_static)(json_object *config, const char *linear); /* as the rest of attention is */
+
+    /* What is written for it. */
+    bool (*needs_split_experts)(json_object *config);
+    const char *(*tensor_name)(const char *usual, struct arena *arena);
+    void (*edit_config)(json_object *config, enum dtype dtype, const struct target *target);
+    void (*state_schemes)(json_object *config, enum dtype dtype, struct scheme_use use);
+    unsigned umask; /* that keeps files as private as it demands; or 0 */
+
+    /* Its checks. Only for check_mode() need the path exist; a folder's may be NULL. */
+    bool opens_every_shard; /* whatever the index says */
+    void (*check_tensors)(const struct folder_view *view, struct scheme_use use);
+    void (*check_folder)(const char *path, size_t entries, const struct target *target,
+                         struct findings *findings);
+    void (*check_size)(const char *path, uint64_t size, struct findings *findings);
+    void (*check_mode)(const char *path, struct findings *findings);
+};
+
+/* With no engine, the row has no name and gives vLLM's command. */
+extern const struct server *const servers[ENGINE_COUNT];
+extern const struct server any_server, vllm_server, vllm_ascend_server, sglang_server,
+    mindie_server;
+
+static inline const struct server *server_of(const struct target *target)
+{
+    return servers[target->engine];
+}
+
+bool server_lacks_family(const struct target *target, json_object *config);
+bool server_needs_split_experts(const struct target *target, json_object *config);
+bool server_halves_cache(const struct target *target);
+
+/* Adds to an Ascend folder's config what any of the servers that may be given it reads there. */
+void servers_state_schemes(json_object *config, enum dtype dtype, struct scheme_use use);
+
+/* The command, or the settings of a server that has none. */
+const char *launch_command(const struct target *target, const struct launch *launch,
+                           struct arena *arena);
+
+/* For the servers' commands. */
+bool needs_remote_code(json_object *config);
+
+static inline bool is_all_dynamic(unsigned features)
+{
+    return (features & HAS_ANY_SCHEME) == HAS_DYNAMIC_W8A8;
+}
+
+static inline bool target_mixes_schemes(const struct target *target)
+{
+    return server_of(target)->mixes_schemes && !has_chip(target, BIT(CHIP_310P));
+}
 
 /* Whether static inputs may have a zero point. */
-bool target_takes_zero_points(const struct target *target);
+static inline bool target_takes_zero_points(const struct target *target)
+{
+    return !has_chip(target, HYGON_CHIPS);
+}

@@ -1,5 +1,4 @@
-#include "src/verify/checksums.h"
-
+/* Checks a folder's bytes against its manifest. */
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -7,6 +6,7 @@
 
 #include "base/host.h"
 #include "base/input.h"
+#include "src/verify/verify.h"
 
 #define RESTORE "; copy it again, or write the folder again with --force"
 
@@ -60,11 +60,12 @@ static void report_damage(const struct file_check *check, uint64_t begin, uint64
         }
     }
     const char *where = text_stream_close(&stream, &findings->arena);
-    array_push(&findings->of[FINDING_PROBLEM],
-               arena_printf(&findings->arena,
-                            "%s: damaged or edited; the checksum fails for bytes %" PRIu64
-                            " to %" PRIu64 "%s" RESTORE,
-                            check->file.path, begin, end, where));
+    /* The names may be too many for findings_add(). */
+    const char *text = arena_printf(&findings->arena,
+                                    "%s: damaged or edited; the checksum fails for bytes %" PRIu64
+                                    " to %" PRIu64 "%s" RESTORE,
+                                    check->file.path, begin, end, where);
+    array_push(&findings->of[FINDING_PROBLEM], (struct finding){ text, text, "" });
 }
 
 static void check_file(struct file_check *check, const char *path, const struct shard_set *shards,

@@ -1,10 +1,6 @@
 job_sources += files(
   'checksums.c',
-  'contents.c',
-  'files.c',
-  'planned.c',
+  'folder.c',
   'rules.c',
-  'rules_ascend.c',
-  'rules_compressed_tensors.c',
   'values.c',
 )

@@ -1,34 +1,20 @@
-#include "src/verify/rules.h"
-
+/* What loaders demand of any format. `verify` applies these rules to a folder, and the writer to
+ * its plan. */
 #include <string.h>
 
-#include "src/model/roles.h"
-#include "src/target/mindie.h"
+#include "formats/dialects/ascend.h"
+#include "formats/shards.h"
+#include "src/plan/format.h"
+#include "src/verify/verify.h"
 
 struct survey {
     struct arena arena;
     struct table groups;  /* the first member of each fused group */
-    struct table parents; /* of unrecognised float layers, in a family that we do not know */
+    struct table parents; /* of unrecognised float linears, in a family that we do not know */
     unsigned features;
-    unsigned schemes[2]; /* of other layers, and of attention */
+    struct scheme_use schemes;
+    const struct scheme *unknown; /* one that no server is known to load */
 };
-
-void expect_part(const struct folder_view *view, const struct stored_linear *linear,
-                 const char *suffix, struct shape shape, unsigned dtypes)
-{
-    const struct stored_tensor *part = shards_find(view->stored, linear->name, suffix);
-
-    if (!part)
-        problem(view->findings, "%s%s is missing, though the layer is described as %s" REQUANTIZE,
-                linear->name, suffix, scheme_name(linear->claim.scheme));
-    else if (shape.rank >= 0 && !shape_equal(part->shape, shape))
-        problem(view->findings,
-                "%s has shape %s, and loaders demand %s; reshape it, or quantize the model again",
-                part->name, shape_text(part->shape).text, shape_text(shape).text);
-    else if (!(dtypes & DTYPE_BIT(part->dtype)))
-        problem(view->findings, "%s is %s, and loaders would misread that as %s" REQUANTIZE,
-                part->name, dtype_name(part->dtype), dtype_name(__builtin_ctz(dtypes)));
-}
 
 /* False if the tensor is not a weight matrix. */
 static bool as_linear(const struct folder_view *view, const struct stored_tensor *tensor,
@@ -62,9 +48,8 @@ static void check_group(const struct folder_view *view, struct survey *survey,
     if (!first || first->scheme == own.scheme || first->is_reported)
         return;
     first->is_reported = true;
-    /* MindIE's ATB loader alone takes a group of which part is float. */
-    bool is_tolerated = view->target->engine == ENGINE_MINDIE && (!first->scheme || !own.scheme) &&
-                        !experts_prefix(own.name);
+    bool is_tolerated = server_of(view->target)->may_fuse_with_float &&
+                        (!first->scheme || !own.scheme) && !experts_prefix(own.name);
     findings_add(view->findings, is_tolerated ? FINDING_DOUBT : FINDING_PROBLEM,
                  "%s is %s and %s is %s, but servers fuse them into %s; quantize the model again "
                  "with one scheme for the group",
@@ -83,18 +68,21 @@ static void note_features(const struct folder_view *view, struct survey *survey,
     /* FP8 weights need the device's support, whether or not the inputs are FP8 too. */
     if (linear->weight->dtype == DTYPE_E4M3 || linear->weight->dtype == DTYPE_E5M2)
         scheme = scheme_with(CODE_E4M3, CODE_E4M3, false);
-    survey->features |=
+    unsigned features =
         linear_features(scheme, experts_prefix(linear->name), is_attention(linear->name));
-    survey->schemes[is_attention(linear->name)] |= BIT(scheme_number(scheme));
+    survey->features |= features;
+    if (!features)
+        survey->unknown = scheme;
+    scheme_use_add(&survey->schemes, scheme, linear->name, view->config);
     if (ends_with(linear->name, ".kv_b_proj"))
         survey->features |= HAS_QUANTIZED_KV_B;
-    if (scheme == DEFAULT_SCHEME && shards_find(view->stored, linear->name, ".bias"))
+    if ((features & HAS_DYNAMIC_W8A8) && shards_find(view->stored, linear->name, ".bias"))
         survey->features |= HAS_DYNAMIC_BIAS;
     if (linear->claim.inputs.has_zero && !is_ascend_format(view->dialect->format))
         survey->features |= HAS_INPUT_ZERO_POINTS;
 }
 
-/* We cannot know which layers the servers fuse in a family that we do not know. */
+/* We cannot know which linears the servers fuse in a family that we do not know. */
 static void check_neighbours(const struct folder_view *view, struct survey *survey)
 {
     struct name_list beside = { 0 };
@@ -115,30 +103,30 @@ static void check_neighbours(const struct folder_view *view, struct survey *surv
 
 static void check_linears(const struct folder_view *view, struct survey *survey)
 {
-    bool is_ascend = is_ascend_format(view->dialect->format);
-
+    const struct output_format *format = output_formats[view->dialect->format];
     struct stored_linear linear;
 
     for (size_t i = 0; i < view->stored->tensors.count; i++) {
         const struct stored_tensor *tensor = &view->stored->tensors.items[i];
-        if (!is_ascend && stacks_experts(tensor->name, tensor->shape))
-            check_compressed_tensors_stack(view, tensor);
+        if (format->check_stack && stacks_experts(tensor->name, tensor->shape))
+            format->check_stack(view, tensor);
         if (!as_linear(view, tensor, &survey->arena, &linear))
             continue;
-        (is_ascend ? check_ascend_linear : check_compressed_tensors_linear)(view, &linear);
+        format->check_linear(view, &linear);
         check_group(view, survey, &linear);
         note_features(view, survey, &linear);
         if (!view->is_family_known && !linear.is_quantized && role_of(linear.name) == ROLE_UNKNOWN)
             table_add(&survey->parents, sibling_of(linear.name, "", &survey->arena), view);
     }
     check_neighbours(view, survey);
-    (is_ascend ? check_ascend_folder : check_compressed_tensors_folder)(view);
+    format->check_folder(view);
+    if (survey->unknown)
+        unchecked(view->findings, "whether any server loads %s", survey->unknown->name);
 }
 
 static void check_stacks(const struct folder_view *view)
 {
-    bool must_be_split =
-        view->target->engine == ENGINE_MINDIE && mindie_needs_split_experts(view->config);
+    const struct server *server = server_of(view->target);
     struct name_list stacks = { 0 }, quantized = { 0 };
 
     for (size_t i = 0; i < view->stored->tensors.count; i++) {
@@ -149,11 +137,11 @@ static void check_stacks(const struct folder_view *view)
         if (!is_plain_float(tensor->dtype))
             name_list_add(&quantized, tensor->name);
     }
-    if (must_be_split && stacks.count)
+    if (stacks.count && server_needs_split_experts(view->target, view->config))
         problem(view->findings,
-                "MindIE needs a tensor for each expert, and these stack them: %s; use `requant "
-                "convert --engine mindie`, which splits transformers' usual layout",
-                stacks.text);
+                "%s needs a tensor for each expert, and these stack them: %s; use `requant "
+                "convert --engine %s`, which splits transformers' usual layout",
+                server->title, stacks.text, server->name);
     if (quantized.count)
         unchecked(view->findings, "whether the description fits these stacks of experts: %s",
                   quantized.text);
@@ -187,8 +175,8 @@ unsigned check_rules(const struct folder_view *view)
     else
         check_undescribed(view);
     check_stacks(view);
-    if (serving.engine == ENGINE_MINDIE && view->config && format != FORMAT_COMPRESSED_TENSORS)
-        check_mindie_config(view, survey.schemes);
+    if (server_of(&serving)->check_tensors)
+        server_of(&serving)->check_tensors(view, survey.schemes);
     /* Whichever server takes an Ascend folder, it is one on Ascend. */
     if (!serving.engine && is_ascend_format(format) && (survey.features & HAS_QUANTIZED_KV_B))
         problem(view->findings, "kv_b_proj is quantized, and Ascend servers need it in float; "
@@ -199,4 +187,90 @@ unsigned check_rules(const struct folder_view *view)
     table_free(&survey.groups);
     arena_free(&survey.arena);
     return survey.features;
+}
+
+/* ---- A plan: its config and description are parsed back from their text, as a loader would ----
+ */
+
+static const struct planned_file *find_text(const struct plan *plan, const char *glob)
+{
+    for (size_t i = plan->shard_count; i < plan->files.count; i++)
+        if (plan->files.items[i].pieces->recipe == RECIPE_BYTES &&
+            matches_any(plan->files.items[i].name, LIST(glob)))
+            return &plan->files.items[i];
+    return NULL;
+}
+
+static void list_tensors(struct shard_set *stored, const struct plan *plan)
+{
+    for (size_t i = 0; i < plan->shard_count; i++)
+        for (size_t k = 1; k < plan->files.items[i].piece_count; k++) {
+            const struct piece *piece = &plan->files.items[i].pieces[k];
+            array_push(&stored->tensors, (struct stored_tensor){ .name = piece->name,
+                                                                 .dtype = piece->dtype,
+                                                                 .shape = piece->shape });
+        }
+    for (size_t i = 0; i < stored->tensors.count; i++)
+        table_add(&stored->by_name, stored->tensors.items[i].name, &stored->tensors.items[i]);
+}
+
+static int read_dialect(struct dialect *dialect, const struct plan *plan, json_object *config,
+                        struct error *err)
+{
+    const struct planned_file *description = find_text(plan, ASCEND_DESCRIPTIONS);
+
+    if (!description)
+        return dialect_read(dialect, NULL, config, err);
+    dialect->name = "ascend";
+    dialect->path = description->name;
+    return ascend_parse(dialect, description->pieces->bytes, err);
+}
+
+static void check_planned_files(const struct plan *plan, const char *folder,
+                                const struct target *serving, struct findings *findings)
+{
+    const struct server *server = server_of(serving);
+    bool opens_adapter =
+        server_of(&plan->options->target)->opens_every_shard || !text_is(plan->shard_stem, "model");
+    size_t entries = 2; /* the manifest and the run folder */
+
+    for (size_t i = 0; i < plan->files.count; i++) {
+        const struct planned_file *file = &plan->files.items[i];
+        entries += !strchr(file->name, '/');
+        if (opens_adapter && is_adapter_file(file->name) && is_shard_name(file->name))
+            doubt(findings,
+                  "the server would take %s for a shard; move the adapter to a folder of its own "
+                  "before serving",
+                  file->name);
+        if (server->check_size)
+            server->check_size(file->name, file->size, findings);
+    }
+    if (server->check_folder)
+        server->check_folder(folder, entries, serving, findings);
+}
+
+int review_plan(const struct plan *plan, const char *folder, struct findings *findings,
+                unsigned *features, struct error *err)
+{
+    const struct planned_file *config_file = find_text(plan, CONFIG_NAME);
+    json_object *config =
+        config_file ? json_parse(CONFIG_NAME, config_file->pieces->bytes, err) : NULL;
+    struct dialect dialect = { 0 };
+    struct shard_set stored = { 0 };
+
+    int status = config_file && !config ? -1 : read_dialect(&dialect, plan, config, err);
+
+    if (!status) {
+        struct target serving = target_serving(plan->options->target, config);
+        if (dialect.format || server_of(&plan->options->target)->check_tensors)
+            list_tensors(&stored, plan);
+        *features =
+            check_rules(&(struct folder_view){ config, &dialect, &stored, &plan->options->target,
+                                               findings, model_can_be_checked(plan->source) });
+        check_planned_files(plan, folder, &serving, findings);
+    }
+    shards_close(&stored);
+    dialect_close(&dialect);
+    json_object_put(config);
+    return status;
 }

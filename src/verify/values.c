@@ -1,10 +1,10 @@
-#include "src/verify/values.h"
-
+/* Checks the numbers that go with quantized weights. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 
 #include "src/model/activations.h"
+#include "src/verify/verify.h"
 
 /* msModelSlim computes in the model's dtype, so its figures are off by a few BF16 roundings. */
 #define TOLERANCE 0x1p-6
@@ -14,7 +14,7 @@ enum { CHUNK = 4096 };
 struct value_check {
     const struct checkpoint *checkpoint;
     const struct linear_set *linears;
-    struct input_rounding *roundings; /* for each layer */
+    struct input_rounding *roundings; /* for each linear */
     struct findings *findings;
 };
 
@@ -62,7 +62,7 @@ static int check_named_scale(void *context, struct worker *worker, size_t index)
     return is_readable && matches_any(tensor->name, names) ? check_scale(check, tensor, worker) : 0;
 }
 
-/* The tensors of a static Ascend layer that say the same thing twice. */
+/* The tensors of a static Ascend linear that say the same thing twice. */
 struct static_parts {
     const struct stored_tensor *deq_scale, *quant_bias, *bias, *weight_scale;
     struct affine grid;
@@ -119,12 +119,13 @@ static int check_static_linear(void *context, struct worker *worker, size_t inde
     /* The rules report parts that are missing or misshapen. */
     if (!check->roundings[index].is_static || !has_rows(parts.deq_scale, linear->rows) ||
         !has_rows(parts.quant_bias, linear->rows) || parts.quant_bias->dtype != DTYPE_I32 ||
-        linear->cols > VALUES_SCRATCH)
+        linear->cols > VERIFY_SCRATCH)
         return 0;
     parts.weight_scale = has_rows(parts.weight_scale, linear->rows) ? parts.weight_scale : NULL;
     reader_expect(&worker->reader, linear->tensor, 0, linear->rows * linear->cols);
-    for (uint64_t row = 0; row < linear->rows && !check_static_row(linear, &parts, row, worker);)
-        row++;
+    for (uint64_t row = 0; row < linear->rows; row++)
+        if (check_static_row(linear, &parts, row, worker))
+            break;
     return pass_on(check, worker);
 }
 
@@ -188,9 +189,6 @@ void check_values(const struct checkpoint *checkpoint, const struct team *team,
         check_linears(checkpoint, team, findings);
     else
         team_run(team, checkpoint->shards.tensors.count, check_named_scale, &by_name, &unused);
-    /* Threads find problems in any order. */
-    if (findings->of[FINDING_PROBLEM].count > first)
-        sort_names(findings->of[FINDING_PROBLEM].items + first,
-                   findings->of[FINDING_PROBLEM].count - first);
+    findings_sort(findings, first);
     checkpoint_spare_cache(checkpoint);
 }

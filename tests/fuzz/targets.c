@@ -12,7 +12,8 @@
 #include "src/job/inspect_model.h"
 #include "src/job/verify_folder.h"
 #include "src/job/write_model.h"
-#include "src/verify/planned.h"
+#include "src/plan/planner.h"
+#include "src/verify/verify.h"
 #include "tests/fuzz/bundle.h"
 
 enum { MOST_CPU_SECONDS = 20 };

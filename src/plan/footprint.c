@@ -1,11 +1,24 @@
-#include "src/fit/cache.h"
+#include "src/plan/footprint.h"
 
 #include <math.h>
 
 #include "src/model/architecture.h"
 #include "src/model/settings.h"
 
-enum { MAX_SIZE = 1 << 19, MAX_LAYERS = 4096 };
+enum { MAX_SIZE = 1 << 19, MAX_LAYERS = 4096, MOST_DEVICES = 1024 };
+
+/* ---- The KV cache of any family, by its config ---- */
+
+/* Values that are dealt to the devices by key head, and values that each device holds whole. */
+struct cache_width {
+    uint64_t kv_heads;
+    double per_head, shared;
+};
+
+/* A window or a recurrent state does not grow with the context. */
+struct layer_cache {
+    struct cache_width per_token, per_sequence;
+};
 
 enum layer_type { LAYER_FULL, LAYER_WINDOWED, LAYER_RECURRENT };
 
@@ -137,6 +150,27 @@ static struct cache_width read_usual_width(const struct attention_shape *shape,
     return (struct cache_width){ shape->kv_heads, 2 * (double)width, 0 };
 }
 
+static double values_on_one(struct cache_width width, unsigned devices)
+{
+    return width.shared + (double)divide_up(width.kv_heads, devices) * width.per_head;
+}
+
+/* Of all layers, on one device. */
+struct cache_values {
+    double per_token, per_sequence;
+};
+
+static struct cache_values cache_on_one(const struct attention_shape *shape, unsigned devices)
+{
+    struct cache_values values = { 0 };
+
+    for (size_t i = 0; i < shape->layer_count; i++) {
+        values.per_token += values_on_one(shape->layers[i].per_token, devices);
+        values.per_sequence += values_on_one(shape->layers[i].per_sequence, devices);
+    }
+    return values;
+}
+
 int attention_shape_read(struct attention_shape *shape, const struct checkpoint *checkpoint,
                          struct arena *arena, struct error *err)
 {
@@ -161,7 +195,7 @@ int attention_shape_read(struct attention_shape *shape, const struct checkpoint 
     for (size_t i = 0; i < shape->layer_count; i++)
         shape->layers[i] = layer_cache_of(config, i, usual);
     /* If no layer's cache grows, count that of one, so that a context has a cost. */
-    if (!cache_bytes_per_token(shape, DTYPE_BF16, 1))
+    if (cache_on_one(shape, 1).per_token == 0)
         shape->layers[0].per_token = usual;
     return has_error(err) ? -1 : 0;
 }
@@ -172,27 +206,78 @@ bool can_split(const struct attention_shape *shape, unsigned devices)
            (shape->kv_heads % devices == 0 || devices % shape->kv_heads == 0);
 }
 
-static double values_on_one(struct cache_width width, unsigned devices)
+/* ---- The weights, and the room that they leave ---- */
+
+/* `module` is the piece's name without its last part. */
+static uint64_t *share_for(struct footprint *footprint, const struct piece *piece,
+                           const char *module)
 {
-    return width.shared + (double)divide_up(width.kv_heads, devices) * width.per_head;
+    const char *leaf = last_part(module, '.');
+    enum role role = role_of(module);
+    bool is_weight = piece->shape.rank > 1 && piece->shape.dims[piece->shape.rank - 1] > 1;
+
+    if (stacks_experts(piece->name, piece->shape))
+        return &footprint->split;
+    if (role == ROLE_EMBEDDING || role == ROLE_HEAD || text_is(leaf, "kv_b_proj"))
+        return &footprint->split;
+    if (role != ROLE_PROJECTION ||
+        matches_any(leaf, LIST("q_a_proj", "kv_a_proj_with_mqa", "wq_a", "wkv")))
+        return &footprint->copied;
+    if (matches_any(leaf, LIST("[kv]_proj")))
+        return &footprint->by_kv_head;
+    /* These are cut by columns, so each device needs the scale and bias of every row. */
+    if (!is_weight && matches_any(leaf, LIST("o_proj", "down_proj", "w2", "wo", "wo_b", "dense",
+                                             "dense_4h_to_h", "out_proj")))
+        return &footprint->copied;
+    return &footprint->split;
 }
 
-uint64_t cache_bytes_per_token(const struct attention_shape *shape, enum dtype dtype,
-                               unsigned devices)
+struct footprint footprint_of(const struct plan *plan)
 {
-    double values = 0;
+    struct footprint footprint = { .dtype = plan->dtype };
 
-    for (size_t i = 0; i < shape->layer_count; i++)
-        values += values_on_one(shape->layers[i].per_token, devices);
-    return (uint64_t)ceil(values) * dtype_bytes(dtype);
+    for (const struct planned_file *file = plan->files.items;
+         file < plan->files.items + plan->shard_count; file++)
+        for (const struct piece *piece = file->pieces + 1; piece < file->pieces + file->piece_count;
+             piece++)
+            *share_for(&footprint, piece, module_of(piece->name).text) += piece->size;
+    return footprint;
 }
 
-uint64_t cache_bytes_per_sequence(const struct attention_shape *shape, enum dtype dtype,
-                                  unsigned devices)
+uint64_t allowance_bytes(const struct deployment *deployment)
 {
-    double values = 0;
+    unsigned unused_percent = 100 - server_of(&deployment->target)->memory_percent;
 
-    for (size_t i = 0; i < shape->layer_count; i++)
-        values += values_on_one(shape->layers[i].per_sequence, devices);
-    return (uint64_t)fmin(values, 0x1p60) * dtype_bytes(dtype);
+    return deployment->device_bytes / 100 * unused_percent + RUNTIME_GIB * GIB;
+}
+
+struct device_load load_of(const struct deployment *deployment, struct footprint footprint,
+                           unsigned devices)
+{
+    struct cache_values cache = cache_on_one(&deployment->shape, devices);
+    uint64_t sequence_bytes =
+        (uint64_t)fmin(cache.per_sequence, 0x1p60) * dtype_bytes(footprint.dtype);
+    struct device_load load = {
+        .weight_bytes = footprint.copied + divide_up(footprint.split, devices) +
+                        divide_up(footprint.by_kv_head, MIN(devices, deployment->shape.kv_heads)),
+        .token_bytes = (uint64_t)ceil(cache.per_token) * dtype_bytes(footprint.dtype),
+    };
+    uint64_t taken = allowance_bytes(deployment) + load.weight_bytes;
+    uint64_t room = taken < deployment->device_bytes ? deployment->device_bytes - taken : 0;
+
+    if (server_halves_cache(&deployment->target))
+        room /= 2;
+    if (room > sequence_bytes)
+        load.cache_tokens = (room - sequence_bytes) / load.token_bytes;
+    return load;
+}
+
+unsigned least_devices(const struct deployment *deployment, struct footprint footprint,
+                       uint64_t context)
+{
+    for (unsigned devices = 1; devices <= MOST_DEVICES; devices++)
+        if (can_split(&deployment->shape, devices) &&
+            load_of(deployment, footprint, devices).cache_tokens >= context)
+            return devices;
+    return 0;
 }

@@ -1,4 +1,0 @@
-job_sources += files(
-  'cache.c',
-  'footprint.c',
-)

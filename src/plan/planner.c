@@ -1,0 +1,325 @@
+#include "src/plan/planner.h"
+
+#include "formats/dialects/ascend.h"
+#include "src/plan/folds.h"
+#include "src/plan/format.h"
+
+static bool is_bias_of_quantized(const struct plan *plan, const struct tensor *tensor)
+{
+    const struct planned_linear *planned =
+        ends_with(tensor->name, ".bias") ? plan_linear(plan, module_of(tensor->name).text) : NULL;
+
+    return planned && planned->scheme;
+}
+
+/* F32 tensors in a 16-bit model are F32 on purpose. Routers are in any model: narrowing one
+ * changes which experts it picks. */
+static enum dtype output_dtype(const struct plan *plan, const struct tensor *tensor,
+                               bool is_f32_model)
+{
+    enum dtype stored = tensor->data->dtype;
+    bool was_widened =
+        is_ascend_format(plan->source->dialect.format) && ends_with(tensor->name, ".bias");
+
+    if (format_of(plan)->has_f32_biases && is_bias_of_quantized(plan, tensor))
+        return DTYPE_F32;
+    if (tensor->scale || is_half(stored) ||
+        (stored == DTYPE_F32 && (is_f32_model || was_widened) && !is_router_tensor(tensor->name)))
+        return plan->dtype;
+    return stored;
+}
+
+static struct piece *add_unquantized(struct plan *plan, const struct tensor *tensor,
+                                     enum dtype dtype, const struct fold *fold)
+{
+    bool is_unchanged = dtype == tensor->data->dtype && !fold;
+    const struct server *server = server_of(&plan->options->target);
+    const char *name =
+        server->tensor_name ? server->tensor_name(tensor->name, &plan->arena) : tensor->name;
+
+    return array_push(&plan->tensors,
+                      (struct piece){ .name = name,
+                                      .dtype = dtype,
+                                      .shape = tensor->shape,
+                                      .recipe = is_unchanged ? RECIPE_COPY : RECIPE_CAST,
+                                      .tensor = tensor,
+                                      .fold = fold });
+}
+
+static void add_linear(struct plan *plan, const struct planned_linear *planned,
+                       enum dtype float_dtype)
+{
+    const struct linear *linear = planned->linear;
+
+    if (planned->scheme) {
+        format_of(plan)->add_linear(plan, planned);
+        plan->widest_row = MAX(plan->widest_row, linear->cols);
+        return;
+    }
+    struct piece *piece = add_unquantized(plan, linear->tensor, float_dtype, fold_of(planned));
+    if (linear->role == ROLE_EXPERT_STACK)
+        return;
+    piece->name = arena_printf(&plan->arena, "%s.weight", linear->name);
+    piece->shape = SHAPE(&plan->arena, linear->rows, linear->cols);
+    piece->first_row = linear->first_row;
+}
+
+static void add_tensors(struct plan *plan)
+{
+    bool is_f32_model = checkpoint_dtype(plan->source) == DTYPE_F32;
+    size_t next = 0;
+
+    for (size_t i = 0; i < plan->source->tensors.count; i++) {
+        const struct tensor *tensor = &plan->source->tensors.items[i];
+        enum dtype dtype = output_dtype(plan, tensor, is_f32_model);
+        size_t first = next;
+        while (next < plan->linear_count && plan->linears[next].linear->tensor == tensor)
+            add_linear(plan, &plan->linears[next++], dtype);
+        if (next == first)
+            add_unquantized(plan, tensor, dtype, table_get(&plan->vector_folds, tensor->name));
+    }
+}
+
+/* The text model of a multimodal one has a prefix. */
+static const struct tied_pair {
+    const char *embedding, *head;
+} tied_pairs[] = {
+    { "model.embed_tokens.weight", HEAD_WEIGHT },
+    { "model.language_model.embed_tokens.weight", HEAD_WEIGHT },
+    { "model.text_model.embed_tokens.weight", HEAD_WEIGHT },
+    { "language_model.model.embed_tokens.weight", "language_model." HEAD_WEIGHT },
+};
+
+static void add_tied_head(struct plan *plan, struct tied_pair pair, struct reporter *reporter)
+{
+    const struct checkpoint *source = plan->source;
+    const struct tensor *embedding = table_get(&source->by_name, pair.embedding);
+
+    if (!embedding || table_get(&source->by_name, pair.head) ||
+        !config_ties_embeddings(source->config))
+        return;
+    enum dtype dtype = output_dtype(plan, embedding, checkpoint_dtype(source) == DTYPE_F32);
+    add_unquantized(plan, embedding, dtype, NULL)->name = pair.head;
+    if (plan->unties_head)
+        report_note(reporter, "rotation unties lm_head from the embedding, which adds %s",
+                    size_text(shape_elements(embedding->shape) * dtype_bytes(dtype)).text);
+}
+
+/* After the layout, which follows the source's shards. */
+static void use_work_file(struct plan *plan, const struct work_file *work)
+{
+    for (struct planned_file *file = plan->files.items;
+         file < plan->files.items + plan->shard_count; file++)
+        for (struct piece *piece = file->pieces; piece < file->pieces + file->piece_count;
+             piece++) {
+            const struct tensor *made =
+                piece->tensor
+                    ? work_file_find(work,
+                                     text_is(piece->name, HEAD_WEIGHT) ? HEAD_WEIGHT
+                                                                       : piece->tensor->name,
+                                     piece->first_row)
+                    : NULL;
+            if (!made)
+                continue;
+            piece->tensor = made;
+            piece->first_row = 0;
+            piece->keeps_codes = true;
+            if (piece->recipe == RECIPE_COPY)
+                piece->recipe = RECIPE_CAST;
+        }
+}
+
+static int check_names(const struct plan *plan, struct error *err)
+{
+    struct table names = { 0 };
+    int status = 0;
+
+    for (size_t i = 0; i < plan->tensors.count && !status; i++)
+        if (table_add(&names, plan->tensors.items[i].name, plan))
+            status = refuse(err,
+                            "%s: already has a tensor %s, which the output needs for its own; "
+                            "--skip that layer",
+                            plan->source->path, plan->tensors.items[i].name);
+    table_free(&names);
+    return status;
+}
+
+static void add_config(struct plan *plan)
+{
+    const struct target *target = &plan->options->target;
+    json_object *config = config_for_floats(plan->source->config, plan->dtype);
+    bool is_quantized = plan->options->scheme;
+
+    if (plan->unties_head && config_ties_embeddings(config))
+        json_set_flag(config, "tie_word_embeddings", false);
+    /* Without the key, vLLM takes DeepSeek-V4's experts for FP4 and misnames their scales. */
+    if (is_quantized && (json_member(plan->source->config, "expert_dtype") ||
+                         config_is_family(config, LIST("deepseek_v4*"))))
+        json_set_string(config, "expert_dtype", "fp8");
+
+    if (server_of(target)->edit_config)
+        server_of(target)->edit_config(config, plan->dtype, target);
+    if (is_quantized)
+        format_of(plan)->describe(plan, config);
+    if (is_quantized || plan->source->config)
+        plan_add_text(plan, CONFIG_NAME, arena_printf(&plan->arena, "%s\n", json_pretty(config)));
+    json_object_put(config);
+}
+
+static void decide_measured(struct plan *plan, struct reporter *reporter)
+{
+    const struct model *model = plan->statistics->model;
+    struct name_list pinned = { 0 };
+
+    for (size_t i = 0; i < model->places.count; i++) {
+        const struct place *place = model->places.items[i];
+        for (size_t k = 0; k < place->consumer_count; k++) {
+            const char *name = place->consumers[k]->linear->name;
+            struct decision decision = decide_at(plan, place->consumers[k], outcomes_at(plan, i));
+            plan_linear(plan, name)->scheme = decision.scheme;
+            plan_linear(plan, name)->reason = decision.reason;
+            if (decision.reason == REASON_PINNED)
+                name_list_add(&pinned, name);
+        }
+    }
+    if (pinned.count)
+        report_warning(reporter,
+                       "static scales give a large error in %s, but %s cannot load these in "
+                       "float; check the result with `requant eval`, or use --scheme w8a8",
+                       pinned.text, server_of(&plan->options->target)->title);
+}
+
+static void plan_linears(struct plan *plan, struct reporter *reporter)
+{
+    const struct policy *policy = plan->policy;
+
+    plan->linear_count = policy->linears.all.count;
+    plan->linears = arena_allocate(&plan->arena, plan->linear_count, sizeof *plan->linears);
+    for (size_t i = 0; i < plan->linear_count; i++) {
+        const struct linear *linear = &policy->linears.all.items[i];
+        struct decision decision = plan->awaits_statistics ? guess_decision(policy, linear->name)
+                                                           : decide(policy, linear->name, NULL);
+        plan->linears[i] = (struct planned_linear){ linear, decision.scheme, decision.reason,
+                                                    .input_grid = policy->source_grids[i] };
+    }
+    if (plan->statistics && plan->options->scheme) {
+        decide_measured(plan, reporter);
+        assign_folds(plan, reporter);
+    }
+}
+
+static int check_schemes(const struct plan *plan, struct error *err)
+{
+    const struct output_format *format = format_of(plan);
+
+    for (size_t i = 0; i < plan->linear_count; i++) {
+        const struct scheme *scheme = plan->policy->intents[i].scheme;
+        if (scheme && !format->has_scheme(scheme))
+            return refuse(
+                err, "%s: %s is %s, which %s do not have; add --scheme w8a8 to round it to INT8",
+                plan->source->path, plan->linears[i].linear->name,
+                has_codes(scheme, CODE_E4M3) ? "FP8" : scheme->name, format->plural);
+    }
+    return 0;
+}
+
+/* The Ascend formats store a weight_offset whether or not it is all zeros. */
+static bool keeps_codes(const struct plan *plan, const struct linear *linear,
+                        const struct scheme *scheme)
+{
+    return has_codes_like(linear->tensor, &scheme->weights) &&
+           (!linear->tensor->zero_point || is_ascend_format(plan->source->dialect.format));
+}
+
+static void report_codes(const struct plan *plan, struct reporter *reporter)
+{
+    struct name_list rounded = { 0 }, widened = { 0 };
+    size_t kept = 0;
+
+    for (size_t i = 0; i < plan->linear_count; i++) {
+        const struct linear *linear = plan->linears[i].linear;
+        const struct scheme *scheme = plan->linears[i].scheme;
+        if (!linear->tensor->scale)
+            continue;
+        if (!scheme)
+            name_list_add(&widened, linear->name);
+        else if (keeps_codes(plan, linear, scheme))
+            kept++;
+        else
+            name_list_add(&rounded, linear->name);
+    }
+    if (kept)
+        report_note(reporter, "repacked with their own codes: %zu layer%s", kept, plural(kept));
+    if (widened.count)
+        report_note(reporter, "quantized in the source, and written as float: %s", widened.text);
+    if (rounded.count)
+        report_warning(reporter,
+                       "rounded again, which adds error, as the output has another type of code or "
+                       "one symmetric scale a row: %s; the model's float weights would give a "
+                       "better result",
+                       rounded.text);
+}
+
+/* Says what the output keeps of a quantized source, and what it does not. */
+static void report_source_changes(const struct plan *plan, struct reporter *reporter)
+{
+    json_object *rules = plan->source->dialect.rules;
+
+    if (plan->policy->is_repack)
+        report_codes(plan, reporter);
+    if (plan->source->dialect.format &&
+        (json_member(rules, "kv_cache_scheme") || json_member(rules, "kv_cache_type") ||
+         json_member(rules, "fa_quant_type")))
+        report_warning(reporter, "the source's KV-cache scales are left out, so the output is "
+                                 "served with a 16-bit cache");
+    if (ascend_is_rotated(&plan->source->dialect) && !carries_settings(plan))
+        report_warning(reporter,
+                       "the source's description names a rotation for draft models (is_rot_used, "
+                       "optional.quarot), which the output does not keep; serve it without "
+                       "speculative decoding, or use --format ascend and no --method best");
+}
+
+static int build(struct plan *plan, const struct side_files *side, struct reporter *reporter,
+                 struct error *err)
+{
+    plan_linears(plan, reporter);
+    if (check_schemes(plan, err))
+        return -1;
+    report_source_changes(plan, reporter);
+    add_tensors(plan);
+    if (format_of(plan)->stores_tied_head || plan->unties_head)
+        for (size_t i = 0; i < COUNT_OF(tied_pairs); i++)
+            add_tied_head(plan, tied_pairs[i], reporter);
+    plan->shard_stem = format_of(plan)->shard_stem ? format_of(plan)->shard_stem(plan) : "model";
+    if (!plan->tensors.count)
+        return refuse(err, "%s: holds no weights; check the path", plan->source->path);
+    if (check_names(plan, err) ||
+        plan_add_shards(plan, format_of(plan)->numbers_lone_shard, reporter, err))
+        return -1;
+    for (size_t i = 0; i < side->count; i++)
+        plan_add_copy(plan, &side->files[i]);
+    plan_add_index(plan);
+    add_config(plan);
+    return 0;
+}
+
+struct plan *plan_make(const struct plan_inputs *inputs, struct reporter *reporter,
+                       struct error *err)
+{
+    struct plan *plan = allocate(1, sizeof *plan);
+
+    plan->source = inputs->source;
+    plan->options = inputs->options;
+    plan->statistics = inputs->statistics;
+    plan->awaits_statistics = inputs->awaits_statistics;
+    plan->unties_head = inputs->turns_stream;
+    plan->dtype = output_dtype_for(plan->options, plan->source);
+    plan->policy = policy_make(plan->options, plan->source, reporter, err);
+    if (!plan->policy || build(plan, inputs->side, reporter, err)) {
+        plan_free(plan);
+        return NULL;
+    }
+    if (inputs->work)
+        use_work_file(plan, inputs->work);
+    return plan;
+}

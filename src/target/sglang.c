@@ -1,0 +1,31 @@
+/* SGLang, on GPUs and on Ascend. */
+#include "src/target/target.h"
+
+static void print_command(FILE *out, const struct target *target, const struct launch *launch)
+{
+    unsigned features = launch->traits.features;
+
+    fprintf(out, "python -m sglang.launch_server --model-path %s --dtype %s", launch->path,
+            torch_dtype_name(launch->dtype));
+    /* On a GPU its compressed-tensors loader refuses INT8 experts, and w8a8_int8 takes the same
+     * tensors. On Ascend it is the other way round. */
+    if (is_ascend_format(launch->traits.format))
+        fputs(" --quantization modelslim", out);
+    else if (is_all_dynamic(features) && !has_chip(target, ASCEND_CHIPS))
+        fputs(" --quantization w8a8_int8", out);
+    /* Or it may load them into the quantized routed experts' tensor. */
+    if ((features & HAS_FLOAT_SHARED_EXPERTS) && launch->traits.format)
+        fputs(" --disable-shared-experts-fusion", out);
+    if (launch->devices > 1)
+        fprintf(out, " --tp-size %u", launch->devices);
+    if (needs_remote_code(launch->traits.config))
+        fputs(" --trust-remote-code", out);
+}
+
+const struct server sglang_server = {
+    .name = "sglang",
+    .format = FORMAT_COMPRESSED_TENSORS,
+    .memory_percent = 90, /* an assumption: it works out its own */
+    .print_command = print_command,
+    .mixes_schemes = true,
+};

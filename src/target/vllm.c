@@ -1,0 +1,47 @@
+/* vLLM, and vLLM with its plug-in for Ascend. */
+#include <inttypes.h>
+
+#include "src/target/target.h"
+
+static void print_command(FILE *out, const struct target *target, const struct launch *launch)
+{
+    fprintf(out, "vllm serve %s --dtype %s", launch->path, torch_dtype_name(launch->dtype));
+    if (is_ascend_format(launch->traits.format))
+        fputs(" --quantization ascend", out);
+    else if (has_chip(target, BIT(CHIP_BW1000) | BIT(CHIP_BW1100)) &&
+             is_all_dynamic(launch->traits.features))
+        fputs(" -q slimquant_marlin", out); /* as in Hygon's cookbook */
+    if (launch->devices > 1)
+        fprintf(out, " --tensor-parallel-size %u", launch->devices);
+    /* vLLM does not start unless its cache holds this many tokens. */
+    if (launch->context)
+        fprintf(out, " --max-model-len %" PRIu64, launch->context);
+    if (needs_remote_code(launch->traits.config))
+        fputs(" --trust-remote-code", out);
+}
+
+const struct server vllm_server = {
+    .name = "vllm",
+    .format = FORMAT_COMPRESSED_TENSORS,
+    .memory_percent = 92, /* --gpu-memory-utilization */
+    .is_given_context = true,
+    .print_command = print_command,
+    .mixes_schemes = true,
+};
+
+const struct server vllm_ascend_server = {
+    .name = "vllm-ascend",
+    .format = FORMAT_ASCEND,
+    .memory_percent = 92,
+    .half_cache_chips = BIT(CHIP_310P),
+    .is_given_context = true,
+    .print_command = print_command,
+    .mixes_schemes = true,
+};
+
+const struct server any_server = {
+    .format = FORMAT_COMPRESSED_TENSORS,
+    .memory_percent = 90,
+    .print_command = print_command,
+    .mixes_schemes = true,
+};
