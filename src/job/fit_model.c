@@ -149,7 +149,6 @@ static int review_option(struct job *job, struct fit_option *option, const struc
                          struct error *err)
 {
     struct fit_result *result = job->result;
-
     struct findings findings = { 0 };
     struct launch launch = { option->output,
                              { job->source->config, plan->options->format, 0 },

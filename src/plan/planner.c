@@ -212,27 +212,21 @@ static int check_schemes(const struct plan *plan, struct error *err)
 {
     const struct output_format *format = format_of(plan);
 
-    for (size_t i = 0; i < plan->linear_count; i++) {
+    for (size_t i = 0; i < plan->policy->linears.all.count; i++) {
         const struct scheme *scheme = plan->policy->intents[i].scheme;
         if (scheme && !format->has_scheme(scheme))
             return refuse(
                 err, "%s: %s is %s, which %s do not have; add --scheme w8a8 to round it to INT8",
-                plan->source->path, plan->linears[i].linear->name,
+                plan->source->path, plan->policy->linears.all.items[i].name,
                 has_codes(scheme, CODE_E4M3) ? "FP8" : scheme->name, format->plural);
     }
     return 0;
 }
 
-/* The Ascend formats store a weight_offset whether or not it is all zeros. */
-static bool keeps_codes(const struct plan *plan, const struct linear *linear,
-                        const struct scheme *scheme)
-{
-    return has_codes_like(linear->tensor, &scheme->weights) &&
-           (!linear->tensor->zero_point || is_ascend_format(plan->source->dialect.format));
-}
-
 static void report_codes(const struct plan *plan, struct reporter *reporter)
 {
+    /* The Ascend formats store a weight_offset whether or not it is all zeros. */
+    bool is_ascend = is_ascend_format(plan->source->dialect.format);
     struct name_list rounded = { 0 }, widened = { 0 };
     size_t kept = 0;
 
@@ -243,7 +237,8 @@ static void report_codes(const struct plan *plan, struct reporter *reporter)
             continue;
         if (!scheme)
             name_list_add(&widened, linear->name);
-        else if (keeps_codes(plan, linear, scheme))
+        else if (has_codes_like(linear->tensor, &scheme->weights) &&
+                 (!linear->tensor->zero_point || is_ascend))
             kept++;
         else
             name_list_add(&rounded, linear->name);
@@ -282,9 +277,9 @@ static void report_source_changes(const struct plan *plan, struct reporter *repo
 static int build(struct plan *plan, const struct side_files *side, struct reporter *reporter,
                  struct error *err)
 {
-    plan_linears(plan, reporter);
     if (check_schemes(plan, err))
         return -1;
+    plan_linears(plan, reporter);
     report_source_changes(plan, reporter);
     add_tensors(plan);
     if (format_of(plan)->stores_tied_head || plan->unties_head)

@@ -112,8 +112,7 @@ static bool is_text_stack(const char *stack)
                                    "model.decoder.layers", "backbone.layers", "gpt_neox.layers"));
 }
 
-/* Towers are told by a list of names, so one that is not on it shows as a second stack of layers.
- */
+/* A tower that is not on our list of names shows as a second stack of layers. */
 static void warn_of_other_stacks(const struct linear_set *set, const struct decision *decisions,
                                  struct reporter *reporter)
 {

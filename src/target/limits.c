@@ -25,8 +25,8 @@ static const struct limit {
     const char *cause, *remedy; /* a doubt may have no remedy */
     unsigned engines, chips, formats, features;
     unsigned beside;             /* a second set of features */
-    const char *const *families; /* globs for model_type */
     bool is_doubt;               /* unconfirmed, rather than known to fail */
+    const char *const *families; /* globs for model_type */
 } limits[] = {
     { "this engine runs only on Ascend", "use --engine vllm", .engines = MINDIE | VLLM_ASCEND,
       .chips = OTHER_CHIPS },

@@ -24,6 +24,7 @@ static void print_command(FILE *out, const struct target *target, const struct l
 
 const struct server sglang_server = {
     .name = "sglang",
+    .title = "SGLang",
     .format = FORMAT_COMPRESSED_TENSORS,
     .memory_percent = 90, /* an assumption: it works out its own */
     .print_command = print_command,

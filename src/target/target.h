@@ -103,7 +103,7 @@ enum feature {
     HAS_DYNAMIC_ATTENTION = HAS_BF16 << 7,
     HAS_W8A16_ATTENTION = HAS_BF16 << 8,
     HAS_QUANTIZED_KV_B = HAS_BF16 << 9,
-    HAS_DYNAMIC_BIAS = HAS_BF16 << 10, /* a float bias on a dynamic W8A8 layer */
+    HAS_DYNAMIC_BIAS = HAS_BF16 << 10, /* a float bias on a dynamic W8A8 linear */
     HAS_INPUT_ZERO_POINTS = HAS_BF16 << 11,
     HAS_MLA = HAS_BF16 << 12,
 };
@@ -166,7 +166,8 @@ struct launch {
     uint64_t context; /* in tokens; 0 for all that the model allows */
 };
 
-/* Only `print_command` is required. */
+/* A server is a file that defines one of these, a constant in `enum engine` and a row in `servers`.
+ * Any function but `print_command` may be NULL. */
 struct server {
     const char *name, *title;    /* on the command line, and in messages */
     enum format format;          /* that it reads best */

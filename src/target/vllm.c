@@ -22,6 +22,7 @@ static void print_command(FILE *out, const struct target *target, const struct l
 
 const struct server vllm_server = {
     .name = "vllm",
+    .title = "vLLM",
     .format = FORMAT_COMPRESSED_TENSORS,
     .memory_percent = 92, /* --gpu-memory-utilization */
     .is_given_context = true,
@@ -31,6 +32,7 @@ const struct server vllm_server = {
 
 const struct server vllm_ascend_server = {
     .name = "vllm-ascend",
+    .title = "vllm-ascend",
     .format = FORMAT_ASCEND,
     .memory_percent = 92,
     .half_cache_chips = BIT(CHIP_310P),
