@@ -191,16 +191,16 @@ def test_best_beats_rounding_of_outliers(tmp_path, text, unseen, model, scheme):
 
     best, rtn = divergences(source, ["best", "rtn"], text, unseen, "--scheme", scheme)
 
-    assert best < rtn / 10
+    assert best < rtn / 25
 
 
-def test_fp8_is_no_worse_for_the_rotations(tmp_path, text, unseen):
-    """Floats lose nothing to outliers, so there is little to gain."""
+def test_fp8_is_only_rounded(tmp_path, text, unseen):
+    """Floats lose nothing to outliers, so there is nothing to gain."""
     source = write_model(tmp_path / "source", MODELS["qwen3"], outliers=True)
 
     best, rtn = divergences(source, ["best", "rtn"], text, unseen, "--scheme", "fp8")
 
-    assert best < 1.3 * rtn
+    assert best == pytest.approx(rtn, rel=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -218,7 +218,7 @@ def test_best_beats_smoothing(lifelike, text, unseen, scheme):
 
     best, smooth = divergences(lifelike, ["best", "smooth"], text, unseen, *flags)
 
-    assert best < smooth
+    assert best < 0.9 * smooth
 
 
 def inputs_of(model, module, samples):

@@ -194,6 +194,6 @@ def test_outputs_run_and_smoothing_beats_rounding(tmp_path, calibrated):
     _, *simulated = (result["kl"] for result in text.evaluate(calibrated.source, *folders))
 
     print(f"KL {rtn:.4f} rounded, {smooth[0]:.4f} dynamic, {smooth[1]:.4f} static; {simulated}")
-    assert max(smooth) < rtn / 4
+    assert max(smooth) < rtn / 6
     # A few tokens that change experts make up much of the mean.
     assert simulated == pytest.approx([rtn, *smooth], rel=0.6)

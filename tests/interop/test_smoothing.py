@@ -133,4 +133,4 @@ def test_smoothing_beats_rounding(tmp_path, calibrated):
     )
 
     print(f"KL {smooth:.5f} smoothed, {rtn:.5f} rounded")
-    assert smooth < rtn / 4
+    assert smooth < rtn / 40
