@@ -91,9 +91,10 @@ int make_folders(const char *path, struct error *err)
         if (is_folder(part))
             continue;
         /* Another process may make it first. */
-        status = mkdir(part, 0777) && !(errno == EEXIST && is_folder(part))
-                     ? fail_errno(err, "%s: cannot create the folder", part)
-                     : sync_folder(dirname(part), err);
+        if (mkdir(part, 0777) && !(errno == EEXIST && is_folder(part)))
+            status = fail_errno(err, "%s: cannot create the folder", part);
+        else
+            status = sync_folder(dirname(part), err);
     }
     arena_free(&arena);
     return status;

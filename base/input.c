@@ -179,11 +179,12 @@ static int read_table(struct seekable *seekable, struct error *err)
 
     uint8_t *table = allocate(size, 1);
     int status = read_plain(stored, stored->size - size, table, size, err);
+    if (!status &&
+        (u32_at(table) != SKIPPABLE_MAGIC || u32_at(table + 4) != size - SEEK_HEADER_BYTES))
+        status = not_seekable(stored, err);
     if (!status)
-        status = u32_at(table) == SKIPPABLE_MAGIC && u32_at(table + 4) == size - SEEK_HEADER_BYTES
-                     ? parse_entries(seekable, table + SEEK_HEADER_BYTES, entry_bytes,
-                                     stored->size - size, err)
-                     : not_seekable(stored, err);
+        status = parse_entries(seekable, table + SEEK_HEADER_BYTES, entry_bytes,
+                               stored->size - size, err);
     free(table);
     return status;
 }

@@ -60,10 +60,9 @@ size_t utf8_valid_size(const char *bytes, size_t size)
     int32_t character;
 
     while (at < size) {
-        ssize_t step =
-            (uint8_t)bytes[at] < 0x80
-                ? 1
-                : utf8proc_iterate((const uint8_t *)bytes + at, (ssize_t)(size - at), &character);
+        ssize_t step = 1;
+        if ((uint8_t)bytes[at] >= 0x80)
+            step = utf8proc_iterate((const uint8_t *)bytes + at, (ssize_t)(size - at), &character);
         if (step < 0)
             break;
         at += step;
@@ -77,59 +76,63 @@ bool is_utf8(const char *text)
     return utf8_valid_size(text, size) == size;
 }
 
+struct short_text short_printf(const char *format, ...)
+{
+    struct short_text out;
+    va_list args;
+
+    va_start(args, format);
+    vsnprintf(out.text, sizeof out.text, format, args);
+    va_end(args);
+    return out;
+}
+
 struct short_text size_text(uint64_t bytes)
 {
     static const char *const units[] = { "B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB" };
-    struct short_text out;
     double value = (double)bytes;
     size_t unit = 0;
 
     for (; value >= 1024; unit++)
         value /= 1024;
     int decimals = unit == 0 || value >= 100 ? 0 : value >= 10 ? 1 : 2;
-    snprintf(out.text, sizeof out.text, "%.*f %s", decimals, value, units[unit]);
-    return out;
+    return short_printf("%.*f %s", decimals, value, units[unit]);
 }
 
 struct short_text duration_text(double seconds)
 {
-    struct short_text out;
     long whole = (long)(seconds + 0.5);
 
     if (whole < 60)
-        snprintf(out.text, sizeof out.text, "%.*f s", seconds < 10, seconds);
-    else if (whole < 3600)
-        snprintf(out.text, sizeof out.text, "%ld min %02ld s", whole / 60, whole % 60);
-    else
-        snprintf(out.text, sizeof out.text, "%ld h %02ld min", whole / 3600, whole / 60 % 60);
-    return out;
+        return short_printf("%.*f s", seconds < 10, seconds);
+    if (whole < 3600)
+        return short_printf("%ld min %02ld s", whole / 60, whole % 60);
+    return short_printf("%ld h %02ld min", whole / 3600, whole / 60 % 60);
 }
 
 struct short_text count_text(uint64_t count)
 {
     static const char *const units[] = { "", " thousand", " million", " billion", " trillion" };
-    struct short_text out;
     double value = (double)count;
     size_t unit = 0;
 
     for (; value >= 999.5 && unit + 1 < COUNT_OF(units); unit++)
         value /= 1000;
-    snprintf(out.text, sizeof out.text, "%.3g%s", value, units[unit]);
-    return out;
+    return short_printf("%.3g%s", value, units[unit]);
 }
 
 struct short_text hash_text(uint64_t hash)
 {
-    struct short_text out;
-
-    snprintf(out.text, sizeof out.text, "%016" PRIx64, hash);
-    return out;
+    return short_printf("%016" PRIx64, hash);
 }
 
 size_t control_size(const char *text)
 {
     const unsigned char *at = (const unsigned char *)text;
-    return at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0 ? 2 : *at < ' ' || *at == 0x7f;
+
+    if (at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0)
+        return 2;
+    return at[0] < ' ' || at[0] == 0x7f ? 1 : 0;
 }
 
 /* A control character is not printed as it is, so it goes between the quotes as $'\x1b'. */
@@ -274,9 +277,7 @@ void suggestion_offer(struct suggestion *suggestion, const char *spelling, const
 
 struct short_text suggestion_text(const struct suggestion *suggestion)
 {
-    struct short_text out = { "" };
-
-    if (suggestion->best)
-        snprintf(out.text, sizeof out.text, " (did you mean %s?)", suggestion->best);
-    return out;
+    if (!suggestion->best)
+        return (struct short_text){ "" };
+    return short_printf(" (did you mean %s?)", suggestion->best);
 }

@@ -39,6 +39,7 @@ struct short_text {
     char text[128];
 };
 
+struct short_text short_printf(const char *format, ...) PRINTF_LIKE(1);
 struct short_text size_text(uint64_t bytes);
 struct short_text duration_text(double seconds);
 struct short_text count_text(uint64_t count); /* "32.8 billion" */

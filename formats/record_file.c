@@ -5,14 +5,9 @@
 
 struct short_text record_place(const struct record_file *records)
 {
-    struct short_text out;
-
     if (records->is_array)
-        snprintf(out.text, sizeof out.text, "record %zu (line %zu)", records->number,
-                 records->line);
-    else
-        snprintf(out.text, sizeof out.text, "line %zu", records->line);
-    return out;
+        return short_printf("record %zu (line %zu)", records->number, records->line);
+    return short_printf("line %zu", records->line);
 }
 
 /* Whether the next line is a bracket alone, as it is in an indented array. */

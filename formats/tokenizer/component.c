@@ -14,22 +14,6 @@ int refuse_damaged(const struct origin *origin, const char *kind, json_object *v
                   json_compact(value));
 }
 
-enum { MAX_GROWTH = 16, MAX_PREFIX_BYTES = 256 };
-
-struct growth growth_for(struct span text, const struct origin *origin)
-{
-    return (struct growth){ origin, MAX_GROWTH * text.size + MAX_PREFIX_BYTES };
-}
-
-int growth_take(struct growth *growth, size_t size)
-{
-    if (size > growth->room)
-        return refuse(growth->origin->err, "%s: lengthens the text by over the limit of %d times",
-                      growth->origin->path, MAX_GROWTH);
-    growth->room -= size;
-    return 0;
-}
-
 /* NOLINTNEXTLINE(misc-no-recursion): bounded by JSON_MAX_DEPTH */
 int read_sequence(void *part, json_object *json, const char *key, part_reader *read,
                   const struct origin *origin)

@@ -20,18 +20,6 @@ struct origin {
 int refuse_unsupported(const struct origin *origin, const char *kind, const char *name);
 int refuse_damaged(const struct origin *origin, const char *kind, json_object *value);
 
-/* Steps that each lengthen a text could together take any amount of memory and time. The worst
- * sound one is NFKC, which makes 33 bytes of 3. */
-struct growth {
-    const struct origin *origin;
-    size_t room; /* for what is still to be written */
-};
-
-struct growth growth_for(struct span text, const struct origin *origin);
-
-/* Takes `size` bytes of the room, or refuses. */
-int growth_take(struct growth *growth, size_t size);
-
 typedef int part_reader(void *part, json_object *json, const struct origin *origin);
 
 /* Calls `read` for `json`; or, if that is a Sequence, for each element of its member `key`. */

@@ -5,8 +5,7 @@
 
 #include "formats/download.h"
 #include "formats/tokenizer/bpe.h"
-#include "formats/tokenizer/normalizer.h"
-#include "formats/tokenizer/pre_tokenizer.h"
+#include "formats/tokenizer/stages.h"
 
 /* Each stage of a pre-tokenizer is a level of recursion. */
 enum { MAX_STAGES = 256 };
@@ -27,9 +26,9 @@ struct added_tokens {
 /* In the order in which text passes through. */
 struct tokenizer {
     struct added_tokens added_raw;
-    struct normalizer normalizer;
+    stage_list normalizer;
     struct added_tokens added_normalized;
-    struct pre_tokenizer pre;
+    stage_list pre;
     struct bpe bpe;
     struct post_processor post;
 
@@ -77,7 +76,7 @@ static int read_template(struct post_processor *post, json_object *json,
     return texts == 1 ? 0 : refuse_unsupported(origin, "TemplateProcessing", json_compact(pieces));
 }
 
-static int add_post_processor(void *post, json_object *json, const struct origin *origin)
+static int read_post_processor(void *post, json_object *json, const struct origin *origin)
 {
     const char *type = json_string(json, "type");
 
@@ -153,13 +152,13 @@ static int read_parts(struct reading *reading)
     if (!tokenizer->bpe.vocabulary.entries.count)
         return refuse(origin->err, "%s: has no vocabulary" DAMAGE_REMEDY, origin->path);
     if (read_sequence(&tokenizer->normalizer, json_member(parts, "normalizer"), "normalizers",
-                      normalizer_add, origin) ||
+                      read_normalizer, origin) ||
         read_sequence(&tokenizer->pre, json_member(parts, "pre_tokenizer"), "pretokenizers",
-                      pre_tokenizer_add, origin) ||
+                      read_pre_tokenizer, origin) ||
         read_sequence(&tokenizer->post, json_member(parts, "post_processor"), "processors",
-                      add_post_processor, origin))
+                      read_post_processor, origin))
         return -1;
-    if (MAX(tokenizer->normalizer.steps.count, tokenizer->pre.stages.count) > MAX_STAGES)
+    if (MAX(tokenizer->normalizer.count, tokenizer->pre.count) > MAX_STAGES)
         return refuse(origin->err, "%s: over the limit of %d normalizer or pre-tokenizer steps",
                       origin->path, MAX_STAGES);
     reading->next_id = tokenizer->bpe.vocabulary.entries.count;
@@ -211,9 +210,9 @@ void tokenizer_close(struct tokenizer *tokenizer)
     if (!tokenizer)
         return;
     added_tokens_free(&tokenizer->added_raw);
-    normalizer_free(&tokenizer->normalizer);
+    stages_free(&tokenizer->normalizer);
     added_tokens_free(&tokenizer->added_normalized);
-    pre_tokenizer_free(&tokenizer->pre);
+    stages_free(&tokenizer->pre);
     bpe_free(&tokenizer->bpe);
     free(tokenizer->post.before.items);
     free(tokenizer->post.after.items);

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "formats/text_file.h"
 #include "src/text/conversation.h"
 #include "src/text/encoder.h"
 #include "src/text/fields.h"
@@ -209,8 +208,9 @@ static int read_more(struct text_file *file, struct buffer *text, size_t size)
 {
     size_t begin = text->size, line = file->line;
 
-    for (int byte; (byte = text_file_peek(file)) != EOF &&
-                   text->size < size + (is_inside_character(byte) ? 3 : 0);)
+    while (text->size < size && text_file_peek(file) != EOF)
+        buffer_append_byte(text, (char)text_file_take(file));
+    while (text->size < size + 3 && is_inside_character(text_file_peek(file)))
         buffer_append_byte(text, (char)text_file_take(file));
     return text_file_check(file, span_between(buffer_span(text), begin, text->size), line);
 }
