@@ -88,11 +88,13 @@ static int read_entry(struct json_cursor *cursor, const char *key, void *context
     if (json_take(cursor, MAX_ENTRY_BYTES, &entry))
         return -1;
     const char *problem = parse_entry(reader, entry, &tensor);
-    if (problem) {
-        bool is_new = !tensor.dtype && json_string(entry, "dtype");
-        error_add(cursor->err, BLAME_INPUT, "%s: tensor %s has %s: %.200s%s", cursor->path, key,
-                  problem, json_compact(entry),
-                  is_new ? "; save it in BF16, FP16 or F32" : DAMAGE_REMEDY);
+    if (problem && !tensor.dtype && json_string(entry, "dtype")) {
+        error_add(cursor->err, BLAME_INPUT,
+                  "%s: tensor %s has %s: %.200s; save it in BF16, FP16 or F32", cursor->path, key,
+                  problem, json_compact(entry));
+    } else if (problem) {
+        error_add(cursor->err, BLAME_INPUT, "%s: tensor %s has %s: %.200s" DAMAGE_REMEDY,
+                  cursor->path, key, problem, json_compact(entry));
     } else {
         tensor.name = arena_copy(reader->arena, key, strlen(key));
         array_push(reader->tensors, tensor);

@@ -192,8 +192,8 @@ static struct checkpoint *open_file(const char *path, struct error *err)
     struct checkpoint *file = checkpoint_open(path, &why);
 
     if (why.blame == BLAME_INPUT)
-        error_add(err, BLAME_INPUT, "%.*s; make the statistics with `requant calibrate`",
-                  (int)strcspn(why.message, ";\n"), why.message);
+        error_add(err, BLAME_INPUT, "%s; make the statistics with `requant calibrate`",
+                  why.first.cause);
     else if (!file)
         *err = why;
     return file;

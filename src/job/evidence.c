@@ -38,11 +38,11 @@ static int open_model(struct evidence *evidence, const struct checkpoint *source
             err, "calibration has to run the model; --method rtn with a dynamic scheme does not");
     }
     /* A model may have many faults, and one will do. A tokenizer's comes with its remedy. */
-    int length = (int)strcspn(why.message, evidence->model ? "" : "\n");
+    const char *reason = evidence->model ? why.message : why.first.text;
     model_close(evidence->model);
     evidence->model = NULL;
     options->method = METHOD_RTN;
-    report_note(reporter, "using --method rtn, not smooth: %.*s", length, why.message);
+    report_note(reporter, "using --method rtn, not smooth: %s", reason);
     return 0;
 }
 
