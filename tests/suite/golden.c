@@ -37,20 +37,24 @@ static struct shape shape_of(json_object *dims)
     return shape;
 }
 
-/* `entry` is the shape and then lists of numbers; the one at `list` is for the first #. */
-static void draw_tensors(struct model *model, const char *pattern, json_object *entry, size_t list)
+/* `entry` is the shape, and then a list of numbers for each #. The last # counts fastest. */
+static void draw_tensors(struct model *model, const char *pattern, json_object *entry)
 {
-    const char *mark = strchr(pattern, '#');
+    size_t lists = json_object_array_length(entry) - 1, count = 1;
 
-    if (!mark) {
-        draw_tensor(model, pattern, shape_of(json_at(entry, "/0")));
-        return;
-    }
-    json_object *numbers = json_object_array_get_idx(entry, list);
-    for (size_t i = 0; i < json_object_array_length(numbers); i++) {
-        int number = json_object_get_int(json_object_array_get_idx(numbers, i));
-        const char *name = text("%.*s%d%s", (int)(mark - pattern), pattern, number, mark + 1);
-        draw_tensors(model, name, entry, list + 1);
+    for (size_t list = 1; list <= lists; list++)
+        count *= json_object_array_length(json_object_array_get_idx(entry, list));
+    for (size_t i = 0; i < count; i++) {
+        const char *name = pattern;
+        for (size_t list = lists, rest = i; list > 0; list--) {
+            json_object *numbers = json_object_array_get_idx(entry, list);
+            size_t length = json_object_array_length(numbers);
+            size_t number = count_at(numbers, text("/%zu", rest % length));
+            const char *mark = strrchr(name, '#');
+            name = text("%.*s%zu%s", (int)(mark - name), name, number, mark + 1);
+            rest /= length;
+        }
+        draw_tensor(model, name, shape_of(json_at(entry, "/0")));
     }
 }
 
@@ -62,7 +66,7 @@ static struct model *model_of(json_object *record)
     model->config = json_at(record, "/config");
     model->seed = count_at(record, "/seed");
     json_object_object_foreach (tensors, pattern, entry)
-        draw_tensors(model, pattern, entry, 1);
+        draw_tensors(model, pattern, entry);
     return model;
 }
 
