@@ -152,10 +152,10 @@ void json_append_string(json_object *array, const char *value)
 
 json_object *json_append_object(json_object *array)
 {
-    json_object *object = must(json_object_new_object());
+    json_object *element = must(json_object_new_object());
 
-    json_object_array_add(array, object);
-    return object;
+    json_object_array_add(array, element);
+    return element;
 }
 
 static const char *serialize(json_object *value, int flags)

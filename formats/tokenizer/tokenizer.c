@@ -278,11 +278,11 @@ static int encode_around(struct tokenizer *tokenizer, const struct added_tokens 
         const struct added_token *token = token_at(tokens, text, at, &end);
         if (!token || (token->is_single_word && touches_word(text, at, end)))
             continue;
-        size_t begin = MAX(at, done); /* the token before may have stripped further than `at` */
-        while (token->strips_left && begin > done &&
-               is_space(utf8_decode(text, utf8_start(text, begin - 1))))
-            begin = utf8_start(text, begin - 1);
-        if (encode_gap(tokenizer, span_between(text, done, begin), is_first, ids))
+        size_t gap_end = MAX(at, done); /* the token before may have stripped further than `at` */
+        while (token->strips_left && gap_end > done &&
+               is_space(utf8_decode(text, utf8_start(text, gap_end - 1))))
+            gap_end = utf8_start(text, gap_end - 1);
+        if (encode_gap(tokenizer, span_between(text, done, gap_end), is_first, ids))
             return -1;
         array_push(ids, token->id);
         is_first = false;

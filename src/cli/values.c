@@ -97,7 +97,8 @@ static bool is_set(const char *name)
 /* Leaves `value` alone if the variable is not set. */
 static int read_variable(const char *name, unsigned least, unsigned *value, struct error *err)
 {
-    return is_set(name) ? parse_count(name, getenv(name), least, INT32_MAX, value, err) : 0;
+    const char *text = getenv(name);
+    return text && *text ? parse_count(name, text, least, INT32_MAX, value, err) : 0;
 }
 
 static int read_array(struct rank *rank, struct error *err)

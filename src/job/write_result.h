@@ -19,18 +19,18 @@ struct write_result {
     uint64_t pending_bytes;             /* of those, what was left for this run to write */
     uint64_t compressed_bytes, uncompressed_bytes; /* of the compressed shards that are there */
     uint64_t missing_shards; /* when a part ends: those that others have yet to write */
-    bool was_finished;
     uint64_t tensors, shards, side_files, parameters;
     struct linear_tally by_scheme[MAX_SCHEMES]; /* by scheme_number() */
-    bool has_static;
     struct linear_tally float_by_role[ROLE_COUNT];
     struct linear_tally other_tensors; /* that are no matrix: norms, biases and the like */
     ARRAY(const char *) demoted;       /* from static */
     const char *serving[2];            /* commands for servers that load it; or NULL */
-    bool limits_context;
     struct arena arena;
-    bool is_upper_bound;                   /* a dry run that stopped short of calibration */
     struct calibration_report calibration; /* no tokens if the job has no calibration of its own */
+    bool was_finished;
+    bool has_static;
+    bool limits_context;
+    bool is_upper_bound; /* a dry run that stopped short of calibration */
     unsigned workers;
     uint64_t memory_bytes; /* an upper bound */
     double seconds;
