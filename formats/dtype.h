@@ -48,11 +48,6 @@ static inline bool is_half(enum dtype dtype)
     return dtype == DTYPE_BF16 || dtype == DTYPE_F16;
 }
 
-static inline bool is_fp8_dtype(enum dtype dtype)
-{
-    return dtype == DTYPE_E4M3 || dtype == DTYPE_E5M2;
-}
-
 /* BF16, FP16 or F32: the types that a model runs in. */
 static inline bool is_plain_float(enum dtype dtype)
 {

@@ -136,8 +136,8 @@ static struct claim claim_of(const struct dialect *dialect, const char *module)
 static const char *const shifted_norm_parts[] = { "model.layers.*layernorm.bias",
                                                   "*norm.module.weight", NULL };
 
-/* A static layer may lack weight_scale; deq_scale is that times input_scale. Its quant_bias follows
- * from the codes and the bias. */
+/* A static linear may lack weight_scale; deq_scale is that times input_scale. Its quant_bias
+ * follows from the codes and the bias. */
 static void take_static_parts(struct pairing *pairing, struct tensor *tensor, const char *stem)
 {
     const struct stored_tensor *deq_scale = take_part(pairing, stem, ".deq_scale");
@@ -150,6 +150,16 @@ static void take_static_parts(struct pairing *pairing, struct tensor *tensor, co
     }
 }
 
+/* A description may have been left beside the weights of compressed-tensors. */
+static int pair_packed(struct pairing *pairing, struct tensor *tensor)
+{
+    if (compressed_tensors_dialect.pair(pairing, tensor))
+        return -1;
+    take_static_parts(pairing, tensor, stem_of(tensor).text);
+    const struct stored_tensor *offset = shards_find(pairing->shards, tensor->name, "_offset");
+    return offset ? unsupported_tensor(pairing, offset, UNKNOWN_ZERO_POINT) : 0;
+}
+
 static int pair(struct pairing *pairing, struct tensor *tensor)
 {
     if (matches_any(tensor->name, shifted_norm_parts))
@@ -158,9 +168,8 @@ static int pair(struct pairing *pairing, struct tensor *tensor)
             "comes of asymmetric smoothing, whose shift no other format can hold");
     if (text_is(last_part(tensor->name, '.'), "deq_scale"))
         return 0;
-    /* A description may have been left beside weights of another format. */
     if (ends_with(tensor->name, ".weight_packed"))
-        return compressed_tensors_dialect.pair(pairing, tensor);
+        return pair_packed(pairing, tensor);
     int is_coded = holds_byte_codes(pairing, tensor->data);
 
     if (is_coded <= 0)

@@ -1,5 +1,5 @@
 /* The description file of the Ascend (msModelSlim) layouts: a flat object that gives each
- * tensor's name the type of its layer. */
+ * tensor's name the type of its linear. */
 #pragma once
 
 #include "formats/dialects/dialect.h"

@@ -14,7 +14,7 @@ enum { MAX_BLOCK_SHAPES = 8 };
     "dequantize the model with the tool that made it, or use its BF16, FP16 or FP8 weights if " \
     "there are any"
 
-/* What a quantizer's description says of a linear layer. */
+/* What a quantizer's description says of a linear. */
 struct claim {
     bool is_listed;              /* whether it says anything */
     const struct scheme *scheme; /* the nearest of ours; NULL for float */
@@ -38,9 +38,9 @@ struct dialect {
     json_object *rules; /* its quantization config; owned */
     struct scale_block blocks[MAX_BLOCK_SHAPES];
     size_t block_count;
-    const struct scheme *scheme; /* of all its quantized layers, if it has a name and no format */
+    const struct scheme *scheme; /* of all its quantized linears, if it has a name and no format */
 
-    /* The formats that we write too describe each layer. */
+    /* The formats that we write too describe each linear. */
     enum format format;
     ARRAY(struct selector) selectors; /* compressed-tensors: regexes, */
     struct table named;               /* and claims by name or class */

@@ -69,6 +69,11 @@ int unsupported_tensor(const struct pairing *pairing, const struct stored_tensor
                              stored->file->path, stored->name, dtype_name(stored->dtype), what);
 }
 
+static bool is_fp8(enum dtype dtype)
+{
+    return dtype == DTYPE_E4M3 || dtype == DTYPE_E5M2;
+}
+
 int holds_byte_codes(const struct pairing *pairing, const struct stored_tensor *stored)
 {
     const char *leaf = last_part(stored->name, '.');
@@ -88,8 +93,7 @@ int holds_byte_codes(const struct pairing *pairing, const struct stored_tensor *
     default:
         if (text_is(leaf, "weight_packed"))
             return unsupported_tensor(pairing, stored, NOT_PACKED_AS_INT8);
-        return is_fp8_dtype(stored->dtype) || stored->dtype == DTYPE_I8 ||
-               stored->dtype == DTYPE_U8;
+        return is_fp8(stored->dtype) || stored->dtype == DTYPE_I8 || stored->dtype == DTYPE_U8;
     }
 }
 
@@ -149,7 +153,7 @@ static int check_parts(const struct pairing *pairing, const struct tensor *tenso
 
     if (data->dtype == DTYPE_U8 || (data->dtype == DTYPE_I8 && is_exponent))
         return unsupported_tensor(pairing, data, "holds 4-bit (FP4) values");
-    if (!is_fp8_dtype(data->dtype) && !takes_int8)
+    if (!is_fp8(data->dtype) && !takes_int8)
         return unsupported_tensor(
             pairing, data, "is INT8 outside the compressed-tensors, Ascend and SGLang formats");
     if (!is_plain_float(scale->dtype) && !is_exponent &&

@@ -8,7 +8,7 @@ static int refuse_setting(struct dialect *dialect, json_object *settings, const 
     return dialect_refuse(dialect, arena_printf(&dialect->arena, "%s %.100s", key, value), err);
 }
 
-/* The rules for some layers. Those for their inputs and outputs do not touch the weights. */
+/* The rules for some linears. Those for their inputs and outputs do not touch the weights. */
 static int read_layer_rules(struct dialect *dialect, json_object *rules, struct error *err)
 {
     json_object *weight = json_member(rules, "weight");

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <xxhash.h>
 
-#define EVIDENCE_KEY "calibration text or statistics"
+#define CALIBRATION_KEY "calibration text or statistics"
 #define DEVICE_KEY "static scales for"
 
 static void add_options(json_object *out, const struct plan *plan)
@@ -36,7 +36,7 @@ static void add_options(json_object *out, const struct plan *plan)
     }
 }
 
-/* Whether the device, and not only the engine, decides what static layers become. */
+/* Whether the device, and not only the engine, decides what static linears become. */
 static bool has_own_static_rules(const struct target *target)
 {
     return !target_takes_zero_points(target) ||
@@ -62,7 +62,7 @@ static void add_document(json_object *out, const char *name, json_object *docume
 }
 
 json_object *identity_make(const struct plan *plan, const struct side_files *side,
-                           uint64_t evidence)
+                           uint64_t calibration)
 {
     const struct checkpoint *checkpoint = plan->source;
     json_object *identity = must(json_object_new_object());
@@ -70,9 +70,9 @@ json_object *identity_make(const struct plan *plan, const struct side_files *sid
     json_set_integer(identity, "format_version", RUN_VERSION);
     json_object *options = json_set_object(identity, "options");
     add_options(options, plan);
-    if (evidence)
-        json_set_string(options, EVIDENCE_KEY, hash_text(evidence).text);
-    if ((evidence || plan->policy->is_repack) && has_own_static_rules(&plan->options->target))
+    if (calibration)
+        json_set_string(options, CALIBRATION_KEY, hash_text(calibration).text);
+    if ((calibration || plan->policy->is_repack) && has_own_static_rules(&plan->options->target))
         json_set_string(options, DEVICE_KEY,
                         has_chip(&plan->options->target, HYGON_CHIPS) ? "Hygon" : "310P");
 
@@ -144,7 +144,7 @@ bool identity_is_older(json_object *identity)
  */
 bool identity_can_continue(json_object *identity)
 {
-    bool is_calibrated = json_member(json_member(identity, "options"), EVIDENCE_KEY);
+    bool is_calibrated = json_member(json_member(identity, "options"), CALIBRATION_KEY);
 
     return version_of(identity) == RUN_VERSION || (identity_is_older(identity) && !is_calibrated);
 }
@@ -157,9 +157,9 @@ static void upgrade(json_object *before, json_object *now)
     if (json_string(new, DEVICE_KEY) && json_members(old))
         json_set_string(old, DEVICE_KEY, json_string(new, DEVICE_KEY));
     /* Version 1 calibrated for FP8. */
-    if (text_is(json_string(old, "scheme"), "fp8") && !json_member(new, EVIDENCE_KEY)) {
+    if (text_is(json_string(old, "scheme"), "fp8") && !json_member(new, CALIBRATION_KEY)) {
         json_set_string(old, "method", method_names[METHOD_RTN]);
-        json_object_object_del(old, EVIDENCE_KEY);
+        json_object_object_del(old, CALIBRATION_KEY);
     }
 }
 

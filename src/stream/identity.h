@@ -10,9 +10,9 @@
 #define RUN_VERSION 2
 
 /* An object of "format_version", "options", "source" and "copies", which the caller releases.
- * `evidence` is a hash of the calibration text or the statistics, or 0. */
+ * `calibration` is a hash of the calibration text or the statistics, or 0. */
 json_object *identity_make(const struct plan *plan, const struct side_files *side,
-                           uint64_t evidence);
+                           uint64_t calibration);
 
 /* What differs between the options and the sources of two identities; empty if nothing does. */
 struct name_list identity_changes(json_object *before, json_object *now);

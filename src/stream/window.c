@@ -225,7 +225,7 @@ static int fill_cast(struct filler *filler, struct overlap overlap, struct error
 
 /* Takes over the source's codes and scales of a row, if those survive the output dtype. Returns
  * whether it did, or -1. */
-static int keep_row(struct filler *filler, const struct piece *piece, uint64_t row,
+static int keep_row(struct filler *filler, const struct piece *piece, uint64_t row, uint8_t *codes,
                     struct error *err)
 {
     const struct tensor *tensor = piece->tensor;
@@ -243,13 +243,13 @@ static int keep_row(struct filler *filler, const struct piece *piece, uint64_t r
             return false;
         filler->scales[group] = grid.scale;
     }
-    if (reader_unpack(&filler->reader, tensor, row * tensor->cols, filler->codes, tensor->cols,
-                      err))
+    if (codes &&
+        reader_unpack(&filler->reader, tensor, row * tensor->cols, codes, tensor->cols, err))
         return -1;
     return true;
 }
 
-static int round_row(struct filler *filler, const struct piece *piece, uint64_t row,
+static int round_row(struct filler *filler, const struct piece *piece, uint64_t row, uint8_t *codes,
                      struct error *err)
 {
     const struct kernels *kernels = filler->reader.kernels;
@@ -271,22 +271,22 @@ static int round_row(struct filler *filler, const struct piece *piece, uint64_t 
             return overflows_f16(tensor, most, err);
         struct range range = { -most, most };
         filler->scales[group] = grid_for(piece->encoding, range, precision_of(filler->plan)).scale;
-        if (piece->recipe == RECIPE_QUANTIZE)
-            encode_values(kernels, piece->encoding->code, filler->codes + col, filler->values + col,
-                          n, filler->scales[group]);
+        if (codes)
+            encode_values(kernels, piece->encoding->code, codes + col, filler->values + col, n,
+                          filler->scales[group]);
     }
     return 0;
 }
 
-/* Sets filler->scales for a row of the piece; and filler->codes, if it is a piece of codes. */
+/* Sets filler->scales for a row of the piece, and its `codes` unless that is NULL. */
 static int encode_row(struct filler *filler, const struct piece *piece, uint64_t row,
-                      struct error *err)
+                      uint8_t *codes, struct error *err)
 {
-    int is_kept = keep_row(filler, piece, piece->first_row + row, err);
+    int is_kept = keep_row(filler, piece, piece->first_row + row, codes, err);
 
     if (is_kept < 0)
         return -1;
-    return is_kept ? 0 : round_row(filler, piece, piece->first_row + row, err);
+    return is_kept ? 0 : round_row(filler, piece, piece->first_row + row, codes, err);
 }
 
 static int fill_codes(struct filler *filler, struct overlap overlap, struct row_slot *slots,
@@ -297,17 +297,23 @@ static int fill_codes(struct filler *filler, struct overlap overlap, struct row_
     struct run rows = rows_in(overlap);
 
     for (uint64_t row = rows.first; row < rows.first + rows.count; row++) {
-        if (encode_row(filler, piece, row, err))
+        uint64_t offset = row * size;
+        /* A row is made in its place if the window has room for all of it, a byte for each code. */
+        bool is_in_place = offset >= overlap.from && offset + MAX(size, cols) <= overlap.to;
+        uint8_t *codes = is_in_place ? overlap.out + (offset - overlap.from) : filler->codes;
+
+        if (encode_row(filler, piece, row, codes, err))
             return -1;
         /* Of two windows that share a row, the one with its start fills the slot. */
-        if (has_row_slots(piece) && row * size >= overlap.from)
+        if (has_row_slots(piece) && offset >= overlap.from)
             slots[piece->first_slot + row] = (struct row_slot){
                 filler->scales[0],
-                piece->sums_codes ? sum_of_codes((const int8_t *)filler->codes, cols) : 0,
+                piece->sums_codes ? sum_of_codes((const int8_t *)codes, cols) : 0,
             };
         if (piece->pack)
-            piece->pack(filler->codes, cols);
-        put_bytes(overlap, row * size, filler->codes, size);
+            piece->pack(codes, cols);
+        if (!is_in_place)
+            put_bytes(overlap, offset, codes, size);
     }
     return 0;
 }
@@ -319,7 +325,7 @@ static int fill_group_scales(struct filler *filler, struct overlap overlap, stru
     struct run rows = rows_in(overlap);
 
     for (uint64_t row = rows.first; row < rows.first + rows.count; row++) {
-        if (encode_row(filler, piece, row, err))
+        if (encode_row(filler, piece, row, NULL, err))
             return -1;
         narrow(filler->reader.kernels, piece->dtype, filler->values, filler->scales,
                piece->shape.dims[1]);
