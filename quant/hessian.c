@@ -84,7 +84,8 @@ static bool cholesky(struct matrix h, unsigned threads)
 }
 
 /* Factoring destroys the lower triangle, so a copy waits in the upper one and in `diagonal`. */
-static void put_by(struct matrix h, const float *divisors, float *diagonal, unsigned threads)
+static void divide_and_save(struct matrix h, const float *divisors, float *diagonal,
+                            unsigned threads)
 {
 #pragma omp parallel for schedule(dynamic, 64) num_threads(threads)
     for (size_t i = 0; i < h.rows; i++) {
@@ -95,7 +96,7 @@ static void put_by(struct matrix h, const float *divisors, float *diagonal, unsi
     }
 }
 
-static void take_back(struct matrix h)
+static void restore(struct matrix h)
 {
     for (size_t i = 0; i < h.rows; i++)
         for (size_t j = 0; j < i; j++)
@@ -134,7 +135,7 @@ static bool factor_segment(struct matrix h, size_t tokens, unsigned threads, flo
 
     for (int i = 0; i < DAMPING_TRIES; i++) {
         if (i) {
-            take_back(h);
+            restore(h);
             damping *= 10;
         }
         set_damped_diagonal(h, diagonal, damping);
@@ -149,7 +150,7 @@ bool hessian_factor(struct hessian *hessian, const float *divisors, unsigned thr
 {
     for (size_t first = 0; first < hessian->width; first += segment_width(hessian->width)) {
         struct matrix h = hessian_segment(hessian, first);
-        put_by(h, divisors + first, scratch, threads);
+        divide_and_save(h, divisors + first, scratch, threads);
         if (!factor_segment(h, hessian->tokens, threads, scratch))
             return false;
     }

@@ -1,4 +1,4 @@
-/* H = X^T X over a place's inputs X: weights that are wrong by E cost trace(E H E^T).
+/* H = X^T X over a linear's inputs X: weights that are wrong by E cost trace(E H E^T).
  *
  * Wide inputs are cut into segments, which are taken to be unrelated. That bounds time and memory,
  * and calibration has too few tokens to know more. */

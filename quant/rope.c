@@ -40,9 +40,9 @@ static void fill_rows(const struct rope *rope, const float *factors, float *tabl
         double slowed = slowed_share(rope, i, frequency);
         frequency *= factors ? 1.0 / factors[i] : 1 - slowed + slowed / rope->factor;
         for (size_t position = 0; position < positions; position++) {
-            float *turn = table + position * rope->width;
-            turn[i] = (float)(rope->amplitude * cos(frequency * (double)position));
-            turn[pairs + i] = (float)(rope->amplitude * sin(frequency * (double)position));
+            float *angles = table + position * rope->width;
+            angles[i] = (float)(rope->amplitude * cos(frequency * (double)position));
+            angles[pairs + i] = (float)(rope->amplitude * sin(frequency * (double)position));
         }
     }
 }
@@ -69,12 +69,12 @@ void rope_fill_table(const struct rope *rope, float *table, size_t longest)
         fill_rows(rope, rope->long_factors, table + first_long * rope->width, longest);
 }
 
-const float *rope_turns(const struct rope *rope, const float *table, size_t length)
+const float *rope_angles(const struct rope *rope, const float *table, size_t length)
 {
     return table + first_row_for(rope, length) * rope->width;
 }
 
-void rope_apply(const struct rope *rope, float *x, const float *turn)
+void rope_apply(const struct rope *rope, float *x, const float *angles)
 {
     size_t pairs = rope->width / 2, step = rope->is_interleaved ? 2 : 1;
     float *partners = x + (rope->is_interleaved ? 1 : pairs);
@@ -82,7 +82,7 @@ void rope_apply(const struct rope *rope, float *x, const float *turn)
 #pragma omp simd
     for (size_t i = 0; i < pairs; i++) {
         float a = x[i * step], b = partners[i * step];
-        x[i * step] = a * turn[i] - b * turn[pairs + i];
-        partners[i * step] = b * turn[i] + a * turn[pairs + i];
+        x[i * step] = a * angles[i] - b * angles[pairs + i];
+        partners[i * step] = b * angles[i] + a * angles[pairs + i];
     }
 }

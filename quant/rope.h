@@ -9,7 +9,7 @@ enum rope_scaling { ROPE_PLAIN, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN, ROPE_LONG }
 enum { MAX_LONGROPE_PAIRS = 256 };
 
 struct rope {
-    size_t width;        /* the channels of a head that turn; even */
+    size_t width;        /* the channels of a head that rotate; even */
     bool is_interleaved; /* channel 2i pairs with 2i + 1, not i with i + width / 2 */
     enum rope_scaling scaling;
     double theta;
@@ -29,7 +29,7 @@ void rope_fill_table(const struct rope *rope, float *table, size_t longest);
 
 /* The rows of the table for a sequence of this length. Each position has `width` values: the
  * cosines of its pairs, then the sines. */
-const float *rope_turns(const struct rope *rope, const float *table, size_t length);
+const float *rope_angles(const struct rope *rope, const float *table, size_t length);
 
-/* Turns the first `width` channels of x by a position's row of the table. */
-void rope_apply(const struct rope *rope, float *x, const float *turn);
+/* Rotates the first `width` channels of x by a position's row of the table. */
+void rope_apply(const struct rope *rope, float *x, const float *angles);

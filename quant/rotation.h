@@ -16,9 +16,9 @@ struct rotation {
 /* `storage` has 2 * width values, and must outlive the rotation. */
 struct rotation rotation_make(size_t width, uint64_t seed, float *storage);
 
-/* Turns `lanes` vectors in place; x[i * lanes + l] is channel i of vector l. `scratch` is as large
- * as x. */
+/* Rotates `lanes` vectors in place; x[i * lanes + l] is channel i of vector l. `scratch` is as
+ * large as x. */
 void rotation_apply(const struct rotation *rotation, float *x, size_t lanes, float *scratch);
 
-/* Turns each run of the rotation's width among `n` values. */
+/* Rotates each run of the rotation's width among `n` values. */
 void rotate_runs(const struct rotation *rotation, float *x, size_t n, float *scratch);

@@ -9,7 +9,7 @@
 #include "quant/layer_math.h"
 
 /* Every later token attends to the first of its sequence, whose activations are unlike the rest. */
-#define LEADER_SHARE 0.25f
+#define SINK_SHARE 0.25f
 
 /* Rounded weights shift the outputs of all tokens alike. Attention averages other noise away but
  * not that, so the mean error counts this many times over. */
@@ -229,7 +229,7 @@ static float relative_error(const struct search *search, struct matrix out, floa
         add_scaled(row_of(out, row), row_of(exact, row), out.cols, -1);
         error += importance * sum_of_squares(row_of(out, row), out.cols);
         energy += importance * sum_of_squares(row_of(exact, row), out.cols);
-        if (row >= search->problem->leader_count) {
+        if (row >= search->problem->sink_count) {
             add_scaled(shift, row_of(out, row), out.cols, importance);
             shift_importance += importance;
         }
@@ -343,8 +343,7 @@ static bool has_finite_errors(const struct smoothing_result *results)
 bool smoothing_search(const struct smoothing_problem *problem,
                       struct smoothing_result results[GOAL_COUNT])
 {
-    size_t inputs = problem->inputs.rows, leaders = problem->leader_count,
-           width = problem->inputs.cols;
+    size_t inputs = problem->inputs.rows, sinks = problem->sink_count, width = problem->inputs.cols;
     size_t per_thread = thread_values(inputs, problem->weights.rows);
     struct search search = { .problem = problem, .width = width, .next = problem->scratch };
     float *thread_scratch = take(&search, problem->threads * per_thread), errors[CANDIDATES];
@@ -361,8 +360,8 @@ bool smoothing_search(const struct smoothing_problem *problem,
     compute_reference(&search);
     if (!has_live_consumer(problem))
         return false;
-    weigh_inputs(&search, 0, leaders, LEADER_SHARE);
-    weigh_inputs(&search, leaders, inputs, 1 - LEADER_SHARE);
+    weigh_inputs(&search, 0, sinks, SINK_SHARE);
+    weigh_inputs(&search, sinks, inputs, 1 - SINK_SHARE);
     size_channels(&search);
 #pragma omp parallel for schedule(dynamic) num_threads(problem->threads)
     for (size_t i = 0; i < CANDIDATES; i++)

@@ -1,5 +1,6 @@
-/* Smoothing: x W^T = (x / s) (W s)^T for any positive divisors s, one for each input channel, but
- * the two sides round differently. This finds the divisors with the least output error. */
+/* SmoothQuant (Xiao et al., 2022, arXiv:2211.10438): x W^T = (x / s) (W s)^T for any positive
+ * divisors s, one for each input channel, but the two sides round differently. This finds the
+ * divisors with the least output error. */
 #pragma once
 
 #include "quant/encoding.h"
@@ -17,9 +18,9 @@ enum goal {
 #define DEAD_MAGNITUDE 0x1p-24f
 
 struct smoothing_problem {
-    /* Sampled inputs. The first `leader_count` each began a sequence. */
+    /* Sampled inputs. The first `sink_count` are sink tokens: each began a sequence. */
     struct matrix inputs;
-    size_t leader_count;
+    size_t sink_count;
 
     /* Sampled rows of each consumer's weights, one consumer after another. */
     struct matrix weights;

@@ -1,8 +1,6 @@
 job_sources = []
-subdir('best')
 subdir('calibrate')
 subdir('cli')
-subdir('eval')
 subdir('job')
 subdir('model')
 subdir('plan')

@@ -26,14 +26,15 @@ static uint64_t hash_first_settings(const struct architecture *sizes)
                          rope->scaling ? rope->original_length : 0,
                          (double)rope->width,
                          sizes->attention_scale,
-                         (double)sizes->first_windowed,
+                         (double)sizes->window_limit,
                          (double)sizes->routing.picks,
                          (double)sizes->routing.kept_groups,
                          sizes->routing.scale,
                          sizes->routing.normalizes };
 
-    return XXH3_64bits_withSeed(numbers, sizeof numbers,
-                                XXH3_64bits(sizes->model_type, strlen(sizes->model_type)));
+    return XXH3_64bits_withSeed(
+        numbers, sizeof numbers,
+        XXH3_64bits(sizes->family->model_type, strlen(sizes->family->model_type)));
 }
 
 /* Adds a setting to a hash, in any order. One that is 0 adds nothing, so a new setting leaves the
@@ -102,7 +103,7 @@ static struct routing cover_routing(uint64_t *hash, const struct routing *routin
 static struct architecture cover_architecture(uint64_t *hash, const struct architecture *sizes)
 {
     struct architecture covered = {
-        NULL, /* model_type is among the first settings */
+        NULL, /* the family is among the first settings */
         cover(hash, "vocabulary", (double)sizes->vocabulary),
         cover(hash, "hidden", (double)sizes->hidden),
         cover(hash, "intermediate", (double)sizes->intermediate),
@@ -116,20 +117,16 @@ static struct architecture cover_architecture(uint64_t *hash, const struct archi
         cover_rope(hash, &sizes->rope),
         cover(hash, "head norms", sizes->has_head_norms),
         cover(hash, "tied", sizes->is_tied),
-        false, /* has_qkv_biases: the tensors decide these four */
-        false, /* has_output_bias */
-        false, /* has_f32_router */
-        false, /* has_dense_predictor */
-        0,     /* window: the blocks have the outcome of these three */
-        0,     /* first_windowed */
-        NULL,  /* layer_types */
+        0,    /* window: the sublayers have the outcome of these three */
+        0,    /* window_limit */
+        NULL, /* layer_types */
         cover(hash, "q rank", (double)sizes->q_rank),
         cover(hash, "kv rank", (double)sizes->kv_rank),
         cover_routing(hash, &sizes->routing),
         cover(hash, "router bias", sizes->has_router_bias),
         cover(hash, "expert width", (double)sizes->expert_width),
         cover(hash, "shared width", (double)sizes->shared_width),
-        0,    /* first_sparse: the blocks have the outcome of these four */
+        0,    /* first_sparse: the sublayers have the outcome of these four */
         0,    /* last_sparse */
         0,    /* sparse_step */
         NULL, /* dense_layers */
@@ -154,9 +151,9 @@ static uint64_t hash_all_settings(const struct model *model)
     uint64_t hash = hash_scale_blocks(&model->checkpoint->tensors);
 
     cover_architecture(&hash, &model->architecture);
-    for (size_t i = 0; i < model->block_count; i++) {
-        cover_item(&hash, "kind", i, model->blocks[i].kind);
-        cover_item(&hash, "window", i, (double)model->blocks[i].attention.window);
+    for (size_t i = 0; i < model->sublayer_count; i++) {
+        cover_item(&hash, "kind", i, model->sublayers[i].block.kind->fingerprint);
+        cover_item(&hash, "window", i, (double)model->sublayers[i].window);
     }
     return hash;
 }

@@ -9,7 +9,7 @@
  * would cost as much as the job. */
 int model_fingerprint(const struct model *model, uint64_t *hash, struct error *err);
 
-/* What version 1 of the statistics file has in the place of that hash, or of its inverse. */
+/* What version 1 of the statistics file has in the input of that hash, or of its inverse. */
 uint64_t version_1_fingerprint(const struct model *model, uint64_t hash);
 
 uint64_t samples_fingerprint(const struct sample_set *samples);

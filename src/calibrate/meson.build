@@ -1,12 +1,14 @@
 job_sources += files(
-  'bookmark.c',
   'calibrate.c',
+  'encode.c',
   'extra_samples.c',
   'fingerprint.c',
-  'search.c',
+  'goals.c',
+  'resume_point.c',
+  'rotations.c',
+  'smooth.c',
   'statistics.c',
+  'statistics_report.c',
   'statistics_writer.c',
-  'tally.c',
-  'watcher.c',
   'work_file.c',
 )

@@ -144,7 +144,7 @@ static const struct tensor *load(struct statistics *statistics, const char *owne
 }
 
 /* A range that does not hold 0 would give a zero point outside INT8. */
-static bool has_sound_ranges(const struct place_summary *summary)
+static bool has_sound_ranges(const struct input_summary *summary)
 {
     for (int smoothed = 0; smoothed < 2; smoothed++)
         for (enum goal goal = 0; goal < GOAL_COUNT; goal++) {
@@ -161,26 +161,26 @@ static int load_all(struct statistics *statistics, struct error *err)
     struct arena *arena = &statistics->file->arena;
 
     statistics->summaries =
-        arena_allocate(arena, model->places.count, sizeof *statistics->summaries);
+        arena_allocate(arena, model->inputs.count, sizeof *statistics->summaries);
     statistics->divisors =
-        arena_allocate(arena, model->places.count, sizeof(const struct tensor *));
-    statistics->peaks = arena_allocate(arena, model->block_count, sizeof *statistics->peaks);
-    for (size_t i = 0; i < model->places.count; i++) {
-        const struct place *place = model->places.items[i];
-        float summary[SUMMARY_VALUES], *divisors = allocate_floats(GOAL_COUNT * place->width);
+        arena_allocate(arena, model->inputs.count, sizeof(const struct tensor *));
+    statistics->peaks = arena_allocate(arena, model->sublayer_count, sizeof *statistics->peaks);
+    for (size_t i = 0; i < model->inputs.count; i++) {
+        const struct linear_input *input = model->inputs.items[i];
+        float summary[SUMMARY_VALUES], *divisors = allocate_floats(GOAL_COUNT * input->width);
         statistics->divisors[i] =
-            load(statistics, place->name, ".divisors", 0, divisors, GOAL_COUNT * place->width, err);
+            load(statistics, input->name, ".divisors", 0, divisors, GOAL_COUNT * input->width, err);
         free(divisors);
         if (!statistics->divisors[i] ||
-            !load(statistics, place->name, ".summary", -INFINITY, summary, SUMMARY_VALUES, err))
+            !load(statistics, input->name, ".summary", -INFINITY, summary, SUMMARY_VALUES, err))
             return -1;
         memcpy(&statistics->summaries[i], summary, sizeof summary);
         if (!has_sound_ranges(&statistics->summaries[i]))
             return refuse(err, "%s: %s.summary is damaged; calibrate again", statistics->file->path,
-                          place->name);
+                          input->name);
     }
-    for (size_t i = 0; i < model->block_count; i++)
-        if (!load(statistics, model->blocks[i].name, ".peak", -1, &statistics->peaks[i], 1, err))
+    for (size_t i = 0; i < model->sublayer_count; i++)
+        if (!load(statistics, model->sublayers[i].name, ".peak", -1, &statistics->peaks[i], 1, err))
             return -1;
     return 0;
 }
@@ -218,69 +218,4 @@ void statistics_close(struct statistics *statistics)
     if (statistics)
         checkpoint_close(statistics->file);
     free(statistics);
-}
-
-static int by_value(const void *left, const void *right)
-{
-    float a = *(const float *)left, b = *(const float *)right;
-    return (a > b) - (a < b);
-}
-
-static void report_experts(const struct statistics *statistics, struct reporter *reporter)
-{
-    const struct model *model = statistics->model;
-    float *tokens = allocate(model->places.count, sizeof *tokens);
-    struct name_list starved = { 0 };
-    size_t count = 0;
-    char text[256];
-
-    for (size_t i = 0; i < model->places.count; i++) {
-        const char *name = model->places.items[i]->name;
-        if (!model->places.items[i]->is_routed)
-            continue;
-        tokens[count++] = statistics->summaries[i].tokens;
-        snprintf(text, sizeof text, "%.*s (%.0f)", (int)(last_part(name, '.') - 1 - name), name,
-                 tokens[count - 1]);
-        if (tokens[count - 1] < LEAST_EXPERT_TOKENS)
-            name_list_add(&starved, text);
-    }
-    qsort(tokens, count, sizeof *tokens, by_value);
-    if (count)
-        report_note(reporter, "tokens per expert: least %.0f, median %.0f, most %.0f", tokens[0],
-                    tokens[count / 2], tokens[count - 1]);
-    if (starved.count)
-        report_note(reporter,
-                    "%zu of %zu experts saw under %d tokens, so their down_proj is rounded without "
-                    "smoothing: %s",
-                    starved.count, count, LEAST_EXPERT_TOKENS, starved.text);
-    free(tokens);
-}
-
-/* Rounding always leaves some error, except where none could be measured. */
-static void report_dead_layers(const struct statistics *statistics, struct reporter *reporter)
-{
-    struct name_list dead = { 0 };
-
-    for (size_t i = 0; i < statistics->model->places.count; i++) {
-        const struct place *place = statistics->model->places.items[i];
-        const struct place_summary *summary = &statistics->summaries[i];
-        bool is_starved = place->is_routed && summary->tokens < LEAST_EXPERT_TOKENS;
-        if (!is_starved && summary->outcomes[0][GOAL_DYNAMIC].error == 0)
-            name_list_add(&dead, place->name);
-    }
-    if (dead.count)
-        report_note(reporter,
-                    "layers whose output is all but zero are rounded without smoothing: %s",
-                    dead.text);
-}
-
-void statistics_report(const struct statistics *statistics, struct reporter *reporter)
-{
-    if (!statistics->checksums)
-        report_note(reporter,
-                    "%s: statistics of version 1 have no checksum, and record only some of the "
-                    "model's settings; if in doubt, delete the file and calibrate again",
-                    statistics->file->path);
-    report_experts(statistics, reporter);
-    report_dead_layers(statistics, reporter);
 }

@@ -1,8 +1,7 @@
-/* The statistics file: what calibration found at each place of a model, as safetensors.
+/* The statistics file: what calibration found at each input of a model, as safetensors.
  * docs/formats.md has the layout. */
 #pragma once
 
-#include "base/report.h"
 #include "quant/smoothing.h"
 #include "src/model/model.h"
 
@@ -19,18 +18,18 @@
  * are scaled at run time, so it needs no range. */
 enum { LEAST_EXPERT_TOKENS = 64 };
 
-/* A place's input under one goal's divisors, or under none. */
+/* An input's input under one goal's divisors, or under none. */
 struct outcome {
     struct range range;
     float error; /* of the consumers' outputs: RMS, relative */
 };
 
-struct place_summary {
+struct input_summary {
     struct outcome outcomes[2][GOAL_COUNT]; /* plain, then smoothed */
     float tokens;                           /* how many reached it */
 };
 
-enum { SUMMARY_VALUES = sizeof(struct place_summary) / sizeof(float) };
+enum { SUMMARY_VALUES = sizeof(struct input_summary) / sizeof(float) };
 
 _Static_assert(SUMMARY_VALUES == 19, "a summary is stored as it lies in memory");
 
@@ -41,9 +40,9 @@ struct statistics {
     const struct stored_tensor *checksums; /* NULL in version 1 */
     uint64_t hash;                         /* of all its values, whatever the version */
     uint64_t text_hash;
-    struct place_summary *summaries; /* for each of the model's places */
+    struct input_summary *summaries; /* for each of the model's inputs */
     const struct tensor **divisors;  /* likewise: [GOAL_COUNT, width] */
-    float *peaks;                    /* for each block: the largest magnitude in it */
+    float *peaks;                    /* for each sublayer: the largest magnitude in it */
 };
 
 /* Refuses a file that is damaged, or was made from another model. NULL on failure. */
@@ -57,7 +56,3 @@ uint64_t statistics_checksum(uint64_t header_checksum, size_t index, const void 
 
 /* Whether a file is statistics, of any model, or was before it was damaged. */
 bool is_statistics_file(const char *path);
-
-/* Says how many tokens the routed experts saw, which layers are dead, and if there is no checksum.
- */
-void statistics_report(const struct statistics *statistics, struct reporter *reporter);

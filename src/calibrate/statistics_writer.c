@@ -16,17 +16,17 @@ struct entry {
     uint64_t offset, size; /* from the start of the data */
 };
 
-/* A place has both entries, and a block only the first. */
-enum { ENTRY_SUMMARY, ENTRY_DIVISORS, PLACE_ENTRIES };
+/* An input has both entries, and a sublayer only the first. */
+enum { ENTRY_SUMMARY, ENTRY_DIVISORS, INPUT_ENTRIES };
 
 uint64_t statistics_bytes(const struct model *model)
 {
-    uint64_t values = model->block_count;
+    uint64_t values = model->sublayer_count;
 
-    for (size_t i = 0; i < model->places.count; i++)
-        values += SUMMARY_VALUES + GOAL_COUNT * model->places.items[i]->width;
+    for (size_t i = 0; i < model->inputs.count; i++)
+        values += SUMMARY_VALUES + GOAL_COUNT * model->inputs.items[i]->width;
     return values * sizeof(float) +
-           (PLACE_ENTRIES * model->places.count + model->block_count + 1) * sizeof(uint64_t);
+           (INPUT_ENTRIES * model->inputs.count + model->sublayer_count + 1) * sizeof(uint64_t);
 }
 
 static json_object *metadata_for(const struct provenance *provenance, struct arena *arena)
@@ -57,17 +57,17 @@ static void add_entries(struct statistics_writer *writer, struct header_writer *
 {
     struct arena *arena = &writer->arena;
 
-    for (size_t i = 0; i < model->places.count; i++) {
-        const struct place *place = model->places.items[i];
-        struct entry *entries = arena_allocate(arena, PLACE_ENTRIES, sizeof *entries);
+    for (size_t i = 0; i < model->inputs.count; i++) {
+        const struct linear_input *input = model->inputs.items[i];
+        struct entry *entries = arena_allocate(arena, INPUT_ENTRIES, sizeof *entries);
         entries[ENTRY_SUMMARY] =
-            add_entry(writer, header, place->name, "summary", SHAPE(arena, SUMMARY_VALUES));
-        entries[ENTRY_DIVISORS] = add_entry(writer, header, place->name, "divisors",
-                                            SHAPE(arena, GOAL_COUNT, place->width));
-        table_add(&writer->entries, place->name, entries);
+            add_entry(writer, header, input->name, "summary", SHAPE(arena, SUMMARY_VALUES));
+        entries[ENTRY_DIVISORS] = add_entry(writer, header, input->name, "divisors",
+                                            SHAPE(arena, GOAL_COUNT, input->width));
+        table_add(&writer->entries, input->name, entries);
     }
-    for (size_t i = 0; i < model->block_count; i++) {
-        const char *name = model->blocks[i].name;
+    for (size_t i = 0; i < model->sublayer_count; i++) {
+        const char *name = model->sublayers[i].name;
         struct entry peak = add_entry(writer, header, name, "peak", SHAPE(arena, 1));
         table_add(&writer->entries, name, arena_copy(arena, &peak, sizeof peak));
     }
@@ -129,8 +129,8 @@ static int open_partial(struct statistics_writer *writer, const void *header, st
     writer->is_kept = has_header(writer, header);
     if (writer->is_kept)
         return 0;
-    /* A bookmark must never outlive the results that it vouches for. */
-    if (remove_file(arena_printf(&writer->arena, "%s" BOOKMARK_SUFFIX, writer->path), err))
+    /* A resume point must never outlive the results that it vouches for. */
+    if (remove_file(arena_printf(&writer->arena, "%s" RESUME_SUFFIX, writer->path), err))
         return -1;
     if (ftruncate(writer->fd, 0) || write_at(writer->fd, 0, header, writer->data_offset) ||
         write_checksum(writer, writer->count, writer->header_checksum))
@@ -170,21 +170,21 @@ static int write_entry(const struct statistics_writer *writer, const struct entr
     return 0;
 }
 
-int statistics_write_place(const struct statistics_writer *writer, const struct place *place,
-                           const struct place_summary *summary, struct matrix divisors,
+int statistics_write_input(const struct statistics_writer *writer, const struct linear_input *input,
+                           const struct input_summary *summary, struct matrix divisors,
                            struct error *err)
 {
-    const struct entry *entries = table_get(&writer->entries, place->name);
+    const struct entry *entries = table_get(&writer->entries, input->name);
 
     if (write_entry(writer, &entries[ENTRY_SUMMARY], summary, err))
         return -1;
     return write_entry(writer, &entries[ENTRY_DIVISORS], divisors.values, err);
 }
 
-int statistics_write_peak(const struct statistics_writer *writer, const struct block *block,
+int statistics_write_peak(const struct statistics_writer *writer, const struct sublayer *sublayer,
                           float peak, struct error *err)
 {
-    return write_entry(writer, table_get(&writer->entries, block->name), &peak, err);
+    return write_entry(writer, table_get(&writer->entries, sublayer->name), &peak, err);
 }
 
 static bool has_entry(const struct statistics_writer *writer, const struct entry *entry)
@@ -199,16 +199,16 @@ static bool has_entry(const struct statistics_writer *writer, const struct entry
     return is_read && has_checksum(writer, entry->index, checksum);
 }
 
-bool statistics_has_blocks(const struct statistics_writer *writer, const struct model *model,
-                           size_t blocks)
+bool statistics_has_sublayers(const struct statistics_writer *writer, const struct model *model,
+                              size_t sublayers)
 {
-    for (size_t i = 0; i < blocks; i++)
-        if (!has_entry(writer, table_get(&writer->entries, model->blocks[i].name)))
+    for (size_t i = 0; i < sublayers; i++)
+        if (!has_entry(writer, table_get(&writer->entries, model->sublayers[i].name)))
             return false;
-    /* Places are in the order of their blocks, and have names inside theirs. */
-    for (size_t i = 0; !starts_with(model->places.items[i]->name, model->blocks[blocks].name);
+    /* Inputs are in the order of their sublayers, and have names inside theirs. */
+    for (size_t i = 0; !starts_with(model->inputs.items[i]->name, model->sublayers[sublayers].name);
          i++) {
-        const struct entry *entries = table_get(&writer->entries, model->places.items[i]->name);
+        const struct entry *entries = table_get(&writer->entries, model->inputs.items[i]->name);
         if (!has_entry(writer, &entries[ENTRY_SUMMARY]) ||
             !has_entry(writer, &entries[ENTRY_DIVISORS]))
             return false;
@@ -234,7 +234,7 @@ void statistics_writer_close(struct statistics_writer *writer)
 {
     if (writer->path && writer->fd >= 0) {
         if (!writer->is_kept) {
-            unlink(arena_printf(&writer->arena, "%s" BOOKMARK_SUFFIX, writer->path));
+            unlink(arena_printf(&writer->arena, "%s" RESUME_SUFFIX, writer->path));
             if (writer->partial_path)
                 unlink(writer->partial_path);
         }

@@ -3,8 +3,8 @@
 
 #include "src/calibrate/statistics.h"
 
-/* Beside an unfinished file, and after its name: see bookmark.h. */
-#define BOOKMARK_SUFFIX ".resume"
+/* Beside an unfinished file, and after its name: see resume_point.h. */
+#define RESUME_SUFFIX ".resume"
 
 /* Where the statistics came from. */
 struct provenance {
@@ -19,7 +19,7 @@ struct statistics_writer {
     int fd;
     uint64_t data_offset, checksums_offset, header_checksum;
     size_t count;         /* of the tensors that have values */
-    struct table entries; /* by place or block name */
+    struct table entries; /* by input or sublayer name */
     bool is_kept;         /* for a later run, if this one stops */
 };
 
@@ -30,15 +30,16 @@ uint64_t statistics_bytes(const struct model *model);
  * is kept. */
 int statistics_create(struct statistics_writer *writer, const char *path, const struct model *model,
                       const struct provenance *provenance, struct error *err);
-int statistics_write_place(const struct statistics_writer *writer, const struct place *place,
-                           const struct place_summary *summary, struct matrix divisors,
+int statistics_write_input(const struct statistics_writer *writer, const struct linear_input *input,
+                           const struct input_summary *summary, struct matrix divisors,
                            struct error *err);
-int statistics_write_peak(const struct statistics_writer *writer, const struct block *block,
+int statistics_write_peak(const struct statistics_writer *writer, const struct sublayer *sublayer,
                           float peak, struct error *err);
 
-/* Whether the results of the first `blocks` blocks, which are not all, are there and undamaged. */
-bool statistics_has_blocks(const struct statistics_writer *writer, const struct model *model,
-                           size_t blocks);
+/* Whether the results of the first `sublayers` sublayers, which are not all, are there and
+ * undamaged. */
+bool statistics_has_sublayers(const struct statistics_writer *writer, const struct model *model,
+                              size_t sublayers);
 
 int statistics_sync(const struct statistics_writer *writer, struct error *err);
 int statistics_commit(struct statistics_writer *writer, struct error *err);

@@ -1,24 +1,18 @@
 #include "src/calibrate/work_file.h"
 
 #include <fcntl.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #include <xxhash.h>
 
-enum { MAX_KEY = MAX_NAME_BYTES + 32, MAX_COLUMNS = 1 << 20 };
+enum { MAX_NAME = 2 * MAX_NAME_BYTES, MAX_COLUMNS = 1 << 20 };
 
-/* As it lies in memory; RUN_VERSION covers it.  */
+/* As it lies in memory; RUN_VERSION covers it. */
 struct record_header {
-    uint32_t dtype, key_size, rows, cols;
+    uint32_t dtype, name_size, rows, cols;
 };
-
-static size_t make_key(char key[MAX_KEY], const char *tensor, uint64_t first_row)
-{
-    return snprintf(key, MAX_KEY, "%s %" PRIu64, tensor, first_row);
-}
 
 static uint64_t value_bytes(const struct work_record *record)
 {
@@ -67,19 +61,18 @@ static int put(struct work_writer *writer, uint64_t offset, const void *items, s
                : 0;
 }
 
-int work_writer_add(struct work_writer *writer, const char *tensor, uint64_t first_row,
-                    struct work_record *record, struct error *err)
+int work_writer_add(struct work_writer *writer, const char *name, struct work_record *record,
+                    struct error *err)
 {
-    char key[MAX_KEY];
-    struct record_header header = { record->dtype, make_key(key, tensor, first_row), record->rows,
-                                    record->cols };
-    uint64_t start = writer->size;
+    struct record_header header = { record->dtype, strlen(name), record->rows, record->cols };
+    uint64_t before_values = sizeof header + header.name_size;
+    uint64_t start =
+        atomic_fetch_add(&writer->size, before_values + value_bytes(record) + scale_bytes(record));
 
-    record->offset = start + sizeof header + header.key_size;
-    writer->size = record->offset + value_bytes(record) + scale_bytes(record);
+    record->offset = start + before_values;
     if (put(writer, start, &header, 1, sizeof header, err))
         return -1;
-    return put(writer, start + sizeof header, key, 1, header.key_size, err);
+    return put(writer, start + sizeof header, name, 1, header.name_size, err);
 }
 
 int work_writer_put(struct work_writer *writer, const struct work_record *record,
@@ -102,7 +95,7 @@ int work_writer_sync(const struct work_writer *writer, struct error *err)
 
 int work_writer_finish(struct work_writer *writer, struct error *err)
 {
-    if (work_writer_add(writer, "", 0, &(struct work_record){ .dtype = DTYPE_F32 }, err) ||
+    if (work_writer_add(writer, "", &(struct work_record){ .dtype = DTYPE_F32 }, err) ||
         put(writer, writer->size, &(uint64_t){ writer->checksum }, 1, sizeof(uint64_t), err))
         return -1;
     return work_writer_sync(writer, err);
@@ -114,115 +107,104 @@ uint64_t work_file_size(const char *path)
     return stat(path, &status) ? 0 : status.st_size;
 }
 
-static const struct stored_tensor *store(struct work_file *work, struct stored_tensor stored)
+/* As a file of INT8 weights with no config has them. */
+static void add_tensors(struct shard_set *set, const char *name, struct work_record record)
 {
-    return arena_copy(&work->arena, &stored, sizeof stored);
-}
-
-static void add_tensor(struct work_file *work, const char *key, struct work_record record)
-{
-    struct tensor *tensor = arena_allocate(&work->arena, 1, sizeof *tensor);
-    const char *name = arena_copy(&work->arena, key, strcspn(key, " "));
-    struct shape shape = SHAPE(&work->arena, record.rows, record.cols);
+    const struct input_file *file = &set->shards[0].file;
     uint64_t size = value_bytes(&record);
 
-    *tensor = (struct tensor){
-        .name = name,
-        .shape = shape,
-        .rows = record.rows,
-        .cols = record.cols,
-        .data = store(work, (struct stored_tensor){ name, record.dtype, shape, record.offset, size,
-                                                    &work->file }),
-        .storage = record.dtype == DTYPE_I8 ? STORAGE_BYTES : STORAGE_PLAIN,
-        .code = record.dtype == DTYPE_I8 ? CODE_INT8 : CODE_FLOAT,
-        .grid = { record.rows, { 1, record.cols }, record.rows, 1 },
-    };
-    if (record.dtype == DTYPE_I8)
-        tensor->scale = store(work, (struct stored_tensor){
-                                        name, DTYPE_F32, SHAPE(&work->arena, record.rows),
-                                        record.offset + size, scale_bytes(&record), &work->file });
-    table_add(&work->by_key, key, tensor);
+    array_push(&set->tensors, (struct stored_tensor){ name, record.dtype,
+                                                      SHAPE(&set->arena, record.rows, record.cols),
+                                                      record.offset, size, file });
+    if (scale_bytes(&record))
+        array_push(&set->tensors,
+                   (struct stored_tensor){ arena_printf(&set->arena, "%s_scale", name), DTYPE_F32,
+                                           SHAPE(&set->arena, record.rows, 1), record.offset + size,
+                                           scale_bytes(&record), file });
 }
 
-static int damaged(const struct work_file *work, struct error *err)
+static int damaged(const struct input_file *file, struct error *err)
 {
-    return refuse(err, "%s: is damaged or cut short", work->file.path);
+    return refuse(err, "%s: is damaged or cut short", file->path);
 }
 
-static int add_to_checksum(const struct work_file *work, uint64_t offset, uint64_t count,
+static int add_to_checksum(const struct input_file *file, uint64_t offset, uint64_t count,
                            size_t size, uint64_t *checksum, struct error *err)
 {
     size_t step = MAX(MIB / MAX(size, 1), 1);
     void *items = allocate(step, size + 1);
-    int status = offset + count * size > work->file.size ? damaged(work, err) : 0;
+    int status = offset + count * size > file->size ? damaged(file, err) : 0;
 
     for (uint64_t first = 0; first < count && !status; first += step) {
         size_t n = MIN(count - first, step);
-        status = input_read(&work->file, offset + first * size, items, n * size, err);
+        status = input_read(file, offset + first * size, items, n * size, err);
         *checksum += checksum_of(offset + first * size, items, n, size);
     }
     free(items);
-    input_advise(&work->file, offset, offset + count * size, POSIX_FADV_DONTNEED);
+    input_advise(file, offset, offset + count * size, POSIX_FADV_DONTNEED);
     return status;
 }
 
 /* Moves the mark past the record. Returns whether it held a tensor, or -1. */
-static int read_record(struct work_file *work, struct work_mark *mark, struct error *err)
+static int read_record(struct shard_set *set, struct work_mark *mark, struct error *err)
 {
+    const struct input_file *file = &set->shards[0].file;
     struct record_header header;
-    uint64_t *sum = &mark->checksum, key_offset = mark->size + sizeof header;
+    uint64_t *sum = &mark->checksum, name_offset = mark->size + sizeof header;
 
-    if (add_to_checksum(work, mark->size, 1, sizeof header, sum, err) ||
-        input_read(&work->file, mark->size, &header, sizeof header, err))
+    if (add_to_checksum(file, mark->size, 1, sizeof header, sum, err) ||
+        input_read(file, mark->size, &header, sizeof header, err))
         return -1;
-    if (header.key_size >= MAX_KEY || header.cols > MAX_COLUMNS ||
+    if (header.name_size >= MAX_NAME || header.cols > MAX_COLUMNS ||
         (header.dtype != DTYPE_I8 && !is_plain_float(header.dtype)))
-        return damaged(work, err);
+        return damaged(file, err);
     struct work_record record = { header.dtype, header.rows, header.cols,
-                                  key_offset + header.key_size };
-    char *key = arena_allocate(&work->arena, header.key_size + 1, 1);
-    if (add_to_checksum(work, key_offset, 1, header.key_size, sum, err) ||
-        input_read(&work->file, key_offset, key, header.key_size, err) ||
-        add_to_checksum(work, record.offset, record.rows, record.cols * dtype_bytes(record.dtype),
+                                  name_offset + header.name_size };
+    char *name = arena_allocate(&set->arena, header.name_size + 1, 1);
+    if (add_to_checksum(file, name_offset, 1, header.name_size, sum, err) ||
+        input_read(file, name_offset, name, header.name_size, err) ||
+        add_to_checksum(file, record.offset, record.rows, record.cols * dtype_bytes(record.dtype),
                         sum, err) ||
-        add_to_checksum(work, record.offset + value_bytes(&record),
+        add_to_checksum(file, record.offset + value_bytes(&record),
                         scale_bytes(&record) / sizeof(float), sizeof(float), sum, err))
         return -1;
     mark->size = record.offset + value_bytes(&record) + scale_bytes(&record);
     if (record.rows)
-        add_tensor(work, key, record);
+        add_tensors(set, name, record);
     return record.rows > 0;
 }
 
-int work_file_open(struct work_file *work, const char *path, struct error *err)
+static int read_records(struct shard_set *set, struct error *err)
 {
+    const struct input_file *file = &set->shards[0].file;
     struct work_mark mark = { 0 };
     uint64_t stored;
-    int status = input_open(&work->file, path, err) ? -1 : 1;
+    int status = 1;
 
     while (status > 0)
-        status = read_record(work, &mark, err);
+        status = read_record(set, &mark, err);
     if (status)
         return -1;
-    if (mark.size + sizeof stored != work->file.size)
-        return damaged(work, err);
-    if (input_read(&work->file, mark.size, &stored, sizeof stored, err))
+    if (mark.size + sizeof stored != file->size)
+        return damaged(file, err);
+    if (input_read(file, mark.size, &stored, sizeof stored, err))
         return -1;
-    return stored == mark.checksum ? 0 : damaged(work, err);
+    for (size_t i = 0; i < set->tensors.count; i++)
+        table_add(&set->by_name, set->tensors.items[i].name, &set->tensors.items[i]);
+    return stored == mark.checksum ? 0 : damaged(file, err);
 }
 
-void work_file_close(struct work_file *work)
+struct checkpoint *work_file_open(const char *path, struct error *err)
 {
-    input_close(&work->file);
-    table_free(&work->by_key);
-    arena_free(&work->arena);
-}
+    struct checkpoint *work = allocate(1, sizeof *work);
+    struct shard_set *set = &work->shards;
 
-const struct tensor *work_file_find(const struct work_file *work, const char *tensor,
-                                    uint64_t first_row)
-{
-    char key[MAX_KEY];
-
-    make_key(key, tensor, first_row);
-    return table_get(&work->by_key, key);
+    work->path = path;
+    set->shards = arena_allocate(&set->arena, 1, sizeof *set->shards);
+    set->count = 1;
+    if (!input_open(&set->shards[0].file, path, err) && !read_records(set, err) &&
+        !checkpoint_assemble(work, err))
+        return work;
+    checkpoint_close(work);
+    return NULL;
 }

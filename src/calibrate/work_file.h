@@ -1,27 +1,24 @@
 /* The tensors that --method best finishes during calibration, until they are copied to the shards.
  *
- * The file is a sequence of records: a header, a key, the values, and for INT8 an F32 scale for
- * each row. The key names the source tensor and the row of it that the record starts at. An empty
- * record and a checksum end the file. */
+ * The file is a sequence of records: a header, a tensor's name, its values, and for INT8 an F32
+ * scale for each row. An empty record and a checksum end the file. Unlike safetensors it can grow,
+ * for a linear's dtype is known only once its input is measured. It opens as a checkpoint. */
 #pragma once
 
 #include <stdatomic.h>
 
-#include "formats/tensor.h"
-
-#define HEAD_WEIGHT "lm_head.weight"
+#include "formats/checkpoint.h"
 
 /* How far a file has got. The checksum is a sum, so that threads may add to it in any order. */
 struct work_mark {
     uint64_t size, checksum;
 };
 
-/* Appends records. */
+/* Appends records, from any thread. */
 struct work_writer {
     const char *path;
     int fd;
-    uint64_t size;
-    atomic_uint_fast64_t checksum;
+    atomic_uint_fast64_t size, checksum;
 };
 
 struct work_record {
@@ -35,10 +32,10 @@ int work_writer_open(struct work_writer *writer, const char *path, struct work_m
                      struct error *err);
 void work_writer_close(struct work_writer *writer);
 
-int work_writer_add(struct work_writer *writer, const char *tensor, uint64_t first_row,
-                    struct work_record *record, struct error *err);
+int work_writer_add(struct work_writer *writer, const char *name, struct work_record *record,
+                    struct error *err);
 
-/* Threads may write different rows. `scales` is NULL unless the record is INT8. */
+/* `scales` is NULL unless the record is INT8. */
 int work_writer_put(struct work_writer *writer, const struct work_record *record,
                     uint64_t first_row, size_t rows, const void *values, const float *scales,
                     struct error *err);
@@ -48,17 +45,5 @@ int work_writer_finish(struct work_writer *writer, struct error *err);
 /* 0 if there is none. */
 uint64_t work_file_size(const char *path);
 
-/* Starts zeroed. */
-struct work_file {
-    struct arena arena;
-    struct input_file file;
-    struct table by_key;
-};
-
-/* Reads all of it, to check it. Close the file even after a failure. */
-int work_file_open(struct work_file *work, const char *path, struct error *err);
-void work_file_close(struct work_file *work);
-
-/* NULL if calibration left that part of the source as it is. */
-const struct tensor *work_file_find(const struct work_file *work, const char *tensor,
-                                    uint64_t first_row);
+/* Reads all of it, to check it. NULL on failure. */
+struct checkpoint *work_file_open(const char *path, struct error *err);

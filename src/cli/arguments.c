@@ -119,7 +119,7 @@ static int add_linear(struct arguments *out, struct given in)
 /* As a line of JSON. */
 static int add_text(struct arguments *out, struct given in)
 {
-    struct text_request *text = &out->write.evidence.text;
+    struct text_request *text = &out->write.calibration.text;
     struct text_stream stream;
 
     fputs(text->records ? text->records : "", text_stream_open(&stream));
@@ -168,8 +168,8 @@ struct flag {
 static const struct flag *flags_for(struct arguments *out)
 {
     struct write_request *write = &out->write;
-    struct text_request *text = &write->evidence.text;
-    bool *has_text = &write->evidence.has_text_flags;
+    struct text_request *text = &write->calibration.text;
+    bool *has_text = &write->calibration.has_text_flags;
     const struct flag flags[] = {
         { "--scheme", QUANTIZE, "NAME",
           "w8a8: INT8 weights, INT8 activations scaled per token (default,\n"
@@ -218,7 +218,7 @@ static const struct flag *flags_for(struct arguments *out)
         { "--seq-len", CALIBRATORS | EVAL, "N", "the most tokens in a sample (default: 512)",
           has_text, .count = { &text->length, 2, MAX_SAMPLE_TOKENS } },
         { "--stats", QUANTIZE, "FILE", "use the result of `requant calibrate`",
-          .path = &write->evidence.statistics_path },
+          .path = &write->calibration.statistics_path },
         { "--max-kl", EVAL, "X", "fail if a model's KL from the first is over X",
           .set = set_max_kl },
         { "--dtype", CONVERT, "NAME",
@@ -235,7 +235,7 @@ static const struct flag *flags_for(struct arguments *out)
         { "--part", WRITERS, "K/N",
           "write only the K-th of N shares of the shards; auto takes K and N\n"
           "from Slurm or MPI, and auto/N takes K from Kubernetes",
-          &write->evidence.is_split, .part = &write->part },
+          &write->calibration.is_split, .part = &write->part },
         { "--dry-run", WRITERS | CALIBRATE, NULL, "check and plan, but write nothing",
           .is_given = &write->is_dry_run },
         { "--force", WRITERS, NULL, "replace the model that DST holds", .is_given = &write->force },
@@ -343,7 +343,7 @@ int arguments_parse(struct arguments *arguments, enum command_id command, char *
     bool flags_ended = false;
 
     *arguments = (struct arguments){ .command = command, .max_kl = INFINITY };
-    arguments->write.evidence.text =
+    arguments->write.calibration.text =
         (struct text_request){ .count = command == COMMAND_EVAL ? EVALUATION_SAMPLES
                                                                 : CALIBRATION_SAMPLES,
                                .length = SAMPLE_TOKENS };

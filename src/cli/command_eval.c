@@ -106,7 +106,7 @@ int command_eval(const struct invocation *invocation, struct error *err)
 {
     const struct arguments *arguments = invocation->arguments;
     struct evaluate_request request = { arguments->operands.items, arguments->operands.count,
-                                        arguments->write.evidence.text };
+                                        arguments->write.calibration.text };
     struct evaluate_result result = { 0 };
 
     if (isfinite(arguments->max_kl) && request.count < 2)

@@ -248,7 +248,7 @@ int command_calibrate(const struct invocation *invocation, struct error *err)
 {
     const struct arguments *arguments = invocation->arguments;
     struct calibrate_request request = { arguments->operands.items[0], arguments->operands.items[1],
-                                         arguments->write.evidence.text,
+                                         arguments->write.calibration.text,
                                          arguments->write.is_dry_run };
     struct calibrate_result result = { 0 };
 

@@ -4,8 +4,9 @@
 #include <string.h>
 
 #include "formats/run_folder.h"
-#include "src/calibrate/bookmark.h"
 #include "src/calibrate/fingerprint.h"
+#include "src/calibrate/resume_point.h"
+#include "src/calibrate/statistics_report.h"
 #include "src/stream/separation.h"
 
 struct job {
@@ -33,7 +34,7 @@ static int check_path(struct job *job, struct error *err)
 /* Whether the file holds this job's result. If so, says what the user should know of it. */
 static bool review_result(const struct job *job)
 {
-    const struct provenance *wanted = &job->step.calibration.provenance;
+    const struct provenance *wanted = &job->step.setup.provenance;
     struct error ignored = { 0 };
     struct statistics *found =
         statistics_open(job->request->statistics_path, job->model, wanted->model_hash, &ignored);
@@ -45,27 +46,27 @@ static bool review_result(const struct job *job)
     return is_same;
 }
 
-/* Another calibration's layers are not ours to drop. A bookmark with no unfinished file beside it
- * is what a kill left at the very end. */
+/* Another calibration's layers are not ours to drop. A resume point with no unfinished file beside
+ * it is what a kill left at the very end. */
 static int check_leftovers(struct job *job, bool was_finished, struct error *err)
 {
     const char *path = job->request->statistics_path;
-    const char *bookmark = arena_printf(&job->arena, "%s" BOOKMARK_SUFFIX, path);
+    const char *resume_point = arena_printf(&job->arena, "%s" RESUME_SUFFIX, path);
 
     if (path_exists(arena_printf(&job->arena, "%s" PARTIAL_SUFFIX, path)))
         return was_finished
                    ? 0
-                   : bookmark_check_origin(bookmark, &job->step.calibration.provenance, err);
-    return was_finished && !job->request->is_dry_run && path_exists(bookmark)
-               ? remove_file(bookmark, err)
+                   : resume_point_check_origin(resume_point, &job->step.setup.provenance, err);
+    return was_finished && !job->request->is_dry_run && path_exists(resume_point)
+               ? remove_file(resume_point, err)
                : 0;
 }
 
 /* What an earlier run left is kept or replaced, so it counts as room. */
 static int check_room(struct job *job, const char *folder, struct error *err)
 {
-    static const char *const suffixes[] = { PARTIAL_SUFFIX, BOOKMARK_SUFFIX,
-                                            BOOKMARK_SUFFIX PARTIAL_SUFFIX };
+    static const char *const suffixes[] = { PARTIAL_SUFFIX, RESUME_SUFFIX,
+                                            RESUME_SUFFIX PARTIAL_SUFFIX };
     uint64_t room = free_bytes_at(folder);
 
     for (size_t i = 0; i < COUNT_OF(suffixes) && room != UINT64_MAX; i++)
@@ -82,6 +83,8 @@ static int run(struct job *job, struct calibrate_result *result, struct error *e
 
     job->source = checkpoint_open(request->source, err);
     job->model = job->source ? model_open(job->source, err) : NULL;
+    if (job->model)
+        shards_report(&job->source->shards, job->resources->reporter);
     if (!job->model || check_path(job, err) || model_fingerprint(job->model, &hash, err) ||
         calibration_step_prepare(&job->step, job->model, hash, &request->text, job->resources, err))
         return -1;

@@ -5,17 +5,40 @@
 #include <string.h>
 
 #include "base/host.h"
-#include "src/best/finisher.h"
 #include "src/calibrate/extra_samples.h"
 #include "src/calibrate/fingerprint.h"
 
 /* The share of the time that goes to matrix products at full speed. */
 #define PRODUCT_SHARE 0.8
 
+static int budget(struct calibration_step *step, const struct resources *resources,
+                  struct error *err)
+{
+    struct calibration_setup *setup = &step->setup;
+    struct run_cost cost = calibration_cost_of(setup, 1);
+    struct memory_need need = { cost.fixed_bytes, cost.worker_bytes, .uses_blas = true };
+    uint64_t resume_bytes =
+        setup->samples->ids.count * setup->model->architecture.hidden * sizeof(float);
+
+    step->spills = !add_if_it_fits(resources, &need, cost.state_bytes);
+    setup->has_parallel_experts =
+        suits_parallel_experts(setup->model, setup->samples, resources->threads) &&
+        add_if_it_fits(resources, &need,
+                       calibration_cost_of(setup, resources->threads).fixed_bytes -
+                           cost.fixed_bytes);
+    step->operations = cost.operations;
+    /* A resume point is written before the last one is removed. */
+    step->report.disk_bytes =
+        statistics_bytes(setup->model) + 2 * resume_bytes + (step->spills ? cost.state_bytes : 0);
+    setup->workers = workers_within(resources, need, &step->report.memory_bytes, err);
+    return setup->workers ? 0 : -1;
+}
+
 int calibration_step_prepare(struct calibration_step *step, const struct model *model,
                              uint64_t model_hash, const struct text_request *text,
                              const struct resources *resources, struct error *err)
 {
+    struct calibration_setup *setup = &step->setup;
     struct sample_set *samples = &step->samples;
     struct calibration_report *report = &step->report;
     struct error why = { 0 };
@@ -27,31 +50,16 @@ int calibration_step_prepare(struct calibration_step *step, const struct model *
         return -1;
     report->samples = samples->all.count;
     report->tokens = samples->ids.count;
-    samples_add_leaders(samples);
-    if (step->is_for_best)
-        samples_add_strangers(samples, model->architecture.vocabulary);
-
-    struct run_cost cost = calibration_cost_of(model, samples);
-    struct run_cost extra =
-        step->is_for_best ? finisher_cost_of(model, samples) : (struct run_cost){ 0 };
-    struct memory_need need = { cost.fixed_bytes + extra.fixed_bytes, cost.worker_bytes,
-                                .uses_blas = true };
-
-    step->spills = !add_if_it_fits(resources, &need, cost.state_bytes);
-    step->operations = cost.operations + extra.operations;
-    /* A bookmark is written before the last one is removed. */
-    report->disk_bytes = statistics_bytes(model) +
-                         2 * samples->ids.count * model->architecture.hidden * sizeof(float) +
-                         (step->spills ? cost.state_bytes : 0);
-    step->calibration = (struct calibration){
-        .model = model,
-        .samples = samples,
-        .provenance = { model_hash, samples_fingerprint(samples), report->samples, report->tokens },
-        .workers = workers_within(resources, need, &report->memory_bytes, err),
-        .kernels = &resources->kernels,
-        .reporter = resources->reporter,
-    };
-    return step->calibration.workers ? 0 : -1;
+    samples_add_sink_tokens(samples);
+    if (setup->rotations)
+        samples_add_random_tokens(samples, model->architecture.vocabulary);
+    setup->model = model;
+    setup->samples = samples;
+    setup->provenance = (struct provenance){ model_hash, samples_fingerprint(samples),
+                                             report->samples, report->tokens };
+    setup->kernels = &resources->kernels;
+    setup->reporter = resources->reporter;
+    return budget(step, resources, err);
 }
 
 void calibration_step_estimate(struct calibration_step *step)
@@ -70,7 +78,7 @@ void calibration_step_estimate(struct calibration_step *step)
         fastest = MIN(fastest, seconds);
     }
     free(zeros);
-    double rate = 2.0 * SIDE * SIDE * SIDE / fastest * step->calibration.workers;
+    double rate = 2.0 * SIDE * SIDE * SIDE / fastest * step->setup.workers;
     step->report.seconds = step->operations / rate / PRODUCT_SHARE;
 }
 
@@ -79,13 +87,13 @@ int calibration_step_run(struct calibration_step *step, const char *path, struct
     char *copy = must(strdup(path));
     double start = host_seconds();
 
-    step->calibration.path = path;
-    step->calibration.spill_folder = step->spills ? dirname(copy) : NULL;
+    step->setup.path = path;
+    step->setup.spill_folder = step->spills ? dirname(copy) : NULL;
     if (step->spills)
-        report_note(step->calibration.reporter,
+        report_note(step->setup.reporter,
                     "the hidden states do not fit under the memory cap, so they spill to %s",
-                    step->calibration.spill_folder);
-    int status = calibration_run(&step->calibration, err);
+                    step->setup.spill_folder);
+    int status = calibration_run(&step->setup, err);
     step->report.seconds = host_seconds() - start;
     free(copy);
     return status;

@@ -15,8 +15,7 @@ struct calibration_report {
 /* Starts zeroed. */
 struct calibration_step {
     struct sample_set samples;
-    struct calibration calibration;
-    bool is_for_best; /* set before it is prepared */
+    struct calibration_setup setup; /* for --method best, set its rotations before preparing */
     bool spills;
     double operations;
     struct calibration_report report;

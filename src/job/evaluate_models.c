@@ -4,39 +4,276 @@
 #include <math.h>
 #include <stdlib.h>
 
-struct job {
-    const struct evaluate_request *request;
-    const struct resources *resources;
-    struct arena *arena;
-    struct checkpoint **checkpoints;
-    struct model **models;
-    struct sample_set samples;
+#include "quant/layer_math.h"
+#include "src/model/forward.h"
+
+enum { LOGIT_TOKENS = 192 };
+
+/* Embeddings further apart than this are rotated, or another model's. */
+#define COMPARABLE_ERROR 0.25
+
+/* The first sample's states: the first model's before and after a sublayer, and another's try. */
+enum { PROBE_BEFORE, PROBE_AFTER, PROBE_TRIAL, PROBE_COUNT };
+
+/* One of the models, with its sums over all tokens. */
+struct subject {
+    struct checkpoint *checkpoint;
+    struct model *model;
+    struct states states;
+    double log_loss, kl, agreements;
+
+    /* For each sublayer: the RMS error of its output, relative, when it gets the first model's
+     * input. NULL if the hidden states of the two cannot be compared. */
+    double *sublayer_errors;
 };
 
-static int open_model(struct job *job, size_t index, struct error *err)
-{
-    struct checkpoint *checkpoint = job->checkpoints[index] =
-        checkpoint_open(job->request->paths[index], err);
-    struct model *model = job->models[index] = checkpoint ? model_open(checkpoint, err) : NULL;
+struct evaluator {
+    const struct resources *resources;
+    struct arena *arena;
+    struct subject *subjects;
+    size_t count;
+    struct sample_set samples;
+    struct forward forward;
+    struct batch probe;
+    struct states probes[PROBE_COUNT];
+    float *logits[2]; /* the first model's, and another's */
+    bool *is_last;    /* for each token: whether it ends its sample, and so predicts nothing */
+    struct progress progress;
+};
 
-    if (!model || model_simulate(model, err))
+static int open_subject(struct evaluator *evaluator, struct subject *subject, const char *path,
+                        struct error *err)
+{
+    struct reporter *reporter = evaluator->resources->reporter;
+    const struct subject *first = evaluator->subjects;
+
+    subject->checkpoint = checkpoint_open(path, err);
+    subject->model = subject->checkpoint ? model_open(subject->checkpoint, err) : NULL;
+    if (!subject->model || model_simulate(subject->model, err))
         return -1;
-    if (!model->head.linear)
+    shards_report(&subject->checkpoint->shards, reporter);
+    if (!subject->model->head.linear)
         return refuse(err,
                       "%s: is an embedding model or a classifier, and eval measures only how a "
                       "model predicts tokens; compare its outputs in the server instead",
-                      checkpoint->path);
-    if (json_member(checkpoint->dialect.rules, "kv_cache_scheme") ||
-        json_member(checkpoint->dialect.rules, "kv_cache_type"))
-        report_warning(job->resources->reporter,
-                       "%s: its KV cache is quantized too, which is not simulated",
-                       checkpoint->path);
-    uint64_t own = model->architecture.vocabulary, first = job->models[0]->architecture.vocabulary;
-    if (own != first)
+                      subject->checkpoint->path);
+    json_object *rules = subject->checkpoint->dialect.rules;
+    if (json_member(rules, "kv_cache_scheme") || json_member(rules, "kv_cache_type"))
+        report_warning(reporter, "%s: its KV cache is quantized too, which is not simulated",
+                       subject->checkpoint->path);
+    uint64_t own = subject->model->architecture.vocabulary;
+    uint64_t wanted = first->model->architecture.vocabulary;
+    if (own != wanted)
         return refuse(err,
                       "%s: has %" PRIu64 " tokens in its vocabulary and %s has %" PRIu64
                       ", so they cannot be compared; evaluate each alone",
-                      checkpoint->path, own, job->checkpoints[0]->path, first);
+                      subject->checkpoint->path, own, first->checkpoint->path, wanted);
+    return 0;
+}
+
+static struct forward_size size_for_all(const struct evaluator *evaluator)
+{
+    struct forward_size most = { 0 };
+
+    for (size_t i = 0; i < evaluator->count; i++) {
+        struct forward_size size =
+            forward_size_of(evaluator->subjects[i].model, &evaluator->samples);
+        most.pool_values = MAX(most.pool_values, size.pool_values);
+        most.scratch_values = MAX(most.scratch_values, size.scratch_values);
+        most.rope_values = MAX(most.rope_values, size.rope_values);
+        most.routing_bytes = MAX(most.routing_bytes, size.routing_bytes);
+        most.normed_bytes = MAX(most.normed_bytes, size.normed_bytes);
+    }
+    return most;
+}
+
+static int allocate_buffers(struct evaluator *evaluator, struct error *err)
+{
+    const struct architecture *first = &evaluator->subjects[0].model->architecture;
+    const struct sample_set *samples = &evaluator->samples;
+    const char *temporary = getenv("TMPDIR");
+    size_t tokens = samples->ids.count, logit_values = LOGIT_TOKENS * first->vocabulary;
+    size_t probe_tokens = samples->all.items[0].length;
+    struct forward_size size = size_for_all(evaluator);
+    struct run_cost cost = forward_cost(size, samples);
+    struct memory_need need = { cost.fixed_bytes, cost.worker_bytes, .uses_blas = true };
+    uint64_t peak;
+
+    need.fixed += (2 * logit_values + PROBE_COUNT * probe_tokens * first->hidden) * sizeof(float) +
+                  tokens * (sizeof(bool) + evaluator->count * SPILLED_BYTES_PER_TOKEN);
+    for (size_t i = 0; i < evaluator->count; i++)
+        cost.state_bytes +=
+            tokens * evaluator->subjects[i].model->architecture.hidden * sizeof(float);
+    bool spills = !add_if_it_fits(evaluator->resources, &need, cost.state_bytes);
+    unsigned workers = workers_within(evaluator->resources, need, &peak, err);
+    if (!workers)
+        return -1;
+
+    evaluator->forward = forward_make(size, samples, workers, &evaluator->resources->kernels);
+    if (spills) /* not to /tmp, which is often memory itself */
+        evaluator->forward.spill_folder = temporary && *temporary ? temporary : "/var/tmp";
+    evaluator->logits[0] = allocate_floats(logit_values);
+    evaluator->logits[1] = allocate_floats(logit_values);
+    evaluator->is_last = allocate(tokens, sizeof(bool));
+    for (size_t i = 0; i < samples->all.count; i++)
+        evaluator->is_last[samples->all.items[i].first + samples->all.items[i].length - 1] = true;
+    evaluator->probe = (struct batch){ samples->all.items, 1, 0, probe_tokens };
+    for (size_t i = 0; i < PROBE_COUNT; i++)
+        if (states_open(&evaluator->probes[i], probe_tokens, first->hidden, NULL, err))
+            return -1;
+    return 0;
+}
+
+static void advance(struct evaluator *evaluator)
+{
+    evaluator->progress.done++;
+    evaluator->resources->reporter->progress(evaluator->resources->reporter, &evaluator->progress);
+}
+
+static struct matrix probe_of(const struct evaluator *evaluator, int which)
+{
+    const struct states *states = &evaluator->probes[which];
+    return matrix_of(states->values, states->tokens, states->width);
+}
+
+/* How far the trial is from `after`, relative to the step from `before` (or from 0) to there.
+ * Each token counts alike, or the few with huge activations would be all that showed. */
+static double probe_error(const struct evaluator *evaluator, bool from_zero)
+{
+    struct matrix before = probe_of(evaluator, PROBE_BEFORE),
+                  after = probe_of(evaluator, PROBE_AFTER);
+    struct matrix trial = probe_of(evaluator, PROBE_TRIAL);
+    double sum = 0;
+
+    for (size_t row = 0; row < after.rows; row++) {
+        double step = from_zero
+                          ? sum_of_squares(row_of(after, row), after.cols)
+                          : squared_distance(row_of(after, row), row_of(before, row), after.cols);
+        sum +=
+            squared_distance(row_of(trial, row), row_of(after, row), after.cols) / (step + 1e-20);
+    }
+    return sqrt(sum / (double)after.rows);
+}
+
+static int embed(struct evaluator *evaluator, size_t index, struct error *err)
+{
+    const struct model *model = evaluator->subjects[index].model,
+                       *first = evaluator->subjects[0].model;
+    struct states *states = &evaluator->subjects[index].states;
+    struct subject *subject = &evaluator->subjects[index];
+
+    if (states_open(states, evaluator->samples.ids.count, model->architecture.hidden,
+                    evaluator->forward.spill_folder, err) ||
+        forward_embed(&evaluator->forward, model, states, err))
+        return -1;
+    bool is_alike = model->sublayer_count == first->sublayer_count &&
+                    states->width == first->architecture.hidden;
+    if (is_alike &&
+        states_load(states, 0, probe_of(evaluator, index ? PROBE_TRIAL : PROBE_AFTER), err))
+        return -1;
+    if (index && is_alike && !(probe_error(evaluator, true) > COMPARABLE_ERROR))
+        subject->sublayer_errors =
+            arena_allocate(evaluator->arena, model->sublayer_count, sizeof(double));
+    return 0;
+}
+
+static int probe_sublayer(struct evaluator *evaluator, size_t index, size_t sublayer,
+                          struct error *err)
+{
+    const struct model *model = evaluator->subjects[index].model;
+    struct states *trial = &evaluator->probes[PROBE_TRIAL];
+
+    if (states_store(trial, 0, probe_of(evaluator, PROBE_BEFORE), err) ||
+        forward_sublayer(&evaluator->forward, model, &model->sublayers[sublayer], &evaluator->probe,
+                         1, trial, err))
+        return -1;
+    evaluator->subjects[index].sublayer_errors[sublayer] = probe_error(evaluator, false);
+    return 0;
+}
+
+static int run_sublayer(struct evaluator *evaluator, size_t index, size_t sublayer,
+                        struct error *err)
+{
+    const struct model *model = evaluator->subjects[index].model;
+    struct forward *forward = &evaluator->forward;
+    struct states *states = &evaluator->subjects[index].states;
+
+    if ((!index && states_load(states, 0, probe_of(evaluator, PROBE_BEFORE), err)) ||
+        forward_sublayer(forward, model, &model->sublayers[sublayer], forward->batches.items,
+                         forward->batches.count, states, err) ||
+        (!index && states_load(states, 0, probe_of(evaluator, PROBE_AFTER), err)) ||
+        (evaluator->subjects[index].sublayer_errors &&
+         probe_sublayer(evaluator, index, sublayer, err)))
+        return -1;
+    advance(evaluator);
+    return 0;
+}
+
+/* `favourites` are the first model's. */
+static void score_tokens(struct evaluator *evaluator, size_t index, size_t first,
+                         struct matrix logits, size_t *favourites)
+{
+    const uint32_t *ids = evaluator->samples.ids.items + first;
+    struct subject *subject = &evaluator->subjects[index];
+    double divergences[LOGIT_TOKENS];
+    size_t picks[LOGIT_TOKENS];
+
+#pragma omp parallel for num_threads(evaluator->forward.pass.team.size)
+    for (size_t row = 0; row < logits.rows; row++) {
+        picks[row] = log_softmax(row_of(logits, row), logits.cols);
+        divergences[row] = index ? kl_divergence(evaluator->logits[0] + row * logits.cols,
+                                                 row_of(logits, row), logits.cols)
+                                 : 0;
+    }
+    for (size_t row = 0; row < logits.rows; row++) {
+        if (!index)
+            favourites[row] = picks[row];
+        if (!evaluator->is_last[first + row])
+            subject->log_loss -= row_of(logits, row)[ids[row + 1]];
+        subject->kl += divergences[row];
+        subject->agreements += picks[row] == favourites[row];
+    }
+}
+
+static int score_all(struct evaluator *evaluator, struct error *err)
+{
+    size_t tokens = evaluator->samples.ids.count;
+    size_t favourites[LOGIT_TOKENS];
+
+    evaluator->progress =
+        (struct progress){ "scoring", "batches", 0, divide_up(tokens, LOGIT_TOKENS) };
+    for (size_t first = 0; first < tokens; first += LOGIT_TOKENS) {
+        for (size_t i = 0; i < evaluator->count; i++) {
+            struct matrix logits =
+                matrix_of(evaluator->logits[i > 0], MIN(tokens - first, (size_t)LOGIT_TOKENS),
+                          evaluator->subjects[i].model->architecture.vocabulary);
+            if (forward_logits(&evaluator->forward, evaluator->subjects[i].model,
+                               &evaluator->subjects[i].states, first, logits, err))
+                return -1;
+            score_tokens(evaluator, i, first, logits, favourites);
+        }
+        advance(evaluator);
+    }
+    return 0;
+}
+
+static int run_all(struct evaluator *evaluator, struct error *err)
+{
+    const struct subject *subjects = evaluator->subjects;
+    size_t deepest = 0;
+
+    evaluator->progress = (struct progress){ "running", "blocks", 0, 0 };
+    for (size_t i = 0; i < evaluator->count; i++) {
+        if (embed(evaluator, i, err))
+            return -1;
+        evaluator->progress.total += subjects[i].model->sublayer_count;
+        deepest = MAX(deepest, subjects[i].model->sublayer_count);
+    }
+    for (size_t sublayer = 0; sublayer < deepest; sublayer++)
+        for (size_t i = 0; i < evaluator->count; i++)
+            if (sublayer < subjects[i].model->sublayer_count &&
+                run_sublayer(evaluator, i, sublayer, err))
+                return -1;
     return 0;
 }
 
@@ -49,79 +286,70 @@ static int by_error(const void *left, const void *right)
     return (a < b) - (a > b);
 }
 
-static struct model_result result_of(const struct model *model, const struct score *score,
-                                     struct arena *arena)
+static struct model_result result_of(const struct evaluator *evaluator,
+                                     const struct subject *subject)
 {
-    struct model_result result = { score->perplexity, score->kl, score->top1, NULL,
-                                   score->block_errors ? model->block_count : 0 };
+    const struct model *model = subject->model;
+    double tokens = (double)evaluator->samples.ids.count;
+    struct model_result result = {
+        .perplexity = exp(subject->log_loss / (tokens - (double)evaluator->samples.all.count)),
+        .kl = subject->kl < 0 ? 0 : subject->kl / tokens, /* below 0 only by rounding */
+        .top1 = subject->agreements / tokens,
+        .block_count = subject->sublayer_errors ? model->sublayer_count : 0,
+    };
 
-    result.blocks = arena_allocate(arena, result.block_count, sizeof *result.blocks);
+    result.blocks = arena_allocate(evaluator->arena, result.block_count, sizeof *result.blocks);
     for (size_t i = 0; i < result.block_count; i++)
-        result.blocks[i] = (struct block_error){ arena_printf(arena, "%s", model->blocks[i].name),
-                                                 score->block_errors[i] };
+        result.blocks[i] =
+            (struct block_error){ arena_printf(evaluator->arena, "%s", model->sublayers[i].name),
+                                  subject->sublayer_errors[i] };
     qsort(result.blocks, result.block_count, sizeof *result.blocks, by_error);
     return result;
 }
 
-static int budget(struct evaluation *evaluation, const struct resources *resources,
-                  struct error *err)
+static int evaluate(struct evaluator *evaluator, const struct evaluate_request *request,
+                    struct evaluate_result *result, struct error *err)
 {
-    struct run_cost cost = evaluation_cost_of(evaluation);
-    struct memory_need need = { cost.fixed_bytes, cost.worker_bytes, .uses_blas = true };
-    const char *temporary = getenv("TMPDIR");
-    uint64_t peak;
+    const struct subject *first = evaluator->subjects;
 
-    /* Not /tmp, which is often memory itself. */
-    if (!add_if_it_fits(resources, &need, cost.state_bytes))
-        evaluation->spill_folder = temporary && *temporary ? temporary : "/var/tmp";
-    evaluation->workers = workers_within(resources, need, &peak, err);
-    return evaluation->workers ? 0 : -1;
-}
-
-static int run(struct job *job, struct evaluate_result *result, struct error *err)
-{
-    const struct resources *resources = job->resources;
-    size_t count = job->request->count;
-    struct score *scores = arena_allocate(job->arena, count, sizeof *scores);
-    struct evaluation evaluation = {
-        job->models, count, &job->samples, NULL, 0, &resources->kernels, resources->reporter
-    };
-
-    for (size_t i = 0; i < count; i++) {
-        if (open_model(job, i, err))
+    for (size_t i = 0; i < evaluator->count; i++)
+        if (open_subject(evaluator, &evaluator->subjects[i], request->paths[i], err))
             return -1;
-        scores[i].block_errors =
-            arena_allocate(job->arena, job->models[i]->block_count, sizeof(double));
-    }
-    if (samples_load(&job->samples, &job->request->text, TEXT_FOR_EVALUATION,
-                     job->checkpoints[0]->folder, job->models[0]->architecture.vocabulary,
-                     resources->reporter, err) ||
-        budget(&evaluation, resources, err) || evaluation_run(&evaluation, scores, err))
+    if (samples_load(&evaluator->samples, &request->text, TEXT_FOR_EVALUATION,
+                     first->checkpoint->folder, first->model->architecture.vocabulary,
+                     evaluator->resources->reporter, err) ||
+        allocate_buffers(evaluator, err) || run_all(evaluator, err) || score_all(evaluator, err))
         return -1;
-    result->samples = job->samples.all.count;
-    result->tokens = job->samples.ids.count;
-    result->models = arena_allocate(job->arena, count, sizeof *result->models);
-    for (size_t i = 0; i < count; i++)
-        result->models[i] = result_of(job->models[i], &scores[i], job->arena);
+    result->samples = evaluator->samples.all.count;
+    result->tokens = evaluator->samples.ids.count;
+    result->models = arena_allocate(evaluator->arena, evaluator->count, sizeof *result->models);
+    for (size_t i = 0; i < evaluator->count; i++)
+        result->models[i] = result_of(evaluator, &evaluator->subjects[i]);
     return 0;
 }
 
 int evaluate_models(const struct evaluate_request *request, const struct resources *resources,
                     struct evaluate_result *result, struct error *err)
 {
-    struct job job = {
-        .request = request,
+    struct evaluator evaluator = {
         .resources = resources,
         .arena = &result->arena,
-        .checkpoints = arena_allocate(&result->arena, request->count, sizeof(struct checkpoint *)),
-        .models = arena_allocate(&result->arena, request->count, sizeof(struct model *)),
+        .subjects = arena_allocate(&result->arena, request->count, sizeof(struct subject)),
+        .count = request->count,
     };
-    int status = run(&job, result, err);
+    int status = evaluate(&evaluator, request, result, err);
 
-    samples_free(&job.samples);
-    for (size_t i = 0; i < request->count; i++) {
-        model_close(job.models[i]);
-        checkpoint_close(job.checkpoints[i]);
+    for (size_t i = 0; i < evaluator.count; i++) {
+        states_close(&evaluator.subjects[i].states);
+        model_close(evaluator.subjects[i].model);
+        checkpoint_close(evaluator.subjects[i].checkpoint);
     }
+    for (size_t i = 0; i < PROBE_COUNT; i++)
+        states_close(&evaluator.probes[i]);
+    free(evaluator.logits[0]);
+    free(evaluator.logits[1]);
+    free(evaluator.is_last);
+    forward_free(&evaluator.forward);
+    samples_free(&evaluator.samples);
     return status;
 }

@@ -1,8 +1,8 @@
-/* The job behind `eval`. */
+/* The job behind `eval`: runs models over the same samples, and compares each with the first. */
 #pragma once
 
-#include "src/eval/evaluate.h"
 #include "src/job/resources.h"
+#include "src/text/samples.h"
 
 struct evaluate_request {
     const char *const *paths; /* the first is the reference */
@@ -16,7 +16,9 @@ struct block_error {
 };
 
 struct model_result {
-    double perplexity, kl, top1;
+    double perplexity;
+    double kl;   /* mean nats per token, from the first model */
+    double top1; /* the share of tokens after which both models favour the same next one */
     struct block_error *blocks; /* the worst first; none if they cannot be compared */
     size_t block_count;
 };

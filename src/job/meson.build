@@ -1,8 +1,8 @@
 job_sources += files(
   'calibrate_model.c',
+  'calibration.c',
   'calibration_step.c',
   'evaluate_models.c',
-  'evidence.c',
   'fit_model.c',
   'inspect_model.c',
   'resources.c',

@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 
 #include "base/host.h"
-#include "src/best/finisher.h"
+#include "src/calibrate/work_file.h"
 #include "src/job/serving.h"
 #include "src/plan/planner.h"
 #include "src/stream/executor.h"
@@ -24,7 +24,7 @@ struct job {
     struct checkpoint *source;
     struct side_files side;
     struct plan_options options;
-    struct evidence evidence;
+    struct calibration calibration;
     struct plan *plan;
     struct destination destination;
     struct delivery *deliveries;
@@ -81,17 +81,17 @@ static int open_source(struct job *job, struct error *err)
 
 static void choose_scheme(struct job *job)
 {
-    const struct evidence_request *evidence = &job->request->evidence;
+    const struct calibration_request *calibration = &job->request->calibration;
     struct plan_options *options = &job->options;
-    bool has_samples = evidence->statistics_path || evidence->text.path;
+    bool has_samples = calibration->statistics_path || calibration->text.path;
 
     if (!options->scheme || options->has_scheme || is_int8_source(job->source))
         return;
     /* Releases before this default began such a run as w8a8. */
-    if (!job->request->force && began_with_old_default(job->request->destination))
+    if (!job->request->force && older_run_has(job->request->destination, "scheme", "w8a8"))
         return;
     options->scheme = default_scheme(options, job->source, true);
-    if (is_static(options->scheme) && ((evidence->is_split && !evidence->statistics_path) ||
+    if (is_static(options->scheme) && ((calibration->is_split && !calibration->statistics_path) ||
                                        !can_calibrate(job->source, has_samples)))
         options->scheme = default_scheme(options, job->source, false);
     if (options->scheme != DEFAULT_SCHEME)
@@ -99,21 +99,43 @@ static void choose_scheme(struct job *job)
                     scheme_name(options->scheme));
 }
 
+/* Commands that took rounding for the default, before requant could run the family, still do. */
+static void keep_old_default_method(struct job *job)
+{
+    const struct write_request *request = job->request;
+    const struct family *family = family_named(config_model_type(job->source->config));
+    struct plan_options *options = &job->options;
+    const char *reason = NULL;
+
+    if (!family || !family->was_only_rounded || !options->scheme || options->method ||
+        request->calibration.statistics_path)
+        return;
+    if (!request->force && older_run_has(request->destination, "method", method_names[METHOD_RTN]))
+        reason = "an earlier requant began this folder so";
+    else if (request->calibration.is_split)
+        reason = "calibration cannot be split by --part; run `requant calibrate SRC STATS` once, "
+                 "and give every part --stats STATS";
+    if (!reason)
+        return;
+    options->method = METHOD_RTN;
+    report_note(job->reporter, "using --method rtn, not smooth: %s", reason);
+}
+
 static bool awaits_calibration(const struct job *job)
 {
-    return job->evidence.is_own && !job->evidence.statistics;
+    return job->calibration.is_own && !job->calibration.statistics;
 }
 
 static int make_plan(struct job *job, struct error *err)
 {
-    const struct evidence *evidence = &job->evidence;
+    const struct calibration *calibration = &job->calibration;
     struct plan_inputs inputs = {
         .source = job->source,
         .side = &job->side,
         .options = &job->options,
-        .statistics = evidence->statistics,
-        .work = evidence->work.file.path ? &evidence->work : NULL,
-        .turns_stream = rotation_of(&evidence->bases, SPACE_STREAM) != NULL,
+        .statistics = calibration->statistics,
+        .encoded = calibration->encoded,
+        .rotates_stream = rotation_of(&calibration->rotations, SPACE_STREAM) != NULL,
         .awaits_statistics = awaits_calibration(job),
     };
 
@@ -133,15 +155,18 @@ static int make_plan(struct job *job, struct error *err)
     return 0;
 }
 
-/* Takes up the statistics in the run folder, and plans again with them. */
+/* Opens the statistics in the run folder, and plans again with them. */
 static int use_own_statistics(struct job *job, struct error *err)
 {
     const char *path = destination_run_path(&job->destination, STATISTICS_NAME);
     const char *work = destination_run_path(&job->destination, WORK_NAME);
+    /* An earlier release's work file has another layout. */
+    bool has_work = job->options.method == METHOD_BEST && path_exists(work) &&
+                    job->destination.state != DESTINATION_RELEASED;
 
-    if (evidence_load(&job->evidence, path, err) ||
-        (job->options.method == METHOD_BEST && path_exists(work) &&
-         work_file_open(&job->evidence.work, work, err)))
+    if (!calibration_load(&job->calibration, path, err) && has_work)
+        job->calibration.encoded = work_file_open(work, err);
+    if (has_error(err))
         return err->blame == BLAME_INPUT ? refuse(err, "or delete %s to start again", path) : -1;
     return make_plan(job, err);
 }
@@ -180,8 +205,8 @@ static int check_room(struct job *job, struct error *err)
     uint64_t needed = 0, work_bytes = 0, compressed = 0;
 
     if (awaits_calibration(job)) {
-        work_bytes = job->options.method == METHOD_BEST ? finisher_work_bytes(job->plan) : 0;
-        needed = job->evidence.step.report.disk_bytes + work_bytes;
+        work_bytes = job->options.method == METHOD_BEST ? calibration_work_bytes(job->plan) : 0;
+        needed = job->calibration.step.report.disk_bytes + work_bytes;
     }
     if (check_file_size(destination_run_path(destination, WORK_NAME), work_bytes, "--method smooth",
                         err))
@@ -218,7 +243,7 @@ static int check_memory(struct job *job, struct error *err)
 
     /* What calibration leaves behind: BLAS's buffers, and a second plan in the first one's heap. */
     if (awaits_calibration(job))
-        need.fixed += job->evidence.step.calibration.workers * team_worker_bytes(0) +
+        need.fixed += job->calibration.step.setup.workers * team_worker_bytes(0) +
                       job->plan->tensor_count * KIB;
     job->result->workers = workers_within(job->resources, need, &job->result->memory_bytes, err);
     return job->result->workers ? 0 : -1;
@@ -229,26 +254,26 @@ static void warn_of_missing_tensors(const struct job *job)
 {
     struct error why = { 0 };
 
-    if (job->evidence.model ? model_check_depth(job->evidence.model, &why)
-                            : model_check(job->source, &why))
+    if (job->calibration.model ? model_check_depth(job->calibration.model, &why)
+                               : model_check(job->source, &why))
         report_warning(job->reporter, "%s load the output as it is: %s",
-                       why.is_unsupported || job->evidence.model ? "a server may not"
-                                                                 : "no server will",
+                       why.is_unsupported || job->calibration.model ? "a server may not"
+                                                                    : "no server will",
                        why.first.text);
 }
 
 /* A cap too low for calibration may be further still from what writing needs: name the larger. */
-static int gather_evidence(struct job *job, struct error *err)
+static int prepare_calibration(struct job *job, struct error *err)
 {
-    struct calibration_step *step = &job->evidence.step;
+    struct calibration_step *step = &job->calibration.step;
     struct error later = { 0 };
 
-    if (!evidence_gather(&job->evidence, job->source, job->side.has_adapter, &job->options,
-                         &job->request->evidence, job->resources, err))
+    if (!calibration_prepare(&job->calibration, job->source, job->side.has_adapter, &job->options,
+                             &job->request->calibration, job->resources, err))
         return 0;
     if (step->report.memory_bytes <= job->resources->max_memory)
         return -1;
-    step->calibration.workers = 1;
+    step->setup.workers = 1;
     if (!make_plan(job, &later) && check_memory(job, &later) &&
         job->result->memory_bytes > step->report.memory_bytes)
         *err = later;
@@ -258,10 +283,10 @@ static int gather_evidence(struct job *job, struct error *err)
 static int open_destination(struct job *job, struct error *err)
 {
     const struct write_request *request = job->request;
-    struct run run = { .identity =
-                           identity_make(job->plan, &job->side, evidence_hash(&job->evidence)),
+    struct run run = { .identity = identity_make(job->plan, &job->side,
+                                                 calibration_hash(&job->calibration)),
                        .force = request->force,
-                       .needs_statistics = job->evidence.is_own,
+                       .needs_statistics = job->calibration.is_own,
                        .part = request->part,
                        .shard_count = job->plan->shard_count };
 
@@ -275,7 +300,7 @@ static int open_destination(struct job *job, struct error *err)
     if (destination_open(&job->destination, request->destination, run, err))
         return -1;
     bool is_released = job->destination.state == DESTINATION_RELEASED;
-    if (job->evidence.is_own && (job->destination.state == DESTINATION_OURS || is_released) &&
+    if (job->calibration.is_own && (job->destination.state == DESTINATION_OURS || is_released) &&
         use_own_statistics(job, err))
         return -1;
     if (is_released)
@@ -285,8 +310,8 @@ static int open_destination(struct job *job, struct error *err)
             "it by today's rules, and --force writes it again",
             job->destination.path);
     find_pending(job);
-    if (job->options.method == METHOD_BEST && job->evidence.statistics &&
-        !job->evidence.work.file.path && !job->result->was_finished)
+    if (job->options.method == METHOD_BEST && job->calibration.statistics &&
+        !job->calibration.encoded && !job->result->was_finished)
         return refuse(err,
                       "%s: files are missing, and so is the work file that --method best made them "
                       "from; delete %s to start again",
@@ -302,11 +327,13 @@ static int prepare(struct job *job, struct error *err)
 
     if (resolve_target(&job->options, job->reporter, err) || open_source(job, err) ||
         check_no_overlap(request->destination, job->source, &job->side, err) ||
-        check_outside_output(request->evidence.statistics_path, request->destination, err) ||
-        check_outside_output(request->evidence.text.path, request->destination, err))
+        check_outside_output(request->calibration.statistics_path, request->destination, err) ||
+        check_outside_output(request->calibration.text.path, request->destination, err))
         return -1;
     choose_scheme(job);
-    if (gather_evidence(job, err))
+    keep_old_default_method(job);
+
+    if (prepare_calibration(job, err))
         return -1;
     warn_of_missing_tensors(job);
     if (make_plan(job, err) || open_destination(job, err) || check_memory(job, err))
@@ -325,7 +352,7 @@ static int prepare(struct job *job, struct error *err)
 static bool source_has_changed(const struct job *job)
 {
     struct error ignored = { 0 };
-    const struct statistics *statistics = job->evidence.statistics;
+    const struct statistics *statistics = job->calibration.statistics;
     bool changed = checkpoint_check_unchanged(job->source, &ignored) ||
                    (statistics && checkpoint_check_unchanged(statistics->file, &ignored));
 
@@ -386,9 +413,9 @@ static int calibrate(struct job *job, struct error *err)
 {
     if (!awaits_calibration(job))
         return 0;
-    if (evidence_calibrate(&job->evidence, job->plan,
-                           destination_run_path(&job->destination, STATISTICS_NAME),
-                           destination_run_path(&job->destination, WORK_NAME), err) ||
+    if (calibration_carry_out(&job->calibration, job->plan,
+                              destination_run_path(&job->destination, STATISTICS_NAME),
+                              destination_run_path(&job->destination, WORK_NAME), err) ||
         use_own_statistics(job, err))
         return -1;
     /* More layers may have stayed float than the first plan allowed for. */
@@ -434,19 +461,19 @@ int write_model(const struct write_request *request, const struct resources *res
     int status = prepare(&job, err);
     if (!status && !request->is_dry_run && !result->was_finished)
         status = carry_out(&job, err);
-    if (!status && !request->is_dry_run && job.evidence.work.file.path)
+    if (!status && !request->is_dry_run && job.calibration.encoded)
         status = remove_file(destination_run_path(&job.destination, WORK_NAME), err);
     if (!status)
         measure_compression(&job);
     result->is_upper_bound = !status && awaits_calibration(&job);
     if (result->is_upper_bound)
-        calibration_step_estimate(&job.evidence.step);
-    result->calibration = job.evidence.step.report;
+        calibration_step_estimate(&job.calibration.step);
+    result->calibration = job.calibration.step.report;
     result->seconds = host_seconds() - start;
 
     destination_close(&job.destination);
     plan_free(job.plan);
-    evidence_free(&job.evidence);
+    calibration_free(&job.calibration);
     side_files_close(&job.side);
     checkpoint_close(job.source);
     return status;

@@ -1,13 +1,13 @@
 /* The job behind `convert` and `quantize`: open, plan, stream, publish. */
 #pragma once
 
-#include "src/job/evidence.h"
+#include "src/job/calibration.h"
 #include "src/job/write_result.h"
 
 struct write_request {
     const char *source, *destination;
     struct plan_options options;
-    struct evidence_request evidence;
+    struct calibration_request calibration;
     struct part part;
     bool is_dry_run, force;
 };

@@ -3,10 +3,12 @@
 
 #include "formats/checkpoint.h"
 #include "quant/rope.h"
-#include "quant/routing.h"
+#include "src/model/families.h"
+
+enum { MAX_WIDTH = 1 << 19, MAX_DEPTH = 4096 };
 
 struct architecture {
-    const char *model_type;
+    const struct family *family;
     uint64_t vocabulary, hidden, intermediate, depth;
     uint64_t heads, kv_heads;
     uint64_t head_width, value_width; /* of a query or key head, and of a value head */
@@ -14,12 +16,10 @@ struct architecture {
     struct rope rope;
     bool has_head_norms; /* on each query and key head, before RoPE */
     bool is_tied;
-    /* As in its releases; where there are files, they decide. */
-    bool has_qkv_biases, has_output_bias, has_f32_router, has_dense_predictor;
-    uint64_t window, first_windowed; /* a sliding window, or 0; and the layer that it starts at */
-    json_object *layer_types;        /* overrides first_windowed; the config's */
+    uint64_t window, window_limit; /* a sliding window, or 0; and max_window_layers */
+    json_object *layer_types;      /* the config's, or NULL */
 
-    /* Latent attention (MLA), if kv_rank is not 0. Queries have a latent if q_rank is not. */
+    /* Of the latents of MLA. Queries have none if q_rank is 0. */
     uint64_t q_rank, kv_rank;
 
     /* A mixture of experts, if routing.experts is not 0. */
@@ -41,7 +41,17 @@ int architecture_read_shapes(struct architecture *architecture, const struct che
 int architecture_read_arithmetic(struct architecture *architecture,
                                  const struct checkpoint *checkpoint, struct error *err);
 
-/* How many tokens back, itself included, a token of this layer attends; 0 for all. */
-uint64_t attention_window(const struct architecture *architecture, size_t layer);
+/* Half of a layer: it norms the hidden state, runs a block, and adds the output to the state. */
+struct sublayer_layout {
+    const char *name, *norm_name; /* the usual ones */
+    const struct block_kind *block;
+    uint64_t window; /* how many tokens back, itself included, a token attends; 0 for all */
+};
 
-bool is_sparse_layer(const struct architecture *architecture, size_t layer);
+enum { ATTENTION_SUBLAYER, MLP_SUBLAYER, SUBLAYERS_PER_LAYER };
+
+struct layer_layout {
+    struct sublayer_layout sublayers[SUBLAYERS_PER_LAYER];
+};
+
+struct layer_layout layer_layout_of(const struct architecture *architecture, size_t layer);

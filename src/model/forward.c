@@ -1,18 +1,14 @@
 #include "src/model/forward.h"
 
-#include <assert.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "quant/layer_math.h"
-#include "src/model/blocks.h"
+#include "src/model/blocks/heads.h"
+#include "src/model/products.h"
 
 /* A little over 2,048, so that a few short samples do not cost a pass of their own. A longer sample
  * is a batch by itself. */
 enum { BATCH_TOKENS = 2 * TILE_TOKENS };
-
-/* Each matrix in the pool starts on a cache line. */
-enum { POOL_ALIGNMENT = 16, MAX_POOL_MATRICES = 16 };
 
 struct embedding {
     const struct tensor *table;
@@ -20,12 +16,19 @@ struct embedding {
     struct matrix out;
 };
 
-/* A batch's states, and what a block adds to them. */
-struct residual {
+/* Rows of a pass, on their way from or to the states of their tokens. */
+struct transfer {
     struct states *states;
-    size_t first;
-    struct matrix hidden, out;
-    float *energies;
+    const uint32_t *tokens;
+    struct matrix rows;
+    float *energies;      /* to fill in, or NULL */
+    const float *weights; /* of the rows to add; NULL for all ones */
+};
+
+struct expert_job {
+    struct forward *forward;
+    expert_task *task;
+    void *context;
 };
 
 static size_t longest_of(const struct sample_set *samples)
@@ -37,46 +40,75 @@ static size_t longest_of(const struct sample_set *samples)
     return longest;
 }
 
+/* Beside the block's own: the states, the normed ones, their transpose, and the output. A wider
+ * input is transposed in the room of matrices that are dropped by then. */
+static size_t pool_values_for(const struct block_kind *kind, const struct architecture *sizes,
+                              size_t tokens)
+{
+    return staged_stride(tokens) * (4 * sizes->hidden + kind->measure(sizes).pool_width) +
+           (size_t)POOL_ALIGNMENT * MAX_POOL_MATRICES;
+}
+
 struct forward_size forward_size_of(const struct model *model, const struct sample_set *samples)
 {
     const struct architecture *sizes = &model->architecture;
-    size_t longest = longest_of(samples);
-    size_t tokens = MAX(longest, MIN(samples->ids.count, (size_t)BATCH_TOKENS));
-    size_t inner = MAX(sizes->intermediate, MAX(sizes->expert_width, sizes->shared_width));
-    size_t block = MAX(attention_pool_width(sizes), 2 * inner + sizes->routing.experts);
-    /* Any wider input is staged in the place of matrices that are dropped by then. */
-    size_t staged = MAX(sizes->hidden, MAX(sizes->q_rank, sizes->kv_rank));
-    size_t widest = MAX(MAX(staged, inner), sizes->heads * sizes->value_width);
-
-    return (struct forward_size){
-        .pool_values = staged_stride(tokens) * (3 * sizes->hidden + block + staged) +
-                       (size_t)POOL_ALIGNMENT * MAX_POOL_MATRICES,
+    size_t longest = longest_of(samples), count = samples->ids.count;
+    size_t tokens = MAX(longest, MIN(count, (size_t)BATCH_TOKENS));
+    size_t widest = MAX(model_widest_input(model), sizes->kv_rank);
+    struct forward_size size = {
         .scratch_values =
             MAX((size_t)LINEAR_SCRATCH, MAX(QUERY_TILE * longest, STAGED_TOKENS * widest)),
-        .turn_values = rope_table_values(&sizes->rope, longest),
-        .routing_bytes = samples->ids.count * experts_bytes_per_token(sizes),
-        .normed_bytes =
-            sizes->routing.experts ? samples->ids.count * sizes->hidden * sizeof(float) : 0,
+        .rope_values = rope_table_values(&sizes->rope, longest),
+    };
+
+    if (sizes->routing.experts) {
+        size.expert_pool_values = pool_values_for(&routed_expert_block, sizes, tokens);
+        size.routing_bytes =
+            count * (sizes->routing.picks * BYTES_PER_PICK + SPILLED_BYTES_PER_TOKEN);
+        size.normed_bytes = count * sizes->hidden * sizeof(float);
+    }
+    size.pool_values = size.expert_pool_values;
+    for (size_t i = 0; i < model->sublayer_count; i++) {
+        size_t values = pool_values_for(model->sublayers[i].block.kind, sizes, tokens);
+        size.pool_values = MAX(size.pool_values, values);
+    }
+    return size;
+}
+
+struct run_cost forward_cost(struct forward_size size, const struct sample_set *samples)
+{
+    return (struct run_cost){
+        .fixed_bytes = (size.pool_values + size.rope_values) * sizeof(float) + size.routing_bytes +
+                       samples->ids.count * (sizeof(uint32_t) + sizeof(float)),
+        .worker_bytes = team_worker_bytes(size.scratch_values),
+        .state_bytes = size.normed_bytes,
     };
 }
 
-uint64_t forward_fixed_bytes(struct forward_size size)
+/* An expert with several batches keeps the later ones waiting to add their outputs. */
+bool suits_parallel_experts(const struct model *model, const struct sample_set *samples,
+                            unsigned workers)
 {
-    return (size.pool_values + size.turn_values) * sizeof(float) + size.routing_bytes;
+    const struct routing *routing = &model->architecture.routing;
+
+    return workers > 1 && routing->experts >= 2 * (size_t)workers &&
+           samples->ids.count * routing->picks / routing->experts <= BATCH_TOKENS;
 }
 
 struct forward forward_make(struct forward_size size, const struct sample_set *samples,
                             unsigned workers, const struct kernels *kernels)
 {
     struct forward forward = {
-        .team = team_make(workers, size.scratch_values, kernels),
+        .pass = { .team = team_make(workers, size.scratch_values, kernels),
+                  .pool = allocate_floats(size.pool_values),
+                  .pool_size = size.pool_values,
+                  .experts_ahead = 1 },
         .samples = samples,
         .longest_sample = longest_of(samples),
         .tokens = allocate(samples->ids.count, sizeof(uint32_t)),
         .energies = allocate_floats(samples->ids.count),
-        .pool = allocate_floats(size.pool_values),
-        .pool_size = size.pool_values,
-        .turns = allocate_floats(size.turn_values),
+        .rope_table = allocate_floats(size.rope_values),
+        .has_parallel_experts = size.has_parallel_experts,
     };
     struct batch *batch = NULL;
 
@@ -96,84 +128,12 @@ struct forward forward_make(struct forward_size size, const struct sample_set *s
 
 void forward_free(struct forward *forward)
 {
-    team_free(&forward->team);
+    team_free(&forward->pass.team);
     free(forward->batches.items);
     free(forward->tokens);
     free(forward->energies);
-    free(forward->pool);
-    free(forward->turns);
-}
-
-struct matrix forward_take(struct forward *forward, size_t rows, size_t cols)
-{
-    struct matrix taken = matrix_of(forward->pool + forward->pool_used, rows, cols);
-
-    forward->pool_used += round_up(rows * cols, POOL_ALIGNMENT);
-    assert(forward->pool_used <= forward->pool_size);
-    return taken;
-}
-
-void forward_drop(struct forward *forward, struct matrix taken)
-{
-    forward->pool_used = taken.values - forward->pool;
-}
-
-int forward_project(struct forward *forward, struct matrix x, const struct projection *projections,
-                    size_t count, struct error *err)
-{
-    struct matrix staged = forward_take(forward, x.cols, staged_stride(x.rows));
-    int status = project(&forward->team, x, cols_of(staged, 0, x.rows), projections, count, err);
-
-    forward_drop(forward, staged);
-    return status;
-}
-
-static void norm_bare(const struct forward *forward, double epsilon, struct matrix x,
-                      struct matrix out)
-{
-#pragma omp parallel for num_threads(forward->team.size)
-    for (size_t row = 0; row < x.rows; row++)
-        rms_norm(row_of(out, row), row_of(x, row), NULL, x.cols, (float)epsilon);
-}
-
-int forward_norm(struct forward *forward, const struct place *place, double epsilon,
-                 struct matrix x, struct matrix out, const uint32_t *tokens, struct error *err)
-{
-    struct observer *observer = forward->observer;
-    struct sighting sighting = { .place = place, .x = out, .tokens = tokens };
-    bool is_bare = observer && observer->wants_bare(observer, place);
-
-    if (is_bare) {
-        norm_bare(forward, epsilon, x, out);
-        observer->see(observer, &sighting);
-    }
-    if (apply_norm(&forward->team, place->norm, epsilon, x, out, err))
-        return -1;
-    if (observer && !is_bare)
-        observer->see(observer, &sighting);
-    return 0;
-}
-
-int forward_project_out(struct forward *forward, const struct sighting *input, struct error *err)
-{
-    if (forward_project(forward, input->x,
-                        &(struct projection){ input->place->consumers[0], input->out }, 1, err))
-        return -1;
-    if (forward->observer)
-        forward->observer->see(forward->observer, input);
-    return 0;
-}
-
-void forward_see_output(struct forward *forward, struct matrix values)
-{
-    if (forward->observer)
-        forward->observer->see_output(forward->observer, values);
-}
-
-int forward_finish(struct forward *forward, const struct place *place, struct error *err)
-{
-    return forward->observer && place ? forward->observer->finish(forward->observer, place, err)
-                                      : 0;
+    free(forward->pass.pool);
+    free(forward->rope_table);
 }
 
 static int embed_token(void *context, struct worker *worker, size_t token)
@@ -188,115 +148,228 @@ int forward_embed(struct forward *forward, const struct model *model, struct sta
 {
     for (size_t i = 0; i < forward->batches.count; i++) {
         const struct batch *batch = &forward->batches.items[i];
-        forward->pool_used = 0;
-        struct embedding job = { model->embedding.linear->tensor,
+        pass_restart(&forward->pass);
+        struct embedding job = { model->embedding.weight,
                                  forward->samples->ids.items + batch->first,
-                                 forward_take(forward, batch->tokens, states->width) };
-        if (team_run(&forward->team, batch->tokens, embed_token, &job, err) ||
+                                 pass_take(&forward->pass, batch->tokens, states->width) };
+        if (team_run(&forward->pass.team, batch->tokens, embed_token, &job, err) ||
             states_store(states, batch->first, job.out, err))
             return -1;
     }
     return 0;
 }
 
-static int run_kind(struct forward *forward, const struct model *model, const struct block *block,
-                    const struct batch *batch, struct matrix x, struct matrix out,
-                    struct error *err)
+int forward_begin(struct forward *forward, const struct model *model,
+                  const struct sublayer *sublayer, struct states *states, size_t tokens,
+                  struct error *err)
 {
-    if (block->kind == BLOCK_MLP)
-        return run_mlp(forward, &block->mlp, forward->tokens + batch->first, x, out, err);
-    return (block->kind == BLOCK_ATTENTION ? run_attention : run_router)(forward, model, block,
-                                                                         batch, x, out, err);
+    const struct architecture *architecture = &model->architecture;
+    struct pass *pass = &forward->pass;
+
+    if (sublayer->block.kind == architecture->family->attention)
+        checkpoint_spare_cache(model->checkpoint);
+    if (pass->architecture != architecture)
+        rope_fill_table(&architecture->rope, forward->rope_table, forward->longest_sample);
+    pass->architecture = architecture;
+    pass->rope_table = forward->rope_table;
+    pass->sublayer = sublayer;
+    pass->peak = 0;
+    forward->states = states;
+    forward->token_count = tokens;
+    if (!sublayer->expert_count)
+        return 0;
+    pass->picks = allocate(tokens * architecture->routing.picks, sizeof *pass->picks);
+    return states_open(&forward->normed, tokens, states->width, forward->spill_folder, err);
+}
+
+void forward_end(struct forward *forward)
+{
+    if (!forward->pass.picks)
+        return;
+    states_close(&forward->normed);
+    free(forward->pass.picks);
+    forward->pass.picks = NULL;
 }
 
 static int load_token(void *context, struct worker *worker, size_t row)
 {
-    const struct residual *job = context;
-    struct matrix state = rows_of(job->hidden, row, 1);
+    const struct transfer *job = context;
+    struct matrix state = rows_of(job->rows, row, 1);
 
-    if (states_load(job->states, job->first + row, state, &worker->err))
+    if (states_load(job->states, job->tokens[row], state, &worker->err))
         return -1;
-    job->energies[job->first + row] = sum_of_squares(state.values, state.cols) / (float)state.cols;
+    if (job->energies)
+        job->energies[row] = sum_of_squares(state.values, state.cols) / (float)state.cols;
     return 0;
 }
 
+int forward_run_batch(struct forward *forward, const struct batch *batch, struct error *err)
+{
+    struct pass *pass = &forward->pass;
+    const struct sublayer *sublayer = pass->sublayer;
+    size_t width = forward->states->width;
+
+    pass_restart(pass);
+    pass->batch = batch;
+    pass->tokens = forward->tokens + batch->first;
+    pass->out = pass_take(pass, batch->tokens, width);
+    struct matrix hidden = pass_take(pass, batch->tokens, width);
+    struct matrix x = pass_take(pass, batch->tokens, width);
+    struct transfer load = { forward->states, pass->tokens, hidden,
+                             .energies = forward->energies + batch->first };
+
+    if (team_run(&pass->team, batch->tokens, load_token, &load, err) ||
+        apply_norm(pass, &sublayer->norm, pass->architecture->epsilon, hidden, x, err) ||
+        (sublayer->expert_count && states_store(&forward->normed, batch->first, x, err)))
+        return -1;
+    return sublayer->block.kind->run(pass, &sublayer->block, x, pass->out, err);
+}
+
+size_t forward_expert_batches(const struct forward *forward, size_t expert)
+{
+    const size_t *starts = forward->queue.starts;
+
+    return divide_up(starts[expert + 1] - starts[expert], forward->batch_tokens);
+}
+
+int forward_run_expert(struct forward *forward, struct pass *pass, size_t expert, size_t batch,
+                       struct error *err)
+{
+    const struct expert_queue *queue = &forward->queue;
+    const struct block *block = &pass->sublayer->experts[expert];
+    size_t first = queue->starts[expert] + batch * forward->batch_tokens;
+    size_t count = MIN(queue->starts[expert + 1] - first, forward->batch_tokens);
+
+    pass_restart(pass);
+    pass->batch = NULL;
+    pass->tokens = queue->tokens + first;
+    pass->out = pass_take(pass, count, forward->states->width);
+    struct transfer load = { &forward->normed, pass->tokens,
+                             .rows = pass_take(pass, count, forward->states->width) };
+
+    if (team_run(&pass->team, count, load_token, &load, err))
+        return -1;
+    return block->kind->run(pass, block, load.rows, pass->out, err);
+}
+
+/* Leaves the sum in the row, too. */
 static int add_to_token(void *context, struct worker *worker, size_t row)
 {
-    const struct residual *job = context;
-    struct matrix state = rows_of(job->hidden, row, 1);
+    const struct transfer *job = context;
+    struct matrix sum = rows_of(job->rows, row, 1), state = matrix_of(worker->scratch, 1, sum.cols);
 
-    add_scaled(state.values, row_of(job->out, row), state.cols, 1);
-    return states_store(job->states, job->first + row, state, &worker->err);
-}
-
-static int run_batch(struct forward *forward, const struct model *model, const struct block *block,
-                     const struct batch *batch, struct states *states, struct error *err)
-{
-    forward->pool_used = 0;
-    struct matrix hidden = forward_take(forward, batch->tokens, states->width);
-    struct matrix x = forward_take(forward, batch->tokens, states->width);
-    struct matrix out = forward_take(forward, batch->tokens, states->width);
-    struct residual job = { states, batch->first, hidden, out, forward->energies };
-
-    if (team_run(&forward->team, batch->tokens, load_token, &job, err) ||
-        forward_norm(forward, block->input, model->architecture.epsilon, hidden, x,
-                     forward->tokens + batch->first, err) ||
-        run_kind(forward, model, block, batch, x, out, err) ||
-        team_run(&forward->team, batch->tokens, add_to_token, &job, err))
+    if (states_load(job->states, job->tokens[row], state, &worker->err))
         return -1;
-    forward_see_output(forward, out);
-    forward_see_output(forward, hidden);
-    return 0;
+    if (job->weights)
+        scale_all(sum.values, sum.cols, job->weights[row]);
+    add_scaled(sum.values, state.values, sum.cols, 1);
+    return states_store(job->states, job->tokens[row], sum, &worker->err);
 }
 
-static int run_batches(struct forward *forward, const struct model *model,
-                       const struct block *block, const struct batch *batches, size_t count,
-                       struct states *states, struct error *err)
+int forward_add_output(struct forward *forward, struct pass *pass, struct error *err)
 {
-    const struct place *places[] = { block->input, block->attention.q_latent,
-                                     block->attention.mixed, block->mlp.inner };
+    struct expert_queue *queue = &forward->queue;
+    struct transfer add = { forward->states, pass->tokens, .rows = pass->out };
+    bool is_expert = !pass->batch;
 
-    for (size_t i = 0; i < count; i++)
-        if (run_batch(forward, model, block, &batches[i], states, err))
-            return -1;
-    for (size_t i = 0; i < COUNT_OF(places); i++)
-        if (forward_finish(forward, places[i], err))
+    pass_note_peak(pass, pass->out);
+    if (is_expert) {
+        size_t entry = pass->tokens - queue->tokens;
+        add.weights = queue->weights + entry;
+        if (!expert_queue_await(queue, entry))
+            return -1; /* an earlier expert has the error */
+    }
+    if (team_run(&pass->team, add.rows.rows, add_to_token, &add, err))
+        return -1;
+    if (is_expert)
+        expert_queue_advance(queue, add.rows.rows);
+    pass_note_peak(pass, pass->out);
+    return 0;
+}
+
+static void take_experts(const struct expert_job *job, struct pass *pass)
+{
+    struct expert_queue *queue = &job->forward->queue;
+    struct error why = { 0 };
+    size_t expert;
+
+    while (expert_queue_take(queue, &expert))
+        if (job->task(job->context, pass, expert, &why))
+            expert_queue_fail(queue, expert, &why);
+}
+
+/* Each worker is a team of one, with a share of the pool. */
+static void take_experts_in_parallel(const struct expert_job *job, struct pass *whole)
+{
+    unsigned workers = whole->team.size;
+    size_t share = whole->pool_size / workers / POOL_ALIGNMENT * POOL_ALIGNMENT;
+    float peak = whole->peak;
+
+#pragma omp parallel for reduction(max : peak) num_threads(workers)
+    for (unsigned i = 0; i < workers; i++) {
+        struct pass pass = *whole;
+        pass.team = (struct team){ 1, &whole->team.workers[i] };
+        pass.pool += i * share;
+        pass.pool_size = share;
+        pass.experts_ahead = workers;
+        take_experts(job, &pass);
+        peak = MAX(peak, pass.peak);
+    }
+    whole->peak = peak;
+}
+
+int forward_each_expert(struct forward *forward, expert_task *task, void *context,
+                        struct error *err)
+{
+    struct pass *pass = &forward->pass;
+    struct expert_job job = { forward, task, context };
+
+    if (!pass->sublayer->expert_count)
+        return 0;
+    expert_queue_open(&forward->queue, &pass->architecture->routing, pass->picks,
+                      forward->token_count, err);
+    if (forward->has_parallel_experts)
+        take_experts_in_parallel(&job, pass);
+    else
+        take_experts(&job, pass);
+    return expert_queue_close(&forward->queue);
+}
+
+static int run_and_add_expert(void *context, struct pass *pass, size_t expert, struct error *err)
+{
+    struct forward *forward = context;
+
+    for (size_t batch = 0; batch < forward_expert_batches(forward, expert); batch++)
+        if (forward_run_expert(forward, pass, expert, batch, err) ||
+            forward_add_output(forward, pass, err))
             return -1;
     return 0;
 }
 
-int forward_block(struct forward *forward, const struct model *model, const struct block *block,
-                  const struct batch *batches, size_t count, struct states *states,
-                  struct error *err)
+int forward_sublayer(struct forward *forward, const struct model *model,
+                     const struct sublayer *sublayer, const struct batch *batches, size_t count,
+                     struct states *states, struct error *err)
 {
     size_t tokens = batches[count - 1].first + batches[count - 1].tokens;
+    bool failed = forward_begin(forward, model, sublayer, states, tokens, err);
 
-    if (block->kind == BLOCK_ATTENTION)
-        checkpoint_spare_cache(model->checkpoint);
-    if (forward->turns_model != model)
-        rope_fill_table(&model->architecture.rope, forward->turns, forward->longest_sample);
-    forward->turns_model = model;
-    if (block->kind != BLOCK_EXPERTS)
-        return run_batches(forward, model, block, batches, count, states, err);
-
-    forward->picks = allocate(tokens * model->architecture.routing.picks, sizeof *forward->picks);
-    bool failed =
-        states_open(&forward->normed, tokens, states->width, forward->spill_folder, err) ||
-        run_batches(forward, model, block, batches, count, states, err) ||
-        run_experts(forward, model, block, tokens, states, err);
-    states_close(&forward->normed);
-    free(forward->picks);
+    for (size_t i = 0; i < count && !failed; i++)
+        failed = forward_run_batch(forward, &batches[i], err) ||
+                 forward_add_output(forward, &forward->pass, err);
+    failed = failed || forward_each_expert(forward, run_and_add_expert, forward, err);
+    forward_end(forward);
     return failed ? -1 : 0;
 }
 
 int forward_logits(struct forward *forward, const struct model *model, const struct states *states,
                    size_t first, struct matrix logits, struct error *err)
 {
-    forward->pool_used = 0;
-    struct matrix x = forward_take(forward, logits.rows, states->width);
+    struct pass *pass = &forward->pass;
 
+    pass_restart(pass);
+    struct matrix x = pass_take(pass, logits.rows, states->width);
     if (states_load(states, first, x, err) ||
-        apply_norm(&forward->team, &model->final_norm, model->architecture.epsilon, x, x, err))
+        apply_norm(pass, &model->final_norm, model->architecture.epsilon, x, x, err))
         return -1;
-    return forward_project(forward, x, &(struct projection){ &model->head, logits }, 1, err);
+    return project_one(pass, &model->head, x, logits, err);
 }

@@ -7,8 +7,6 @@
 #define GATE_UP "gate_up_proj"
 #define DOWN "down_proj"
 
-enum { MAX_EXPERTS = 65536 };
-
 static const struct tensor *fused_sibling(const struct checkpoint *checkpoint,
                                           const struct tensor *tensor, const char *leaf)
 {

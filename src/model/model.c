@@ -9,13 +9,15 @@ struct binder {
     struct model *model;
     const struct architecture *architecture;
     struct arena *arena;
-    struct table bound; /* by tensor name */
+    struct rename renames[MAX_RENAMES]; /* those of the family that the checkpoint follows */
+    struct table bound;                 /* by tensor name */
+    ARRAY(struct module *) readers;     /* of the norm of the sublayer being bound */
     struct error *err;
 };
 
 static const char *join(const struct binder *binder, const char *parent, const char *child)
 {
-    return arena_printf(binder->arena, "%s.%s", parent, child);
+    return arena_printf(binder->arena, "%s.%s", parent, own_name(binder->renames, child));
 }
 
 static void mismatch(const struct binder *binder, const char *name, const char *found,
@@ -42,200 +44,155 @@ static const struct tensor *bind_vector(struct binder *binder, const char *name,
     return tensor;
 }
 
-static struct norm bind_norm(struct binder *binder, const char *module, uint64_t width)
+static struct module bind_norm(struct binder *binder, const char *name, uint64_t width)
 {
-    return (struct norm){ bind_vector(binder, join(binder, module, "weight"), width, true),
-                          bind_vector(binder, join(binder, module, "bias"), width, false) };
+    const struct tensor *weight = bind_vector(binder, join(binder, name, "weight"), width, true);
+
+    return (struct module){ .weight = weight,
+                            .bias = bind_vector(binder, join(binder, name, "bias"), width, false) };
 }
 
-static struct module bind_linear(struct binder *binder, const char *module, uint64_t rows,
+static struct module bind_linear(struct binder *binder, const char *name, uint64_t rows,
                                  uint64_t cols)
 {
     struct model *model = binder->model;
-    const struct linear *linear = table_get(&model->linears.by_name, module);
+    const struct linear *linear = table_get(&model->linears.by_name, name);
 
     if (!linear || linear->rows != rows || linear->cols != cols)
-        mismatch(binder, join(binder, module, "weight"),
+        mismatch(binder, join(binder, name, "weight"),
                  linear ? shape_text(SHAPE(binder->arena, linear->rows, linear->cols)).text
                         : "missing",
                  SHAPE(binder->arena, rows, cols));
     if (!linear)
         return (struct module){ 0 };
     table_add(&binder->bound, linear->tensor->name, linear);
-    return (struct module){ linear, bind_vector(binder, join(binder, module, "bias"), rows, false),
-                            &model->roundings[linear - model->linears.all.items], NULL };
+    return (struct module){ .weight = linear->tensor,
+                            .bias = bind_vector(binder, join(binder, name, "bias"), rows, false),
+                            .linear = linear,
+                            .rounding = &model->roundings[linear - model->linears.all.items] };
 }
 
-static struct place *add_place(struct binder *binder, struct place place,
-                               const struct module *const *consumers, size_t count)
+static struct module bind_part(struct binder *binder, const char *parent,
+                               const struct block_part *part, const struct block_sizes *sizes)
 {
-    const struct linear *first = consumers[0]->linear;
+    const char *name = join(binder, parent, part->name);
+    uint64_t rows = sizes->of[part->rows];
 
-    if (!first)
-        return NULL;
-    place.name = first->name;
-    place.width = first->cols;
-    place.consumers = arena_copy(binder->arena, consumers, count * sizeof(const struct module *));
-    place.consumer_count = count;
-    if (!place.map.period)
-        place.map = (struct channel_map){ place.width, 0, place.width };
-    struct place *kept = arena_copy(binder->arena, &place, sizeof place);
-    array_push(&binder->model->places, kept);
-    return kept;
+    if (part->type == PART_LINEAR)
+        return bind_linear(binder, name, rows, sizes->of[part->cols]);
+    if (part->type == PART_NORM)
+        return bind_norm(binder, name, rows);
+    for (const char *const *other = part->other_names; other && *other; other++) {
+        const struct tensor *found = bind_vector(binder, join(binder, parent, *other), rows, false);
+        if (found)
+            return (struct module){ .weight = found };
+    }
+    return (struct module){ .weight = bind_vector(binder, name, rows, true) };
 }
 
-static void bind_attention(struct binder *binder, struct block *block, size_t index)
+static struct linear_input *add_input(struct binder *binder, struct module *producer,
+                                      enum space space, uint64_t width)
+{
+    struct linear_input *input = arena_allocate(binder->arena, 1, sizeof *input);
+
+    *input = (struct linear_input){ .index = binder->model->inputs.count,
+                                    .width = width,
+                                    .space = space,
+                                    .producer = producer,
+                                    .map = { width, 0, width } };
+    producer->output = input;
+    array_push(&binder->model->inputs, input);
+    return input;
+}
+
+static void set_consumers(struct binder *binder, struct linear_input *input,
+                          struct module *const *consumers, size_t count)
+{
+    input->name = consumers[0]->linear->name;
+    input->consumers = arena_copy(binder->arena, consumers, count * sizeof(struct module *));
+    input->consumer_count = count;
+    for (size_t i = 0; i < count; i++)
+        consumers[i]->input = input;
+}
+
+/* Gives a linear the input that another part of its block produces. */
+static void connect(struct binder *binder, const struct block *block, struct module *consumer,
+                    const struct block_sizes *sizes)
+{
+    struct module *producer = &block->modules[consumer->part->reads];
+    struct linear_input *input =
+        add_input(binder, producer, producer->part->writes, consumer->linear->cols);
+
+    if (input->space == SPACE_VALUES)
+        input->map = sizes->values;
+    input->is_routed = block->kind == &routed_expert_block;
+    set_consumers(binder, input, &consumer, 1);
+}
+
+static struct block bind_block(struct binder *binder, const char *name,
+                               const struct block_kind *kind)
+{
+    struct block_sizes sizes = kind->measure(binder->architecture);
+    struct block block = { kind,
+                           arena_allocate(binder->arena, kind->part_count, sizeof *block.modules) };
+
+    for (size_t i = 0; i < kind->part_count; i++) {
+        const struct block_part *part = &kind->parts[i];
+        struct module *module = &block.modules[i];
+        if (has_part(&sizes, part))
+            *module = bind_part(binder, name, part, &sizes);
+        module->part = part;
+        if (module->linear && part->reads == BLOCK_INPUT)
+            array_push(&binder->readers, module);
+        else if (module->linear && part->reads != FLOAT_INPUT)
+            connect(binder, &block, module, &sizes);
+    }
+    return block;
+}
+
+static void bind_experts(struct binder *binder, struct sublayer *sublayer)
 {
     const struct architecture *sizes = binder->architecture;
-    struct attention *attention = &block->attention;
-    uint64_t hidden = sizes->hidden, width = sizes->head_width;
-    const char *name = block->name;
 
-    attention->q = bind_linear(binder, join(binder, name, "q_proj"), sizes->heads * width, hidden);
-    attention->k =
-        bind_linear(binder, join(binder, name, "k_proj"), sizes->kv_heads * width, hidden);
-    attention->v =
-        bind_linear(binder, join(binder, name, "v_proj"), sizes->kv_heads * width, hidden);
-    attention->o = bind_linear(binder, join(binder, name, "o_proj"), hidden, sizes->heads * width);
-    if (sizes->has_head_norms) {
-        attention->q_norm = bind_norm(binder, join(binder, name, "q_norm"), width);
-        attention->k_norm = bind_norm(binder, join(binder, name, "k_norm"), width);
+    sublayer->expert_count = sizes->routing.experts;
+    sublayer->experts = arena_allocate(binder->arena, sublayer->expert_count, sizeof(struct block));
+    for (size_t i = 0; i < sublayer->expert_count && !has_error(binder->err); i++) {
+        const char *name = arena_printf(binder->arena, "%s.experts.%zu", sublayer->name, i);
+        struct block *expert = &sublayer->experts[i];
+        *expert = bind_block(binder, name, &routed_expert_block);
+        for (size_t part = 0; i > 0 && part < expert->kind->part_count; part++)
+            expert[-1].modules[part].next = &expert->modules[part];
     }
-    attention->window = attention_window(sizes, index);
-    block->input =
-        add_place(binder, (struct place){ .space = SPACE_STREAM, .norm = &block->norm },
-                  (const struct module *[]){ &attention->q, &attention->k, &attention->v }, 3);
-
-    /* A value head feeds several query heads, whose channels must then share their divisors. */
-    struct channel_map map = { width, 0, sizes->heads / sizes->kv_heads * width };
-    attention->mixed = add_place(
-        binder, (struct place){ .space = SPACE_VALUES, .module = &attention->v, .map = map },
-        (const struct module *[]){ &attention->o }, 1);
+    if (sizes->shared_width && !has_error(binder->err))
+        sublayer->shared_expert = bind_block(binder, join(binder, sublayer->name, "shared_experts"),
+                                             &shared_expert_block);
 }
 
-/* Servers keep kv_b_proj in float, so its input is no place. */
-static void bind_latent_attention(struct binder *binder, struct block *block)
+/* Every reader of the norm is a consumer, a router too: it stays float, but must be rescaled.
+ * Statistics files have attention's input before its inner ones, and an MLP's after them. */
+static void bind_sublayer(struct binder *binder, size_t layer, size_t half)
 {
     const struct architecture *sizes = binder->architecture;
-    struct attention *attention = &block->attention;
-    uint64_t hidden = sizes->hidden, plain = sizes->head_width - sizes->rope.width,
-             value = sizes->value_width;
-    const char *name = block->name;
+    struct sublayer_layout layout = layer_layout_of(sizes, layer).sublayers[half];
+    struct sublayer *sublayer = &binder->model->sublayers[SUBLAYERS_PER_LAYER * layer + half];
+    const char *parent = arena_printf(binder->arena, "%slayers.%zu", binder->model->prefix, layer);
+    struct linear_input *input = NULL;
 
-    if (sizes->q_rank) {
-        attention->q_a = bind_linear(binder, join(binder, name, "q_a_proj"), sizes->q_rank, hidden);
-        attention->q_norm = bind_norm(binder, join(binder, name, "q_a_layernorm"), sizes->q_rank);
+    binder->readers.count = 0;
+    sublayer->name = join(binder, parent, layout.name);
+    sublayer->norm = bind_norm(binder, join(binder, parent, layout.norm_name), sizes->hidden);
+    sublayer->window = layout.window;
+    if (half == ATTENTION_SUBLAYER)
+        input = add_input(binder, &sublayer->norm, SPACE_STREAM, sizes->hidden);
+    if (layout.block == &mixture_block)
+        bind_experts(binder, sublayer);
+    sublayer->block = bind_block(binder, sublayer->name, layout.block);
+    if (!input) {
+        input = add_input(binder, &sublayer->norm, SPACE_STREAM, sizes->hidden);
+        input->feeds_late_mlp = layer >= sizes->depth - sizes->depth / 10;
     }
-    attention->q =
-        bind_linear(binder, join(binder, name, sizes->q_rank ? "q_b_proj" : "q_proj"),
-                    sizes->heads * sizes->head_width, sizes->q_rank ? sizes->q_rank : hidden);
-    attention->kv_a = bind_linear(binder, join(binder, name, "kv_a_proj_with_mqa"),
-                                  sizes->kv_rank + sizes->rope.width, hidden);
-    attention->k_norm = bind_norm(binder, join(binder, name, "kv_a_layernorm"), sizes->kv_rank);
-    attention->kv_b = bind_linear(binder, join(binder, name, "kv_b_proj"),
-                                  sizes->heads * (plain + value), sizes->kv_rank);
-    attention->o = bind_linear(binder, join(binder, name, "o_proj"), hidden, sizes->heads * value);
-
-    block->input =
-        add_place(binder, (struct place){ .space = SPACE_STREAM, .norm = &block->norm },
-                  (const struct module *[]){ sizes->q_rank ? &attention->q_a : &attention->q,
-                                             &attention->kv_a },
-                  2);
-    if (sizes->q_rank)
-        attention->q_latent = add_place(
-            binder, (struct place){ .space = SPACE_QUERY_LATENT, .norm = &attention->q_norm },
-            (const struct module *[]){ &attention->q }, 1);
-    attention->mixed = add_place(binder,
-                                 (struct place){ .space = SPACE_VALUES,
-                                                 .module = &attention->kv_b,
-                                                 .map = { plain + value, plain, value } },
-                                 (const struct module *[]){ &attention->o }, 1);
-}
-
-static void bind_mlp(struct binder *binder, struct mlp *mlp, const char *name, uint64_t inner,
-                     bool is_routed)
-{
-    uint64_t hidden = binder->architecture->hidden;
-
-    mlp->gate = bind_linear(binder, join(binder, name, "gate_proj"), inner, hidden);
-    mlp->up = bind_linear(binder, join(binder, name, "up_proj"), inner, hidden);
-    mlp->down = bind_linear(binder, join(binder, name, "down_proj"), hidden, inner);
-    mlp->inner =
-        add_place(binder, (struct place){ .module = &mlp->up, .mlp = mlp, .is_routed = is_routed },
-                  (const struct module *[]){ &mlp->down }, 1);
-}
-
-static const struct tensor *bind_router_bias(struct binder *binder, const char *name)
-{
-    static const char *const owners[] = { "moe_statics", "gate.moe_statics", "gate" };
-    const struct tensor *bias = NULL;
-
-    for (size_t i = 0; i < COUNT_OF(owners) && !bias; i++)
-        bias = bind_vector(binder,
-                           join(binder, join(binder, name, owners[i]), "e_score_correction_bias"),
-                           binder->architecture->routing.experts, i + 1 == COUNT_OF(owners));
-    return bias;
-}
-
-/* Every reader of the norm is a consumer, the router too: it stays float, but must be rescaled. */
-static void bind_experts(struct binder *binder, struct block *block, struct place input)
-{
-    const struct architecture *sizes = binder->architecture;
-    struct experts *experts = &block->experts;
-    size_t routed = sizes->routing.experts, count = 0;
-    const struct module **readers = allocate(2 * routed + 3, sizeof(const struct module *));
-
-    experts->routed = arena_allocate(binder->arena, routed, sizeof *experts->routed);
-    for (size_t i = 0; i < routed + (sizes->shared_width > 0) && !has_error(binder->err); i++) {
-        struct mlp *mlp = i < routed ? &experts->routed[i] : &block->mlp;
-        const char *name = i < routed
-                               ? arena_printf(binder->arena, "%s.experts.%zu", block->name, i)
-                               : join(binder, block->name, "shared_experts");
-        bind_mlp(binder, mlp, name, i < routed ? sizes->expert_width : sizes->shared_width,
-                 i < routed);
-        readers[count++] = &mlp->gate;
-        readers[count++] = &mlp->up;
-        if (i + 1 < routed) {
-            mlp->gate.next = &mlp[1].gate;
-            mlp->up.next = &mlp[1].up;
-            mlp->down.next = &mlp[1].down;
-        }
-    }
-    experts->router = bind_linear(binder, join(binder, block->name, "gate"), routed, sizes->hidden);
-    if (sizes->has_router_bias)
-        experts->router_bias = bind_router_bias(binder, block->name);
-    readers[count++] = &experts->router;
-    block->input = add_place(binder, input, readers, count);
-    free(readers);
-}
-
-static void bind_layer(struct binder *binder, size_t index)
-{
-    const char *name = arena_printf(binder->arena, "%slayers.%zu", binder->model->prefix, index);
-    struct block *first = &binder->model->blocks[2 * index], *second = first + 1;
-    uint64_t hidden = binder->architecture->hidden, depth = binder->architecture->depth;
-    struct place input = { .space = SPACE_STREAM,
-                           .norm = &second->norm,
-                           .feeds_late_mlp = index >= depth - depth / 10 };
-
-    first->name = join(binder, name, "self_attn");
-    first->kind = BLOCK_ATTENTION;
-    first->norm = bind_norm(binder, join(binder, name, "input_layernorm"), hidden);
-    if (binder->architecture->kv_rank)
-        bind_latent_attention(binder, first);
-    else
-        bind_attention(binder, first, index);
-
-    second->name = join(binder, name, "mlp");
-    second->kind = is_sparse_layer(binder->architecture, index) ? BLOCK_EXPERTS : BLOCK_MLP;
-    second->norm = bind_norm(binder, join(binder, name, "post_attention_layernorm"), hidden);
-    if (second->kind == BLOCK_EXPERTS) {
-        bind_experts(binder, second, input);
-        return;
-    }
-    bind_mlp(binder, &second->mlp, second->name, binder->architecture->intermediate, false);
-    second->input = add_place(binder, input,
-                              (const struct module *[]){ &second->mlp.gate, &second->mlp.up }, 2);
+    if (binder->readers.count)
+        set_consumers(binder, input, binder->readers.items, binder->readers.count);
 }
 
 /* transformers saves a model that has no head without the prefix. */
@@ -251,6 +208,20 @@ static const char *find_prefix(const struct checkpoint *checkpoint)
             return "transformer.";
     }
     return "model.";
+}
+
+/* transformers 5 can save any family under the usual names. */
+static void find_renames(struct binder *binder)
+{
+    const struct rename *renames = binder->architecture->family->renames;
+    const tensor_list *tensors = &binder->model->checkpoint->tensors;
+
+    for (size_t i = 0; i < MAX_RENAMES && renames[i].own; i++) {
+        const char *component = arena_printf(binder->arena, ".%s.", renames[i].own);
+        for (size_t k = 0; k < tensors->count && !binder->renames[i].own; k++)
+            if (strstr(tensors->items[k].name, component))
+                binder->renames[i] = renames[i];
+    }
 }
 
 static bool is_of_class(json_object *config, const char *const *globs)
@@ -317,16 +288,16 @@ static void bind_ends(struct binder *binder)
 
 static uint64_t layer_number(const struct model *model, const char *name)
 {
-    static const char linears[] = "layers.";
+    static const char layers[] = "layers.";
 
-    if (!starts_with(name, model->prefix) || !starts_with(name + strlen(model->prefix), linears))
+    if (!starts_with(name, model->prefix) || !starts_with(name + strlen(model->prefix), layers))
         return NO_LAYER;
-    return strtoull(name + strlen(model->prefix) + strlen(linears), NULL, 10);
+    return strtoull(name + strlen(model->prefix) + strlen(layers), NULL, 10);
 }
 
-/* For a layer after the last. Some users set the count of prediction layers to 0 and keep their
+/* For a layer after the last. Some users set the count of MTP layers to 0 and keep their
  * tensors, so the linear that only they have counts too. */
-static bool is_prediction_layer(const struct model *model, uint64_t number)
+static bool is_mtp_layer(const struct model *model, uint64_t number)
 {
     json_object *config = model->checkpoint->config;
     int64_t count =
@@ -353,7 +324,7 @@ static void review_unbound(const struct binder *binder)
             model->unbound = tensor;
         if (number < depth)
             name_list_add(&model->strays, tensor->name);
-        else if (!model->surplus && number != NO_LAYER && !is_prediction_layer(model, number))
+        else if (!model->surplus && number != NO_LAYER && !is_mtp_layer(model, number))
             model->surplus = tensor;
     }
 }
@@ -370,20 +341,24 @@ int model_check_depth(const struct model *model, struct error *err)
 
 static int bind_model(struct model *model, struct error *err)
 {
-    struct binder binder = { model, &model->architecture, &model->arena, { 0 }, err };
+    struct binder binder = { model, &model->architecture, &model->arena, .err = err };
 
     if (linears_find(&model->linears, model->checkpoint, err))
         return -1;
     model->prefix = find_prefix(model->checkpoint);
     model->roundings =
         arena_allocate(&model->arena, model->linears.all.count, sizeof *model->roundings);
-    model->block_count = 2 * model->architecture.depth;
-    model->blocks = arena_allocate(&model->arena, model->block_count, sizeof *model->blocks);
+    model->sublayer_count = SUBLAYERS_PER_LAYER * model->architecture.depth;
+    model->sublayers =
+        arena_allocate(&model->arena, model->sublayer_count, sizeof *model->sublayers);
+    find_renames(&binder);
     bind_ends(&binder);
-    for (size_t i = 0; i < model->architecture.depth && !has_error(err); i++)
-        bind_layer(&binder, i);
+    for (size_t layer = 0; layer < model->architecture.depth && !has_error(err); layer++)
+        for (size_t half = 0; half < SUBLAYERS_PER_LAYER; half++)
+            bind_sublayer(&binder, layer, half);
     review_unbound(&binder);
     table_free(&binder.bound);
+    free(binder.readers.items);
     return has_error(err) ? -1 : 0;
 }
 
@@ -396,7 +371,7 @@ static int check_no_strays(const struct model *model, struct error *err)
     return unsupported_input(err,
                              "%s: its layers have tensors that are no part of a %s model, and "
                              "that requant does not understand: %s",
-                             model->checkpoint->path, model->architecture.model_type,
+                             model->checkpoint->path, model->architecture.family->model_type,
                              model->strays.text);
 }
 
@@ -448,7 +423,7 @@ void model_close(struct model *model)
 {
     if (!model)
         return;
-    free(model->places.items);
+    free(model->inputs.items);
     linears_free(&model->linears);
     arena_free(&model->arena);
     free(model);
@@ -457,8 +432,8 @@ void model_close(struct model *model)
 int model_simulate(struct model *model, struct error *err)
 {
     for (size_t i = 0; i < model->linears.all.count; i++)
-        if (activations_describe(&model->roundings[i], &model->linears.all.items[i],
-                                 model->checkpoint, err))
+        if (input_rounding_read(&model->roundings[i], &model->linears.all.items[i],
+                                model->checkpoint, err))
             return -1;
     return 0;
 }
@@ -474,4 +449,13 @@ uint64_t model_active_parameters(const struct model *model)
             *(experts_prefix(linear->name) ? &routed : &others) += linear->rows * linear->cols;
     }
     return others + routed / MAX(sizes->routing.experts, 1) * sizes->routing.picks;
+}
+
+uint64_t model_widest_input(const struct model *model)
+{
+    uint64_t widest = 0;
+
+    for (size_t i = 0; i < model->inputs.count; i++)
+        widest = MAX(widest, model->inputs.items[i]->width);
+    return widest;
 }

@@ -16,10 +16,11 @@ enum { FEW_TOKENS = 256, SHALLOW_DEPTH = 1024 };
 struct product {
     struct matrix x, staged;
     const struct projection *projections; /* that round x alike */
+    unsigned experts_ahead;
 };
 
 struct normalization {
-    const struct norm *norm;
+    const struct module *norm;
     float epsilon;
     struct matrix x, out;
 };
@@ -33,9 +34,13 @@ static int read_tile(struct worker *worker, const struct linear *linear, size_t 
 
 /* An expert takes about as long to read as to run. Each tile asks for its counterpart in the next
  * expert: a request for all of that at once would block while the disk's queue is full. */
-static void read_ahead(const struct linear *linear, size_t first_row, size_t rows)
+static void read_ahead(const struct module *module, unsigned experts, size_t first_row, size_t rows)
 {
-    advise_rows(linear->tensor, linear->first_row + first_row, rows, POSIX_FADV_WILLNEED);
+    for (unsigned i = 0; i < experts && module; i++)
+        module = module->next;
+    if (module)
+        advise_rows(module->weight, module->linear->first_row + first_row, rows,
+                    POSIX_FADV_WILLNEED);
 }
 
 static size_t tile_count(const struct projection *projection)
@@ -85,14 +90,14 @@ static int multiply_tile(void *context, struct worker *worker, size_t item)
     size_t rows = MIN(projection->out.cols - first_row, (size_t)TILE_ROWS);
     size_t tokens = MIN(product->x.rows - first_token, (size_t)TILE_TOKENS);
     struct matrix out = cols_of(rows_of(projection->out, first_token, tokens), first_row, rows);
-    struct matrix turned = matrix_of(worker->scratch, rows, tokens);
+    struct matrix transposed = matrix_of(worker->scratch, rows, tokens);
 
     if (module->next && !first_token)
-        read_ahead(module->next->linear, first_row, rows);
+        read_ahead(module, product->experts_ahead, first_row, rows);
     if (multiply_rows(worker, module->linear, first_row,
-                      cols_of(product->staged, first_token, tokens), turned))
+                      cols_of(product->staged, first_token, tokens), transposed))
         return -1;
-    transpose(out, turned);
+    transpose(out, transposed);
     return module->bias ? add_biases(worker, module->bias, first_row, out) : 0;
 }
 
@@ -108,18 +113,21 @@ static int stage_tokens(void *context, struct worker *worker, size_t item)
 
     for (size_t row = 0; row < x.rows && rounding->encoding.code; row++) {
         memcpy(row_of(rounded, row), row_of(x, row), x.cols * sizeof(float));
-        activations_round(rounding, row_of(rounded, row), x.cols);
+        round_input(rounding, row_of(rounded, row), x.cols);
     }
     transpose(cols_of(product->staged, first, x.rows), rounded);
     return 0;
 }
 
-int project(const struct team *team, struct matrix x, struct matrix staged,
-            const struct projection *projections, size_t count, struct error *err)
+int project(struct pass *pass, struct matrix x, const struct projection *projections, size_t count,
+            struct error *err)
 {
+    const struct team *team = &pass->team;
+    struct matrix staged = cols_of(pass_take(pass, x.cols, staged_stride(x.rows)), 0, x.rows);
+
     for (size_t first = 0, end; first < count; first = end) {
         const struct input_rounding *rounding = projections[first].module->rounding;
-        struct product product = { x, staged, projections + first };
+        struct product product = { x, staged, projections + first, pass->experts_ahead };
         size_t tiles = 0;
 
         for (end = first; end < count && same_rounding(projections[end].module->rounding, rounding);
@@ -129,13 +137,21 @@ int project(const struct team *team, struct matrix x, struct matrix staged,
             team_run(team, tiles, multiply_tile, &product, err))
             return -1;
     }
+    pass_drop(pass, staged);
     return 0;
+}
+
+int project_to_stream(struct pass *pass, const struct module *module, struct matrix x,
+                      struct matrix out, struct error *err)
+{
+    pass_record(pass, (struct activations){ module->input, x, .out = out });
+    return project_one(pass, module, x, out, err);
 }
 
 static int normalize_tokens(void *context, struct worker *worker, size_t item)
 {
     const struct normalization *job = context;
-    const struct norm *norm = job->norm;
+    const struct module *norm = job->norm;
     size_t width = norm->weight->cols, end = MIN((item + 1) * NORM_TOKENS, job->x.rows);
     float *weight = worker->scratch, *bias = weight + width;
 
@@ -152,9 +168,12 @@ static int normalize_tokens(void *context, struct worker *worker, size_t item)
     return 0;
 }
 
-int apply_norm(const struct team *team, const struct norm *norm, double epsilon, struct matrix x,
+int apply_norm(struct pass *pass, const struct module *norm, double epsilon, struct matrix x,
                struct matrix out, struct error *err)
 {
     struct normalization job = { norm, (float)epsilon, x, out };
-    return team_run(team, divide_up(x.rows, NORM_TOKENS), normalize_tokens, &job, err);
+
+    if (norm->output)
+        pass_record(pass, (struct activations){ norm->output, out, x, .epsilon = epsilon });
+    return team_run(&pass->team, divide_up(x.rows, NORM_TOKENS), normalize_tokens, &job, err);
 }

@@ -1,9 +1,7 @@
 /* Linears and norms over a batch of tokens, with the weights streamed from the checkpoint. */
 #pragma once
 
-#include "quant/matrix.h"
-#include "src/model/model.h"
-#include "src/model/team.h"
+#include "src/model/pass.h"
 
 /* The unit of work. Its size decides the bits of the result, so it is the same for any team. */
 enum { TILE_TOKENS = 1152, TILE_ROWS = 256, TILE_DEPTH = 4096 };
@@ -24,10 +22,21 @@ struct projection {
     struct matrix out;
 };
 
-/* Applies several linears to one input, rounded as each asks. `staged` is room for x^T. */
-int project(const struct team *team, struct matrix x, struct matrix staged,
-            const struct projection *projections, size_t count, struct error *err);
+/* Applies several linears to one input, rounded as each asks. Takes room for x^T from the pool. */
+int project(struct pass *pass, struct matrix x, const struct projection *projections, size_t count,
+            struct error *err);
 
-/* Norms each run of as many channels as the norm has; in place if out is x. */
-int apply_norm(const struct team *team, const struct norm *norm, double epsilon, struct matrix x,
+static inline int project_one(struct pass *pass, const struct module *module, struct matrix x,
+                              struct matrix out, struct error *err)
+{
+    return project(pass, x, &(struct projection){ module, out }, 1, err);
+}
+
+/* For a block's last linear. Records x as its input. */
+int project_to_stream(struct pass *pass, const struct module *module, struct matrix x,
+                      struct matrix out, struct error *err);
+
+/* Norms each run of as many channels as the norm has; in place if out is x. If linears read the
+ * result, it is recorded as their input, and x must stay as it is. */
+int apply_norm(struct pass *pass, const struct module *norm, double epsilon, struct matrix x,
                struct matrix out, struct error *err);

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "formats/config.h"
+#include "src/model/families.h"
 
 const char *const role_names[ROLE_COUNT] = {
     [ROLE_PROJECTION] = "projections",
@@ -35,43 +36,47 @@ static const char *const towers[] = { "visual",
                                       "mlp1",
                                       NULL };
 
-/* Each glob is for the last components of a name, as many as it has itself. The first rule that
- * matches wins. */
+/* Each glob below is for the last components of a name, as many as it has itself. */
+static const char *const *const read_as_float =
+    LIST("indexer.wk", "indexer.weights_proj", "compressor.*", "wo_a", "eh_proj", "mtp.fc",
+         "mtp_linear_proj.*", "in_proj_a", "in_proj_b", "in_proj_ba", "*_latent_proj");
+
+/* What no block's table has. The first rule that matches wins. */
 static const struct {
-    enum role role;
+    struct usage usage;
     const char *const *endings;
 } rules[] = {
-    { ROLE_READ_AS_FLOAT, LIST("kv_b_proj", "indexer.wk", "indexer.weights_proj", "compressor.*",
-                               "wo_a", "eh_proj", "mtp.fc", "mtp_linear_proj.*", "in_proj_a",
-                               "in_proj_b", "in_proj_ba", "*_latent_proj") },
-    { ROLE_PROJECTION,
-      LIST("[qkvo]_proj", "qkv_proj", "gate_proj", "up_proj", "down_proj", "gate_up_proj",
-           "q_[ab]_proj", "kv_a_proj_with_mqa", "w[123]", "wq_[ab]", "wkv", "wo_b", "wqkv",
-           "attention.wo", "W_pack", "query_key_value", "*attention.dense", "dense_h_to_4h",
-           "dense_4h_to_h", "in_proj_qkv", "in_proj_z", "in_proj_qkvz", "linear_attn.out_proj") },
-    { ROLE_ROUTER, LIST("gate", "router", "router.*", "shared_expert_gate", "moe_statics") },
-    { ROLE_HEAD, LIST("lm_head", "head", "output", "output_layer", "embed_out", "score") },
-    { ROLE_EMBEDDING, LIST("embed", "embed_tokens*", "embed_positions", "*embedding", "*embeddings",
-                           "embed_in", "wte", "wpe") },
-};
-
-static const struct fusion {
-    const char *name;
-    const char *const *parts;
-} fusions[] = {
-    { "qkv_proj", LIST("[qkv]_proj") },
-    { "gate_up_proj", LIST("gate_proj", "up_proj", "w[13]") },
-    { "fused_qkv_a_proj", LIST("q_a_proj", "kv_a_proj_with_mqa") },
-    { "in_proj_qkvz", LIST("in_proj_qkv", "in_proj_z") },
-    { "fused_wqa_wkv", LIST("wq_a", "wkv") },
+    { { ROLE_PROJECTION, SPLIT_ROWS, NULL },
+      LIST("qkv_proj", "gate_up_proj", "wq_b", "wqkv", "W_pack", "query_key_value", "dense_h_to_4h",
+           "in_proj_qkvz") },
+    { { ROLE_PROJECTION, SPLIT_ROWS, "in_proj_qkvz" }, LIST("in_proj_qkv", "in_proj_z") },
+    { { ROLE_PROJECTION, SPLIT_NONE, "fused_wqa_wkv" }, LIST("wq_a", "wkv") },
+    { { ROLE_PROJECTION, SPLIT_COLUMNS, NULL },
+      LIST("wo_b", "attention.wo", "*attention.dense", "dense_4h_to_h", "linear_attn.out_proj") },
+    { { ROLE_ROUTER, SPLIT_NONE, NULL }, LIST("router", "router.*", "moe_statics") },
+    { { ROLE_HEAD, SPLIT_ROWS, NULL },
+      LIST("lm_head", "head", "output", "output_layer", "embed_out", "score") },
+    { { ROLE_EMBEDDING, SPLIT_ROWS, NULL },
+      LIST("embed", "embed_tokens*", "embed_positions", "*embedding", "*embeddings", "embed_in",
+           "wte", "wpe") },
 };
 
 /* Families whose servers fuse more than that. */
 static const struct {
-    const char *family;
-    struct fusion fusion;
+    const char *family, *fused;
+    const char *const *endings;
 } family_fusions[] = {
-    { "glm5_next*", { "fused_qkvbfg_a_proj", LIST("[qkvb]_proj", "[fg]_a_proj") } },
+    { "glm5_next*", "fused_qkvbfg_a_proj", LIST("[qkvb]_proj", "[fg]_a_proj") },
+};
+
+/* The text model of a multimodal one has a prefix. */
+static const struct {
+    const char *embedding, *head;
+} tied_pairs[] = {
+    { "model.embed_tokens.weight", HEAD_WEIGHT },
+    { "model.language_model.embed_tokens.weight", HEAD_WEIGHT },
+    { "model.text_model.embed_tokens.weight", HEAD_WEIGHT },
+    { "language_model.model.embed_tokens.weight", "language_model." HEAD_WEIGHT },
 };
 
 static bool has_ending(const char *name, const char *const *endings)
@@ -98,14 +103,45 @@ const char *tower_of(const char *module)
     return NULL;
 }
 
+static struct usage usage_of(const char *module)
+{
+    const struct block_part *part = linear_part_named(last_part(module, '.'));
+
+    if (part)
+        return part->usage;
+    for (size_t i = 0; i < COUNT_OF(rules); i++)
+        if (has_ending(module, rules[i].endings))
+            return rules[i].usage;
+    return (struct usage){ .role = ROLE_UNKNOWN };
+}
+
 enum role role_of(const char *module)
 {
     if (tower_of(module))
         return ROLE_TOWER;
-    for (size_t i = 0; i < COUNT_OF(rules); i++)
-        if (has_ending(module, rules[i].endings))
-            return rules[i].role;
-    return ROLE_UNKNOWN;
+    return has_ending(module, read_as_float) ? ROLE_READ_AS_FLOAT : usage_of(module).role;
+}
+
+enum split split_of(const char *module)
+{
+    struct usage usage = usage_of(module);
+
+    return role_of(module) == usage.role ? usage.split : SPLIT_NONE;
+}
+
+bool has_long_tail(const char *module)
+{
+    const struct block_part *part = linear_part_named(last_part(module, '.'));
+
+    return part && part->has_long_tail;
+}
+
+const char *tied_head_of(const char *tensor)
+{
+    for (size_t i = 0; i < COUNT_OF(tied_pairs); i++)
+        if (text_is(tensor, tied_pairs[i].embedding))
+            return tied_pairs[i].head;
+    return NULL;
 }
 
 bool is_router_tensor(const char *tensor)
@@ -122,10 +158,7 @@ size_t experts_prefix(const char *module)
 
 const char *fused_name_of(const char *module)
 {
-    for (size_t i = 0; i < COUNT_OF(fusions); i++)
-        if (has_ending(module, fusions[i].parts))
-            return fusions[i].name;
-    return NULL;
+    return usage_of(module).fused;
 }
 
 const char *sibling_of(const char *module, const char *name, struct arena *arena)
@@ -139,9 +172,9 @@ const char *fused_group_of(const char *module, json_object *config, struct arena
     size_t experts = experts_prefix(module);
 
     for (size_t i = 0; i < COUNT_OF(family_fusions); i++)
-        if (has_ending(module, family_fusions[i].fusion.parts) && !tower_of(module) &&
+        if (has_ending(module, family_fusions[i].endings) && !tower_of(module) &&
             config_is_family(config, LIST(family_fusions[i].family)))
-            return sibling_of(module, family_fusions[i].fusion.name, arena);
+            return sibling_of(module, family_fusions[i].fused, arena);
     if ((!experts && !fused) || role_of(module) != ROLE_PROJECTION)
         return NULL;
     return experts ? arena_copy(arena, module, experts) : sibling_of(module, fused, arena);
@@ -179,11 +212,11 @@ bool is_attention(const char *module)
 /* DeepSeek's and GLM's follow the last ordinary layer. */
 bool is_mtp(const char *name, json_object *config)
 {
-    static const char linears[] = "model.layers.";
+    static const char layers[] = "model.layers.";
 
-    if (!starts_with(name, linears))
+    if (!starts_with(name, layers))
         return matches_any(name, LIST("model.mtp_*", "mtp.*"));
-    return strtoll(name + strlen(linears), NULL, 10) >=
+    return strtoll(name + strlen(layers), NULL, 10) >=
            json_integer(config, "num_hidden_layers", INT64_MAX);
 }
 
@@ -194,6 +227,14 @@ struct module_name module_of(const char *tensor)
 
     snprintf(module.text, sizeof module.text, "%.*s", dot ? (int)(dot - tensor) : 0, tensor);
     return module;
+}
+
+struct module_name weight_name_of(const char *module)
+{
+    struct module_name weight;
+
+    snprintf(weight.text, sizeof weight.text, "%s.weight", module);
+    return weight;
 }
 
 bool is_latent_projection(const char *module)

@@ -1,4 +1,5 @@
-/* What a module does in a model, told by its name. */
+/* What a module does in a model, told by its name: by the blocks' tables, and for families that
+ * requant cannot run, by patterns. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,23 +7,21 @@
 
 #include "formats/dtype.h"
 #include "formats/json.h"
-
-enum role {
-    ROLE_PROJECTION, /* the only role that is quantized */
-    ROLE_EMBEDDING,
-    ROLE_HEAD,
-    ROLE_ROUTER,
-    ROLE_TOWER,         /* any part of a vision or audio encoder */
-    ROLE_READ_AS_FLOAT, /* a projection that servers use outside a quantized matrix product */
-    ROLE_EXPERT_STACK,  /* all the experts of a layer, in a tensor that we cannot split */
-    ROLE_UNKNOWN,
-    ROLE_COUNT,
-};
+#include "src/model/blocks/block.h"
 
 /* Plural, for summaries. */
 extern const char *const role_names[ROLE_COUNT];
 
 enum role role_of(const char *module);
+enum split split_of(const char *module);
+
+/* Whether its input has rare values far above the rest, as that of down_proj has. */
+bool has_long_tail(const char *module);
+
+#define HEAD_WEIGHT "lm_head.weight"
+
+/* The head that a tensor would serve as, if it is the embedding and is tied; else NULL. */
+const char *tied_head_of(const char *tensor);
 
 /* Whether a tensor is a router's weight or one of its biases. */
 bool is_router_tensor(const char *tensor);
@@ -58,9 +57,11 @@ bool is_latent_projection(const char *module);
 /* Whether a module or a tensor is part of a layer for multi-token prediction. */
 bool is_mtp(const char *name, json_object *config);
 
-/* A tensor's name without its last component. Returned by value, like a short_text. */
+/* Returned by value, like a short_text. */
 struct module_name {
     char text[2 * MAX_NAME_BYTES];
 };
 
+/* A tensor's name without its last component, and a module's with ".weight". */
 struct module_name module_of(const char *tensor);
+struct module_name weight_name_of(const char *module);

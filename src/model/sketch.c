@@ -7,12 +7,13 @@ struct sketch {
     const struct architecture *sizes;
     const struct input_file *file;
     enum dtype dtype;
-    bool has_mlp_biases;
+    bool has_bias[BIAS_COUNT];
 };
 
 static const char *join(const struct sketch *sketch, const char *parent, const char *child)
 {
-    return arena_printf(&sketch->set->arena, "%s.%s", parent, child);
+    return arena_printf(&sketch->set->arena, "%s.%s", parent,
+                        own_name(sketch->sizes->family->renames, child));
 }
 
 /* A vector has no `cols`. */
@@ -29,111 +30,82 @@ static void add_tensor(const struct sketch *sketch, const char *name, enum dtype
 static void add_weight(const struct sketch *sketch, const char *parent, const char *module,
                        uint64_t rows, uint64_t cols)
 {
-    add_tensor(sketch, arena_printf(&sketch->set->arena, "%s.%s.weight", parent, module),
-               sketch->dtype, rows, cols);
+    add_tensor(sketch, join(sketch, join(sketch, parent, module), "weight"), sketch->dtype, rows,
+               cols);
 }
 
-static void add_linear(const struct sketch *sketch, const char *parent, const char *module,
-                       uint64_t rows, uint64_t cols, bool has_bias)
+static void add_part(const struct sketch *sketch, const char *parent, const struct block_part *part,
+                     const struct block_sizes *sizes)
 {
-    add_weight(sketch, parent, module, rows, cols);
-    if (has_bias)
-        add_tensor(sketch, join(sketch, join(sketch, parent, module), "bias"), sketch->dtype, rows,
-                   0);
-}
+    const char *name = join(sketch, parent, part->name);
+    uint64_t rows = sizes->of[part->rows];
+    uint64_t cols = part->type == PART_LINEAR ? sizes->of[part->cols] : 0;
+    bool is_f32 = part->usage.role == ROLE_ROUTER && sketch->sizes->family->mixture->has_f32_router;
 
-static void add_plain_attention(const struct sketch *sketch, const char *name)
-{
-    const struct architecture *sizes = sketch->sizes;
-    static const char *const modules[] = { "q_proj", "k_proj", "v_proj" };
-
-    for (size_t i = 0; i < COUNT_OF(modules); i++) {
-        uint64_t rows = (i ? sizes->kv_heads : sizes->heads) * sizes->head_width;
-        add_linear(sketch, name, modules[i], rows, sizes->hidden, sizes->has_qkv_biases);
-    }
-    if (sizes->has_head_norms) {
-        add_weight(sketch, name, "q_norm", sizes->head_width, 0);
-        add_weight(sketch, name, "k_norm", sizes->head_width, 0);
-    }
-}
-
-static void add_latent_attention(const struct sketch *sketch, const char *name)
-{
-    const struct architecture *sizes = sketch->sizes;
-    uint64_t queries = sizes->heads * sizes->head_width,
-             plain = sizes->head_width - sizes->rope.width;
-
-    if (sizes->q_rank) {
-        add_weight(sketch, name, "q_a_proj", sizes->q_rank, sizes->hidden);
-        add_weight(sketch, name, "q_a_layernorm", sizes->q_rank, 0);
-        add_weight(sketch, name, "q_b_proj", queries, sizes->q_rank);
-    } else {
-        add_weight(sketch, name, "q_proj", queries, sizes->hidden);
-    }
-    add_weight(sketch, name, "kv_a_proj_with_mqa", sizes->kv_rank + sizes->rope.width,
-               sizes->hidden);
-    add_weight(sketch, name, "kv_a_layernorm", sizes->kv_rank, 0);
-    add_weight(sketch, name, "kv_b_proj", sizes->heads * (plain + sizes->value_width),
-               sizes->kv_rank);
-}
-
-static void add_mlp(const struct sketch *sketch, const char *name, uint64_t width)
-{
-    add_linear(sketch, name, "gate_proj", width, sketch->sizes->hidden, sketch->has_mlp_biases);
-    add_linear(sketch, name, "up_proj", width, sketch->sizes->hidden, sketch->has_mlp_biases);
-    add_linear(sketch, name, "down_proj", sketch->sizes->hidden, width, sketch->has_mlp_biases);
-}
-
-static void add_experts(const struct sketch *sketch, const char *name)
-{
-    const struct architecture *sizes = sketch->sizes;
-    size_t experts = sizes->routing.experts;
-
-    add_tensor(sketch, join(sketch, name, "gate.weight"),
-               sizes->has_f32_router ? DTYPE_F32 : sketch->dtype, experts, sizes->hidden);
-    if (sizes->has_router_bias)
-        add_tensor(sketch, join(sketch, name, "gate.e_score_correction_bias"), DTYPE_F32, experts,
-                   0);
-    if (sizes->shared_width)
-        add_mlp(sketch, join(sketch, name, "shared_experts"), sizes->shared_width);
-    for (size_t i = 0; i < experts; i++)
-        add_mlp(sketch, arena_printf(&sketch->set->arena, "%s.experts.%zu", name, i),
-                sizes->expert_width);
-}
-
-static void add_layer(const struct sketch *sketch, const char *name, bool is_sparse)
-{
-    const struct architecture *sizes = sketch->sizes;
-    const char *attention = join(sketch, name, "self_attn");
-
-    add_weight(sketch, name, "input_layernorm", sizes->hidden, 0);
-    (sizes->kv_rank ? add_latent_attention : add_plain_attention)(sketch, attention);
-    add_linear(sketch, attention, "o_proj", sizes->hidden, sizes->heads * sizes->value_width,
-               sizes->has_output_bias);
-    add_weight(sketch, name, "post_attention_layernorm", sizes->hidden, 0);
-    if (is_sparse)
-        add_experts(sketch, join(sketch, name, "mlp"));
+    if (part->type == PART_VECTOR)
+        add_tensor(sketch, name, DTYPE_F32, rows, 0);
     else
-        add_mlp(sketch, join(sketch, name, "mlp"), sizes->intermediate);
+        add_tensor(sketch, join(sketch, name, "weight"), is_f32 ? DTYPE_F32 : sketch->dtype, rows,
+                   cols);
+    if (sketch->has_bias[part->bias])
+        add_tensor(sketch, join(sketch, name, "bias"), sketch->dtype, rows, 0);
+}
+
+static void add_block(const struct sketch *sketch, const char *name, const struct block_kind *kind)
+{
+    struct block_sizes sizes = kind->measure(sketch->sizes);
+
+    for (size_t i = 0; i < kind->part_count; i++)
+        if (has_part(&sizes, &kind->parts[i]))
+            add_part(sketch, name, &kind->parts[i], &sizes);
+}
+
+static void add_layer(const struct sketch *sketch, const char *parent, struct layer_layout layer)
+{
+    for (size_t half = 0; half < SUBLAYERS_PER_LAYER; half++) {
+        const struct sublayer_layout *layout = &layer.sublayers[half];
+        const char *name = join(sketch, parent, layout->name);
+        add_weight(sketch, parent, layout->norm_name, sketch->sizes->hidden, 0);
+        add_block(sketch, name, layout->block);
+        if (layout->block != &mixture_block)
+            continue;
+        add_block(sketch, join(sketch, name, "shared_experts"), &shared_expert_block);
+        for (size_t i = 0; i < sketch->sizes->routing.experts; i++)
+            add_block(sketch, arena_printf(&sketch->set->arena, "%s.experts.%zu", name, i),
+                      &routed_expert_block);
+    }
+}
+
+static void read_biases(struct sketch *sketch, json_object *config)
+{
+    const struct family *family = sketch->sizes->family;
+
+    sketch->has_bias[BIAS_QKV] = json_flag(config, "qkv_bias", family->has_qkv_biases) ||
+                                 json_flag(config, "attention_bias", false);
+    sketch->has_bias[BIAS_OUTPUT] = sketch->has_bias[BIAS_QKV] && !family->lacks_output_bias;
+    sketch->has_bias[BIAS_MLP] = json_flag(config, "mlp_bias", false);
 }
 
 /* DeepSeek's layout, which has its own copies of the embedding and the head; or ERNIE's. */
-static void add_predictor(const struct sketch *sketch, size_t number)
+static void add_mtp_layer(const struct sketch *sketch, size_t number)
 {
     const struct architecture *sizes = sketch->sizes;
     struct arena *arena = &sketch->set->arena;
     uint64_t hidden = sizes->hidden;
+    struct layer_layout layer = layer_layout_of(sizes, 0);
+    bool is_sparse = sizes->family->mixture && !sizes->family->has_dense_mtp;
 
-    if (sizes->has_dense_predictor) {
+    layer.sublayers[MLP_SUBLAYER].block = is_sparse ? &mixture_block : &mlp_block;
+    if (sizes->family->has_dense_mtp) {
         const char *index = arena_printf(arena, "%zu", number);
-        add_layer(sketch, join(sketch, "model.mtp_block", index), false);
+        add_layer(sketch, join(sketch, "model.mtp_block", index), layer);
         add_weight(sketch, "model.mtp_emb_norm", index, hidden, 0);
         add_weight(sketch, "model.mtp_hidden_norm", index, hidden, 0);
         add_weight(sketch, "model.mtp_linear_proj", index, hidden, 2 * hidden);
         return;
     }
     const char *name = arena_printf(arena, "model.layers.%zu", (size_t)sizes->depth + number);
-    add_layer(sketch, name, sizes->routing.experts);
+    add_layer(sketch, name, layer);
     add_weight(sketch, name, "embed_tokens", sizes->vocabulary, hidden);
     add_weight(sketch, name, "enorm", hidden, 0);
     add_weight(sketch, name, "hnorm", hidden, 0);
@@ -144,28 +116,28 @@ static void add_predictor(const struct sketch *sketch, size_t number)
 
 int checkpoint_sketch(struct checkpoint *checkpoint, struct error *err)
 {
-    enum { MOST_PREDICTORS = 16 };
+    enum { MOST_MTP_LAYERS = 16 };
     struct shard_set *set = &checkpoint->shards;
     struct architecture sizes;
     struct input_file file = { .path = checkpoint->path, .fd = -1 };
     enum dtype stated = config_dtype(checkpoint->config);
     struct sketch sketch = { set, &sizes, arena_copy(&set->arena, &file, sizeof file),
-                             .dtype = stated ? stated : DTYPE_BF16,
-                             .has_mlp_biases = json_flag(checkpoint->config, "mlp_bias", false) };
-    size_t predictors = MIN(MAX(json_integer(checkpoint->config, "num_nextn_predict_layers", 0), 0),
-                            MOST_PREDICTORS);
+                             .dtype = stated ? stated : DTYPE_BF16 };
+    size_t mtp_layers = MIN(MAX(json_integer(checkpoint->config, "num_nextn_predict_layers", 0), 0),
+                            MOST_MTP_LAYERS);
 
     if (architecture_read(&sizes, checkpoint, err))
         return -1;
-    if ((sizes.depth + predictors) * sizes.routing.experts * 3 > MAX_TENSORS)
+    if ((sizes.depth + mtp_layers) * sizes.routing.experts * 3 > MAX_TENSORS)
         return refuse(err, "%s: calls for over the limit of %d tensors", checkpoint->path,
                       MAX_TENSORS);
+    read_biases(&sketch, checkpoint->config);
     add_weight(&sketch, "model", "embed_tokens", sizes.vocabulary, sizes.hidden);
     for (size_t i = 0; i < sizes.depth; i++)
         add_layer(&sketch, arena_printf(&set->arena, "model.layers.%zu", i),
-                  is_sparse_layer(&sizes, i));
-    for (size_t i = 0; i < predictors; i++)
-        add_predictor(&sketch, i);
+                  layer_layout_of(&sizes, i));
+    for (size_t i = 0; i < mtp_layers; i++)
+        add_mtp_layer(&sketch, i);
     add_weight(&sketch, "model", "norm", sizes.hidden, 0);
     if (!sizes.is_tied)
         add_tensor(&sketch, "lm_head.weight", sketch.dtype, sizes.vocabulary, sizes.hidden);

@@ -1,31 +1,10 @@
 #include "src/plan/folds.h"
 
+#include "src/calibrate/goals.h"
+#include "src/calibrate/statistics_report.h"
+
 /* Other text will give larger activations than ours did. */
 #define NEAR_F16_LIMIT (65504.0f / 2)
-
-struct decision decide_at(const struct plan *plan, const struct module *consumer,
-                          const struct outcome *outcomes)
-{
-    struct input_errors errors = { outcomes[GOAL_STATIC].error, outcomes[GOAL_DYNAMIC].error };
-
-    return decide(plan->policy, consumer->linear->name, &errors);
-}
-
-enum goal goal_at(const struct plan *plan, const struct place *place,
-                  const struct outcome *outcomes)
-{
-    enum goal goal = GOAL_COUNT;
-
-    for (size_t i = 0; i < place->consumer_count; i++) {
-        const struct scheme *scheme = decide_at(plan, place->consumers[i], outcomes).scheme;
-        if (is_static(scheme))
-            return GOAL_STATIC;
-        /* The divisors are searched against INT8's error. FP8's is relative, and gains nothing. */
-        if (scheme && !has_codes(scheme, CODE_E4M3) && goal != GOAL_DYNAMIC)
-            goal = is_weight_only(scheme) ? GOAL_WEIGHTS : GOAL_DYNAMIC;
-    }
-    return goal;
-}
 
 static void fold_vector(struct plan *plan, const struct tensor *vector, struct fold fold)
 {
@@ -33,28 +12,28 @@ static void fold_vector(struct plan *plan, const struct tensor *vector, struct f
         table_add(&plan->vector_folds, vector->name, arena_copy(&plan->arena, &fold, sizeof fold));
 }
 
-static void fold_place(struct plan *plan, const struct place *place, struct divisors divisors)
+static void fold_input(struct plan *plan, const struct linear_input *input,
+                       struct divisors divisors)
 {
-    struct fold producer = { .rows = divisors, .map = place->map };
+    struct fold producer = { .rows = divisors, .map = input->map };
 
-    for (size_t i = 0; i < place->consumer_count; i++)
-        plan_linear(plan, place->consumers[i]->linear->name)->fold.columns = divisors;
-    if (place->norm) {
-        fold_vector(plan, place->norm->weight, producer);
-        fold_vector(plan, place->norm->bias, producer);
+    for (size_t i = 0; i < input->consumer_count; i++)
+        plan_linear(plan, input->consumers[i]->linear->name)->fold.columns = divisors;
+    fold_vector(plan, input->producer->bias, producer);
+    if (is_normed(input)) {
+        fold_vector(plan, input->producer->weight, producer);
     } else {
-        struct fold *fold = &plan_linear(plan, place->module->linear->name)->fold;
+        struct fold *fold = &plan_linear(plan, input->producer->linear->name)->fold;
         fold->rows = divisors;
-        fold->map = place->map;
-        fold_vector(plan, place->module->bias, producer);
+        fold->map = input->map;
     }
-    plan->widest_row = MAX(plan->widest_row, place->width);
+    plan->widest_row = MAX(plan->widest_row, input->width);
 }
 
-static void set_input_grids(struct plan *plan, const struct place *place, struct range range)
+static void set_input_grids(struct plan *plan, const struct linear_input *input, struct range range)
 {
-    for (size_t i = 0; i < place->consumer_count; i++)
-        plan_linear(plan, place->consumers[i]->linear->name)->input_grid =
+    for (size_t i = 0; i < input->consumer_count; i++)
+        plan_linear(plan, input->consumers[i]->linear->name)->input_grid =
             input_grid_for(plan->policy, range);
 }
 
@@ -74,21 +53,21 @@ void assign_folds(struct plan *plan, struct reporter *reporter)
     struct name_list near_limit = { 0 };
 
     statistics_report(statistics, reporter);
-    for (size_t i = 0; i < model->block_count; i++)
-        note_peak(&near_limit, model->blocks[i].name, statistics->peaks[i]);
-    for (size_t i = 0; i < model->places.count; i++) {
-        const struct place *place = model->places.items[i];
-        enum goal goal = goal_at(plan, place, outcomes_at(plan, i));
+    for (size_t i = 0; i < model->sublayer_count; i++)
+        note_peak(&near_limit, model->sublayers[i].name, statistics->peaks[i]);
+    for (size_t i = 0; i < model->inputs.count; i++) {
+        const struct linear_input *input = model->inputs.items[i];
+        enum goal goal = goal_at(plan->policy, input, outcomes_at(plan, i));
         struct range range = goal == GOAL_COUNT ? statistics->summaries[i].outcomes[0][0].range
                                                 : outcomes_at(plan, i)[goal].range;
         const struct stored_tensor *stored = statistics->divisors[i]->data;
         if (goal != GOAL_COUNT && plan->options->method == METHOD_SMOOTH)
-            fold_place(plan, place,
+            fold_input(plan, input,
                        (struct divisors){ stored->file,
-                                          stored->offset + goal * place->width * sizeof(float),
-                                          place->width });
-        set_input_grids(plan, place, range);
-        note_peak(&near_limit, place->name, range_magnitude(range));
+                                          stored->offset + goal * input->width * sizeof(float),
+                                          input->width });
+        set_input_grids(plan, input, range);
+        note_peak(&near_limit, input->name, range_magnitude(range));
     }
     if (plan->dtype == DTYPE_F16 && near_limit.count)
         report_warning(reporter,

@@ -212,24 +212,15 @@ bool can_split(const struct attention_shape *shape, unsigned devices)
 static uint64_t *share_for(struct footprint *footprint, const struct piece *piece,
                            const char *module)
 {
-    const char *leaf = last_part(module, '.');
-    enum role role = role_of(module);
+    enum split split = split_of(module);
     bool is_weight = piece->shape.rank > 1 && piece->shape.dims[piece->shape.rank - 1] > 1;
 
-    if (stacks_experts(piece->name, piece->shape))
+    if (split == SPLIT_ROWS || stacks_experts(piece->name, piece->shape))
         return &footprint->split;
-    if (role == ROLE_EMBEDDING || role == ROLE_HEAD || text_is(leaf, "kv_b_proj"))
-        return &footprint->split;
-    if (role != ROLE_PROJECTION ||
-        matches_any(leaf, LIST("q_a_proj", "kv_a_proj_with_mqa", "wq_a", "wkv")))
-        return &footprint->copied;
-    if (matches_any(leaf, LIST("[kv]_proj")))
+    if (split == SPLIT_KEY_HEADS)
         return &footprint->by_kv_head;
-    /* These are cut by columns, so each device needs the scale and bias of every row. */
-    if (!is_weight && matches_any(leaf, LIST("o_proj", "down_proj", "w2", "wo", "wo_b", "dense",
-                                             "dense_4h_to_h", "out_proj")))
-        return &footprint->copied;
-    return &footprint->split;
+    /* With the columns shared out, each device needs the scale and bias of every row. */
+    return split == SPLIT_COLUMNS && is_weight ? &footprint->split : &footprint->copied;
 }
 
 struct footprint footprint_of(const struct plan *plan)

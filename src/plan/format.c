@@ -16,15 +16,16 @@ struct piece *format_add_companion(struct plan *plan, const struct planned_linea
                                    const char *leaf, enum recipe recipe, enum dtype dtype,
                                    struct shape shape)
 {
-    return array_push(
-        &plan->tensors,
-        (struct piece){ .name = arena_printf(&plan->arena, "%s.%s", planned->linear->name, leaf),
-                        .dtype = dtype,
-                        .shape = shape,
-                        .recipe = recipe,
-                        .is_companion = true,
-                        .tensor = planned->linear->tensor,
-                        .first_row = planned->linear->first_row });
+    struct piece piece = { .name = arena_printf(&plan->arena, "%s.%s", planned->linear->name, leaf),
+                           .dtype = dtype,
+                           .shape = shape,
+                           .recipe = recipe,
+                           .is_companion = true,
+                           .tensor = planned->linear->tensor,
+                           .first_row = planned->linear->first_row };
+
+    plan_choose_values(plan, &piece, weight_name_of(planned->linear->name).text);
+    return array_push(&plan->tensors, piece);
 }
 
 static struct piece *add_encoded(struct plan *plan, const struct planned_linear *planned,
@@ -35,7 +36,7 @@ static struct piece *add_encoded(struct plan *plan, const struct planned_linear 
                                                SHAPE(&plan->arena, planned->linear->rows, cols));
 
     piece->encoding = &planned->scheme->weights;
-    piece->keeps_codes = plan->policy->is_repack;
+
     piece->fold = is_by_product(recipe) ? NULL : fold_of(planned);
     return piece;
 }

@@ -35,6 +35,8 @@ static void add_static_parts(struct plan *plan, const struct planned_linear *pla
     piece->tensor = table_get(&plan->source->by_name, bias);
     piece->first_row = 0;
     piece->fold = table_get(&plan->vector_folds, bias);
+    if (piece->tensor)
+        plan_choose_values(plan, piece, bias);
 }
 
 /* msModelSlim's newer writer leaves weight_scale and weight_offset out of static linears. The

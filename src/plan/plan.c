@@ -12,6 +12,18 @@ struct unit {
     const struct input_file *origin;
 };
 
+void plan_choose_values(const struct plan *plan, struct piece *piece, const char *name)
+{
+    const struct tensor *encoded = plan->encoded ? table_get(&plan->encoded->by_name, name) : NULL;
+
+    piece->origin = piece->tensor->data->file;
+    piece->keeps_codes = encoded || plan->policy->is_repack;
+    if (encoded) {
+        piece->tensor = encoded;
+        piece->first_row = 0;
+    }
+}
+
 static uint64_t tensor_size(const struct piece *piece)
 {
     return shape_elements(piece->shape) * dtype_bytes(piece->dtype);
@@ -20,7 +32,7 @@ static uint64_t tensor_size(const struct piece *piece)
 static struct unit unit_at(const struct plan *plan, size_t first)
 {
     const struct piece *pieces = plan->tensors.items;
-    struct unit unit = { .end = first, .origin = pieces[first].tensor->data->file };
+    struct unit unit = { .end = first, .origin = pieces[first].origin };
 
     do {
         uint64_t entry = header_entry_bound(pieces[unit.end].name, pieces[unit.end].shape);

@@ -6,7 +6,7 @@
 #include "formats/side_files.h"
 #include "quant/encoding.h"
 #include "src/calibrate/statistics.h"
-#include "src/calibrate/work_file.h"
+
 #include "src/policy/policy.h"
 
 enum recipe {
@@ -30,7 +30,7 @@ static inline bool is_by_product(enum recipe recipe)
     return recipe >= RECIPE_ROW_SCALES;
 }
 
-/* F32 values in a file, one for each channel of a place. */
+/* F32 values in a file, one for each channel of a linear input. */
 struct divisors {
     const struct input_file *file; /* NULL if there are none */
     uint64_t offset, count;
@@ -63,6 +63,8 @@ struct piece {
     const struct input_file *file;
     const struct tensor *tensor;
     uint64_t first_row;
+    const struct input_file *origin; /* the source's shard that the tensor belongs to */
+
     const struct fold *fold; /* or NULL */
     const struct affine *input_grid;
     const struct encoding *encoding;
@@ -95,6 +97,7 @@ struct plan {
     const struct checkpoint *source;
     const struct plan_options *options;
     const struct statistics *statistics; /* or NULL */
+    const struct checkpoint *encoded;    /* by --method best, or NULL */
     struct policy *policy;
     bool awaits_statistics, unties_head;
     const char *shard_stem;
@@ -123,6 +126,10 @@ void plan_free(struct plan *plan);
 /* As on the command line; NULL for FORMAT_NONE. */
 const char *format_name(enum format format);
 
+/* For a piece that reads the source: has it read the tensor `name` that calibration encoded
+ * instead, if there is one. */
+void plan_choose_values(const struct plan *plan, struct piece *piece, const char *name);
+
 /* Of all files. */
 uint64_t plan_bytes(const struct plan *plan);
 
@@ -141,10 +148,10 @@ static inline const struct fold *fold_of(const struct planned_linear *planned)
     return planned->fold.columns.file || planned->fold.rows.file ? &planned->fold : NULL;
 }
 
-/* For each goal: what the plan's method makes of one of the model's places. */
-static inline const struct outcome *outcomes_at(const struct plan *plan, size_t place)
+/* For each goal: what the plan's method makes of one of the model's inputs. */
+static inline const struct outcome *outcomes_at(const struct plan *plan, size_t input)
 {
-    return plan->statistics->summaries[place].outcomes[plan->options->method != METHOD_RTN];
+    return plan->statistics->summaries[input].outcomes[plan->options->method != METHOD_RTN];
 }
 
 static inline enum precision precision_of(const struct plan *plan)

@@ -1,6 +1,7 @@
 #include "src/plan/planner.h"
 
 #include "formats/dialects/ascend.h"
+#include "src/calibrate/goals.h"
 #include "src/plan/folds.h"
 #include "src/plan/format.h"
 
@@ -29,21 +30,24 @@ static enum dtype output_dtype(const struct plan *plan, const struct tensor *ten
     return stored;
 }
 
-static struct piece *add_unquantized(struct plan *plan, const struct tensor *tensor,
-                                     enum dtype dtype, const struct fold *fold)
+/* The piece has all but its recipe, and reads the source. */
+static void add_unquantized(struct plan *plan, struct piece piece)
 {
-    bool is_unchanged = dtype == tensor->data->dtype && !fold;
     const struct server *server = server_of(&plan->options->target);
-    const char *name =
-        server->tensor_name ? server->tensor_name(tensor->name, &plan->arena) : tensor->name;
 
-    return array_push(&plan->tensors,
-                      (struct piece){ .name = name,
-                                      .dtype = dtype,
-                                      .shape = tensor->shape,
-                                      .recipe = is_unchanged ? RECIPE_COPY : RECIPE_CAST,
-                                      .tensor = tensor,
-                                      .fold = fold });
+    plan_choose_values(plan, &piece, piece.name);
+    bool is_unchanged = piece.dtype == piece.tensor->data->dtype && !piece.fold;
+    piece.recipe = is_unchanged ? RECIPE_COPY : RECIPE_CAST;
+    if (server->tensor_name)
+        piece.name = server->tensor_name(piece.name, &plan->arena);
+    array_push(&plan->tensors, piece);
+}
+
+static struct piece piece_of(const struct tensor *tensor, enum dtype dtype, const struct fold *fold)
+{
+    return (struct piece){
+        .name = tensor->name, .shape = tensor->shape, .dtype = dtype, .tensor = tensor, .fold = fold
+    };
 }
 
 static void add_linear(struct plan *plan, const struct planned_linear *planned,
@@ -56,12 +60,13 @@ static void add_linear(struct plan *plan, const struct planned_linear *planned,
         plan->widest_row = MAX(plan->widest_row, linear->cols);
         return;
     }
-    struct piece *piece = add_unquantized(plan, linear->tensor, float_dtype, fold_of(planned));
-    if (linear->role == ROLE_EXPERT_STACK)
-        return;
-    piece->name = arena_printf(&plan->arena, "%s.weight", linear->name);
-    piece->shape = SHAPE(&plan->arena, linear->rows, linear->cols);
-    piece->first_row = linear->first_row;
+    struct piece piece = piece_of(linear->tensor, float_dtype, fold_of(planned));
+    if (linear->role != ROLE_EXPERT_STACK) {
+        piece.name = arena_printf(&plan->arena, "%s.weight", linear->name);
+        piece.shape = SHAPE(&plan->arena, linear->rows, linear->cols);
+        piece.first_row = linear->first_row;
+    }
+    add_unquantized(plan, piece);
 }
 
 static void add_tensors(struct plan *plan)
@@ -76,57 +81,26 @@ static void add_tensors(struct plan *plan)
         while (next < plan->linear_count && plan->linears[next].linear->tensor == tensor)
             add_linear(plan, &plan->linears[next++], dtype);
         if (next == first)
-            add_unquantized(plan, tensor, dtype, table_get(&plan->vector_folds, tensor->name));
+            add_unquantized(plan,
+                            piece_of(tensor, dtype, table_get(&plan->vector_folds, tensor->name)));
     }
 }
 
-/* The text model of a multimodal one has a prefix. */
-static const struct tied_pair {
-    const char *embedding, *head;
-} tied_pairs[] = {
-    { "model.embed_tokens.weight", HEAD_WEIGHT },
-    { "model.language_model.embed_tokens.weight", HEAD_WEIGHT },
-    { "model.text_model.embed_tokens.weight", HEAD_WEIGHT },
-    { "language_model.model.embed_tokens.weight", "language_model." HEAD_WEIGHT },
-};
-
-static void add_tied_head(struct plan *plan, struct tied_pair pair, struct reporter *reporter)
+static void add_tied_head(struct plan *plan, const struct tensor *embedding,
+                          struct reporter *reporter)
 {
     const struct checkpoint *source = plan->source;
-    const struct tensor *embedding = table_get(&source->by_name, pair.embedding);
+    const char *head = tied_head_of(embedding->name);
 
-    if (!embedding || table_get(&source->by_name, pair.head) ||
-        !config_ties_embeddings(source->config))
+    if (!head || table_get(&source->by_name, head) || !config_ties_embeddings(source->config))
         return;
     enum dtype dtype = output_dtype(plan, embedding, checkpoint_dtype(source) == DTYPE_F32);
-    add_unquantized(plan, embedding, dtype, NULL)->name = pair.head;
+    struct piece piece = piece_of(embedding, dtype, NULL);
+    piece.name = head;
+    add_unquantized(plan, piece);
     if (plan->unties_head)
         report_note(reporter, "rotation unties lm_head from the embedding, which adds %s",
                     size_text(shape_elements(embedding->shape) * dtype_bytes(dtype)).text);
-}
-
-/* After the layout, which follows the source's shards. */
-static void use_work_file(struct plan *plan, const struct work_file *work)
-{
-    for (struct planned_file *file = plan->files.items;
-         file < plan->files.items + plan->shard_count; file++)
-        for (struct piece *piece = file->pieces; piece < file->pieces + file->piece_count;
-             piece++) {
-            const struct tensor *made =
-                piece->tensor
-                    ? work_file_find(work,
-                                     text_is(piece->name, HEAD_WEIGHT) ? HEAD_WEIGHT
-                                                                       : piece->tensor->name,
-                                     piece->first_row)
-                    : NULL;
-            if (!made)
-                continue;
-            piece->tensor = made;
-            piece->first_row = 0;
-            piece->keeps_codes = true;
-            if (piece->recipe == RECIPE_COPY)
-                piece->recipe = RECIPE_CAST;
-        }
 }
 
 static int check_names(const struct plan *plan, struct error *err)
@@ -171,11 +145,12 @@ static void decide_measured(struct plan *plan, struct reporter *reporter)
     const struct model *model = plan->statistics->model;
     struct name_list pinned = { 0 };
 
-    for (size_t i = 0; i < model->places.count; i++) {
-        const struct place *place = model->places.items[i];
-        for (size_t k = 0; k < place->consumer_count; k++) {
-            const char *name = place->consumers[k]->linear->name;
-            struct decision decision = decide_at(plan, place->consumers[k], outcomes_at(plan, i));
+    for (size_t i = 0; i < model->inputs.count; i++) {
+        const struct linear_input *input = model->inputs.items[i];
+        for (size_t k = 0; k < input->consumer_count; k++) {
+            const char *name = input->consumers[k]->linear->name;
+            struct decision decision =
+                decide_at(plan->policy, input->consumers[k], outcomes_at(plan, i));
             plan_linear(plan, name)->scheme = decision.scheme;
             plan_linear(plan, name)->reason = decision.reason;
             if (decision.reason == REASON_PINNED)
@@ -283,8 +258,8 @@ static int build(struct plan *plan, const struct side_files *side, struct report
     report_source_changes(plan, reporter);
     add_tensors(plan);
     if (format_of(plan)->stores_tied_head || plan->unties_head)
-        for (size_t i = 0; i < COUNT_OF(tied_pairs); i++)
-            add_tied_head(plan, tied_pairs[i], reporter);
+        for (size_t i = 0; i < plan->source->tensors.count; i++)
+            add_tied_head(plan, &plan->source->tensors.items[i], reporter);
     plan->shard_stem = format_of(plan)->shard_stem ? format_of(plan)->shard_stem(plan) : "model";
     if (!plan->tensors.count)
         return refuse(err, "%s: holds no weights; check the path", plan->source->path);
@@ -306,15 +281,14 @@ struct plan *plan_make(const struct plan_inputs *inputs, struct reporter *report
     plan->source = inputs->source;
     plan->options = inputs->options;
     plan->statistics = inputs->statistics;
+    plan->encoded = inputs->encoded;
     plan->awaits_statistics = inputs->awaits_statistics;
-    plan->unties_head = inputs->turns_stream;
+    plan->unties_head = inputs->rotates_stream;
     plan->dtype = output_dtype_for(plan->options, plan->source);
     plan->policy = policy_make(plan->options, plan->source, reporter, err);
     if (!plan->policy || build(plan, inputs->side, reporter, err)) {
         plan_free(plan);
         return NULL;
     }
-    if (inputs->work)
-        use_work_file(plan, inputs->work);
     return plan;
 }

@@ -9,8 +9,8 @@ struct plan_inputs {
     const struct plan_options *options;
 
     const struct statistics *statistics; /* or NULL */
-    const struct work_file *work;        /* --method best's tensors, once they are made */
-    bool turns_stream;                   /* so the embedding cannot serve as the head */
+    const struct checkpoint *encoded;    /* --method best's tensors, once they are made */
+    bool rotates_stream;                 /* so the embedding cannot serve as the head */
 
     /* Calibration is still to come, so the plan is good only for its sizes and its checks. */
     bool awaits_statistics;

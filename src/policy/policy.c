@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "base/pattern.h"
-#include "src/model/activations.h"
+#include "src/model/input_rounding.h"
 #include "src/model/model.h"
 #include "src/policy/unrecognised.h"
 #include "src/text/samples.h"
@@ -97,7 +97,7 @@ static int follow_source(struct policy *policy, size_t index, struct error *err)
         policy->intents[index] = (struct decision){ NULL, REASON_SOURCE };
         return 0;
     }
-    if (activations_describe(&rounding, linear, policy->source, err))
+    if (input_rounding_read(&rounding, linear, policy->source, err))
         return -1;
     if (rounding.encoding.code == CODE_INT8 && rounding.is_static)
         policy->source_grids[index] = carried_grid(policy, rounding.grid);
@@ -327,11 +327,6 @@ static size_t index_of(const struct policy *policy, const char *linear_name)
 const struct scheme *intended_scheme(const struct policy *policy, const char *linear_name)
 {
     return policy->intents[index_of(policy, linear_name)].scheme;
-}
-
-static bool has_long_tail(const char *linear_name)
-{
-    return ends_with(linear_name, ".down_proj");
 }
 
 /* The errors cannot show the clipping of what other text will bring, so where the input has a long

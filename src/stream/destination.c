@@ -49,14 +49,14 @@ bool destination_has_shard(struct destination *destination, const struct file_re
     return is_there;
 }
 
-bool began_with_old_default(const char *path)
+bool older_run_has(const char *path, const char *option, const char *value)
 {
     struct arena arena = { 0 };
     struct error ignored = { 0 };
     json_object *identity =
         json_load(arena_printf(&arena, "%s/" RUN_FOLDER "/" IDENTITY_NAME, path), &ignored);
     bool did = identity_is_older(identity) &&
-               text_is(json_string(json_member(identity, "options"), "scheme"), "w8a8");
+               text_is(json_string(json_member(identity, "options"), option), value);
 
     json_object_put(identity);
     arena_free(&arena);
@@ -113,7 +113,7 @@ static bool is_stale(const struct destination *destination, const char *name)
         return is_in_share(&destination->run, strtoul(name, NULL, 10) - 1);
     if (destination->state != DESTINATION_OURS)
         return !text_is(name, LOCK_NAME) && !text_is(name, IDENTITY_NAME);
-    return text_is(name, ABANDONED_NAME) || ends_with(name, BOOKMARK_SUFFIX);
+    return text_is(name, ABANDONED_NAME) || ends_with(name, RESUME_SUFFIX);
 }
 
 static int mark_run_files(struct destination *destination, struct error *err)

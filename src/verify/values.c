@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "src/model/activations.h"
+#include "src/model/input_rounding.h"
 #include "src/verify/verify.h"
 
 /* msModelSlim computes in the model's dtype, so its figures are off by a few BF16 roundings. */
@@ -141,7 +141,7 @@ static void check_input_grids(const struct value_check *check)
     for (size_t i = 0; i < check->linears->all.count; i++) {
         struct input_rounding *own = &check->roundings[i];
         bool has_scale = shards_find(&check->checkpoint->shards, linears[i].name, ".input_scale");
-        if (has_scale && activations_describe(own, &linears[i], check->checkpoint, &err))
+        if (has_scale && input_rounding_read(own, &linears[i], check->checkpoint, &err))
             own->is_static = false;
         findings_take(check->findings, FINDING_PROBLEM, &err);
 

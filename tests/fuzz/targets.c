@@ -8,6 +8,7 @@
 
 #include "base/input.h"
 #include "src/calibrate/fingerprint.h"
+#include "src/calibrate/statistics_report.h"
 #include "src/job/fit_model.h"
 #include "src/job/inspect_model.h"
 #include "src/job/verify_folder.h"

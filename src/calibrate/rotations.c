@@ -1,4 +1,4 @@
-#include "src/model/bases.h"
+#include "src/calibrate/rotations.h"
 
 #include <stdlib.h>
 
@@ -6,15 +6,15 @@
 
 static const struct tensor *norm_bias_in(const struct model *model, enum space space)
 {
-    for (size_t i = 0; i < model->places.count; i++) {
-        const struct place *place = model->places.items[i];
-        if (place->space == space && place->norm && place->norm->bias)
-            return place->norm->bias;
+    for (size_t i = 0; i < model->inputs.count; i++) {
+        const struct linear_input *input = model->inputs.items[i];
+        if (input->space == space && is_normed(input) && input->producer->bias)
+            return input->producer->bias;
     }
     return space == SPACE_STREAM ? model->final_norm.bias : NULL;
 }
 
-/* A tensor that we do not run may use the stream in a way that cannot be turned. A prediction
+/* A tensor that we do not run may use the stream in a way that cannot be rotated. An MTP
  * layer does: it norms the final norm's output again, weight and all. */
 static const char *stream_obstacle(const struct model *model)
 {
@@ -28,7 +28,7 @@ static const char *stream_obstacle(const struct model *model)
     return model->gives_states ? "hidden states as the model's output" : NULL;
 }
 
-struct bases bases_choose(struct model *model)
+struct rotations rotations_choose(struct model *model)
 {
     const struct architecture *sizes = &model->architecture;
     const char *obstacle = stream_obstacle(model);
@@ -37,29 +37,29 @@ struct bases bases_choose(struct model *model)
         [SPACE_VALUES] = sizes->value_width,
         [SPACE_QUERY_LATENT] = norm_bias_in(model, SPACE_QUERY_LATENT) ? 0 : sizes->q_rank,
     };
-    struct bases bases = { .obstacle = obstacle };
+    struct rotations rotations = { .obstacle = obstacle };
 
     for (enum space space = 0; space < SPACE_COUNT; space++)
         if (widths[space])
-            bases.of[space] =
+            rotations.of[space] =
                 rotation_make(widths[space], space,
                               arena_allocate(&model->arena, 2 * widths[space], sizeof(float)));
-    return bases;
+    return rotations;
 }
 
-const struct rotation *rotation_of(const struct bases *bases, enum space space)
+const struct rotation *rotation_of(const struct rotations *rotations, enum space space)
 {
-    return bases && bases->of[space].width ? &bases->of[space] : NULL;
+    return rotations && rotations->of[space].width ? &rotations->of[space] : NULL;
 }
 
-int basis_open(struct basis *basis, const struct bases *bases, const struct place *place,
-               struct reader *reader, struct error *err)
+int basis_open(struct basis *basis, const struct rotations *rotations,
+               const struct linear_input *input, struct reader *reader, struct error *err)
 {
-    *basis = (struct basis){ rotation_of(bases, place->space), NULL };
-    if (!basis->rotation || !place->norm)
+    *basis = (struct basis){ rotation_of(rotations, input->space), NULL };
+    if (!basis->rotation || !is_normed(input))
         return 0;
-    basis->absorbed = allocate_floats(place->width);
-    return reader_read_at(reader, place->norm->weight, 0, basis->absorbed, place->width, err);
+    basis->absorbed = allocate_floats(input->width);
+    return reader_read_at(reader, input->producer->weight, 0, basis->absorbed, input->width, err);
 }
 
 void basis_close(struct basis *basis)
@@ -68,7 +68,7 @@ void basis_close(struct basis *basis)
     *basis = (struct basis){ 0 };
 }
 
-void basis_turn_row(const struct basis *basis, float *row, size_t width, float *scratch)
+void basis_apply(const struct basis *basis, float *row, size_t width, float *scratch)
 {
     if (basis->absorbed)
         multiply_each(row, row, basis->absorbed, width);

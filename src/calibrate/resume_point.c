@@ -1,4 +1,4 @@
-#include "src/calibrate/bookmark.h"
+#include "src/calibrate/resume_point.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -12,7 +12,7 @@
 /* As it lies in memory. The states follow, as F32. */
 struct header {
     uint64_t magic, model_hash, text_hash;
-    struct bookmark bookmark;
+    struct resume_point point;
     uint64_t checksum;
 };
 
@@ -48,11 +48,12 @@ static int write_file(int fd, const char *path, struct header header, const stru
     return 0;
 }
 
-int bookmark_save(const char *path, const struct provenance *provenance, struct bookmark bookmark,
-                  const struct states *states, struct matrix buffer, struct error *err)
+int resume_point_save(const char *path, const struct provenance *provenance,
+                      struct resume_point point, const struct states *states, struct matrix buffer,
+                      struct error *err)
 {
     struct header header = { MAGIC_AND_VERSION, provenance->model_hash, provenance->text_hash,
-                             bookmark, XXH3_64bits(&bookmark, sizeof bookmark) };
+                             point, XXH3_64bits(&point, sizeof point) };
     struct arena arena = { 0 };
     const char *temporary = arena_printf(&arena, "%s" PARTIAL_SUFFIX, path);
     int fd = open(temporary, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0666);
@@ -70,7 +71,7 @@ int bookmark_save(const char *path, const struct provenance *provenance, struct 
 static bool read_states(const struct input_file *file, const struct header *header,
                         struct states *states, struct matrix buffer)
 {
-    uint64_t checksum = XXH3_64bits(&header->bookmark, sizeof header->bookmark);
+    uint64_t checksum = XXH3_64bits(&header->point, sizeof header->point);
     struct error ignored = { 0 };
 
     for (size_t first = 0; first < states->tokens; first += buffer.rows) {
@@ -94,8 +95,8 @@ static bool read_header(struct input_file *file, const char *path, struct header
            header->magic == MAGIC_AND_VERSION;
 }
 
-struct bookmark bookmark_load(const char *path, const struct provenance *provenance,
-                              struct states *states, struct matrix buffer)
+struct resume_point resume_point_load(const char *path, const struct provenance *provenance,
+                                      struct states *states, struct matrix buffer)
 {
     struct input_file file;
     struct header header;
@@ -104,10 +105,11 @@ struct bookmark bookmark_load(const char *path, const struct provenance *provena
         header.text_hash == provenance->text_hash && read_states(&file, &header, states, buffer);
 
     input_close(&file);
-    return is_sound ? header.bookmark : (struct bookmark){ 0 };
+    return is_sound ? header.point : (struct resume_point){ 0 };
 }
 
-int bookmark_check_origin(const char *path, const struct provenance *provenance, struct error *err)
+int resume_point_check_origin(const char *path, const struct provenance *provenance,
+                              struct error *err)
 {
     struct input_file file;
     struct header header;

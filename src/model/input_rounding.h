@@ -11,10 +11,10 @@ struct input_rounding {
 };
 
 /* FP8 releases are their models' originals, so only what a quantizer's format describes counts. */
-int activations_describe(struct input_rounding *rounding, const struct linear *linear,
-                         const struct checkpoint *checkpoint, struct error *err);
+int input_rounding_read(struct input_rounding *rounding, const struct linear *linear,
+                        const struct checkpoint *checkpoint, struct error *err);
 
 /* Rounds one token's input in place. */
-void activations_round(const struct input_rounding *rounding, float *x, size_t n);
+void round_input(const struct input_rounding *rounding, float *x, size_t n);
 
 bool same_rounding(const struct input_rounding *a, const struct input_rounding *b);

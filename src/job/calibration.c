@@ -1,8 +1,7 @@
-#include "src/job/evidence.h"
+#include "src/job/calibration.h"
 
 #include <string.h>
 
-#include "src/best/finisher.h"
 #include "src/calibrate/fingerprint.h"
 
 static bool wants_static_scales(const struct plan_options *options)
@@ -14,21 +13,22 @@ static bool wants_static_scales(const struct plan_options *options)
     return found;
 }
 
-int evidence_load(struct evidence *evidence, const char *path, struct error *err)
+int calibration_load(struct calibration *calibration, const char *path, struct error *err)
 {
-    evidence->statistics = statistics_open(path, evidence->model, evidence->model_hash, err);
-    return evidence->statistics ? 0 : -1;
+    calibration->statistics =
+        statistics_open(path, calibration->model, calibration->model_hash, err);
+    return calibration->statistics ? 0 : -1;
 }
 
 /* Only a user who asked for nothing that needs calibration gets rounding in its place. */
-static int open_model(struct evidence *evidence, const struct checkpoint *source,
+static int open_model(struct calibration *calibration, const struct checkpoint *source,
                       struct plan_options *options, bool may_round, struct reporter *reporter,
                       struct error *err)
 {
     struct error why = { 0 };
 
-    evidence->model = model_open(source, &why);
-    if (evidence->model && (!may_round || tokenizer_is_usable(source->folder, &why))) {
+    calibration->model = model_open(source, &why);
+    if (calibration->model && (!may_round || tokenizer_is_usable(source->folder, &why))) {
         options->method = options->method ? options->method : METHOD_SMOOTH;
         return 0;
     }
@@ -38,23 +38,23 @@ static int open_model(struct evidence *evidence, const struct checkpoint *source
             err, "calibration has to run the model; --method rtn with a dynamic scheme does not");
     }
     /* A model may have many faults, and one will do. A tokenizer's comes with its remedy. */
-    const char *reason = evidence->model ? why.message : why.first.text;
-    model_close(evidence->model);
-    evidence->model = NULL;
+    const char *reason = calibration->model ? why.message : why.first.text;
+    model_close(calibration->model);
+    calibration->model = NULL;
     options->method = METHOD_RTN;
     report_note(reporter, "using --method rtn, not smooth: %s", reason);
     return 0;
 }
 
-static void choose_bases(struct evidence *evidence, struct reporter *reporter)
+static void choose_rotations(struct calibration *calibration, struct reporter *reporter)
 {
-    evidence->step.is_for_best = true;
-    evidence->bases = bases_choose(evidence->model);
-    if (evidence->bases.obstacle)
+    calibration->step.setup.rotations = &calibration->rotations;
+    calibration->rotations = rotations_choose(calibration->model);
+    if (calibration->rotations.obstacle)
         report_note(reporter, "the residual stream is not rotated: with %s that would not be exact",
-                    evidence->bases.obstacle);
+                    calibration->rotations.obstacle);
     /* The statistics are of the rotated model, and must never pass for the source's. */
-    evidence->model_hash = ~evidence->model_hash;
+    calibration->model_hash = ~calibration->model_hash;
 }
 
 static bool wants_only_fp8(const struct plan_options *options)
@@ -93,9 +93,10 @@ static void prefer_rounding(struct plan_options *options, const struct checkpoin
     options->method = METHOD_RTN;
 }
 
-int evidence_gather(struct evidence *evidence, const struct checkpoint *source, bool has_adapter,
-                    struct plan_options *options, const struct evidence_request *request,
-                    const struct resources *resources, struct error *err)
+int calibration_prepare(struct calibration *calibration, const struct checkpoint *source,
+                        bool has_adapter, struct plan_options *options,
+                        const struct calibration_request *request,
+                        const struct resources *resources, struct error *err)
 {
     bool needs_scales = wants_static_scales(options);
     bool has_data = request->statistics_path || request->text.path || request->text.records;
@@ -118,51 +119,61 @@ int evidence_gather(struct evidence *evidence, const struct checkpoint *source, 
                         "--method rtn does not calibrate, so it uses no text and no --stats");
         return 0;
     }
-    if (open_model(evidence, source, options, !options->method && !needs_scales && !has_data,
+    if (open_model(calibration, source, options, !options->method && !needs_scales && !has_data,
                    resources->reporter, err))
         return -1;
-    if (!evidence->model)
+    if (!calibration->model)
         return 0;
-    if (model_fingerprint(evidence->model, &evidence->model_hash, err))
+    if (model_fingerprint(calibration->model, &calibration->model_hash, err))
         return -1;
     if (request->statistics_path)
-        return evidence_load(evidence, request->statistics_path, err);
+        return calibration_load(calibration, request->statistics_path, err);
     if (request->is_split)
         return refuse(err, "calibration cannot be split by --part: each layer needs the output of "
                            "the one before; run `requant calibrate SRC STATS` once and give every "
                            "part --stats STATS, or use --method rtn with a dynamic scheme");
     if (options->method == METHOD_BEST)
-        choose_bases(evidence, resources->reporter);
-    evidence->is_own = true;
-    return calibration_step_prepare(&evidence->step, evidence->model, evidence->model_hash,
+        choose_rotations(calibration, resources->reporter);
+    calibration->is_own = true;
+    return calibration_step_prepare(&calibration->step, calibration->model, calibration->model_hash,
                                     &request->text, resources, err);
 }
 
-int evidence_calibrate(struct evidence *evidence, const struct plan *plan,
-                       const char *statistics_path, const char *work_path, struct error *err)
+int calibration_carry_out(struct calibration *calibration, const struct plan *plan,
+                          const char *statistics_path, const char *work_path, struct error *err)
 {
-    struct calibration *calibration = &evidence->step.calibration;
-    struct finisher finisher =
-        finisher_make(evidence->model, &evidence->bases, plan, work_path, calibration->reporter);
-
-    calibration->refiner = evidence->step.is_for_best ? &finisher.refiner : NULL;
-    int status = calibration_step_run(&evidence->step, statistics_path, err);
-    calibration->refiner = NULL;
-    finisher_free(&finisher);
-    return status;
+    calibration->step.setup.policy = plan->policy;
+    calibration->step.setup.work_path = work_path;
+    return calibration_step_run(&calibration->step, statistics_path, err);
 }
 
-uint64_t evidence_hash(const struct evidence *evidence)
+uint64_t calibration_work_bytes(const struct plan *plan)
 {
-    if (evidence->is_own)
-        return evidence->step.calibration.provenance.text_hash;
-    return evidence->statistics ? evidence->statistics->hash : 0;
+    uint64_t bytes = plan_bytes(plan);
+
+    /* Scales and routers are F32 there, and what becomes FP8 is still 16-bit. */
+    for (size_t i = 0; i < plan->linear_count; i++) {
+        const struct linear *linear = plan->linears[i].linear;
+        bytes += 2 * linear->rows;
+        if (linear->role == ROLE_ROUTER)
+            bytes += 2 * linear->rows * linear->cols;
+        else if (has_codes(plan->linears[i].scheme, CODE_E4M3))
+            bytes += linear->rows * linear->cols;
+    }
+    return bytes;
 }
 
-void evidence_free(struct evidence *evidence)
+uint64_t calibration_hash(const struct calibration *calibration)
 {
-    calibration_step_free(&evidence->step);
-    work_file_close(&evidence->work);
-    statistics_close(evidence->statistics);
-    model_close(evidence->model);
+    if (calibration->is_own)
+        return calibration->step.setup.provenance.text_hash;
+    return calibration->statistics ? calibration->statistics->hash : 0;
+}
+
+void calibration_free(struct calibration *calibration)
+{
+    calibration_step_free(&calibration->step);
+    checkpoint_close(calibration->encoded);
+    statistics_close(calibration->statistics);
+    model_close(calibration->model);
 }

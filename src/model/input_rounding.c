@@ -1,4 +1,4 @@
-#include "src/model/activations.h"
+#include "src/model/input_rounding.h"
 
 #include <math.h>
 
@@ -26,8 +26,8 @@ static int read_static_grid(struct input_rounding *rounding, const struct linear
     return 0;
 }
 
-int activations_describe(struct input_rounding *rounding, const struct linear *linear,
-                         const struct checkpoint *checkpoint, struct error *err)
+int input_rounding_read(struct input_rounding *rounding, const struct linear *linear,
+                        const struct checkpoint *checkpoint, struct error *err)
 {
     *rounding = (struct input_rounding){ 0 };
     if (!linear->tensor->scale || linear->role == ROLE_EMBEDDING)
@@ -53,7 +53,7 @@ int activations_describe(struct input_rounding *rounding, const struct linear *l
     return claim.is_static ? read_static_grid(rounding, linear, checkpoint, err) : 0;
 }
 
-void activations_round(const struct input_rounding *rounding, float *x, size_t n)
+void round_input(const struct input_rounding *rounding, float *x, size_t n)
 {
     const struct encoding *encoding = &rounding->encoding;
     size_t group = group_width(encoding, n);

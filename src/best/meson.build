@@ -1,4 +1,0 @@
-job_sources += files(
-  'finisher.c',
-  'rework.c',
-)

@@ -1,0 +1,355 @@
+#include "src/calibrate/encode.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "quant/floats.h"
+#include "quant/gptq.h"
+#include "quant/layer_math.h"
+#include "src/calibrate/goals.h"
+#include "src/model/products.h"
+
+enum { READ_ROWS = 32, MOST_LANES = 32 };
+
+_Static_assert((size_t)GPTQ_SCRATCH <= LINEAR_SCRATCH, "a worker's scratch holds GPTQ's");
+
+/* Consecutive rows of a linear, or all of a vector as one column. */
+struct chunk {
+    struct encoder *encoder;
+    const struct team *team;
+    const struct tensor *source;
+    uint64_t source_row; /* where the linear starts in it */
+    struct work_record record;
+
+    const struct transform *input;   /* of the columns */
+    const struct rotation *rotation; /* of the rows, or NULL */
+    const float *divisors;           /* of the rows, or NULL */
+    struct channel_map map;          /* the rows that those two apply to */
+
+    uint64_t first_row;
+    struct matrix values;
+    uint8_t *bytes; /* two for each value */
+    size_t lanes;   /* columns that are rotated together */
+};
+
+size_t encode_pool_values(size_t weights)
+{
+    return 3 * divide_up(weights, 2);
+}
+
+size_t transform_values(size_t width)
+{
+    return hessian_values(width) + 2 * width;
+}
+
+double encode_products(const struct linear_input *input, double tokens)
+{
+    double side = (double)segment_width(input->width), rows = tokens;
+
+    for (size_t i = 0; i < input->consumer_count; i++)
+        rows += (double)input->consumers[i]->linear->rows;
+    return (double)input->width * side * (rows / 2 + side / 6);
+}
+
+static int read_rows(void *context, struct worker *worker, size_t item)
+{
+    const struct chunk *chunk = context;
+    const struct transform *input = chunk->input;
+    size_t first = item * READ_ROWS, end = MIN(first + READ_ROWS, chunk->values.rows),
+           cols = chunk->values.cols;
+
+    if (reader_read_tile(&worker->reader, chunk->source,
+                         chunk->source_row + chunk->first_row + first, 0,
+                         rows_of(chunk->values, first, end - first), &worker->err))
+        return -1;
+    for (size_t i = first; i < end; i++) {
+        float *row = row_of(chunk->values, i);
+        basis_apply(&input->basis, row, cols, worker->scratch);
+        if (input->divisors)
+            multiply_each(row, row, input->divisors, cols);
+    }
+    return 0;
+}
+
+static int rotate_columns(void *context, struct worker *worker, size_t item)
+{
+    const struct chunk *chunk = context;
+    size_t strips = divide_up(chunk->values.cols, chunk->lanes),
+           first = item % strips * chunk->lanes;
+    size_t lanes = MIN(chunk->lanes, chunk->values.cols - first), width = chunk->rotation->width;
+    struct matrix strip =
+        cols_of(rows_of(chunk->values, item / strips * chunk->map.period + chunk->map.skip, width),
+                first, lanes);
+
+    for (size_t i = 0; i < width; i++)
+        memcpy(worker->scratch + i * lanes, row_of(strip, i), lanes * sizeof(float));
+    rotation_apply(chunk->rotation, worker->scratch, lanes, worker->scratch + width * lanes);
+    for (size_t i = 0; i < width; i++)
+        memcpy(row_of(strip, i), worker->scratch + i * lanes, lanes * sizeof(float));
+    return 0;
+}
+
+/* Divides a row, and gives the scale that it would have as INT8. */
+static int divide_row(const struct chunk *chunk, struct worker *worker, size_t i, float *scale)
+{
+    enum precision precision = scale_precision(chunk->encoder->policy);
+    uint64_t row = chunk->first_row + i;
+    float *values = row_of(chunk->values, i);
+
+    if (chunk->divisors && makes_channel(chunk->map, row))
+        scale_all(values, chunk->values.cols, 1 / chunk->divisors[channel_of(chunk->map, row)]);
+    float most = worker->reader.kernels->max_magnitude(values, chunk->values.cols);
+    if (!isfinite(most))
+        return refuse(
+            &worker->err,
+            "%s: %s holds NaN or infinity, so it cannot be quantized; if the file's checksum is "
+            "its publisher's, the release itself is faulty",
+            chunk->source->data->file->path, chunk->source->name);
+    if (precision == PRECISION_F16 && chunk->record.dtype != DTYPE_F32 && most >= F16_OVERFLOW)
+        return overflows_f16(chunk->source, most, &worker->err);
+    *scale = symmetric_scale(most, code_traits[CODE_INT8].largest, precision);
+    return 0;
+}
+
+static int store_rows(void *context, struct worker *worker, size_t item)
+{
+    const struct chunk *chunk = context;
+    const struct kernels *kernels = worker->reader.kernels;
+    enum dtype dtype = chunk->record.dtype;
+    size_t first = item * GPTQ_ROWS, cols = chunk->values.cols;
+    struct matrix rows =
+        rows_of(chunk->values, first, MIN(chunk->values.rows - first, (size_t)GPTQ_ROWS));
+    uint8_t *out = dtype == DTYPE_F32 ? (uint8_t *)rows.values
+                                      : chunk->bytes + first * cols * dtype_bytes(dtype);
+    float scales[GPTQ_ROWS] = { 0 };
+
+    for (size_t i = 0; i < rows.rows; i++)
+        if (divide_row(chunk, worker, first + i, &scales[i]))
+            return -1;
+    if (is_half(dtype))
+        narrow(kernels, dtype, out, rows.values, rows.rows * cols);
+    else if (dtype == DTYPE_I8 && chunk->input->hessian.values)
+        gptq_round(CODE_INT8, rows, &chunk->input->hessian, scales, (int8_t *)out, worker->scratch);
+    else if (dtype == DTYPE_I8)
+        for (size_t i = 0; i < rows.rows; i++)
+            kernels->to_i8(out + i * cols, row_of(rows, i), cols, scales[i]);
+    return work_writer_put(&chunk->encoder->work, &chunk->record, chunk->first_row + first,
+                           rows.rows, out, dtype == DTYPE_I8 ? scales : NULL, &worker->err);
+}
+
+static int rotate_and_store(struct chunk *chunk, struct error *err)
+{
+    const struct team *team = chunk->team;
+    const struct rotation *rotation = chunk->rotation;
+
+    if (rotation) {
+        chunk->lanes = MIN(LINEAR_SCRATCH / 2 / rotation->width, (size_t)MOST_LANES);
+        size_t groups = chunk->values.rows / chunk->map.period;
+        if (team_run(team, groups * divide_up(chunk->values.cols, chunk->lanes), rotate_columns,
+                     chunk, err))
+            return -1;
+    }
+    return team_run(team, divide_up(chunk->values.rows, GPTQ_ROWS), store_rows, chunk, err);
+}
+
+/* Stays F32, for the stream to narrow. With `is_absorbed` it is taken for all ones. */
+static int store_vector(struct chunk chunk, const struct pass *pass, const struct tensor *vector,
+                        bool is_absorbed, struct error *err)
+{
+    chunk.source = vector;
+    chunk.record = (struct work_record){ DTYPE_F32, vector->cols, 1, 0 };
+    chunk.first_row = 0;
+    chunk.values = matrix_of(pass->pool, vector->cols, 1);
+    for (size_t i = 0; i < vector->cols; i++)
+        pass->pool[i] = 1;
+    if (!is_absorbed &&
+        reader_read_at(&pass->team.workers[0].reader, vector, 0, pass->pool, vector->cols, err))
+        return -1;
+    if (work_writer_add(&chunk.encoder->work, vector->name, &chunk.record, err))
+        return -1;
+    return rotate_and_store(&chunk, err);
+}
+
+static int store_norm(struct encoder *encoder, const struct pass *pass,
+                      const struct linear_input *input, const struct transform *transform,
+                      struct error *err)
+{
+    const struct module *norm = input->producer;
+    struct chunk chunk = { encoder, &pass->team, .divisors = transform->divisors,
+                           .map = input->map };
+
+    if (store_vector(chunk, pass, norm->weight, transform->basis.absorbed != NULL, err))
+        return -1;
+    return norm->bias ? store_vector(chunk, pass, norm->bias, false, err) : 0;
+}
+
+static struct chunk chunk_of(struct encoder *encoder, const struct pass *pass,
+                             const struct linear *linear, const struct transform *input,
+                             enum dtype dtype)
+{
+    return (struct chunk){ .encoder = encoder,
+                           .team = &pass->team,
+                           .source = linear->tensor,
+                           .source_row = linear->first_row,
+                           .record = { dtype, linear->rows, linear->cols, 0 },
+                           .input = input,
+                           .map = { linear->rows, 0, linear->rows } };
+}
+
+/* The pool holds a block's linear whole. The embedding and the head, whose rows are not rotated,
+ * are done in parts. */
+static int store_linear(struct chunk chunk, const struct pass *pass, const char *name,
+                        struct error *err)
+{
+    size_t rows = chunk.record.rows, cols = chunk.record.cols;
+    size_t most_rows = MIN(rows, pass->pool_size / 3 * 2 / cols);
+
+    chunk.bytes = (uint8_t *)(pass->pool + most_rows * cols);
+    if (work_writer_add(&chunk.encoder->work, name, &chunk.record, err))
+        return -1;
+    for (; chunk.first_row < rows; chunk.first_row += most_rows) {
+        chunk.values = matrix_of(pass->pool, MIN(rows - chunk.first_row, most_rows), cols);
+        if (team_run(chunk.team, divide_up(chunk.values.rows, READ_ROWS), read_rows, &chunk, err) ||
+            rotate_and_store(&chunk, err))
+            return -1;
+    }
+    return 0;
+}
+
+static bool is_int8(const struct scheme *scheme)
+{
+    return has_codes(scheme, CODE_INT8);
+}
+
+/* FP8 is left for the stream to round. A router may have to stay F32. */
+static enum dtype stored_dtype(const struct encoder *encoder, const struct module *module,
+                               const struct transform *input)
+{
+    if (module->input && is_int8(decide_at(encoder->policy, module, input->outcomes).scheme))
+        return DTYPE_I8;
+    return module->linear->role == ROLE_ROUTER ? DTYPE_F32 : encoder->policy->dtype;
+}
+
+static int encode_linear(struct encoder *encoder, const struct pass *pass,
+                         const struct module *module, struct error *err)
+{
+    static const struct transform none;
+    const struct transform *input =
+        module->input ? &encoder->transforms[module->input->index] : &none;
+    struct chunk chunk =
+        chunk_of(encoder, pass, module->linear, input, stored_dtype(encoder, module, input));
+
+    chunk.rotation = rotation_of(encoder->rotations, module->part->writes);
+    if (module->output) {
+        chunk.divisors = encoder->transforms[module->output->index].divisors;
+        chunk.map = module->output->map;
+    }
+    if (store_linear(chunk, pass, weight_name_of(module->linear->name).text, err))
+        return -1;
+    if (!module->bias || (!chunk.rotation && !chunk.divisors))
+        return 0;
+    return store_vector(chunk, pass, module->bias, false, err);
+}
+
+int encode_block(struct encoder *encoder, const struct pass *pass, const struct block *block,
+                 struct error *err)
+{
+    for (size_t i = 0; i < block->kind->part_count; i++)
+        if (block->modules[i].linear && encode_linear(encoder, pass, &block->modules[i], err))
+            return -1;
+    return 0;
+}
+
+int encode_ends(struct encoder *encoder, const struct pass *pass, struct error *err)
+{
+    const struct model *model = encoder->model;
+    const struct linear *embedding = model->embedding.linear;
+    size_t hidden = model->architecture.hidden;
+    enum dtype dtype = encoder->policy->dtype;
+    struct linear_input head_input = { .width = hidden,
+                                       .space = SPACE_STREAM,
+                                       .producer = &model->final_norm,
+                                       .map = { hidden, 0, hidden } };
+    struct transform of_embedding = { .basis.rotation =
+                                          rotation_of(encoder->rotations, SPACE_STREAM) };
+    struct transform of_head = { 0 };
+
+    if (!of_embedding.basis.rotation)
+        return 0;
+    bool failed = basis_open(&of_head.basis, encoder->rotations, &head_input,
+                             &pass->team.workers[0].reader, err) ||
+                  store_linear(chunk_of(encoder, pass, embedding, &of_embedding, dtype), pass,
+                               embedding->tensor->name, err) ||
+                  store_norm(encoder, pass, &head_input, &of_head, err) ||
+                  store_linear(chunk_of(encoder, pass, model->head.linear, &of_head, dtype), pass,
+                               HEAD_WEIGHT, err);
+    transform_free(&of_head);
+    return failed ? -1 : 0;
+}
+
+static bool may_be_int8(const struct policy *policy, const struct linear_input *input)
+{
+    for (size_t i = 0; i < input->consumer_count; i++)
+        if (is_int8(intended_scheme(policy, input->consumers[i]->linear->name)))
+            return true;
+    return false;
+}
+
+void encoder_add_activations(struct encoder *encoder, const struct linear_input *input,
+                             struct matrix x, unsigned threads)
+{
+    struct hessian *hessian = &encoder->transforms[input->index].hessian;
+
+    if (!hessian->values && may_be_int8(encoder->policy, input))
+        *hessian = (struct hessian){ allocate(hessian_values(input->width), sizeof(float)),
+                                     input->width, 0 };
+    if (hessian->values)
+        hessian_add(hessian, x, threads);
+}
+
+/* Drops the Hessian where it would do no good. */
+static void factor(struct encoder *encoder, const struct team *team,
+                   const struct linear_input *input, bool is_searched)
+{
+    struct transform *transform = &encoder->transforms[input->index];
+    struct hessian *hessian = &transform->hessian;
+
+    if (hessian->values && transform->divisors && is_searched) {
+        if (hessian_factor(hessian, transform->divisors, team->size, team->workers[0].scratch))
+            return;
+#pragma omp critical
+        report_warning(encoder->reporter,
+                       "%s: its inputs are too alike for GPTQ at any damping, so the layers that "
+                       "read them are only rounded; more varied --calib text may help",
+                       input->name);
+    }
+    free(hessian->values);
+    hessian->values = NULL;
+}
+
+int encoder_settle_input(struct encoder *encoder, const struct pass *pass,
+                         const struct linear_input *input, const struct search_result *found,
+                         struct error *err)
+{
+    struct transform *transform = &encoder->transforms[input->index];
+
+    memcpy(transform->outcomes, found->summary.outcomes[1], sizeof transform->outcomes);
+    enum goal goal = goal_at(encoder->policy, input, transform->outcomes);
+    if (goal != GOAL_COUNT) {
+        transform->divisors = allocate_floats(input->width);
+        memcpy(transform->divisors, row_of(found->divisors, goal), input->width * sizeof(float));
+    }
+    factor(encoder, &pass->team, input, found->is_searched);
+    if (basis_open(&transform->basis, encoder->rotations, input, &pass->team.workers[0].reader,
+                   err))
+        return -1;
+    return is_normed(input) ? store_norm(encoder, pass, input, transform, err) : 0;
+}
+
+void transform_free(struct transform *transform)
+{
+    basis_close(&transform->basis);
+    free(transform->hessian.values);
+    free(transform->divisors);
+    *transform = (struct transform){ 0 };
+}

@@ -1,0 +1,274 @@
+#include "src/calibrate/smooth.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+#include "quant/channels.h"
+#include "quant/floats.h"
+
+enum { KEPT_SINKS = 64, KEPT_OTHERS = 256, KEPT_TOKENS = KEPT_SINKS + KEPT_OTHERS };
+
+/* The rows of an activation sample. */
+enum { ROW_LOW, ROW_HIGH, ROW_FOURTH_POWERS, ROW_SINKS, ROW_OTHERS = ROW_SINKS + KEPT_SINKS };
+
+/* Rows of weights that stand for all of an input's consumers. An expert has few tokens to
+ * share the cost of its search, and one consumer. */
+enum { SAMPLED_ROWS = 384, SAMPLED_EXPERT_ROWS = 128, MAX_SAMPLED_CONSUMERS = 16 };
+
+struct weight_sample {
+    const struct basis *basis;
+    struct matrix rows;
+    const struct module *consumers[MAX_SAMPLED_CONSUMERS];
+    size_t ends[MAX_SAMPLED_CONSUMERS], count;
+    bool is_dead[MAX_SAMPLED_CONSUMERS];
+};
+
+size_t activation_sample_values(size_t width)
+{
+    return (ROW_SINKS + KEPT_TOKENS) * width;
+}
+
+static struct matrix rows_of_sample(struct activation_sample *sample, size_t width)
+{
+    if (!sample->values) {
+        sample->values = allocate_floats(activation_sample_values(width));
+        memset(sample->values, 0, ROW_SINKS * width * sizeof(float));
+    }
+    return matrix_of(sample->values, ROW_SINKS + KEPT_TOKENS, width);
+}
+
+/* Reservoir sampling: the n-th token takes a random one of n slots, if that is a kept one. */
+static size_t slot_for(size_t *seen, size_t kept)
+{
+    uint64_t n = (*seen)++;
+    return n < kept ? n : XXH3_64bits(&n, sizeof n) % (n + 1);
+}
+
+void activation_sample_add(struct activation_sample *sample, const struct pass *pass,
+                           struct matrix x, const float *weights, const bool *is_sink)
+{
+    struct matrix all = rows_of_sample(sample, x.cols);
+    struct channel_figures figures = { row_of(all, ROW_LOW), row_of(all, ROW_HIGH),
+                                       row_of(all, ROW_FOURTH_POWERS) };
+    float *scratch = allocate_floats(x.rows);
+    size_t sources[KEPT_TOKENS] = { 0 }; /* for each slot: 1 + the row of x that ends up there */
+
+    sample->has_nan |= !channels_add(figures, x, weights, scratch, pass->team.size);
+    free(scratch);
+    for (size_t row = 0; row < x.rows; row++) {
+        bool is_first = is_sink[pass->tokens[row]];
+        size_t kept = is_first ? KEPT_SINKS : KEPT_OTHERS;
+        size_t slot = slot_for(is_first ? &sample->sinks : &sample->others, kept);
+        if (slot < kept)
+            sources[(is_first ? 0 : KEPT_SINKS) + slot] = 1 + row;
+    }
+#pragma omp parallel for schedule(static, 1) num_threads(pass->team.size)
+    for (size_t slot = 0; slot < KEPT_TOKENS; slot++)
+        if (sources[slot])
+            memcpy(row_of(all, ROW_SINKS + slot), row_of(x, sources[slot] - 1),
+                   x.cols * sizeof(float));
+}
+
+void activation_sample_free(struct activation_sample *sample)
+{
+    free(sample->values);
+    *sample = (struct activation_sample){ 0 };
+}
+
+static void describe_inputs(struct smoothing_problem *problem, struct activation_sample *sample,
+                            size_t width)
+{
+    struct matrix all = rows_of_sample(sample, width);
+    size_t sinks = MIN(sample->sinks, (size_t)KEPT_SINKS),
+           others = MIN(sample->others, (size_t)KEPT_OTHERS);
+    float *typical = row_of(all, ROW_FOURTH_POWERS);
+
+    memmove(row_of(all, ROW_OTHERS - sinks), row_of(all, ROW_SINKS),
+            sinks * all.cols * sizeof(float));
+    for (size_t j = 0; j < all.cols; j++)
+        typical[j] = sqrtf(sqrtf(typical[j]));
+    problem->inputs = rows_of(all, ROW_OTHERS - sinks, sinks + others);
+    problem->sink_count = sinks;
+    problem->low = row_of(all, ROW_LOW);
+    problem->high = row_of(all, ROW_HIGH);
+    problem->typical = typical;
+}
+
+double search_products(size_t width)
+{
+    enum { TRIALS = 24 };
+
+    return (double)TRIALS * SAMPLED_ROWS * KEPT_TOKENS * (double)width;
+}
+
+size_t search_pool_values(size_t width, unsigned threads)
+{
+    return round_up(GOAL_COUNT * width, 16) + round_up(SAMPLED_ROWS * width, 16) +
+           smoothing_scratch(KEPT_TOKENS, SAMPLED_ROWS, width, threads);
+}
+
+static void choose_rows(struct weight_sample *sample, const struct linear_input *input,
+                        float *values)
+{
+    size_t rows = 0, most = input->is_routed ? SAMPLED_EXPERT_ROWS : SAMPLED_ROWS;
+
+    sample->count = MIN(input->consumer_count, (size_t)MAX_SAMPLED_CONSUMERS);
+    for (size_t i = 0; i < sample->count; i++) {
+        /* An odd step, so that the gates and ups of experts both have their turn. */
+        size_t step = input->consumer_count / sample->count;
+        sample->consumers[i] = input->consumers[i * (step - (step % 2 == 0))];
+        rows += MIN(sample->consumers[i]->linear->rows, most / sample->count);
+        sample->ends[i] = rows;
+    }
+    sample->rows = matrix_of(values, rows, input->width);
+}
+
+static int read_sampled_row(void *context, struct worker *worker, size_t item)
+{
+    const struct weight_sample *sample = context;
+    size_t consumer = 0;
+
+    while (item >= sample->ends[consumer])
+        consumer++;
+    const struct linear *linear = sample->consumers[consumer]->linear;
+    size_t begin = consumer ? sample->ends[consumer - 1] : 0,
+           count = sample->ends[consumer] - begin;
+    /* One from each stretch of rows; not always its first, or heads would line up with them. */
+    uint64_t stretch = linear->rows / count;
+    uint64_t row = (item - begin) * linear->rows / count + item * 7919 % stretch;
+    float *out = row_of(sample->rows, item);
+    if (reader_read_at(&worker->reader, linear->tensor, (linear->first_row + row) * linear->cols,
+                       out, linear->cols, &worker->err))
+        return -1;
+    basis_apply(sample->basis, out, linear->cols, worker->scratch);
+    return 0;
+}
+
+/* Moves each divisor a little, so that the norm's new weight is exactly a BF16 number, and so an
+ * FP16 one: rounding it later would be an error that no consumer makes up for. */
+static int snap_to_norm(const struct tensor *norm, const struct basis *basis, struct worker *worker,
+                        struct matrix divisors, struct error *err)
+{
+    float *weights = worker->scratch;
+
+    for (size_t j = 0; j < divisors.cols; j++)
+        weights[j] = 1;
+    if (!basis->absorbed && reader_read_at(&worker->reader, norm, 0, weights, divisors.cols, err))
+        return -1;
+    for (size_t goal = 0; goal < divisors.rows; goal++)
+        for (size_t j = 0; j < divisors.cols; j++) {
+            float *divisor = row_of(divisors, goal) + j;
+            float stored = bf16_to_f32(f32_to_bf16(weights[j] / *divisor));
+            if (isnormal(stored))
+                *divisor = weights[j] / stored;
+        }
+    return 0;
+}
+
+/* Inputs that are all but zero would give a static scale that no dtype holds. */
+static struct range live_range(const struct smoothing_problem *problem, const float *divisors)
+{
+    struct range range =
+        smoothed_range(problem->low, problem->high, divisors, problem->inputs.cols);
+    return range_magnitude(range) < DEAD_MAGNITUDE ? (struct range){ 0, 0 } : range;
+}
+
+static void summarize(struct input_summary *summary, const struct smoothing_problem *problem,
+                      const struct smoothing_result *results)
+{
+    for (enum goal goal = 0; goal < GOAL_COUNT; goal++) {
+        summary->outcomes[0][goal] =
+            (struct outcome){ live_range(problem, NULL), results[goal].plain_error };
+        struct range range = live_range(problem, results[goal].divisors);
+        range.low *= results[goal].kept_range;
+        range.high *= results[goal].kept_range;
+        summary->outcomes[1][goal] = (struct outcome){ range, results[goal].smoothed_error };
+    }
+}
+
+static void leave_unsmoothed(const struct linear_input *input, struct matrix divisors,
+                             struct smoothing_result *results)
+{
+    for (size_t i = 0; i < divisors.rows * divisors.cols; i++)
+        divisors.values[i] = 1;
+    for (enum goal goal = 0; goal < GOAL_COUNT; goal++)
+        results[goal] =
+            (struct smoothing_result){ .divisors = row_of(divisors, goal), .kept_range = 1 };
+    if (input->is_routed)
+        results[GOAL_STATIC].divisors = NULL; /* no server has static experts */
+}
+
+/* A static layer may hold its bias as an integer, in steps of its two scales. A dead one's are so
+ * small that the bias, which is all of its output, would not fit. */
+static void mark_dead_biases(const struct weight_sample *sample, struct smoothing_result *fixed)
+{
+    for (size_t i = 0; i < sample->count; i++)
+        if (sample->is_dead[i] && sample->consumers[i]->bias)
+            fixed->plain_error = fixed->smoothed_error = 1;
+}
+
+static int search_with_weights(const struct linear_input *input, const struct basis *basis,
+                               struct smoothing_problem problem, const struct team *team,
+                               float *scratch, struct smoothing_result *results,
+                               struct search_result *found, struct error *err)
+{
+    struct weight_sample sample = { .basis = basis };
+
+    choose_rows(&sample, input, scratch);
+    if (team_run(team, sample.rows.rows, read_sampled_row, &sample, err))
+        return -1;
+    size_t run_width = input->map.period - input->map.skip;
+    problem.weights = sample.rows;
+    problem.consumer_ends = sample.ends;
+    problem.consumer_count = sample.count;
+    problem.is_dead = sample.is_dead;
+    problem.run_width = run_width;
+    problem.tied_runs = input->map.stride / run_width;
+    /* After a norm the extremes are common values, and before down_proj they matter too much. */
+    problem.may_trim = input->space == SPACE_VALUES;
+    problem.threads = team->size;
+    problem.scratch = scratch + round_up(SAMPLED_ROWS * input->width, 16);
+    found->is_searched = smoothing_search(&problem, results);
+    if (!found->is_searched)
+        leave_unsmoothed(input, found->divisors, results);
+    mark_dead_biases(&sample, &results[GOAL_STATIC]);
+
+    /* The last MLPs cancel the first token's huge activations, which magnifies its error there far
+     * beyond what the outputs show. The static divisors flatten its peaks, and so protect it. */
+    if (input->feeds_late_mlp && !basis->rotation)
+        memcpy(results[GOAL_DYNAMIC].divisors, results[GOAL_STATIC].divisors,
+               input->width * sizeof(float));
+    return 0;
+}
+
+int search_divisors(const struct linear_input *input, struct activation_sample *sample,
+                    const struct rotations *rotations, const struct pass *pass,
+                    struct search_result *result, struct error *err)
+{
+    const struct team *team = &pass->team;
+    float *scratch = pass->pool + round_up(GOAL_COUNT * input->width, 16);
+    size_t tokens = sample->sinks + sample->others;
+    bool is_starved = input->is_routed && tokens < LEAST_EXPERT_TOKENS;
+    struct smoothing_result results[GOAL_COUNT];
+    struct smoothing_problem problem = { .has_feedback = rotations != NULL };
+    struct basis basis;
+
+    result->divisors = matrix_of(pass->pool, GOAL_COUNT, input->width);
+    result->is_searched = false;
+    leave_unsmoothed(input, result->divisors, results);
+    describe_inputs(&problem, sample, input->width);
+
+    int status = basis_open(&basis, rotations, input, &team->workers[0].reader, err);
+    if (!status && !is_starved)
+        status = search_with_weights(input, &basis, problem, team, scratch, results, result, err);
+    if (!status && is_normed(input) && result->is_searched)
+        status =
+            snap_to_norm(input->producer->weight, &basis, &team->workers[0], result->divisors, err);
+    summarize(&result->summary, &problem, results);
+    result->summary.tokens = (float)tokens;
+    basis_close(&basis);
+    activation_sample_free(sample);
+    return status;
+}

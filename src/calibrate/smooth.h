@@ -1,0 +1,37 @@
+/* Finds the SmoothQuant divisors of a linear input: keeps a little of its activations as the
+ * samples pass, and then searches with that and some rows of the weights. */
+#pragma once
+
+#include "src/calibrate/rotations.h"
+#include "src/calibrate/statistics.h"
+#include "src/model/pass.h"
+
+/* Figures for each channel, and a few whole tokens. Starts zeroed. */
+struct activation_sample {
+    float *values;        /* activation_sample_values() of them; owned */
+    size_t sinks, others; /* seen: tokens that began a sequence, and the rest */
+    bool has_nan;         /* or infinity */
+};
+
+size_t activation_sample_values(size_t width);
+
+/* x is [tokens, width]. `weights` are as for channels_add(); `is_sink` is indexed by token. */
+void activation_sample_add(struct activation_sample *sample, const struct pass *pass,
+                           struct matrix x, const float *weights, const bool *is_sink);
+void activation_sample_free(struct activation_sample *sample);
+
+struct search_result {
+    struct input_summary summary;
+    struct matrix divisors; /* [GOAL_COUNT, width], in the pass's pool */
+    bool is_searched;       /* else it saw too few tokens, or is dead, and is only to be rounded */
+};
+
+/* What a search takes of the pool, and about how many multiplications. */
+size_t search_pool_values(size_t width, unsigned threads);
+double search_products(size_t width);
+
+/* Uses up the sample. With `rotations`, the search is for --method best, and the sample is of the
+ * rotated input. */
+int search_divisors(const struct linear_input *input, struct activation_sample *sample,
+                    const struct rotations *rotations, const struct pass *pass,
+                    struct search_result *result, struct error *err);

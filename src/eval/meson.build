@@ -1,3 +1,0 @@
-job_sources += files(
-  'evaluate.c',
-)

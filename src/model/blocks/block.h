@@ -1,0 +1,105 @@
+/* A kind of block: a table of its tensors, and how to run it. Binding a checkpoint, sketching one,
+ * `fit`, `verify`, smoothing and rotation all walk that table. */
+#pragma once
+
+#include "base/error.h"
+#include "quant/matrix.h"
+
+enum role {
+    ROLE_PROJECTION, /* the only role that is quantized */
+    ROLE_EMBEDDING,
+    ROLE_HEAD,
+    ROLE_ROUTER,
+    ROLE_TOWER,         /* any part of a vision or audio encoder */
+    ROLE_READ_AS_FLOAT, /* a projection that servers use outside a quantized matrix product */
+    ROLE_EXPERT_STACK,  /* all the experts of a layer, in a tensor that we cannot split */
+    ROLE_UNKNOWN,
+    ROLE_COUNT,
+};
+
+/* How tensor parallelism shares a weight among devices. */
+enum split { SPLIT_NONE, SPLIT_ROWS, SPLIT_COLUMNS, SPLIT_KEY_HEADS };
+
+/* How servers treat a linear. */
+struct usage {
+    enum role role;
+    enum split split;
+    const char *fused; /* the name of the matrix that they join it into, or NULL */
+};
+
+/* Where activations live. Each space but the first can be rotated. */
+enum space { SPACE_FIXED, SPACE_STREAM, SPACE_VALUES, SPACE_QUERY_LATENT, SPACE_COUNT };
+
+enum part_type { PART_LINEAR, PART_NORM, PART_VECTOR };
+
+/* Which setting gives a linear a bias. Where there are files, they decide. */
+enum bias_setting { BIAS_NEVER, BIAS_QKV, BIAS_OUTPUT, BIAS_MLP, BIAS_COUNT };
+
+/* For `reads`, beside the index of a part. Servers never round the second. */
+enum { BLOCK_INPUT = -1, FLOAT_INPUT = -2 };
+
+/* A row of a block's table. */
+struct block_part {
+    const char *name;
+    enum part_type type;
+    int rows, cols; /* indexes of the block's sizes; if one is 0, the model lacks the part */
+    int reads;      /* of a linear: the part whose rows scale the channels of its input */
+    enum space writes;
+    struct usage usage;
+    enum bias_setting bias;
+    bool has_long_tail;             /* its input has rare values far above the rest */
+    const char *const *other_names; /* of a vector, in some releases */
+};
+
+/* Which channel of a linear's input a row of its producer makes. Rows come in groups of `period`,
+ * whose first `skip` feed something else; the rest make channels from group * stride on. */
+struct channel_map {
+    uint64_t period, skip, stride;
+};
+
+static inline bool makes_channel(struct channel_map map, uint64_t row)
+{
+    return row % map.period >= map.skip;
+}
+
+static inline uint64_t channel_of(struct channel_map map, uint64_t row)
+{
+    return row / map.period * map.stride + row % map.period - map.skip;
+}
+
+enum { MAX_BLOCK_SIZES = 10, MAX_EXPERTS = 65536 };
+
+struct block_sizes {
+    uint64_t of[MAX_BLOCK_SIZES];
+    struct channel_map values; /* of the part that writes SPACE_VALUES */
+    uint64_t pool_width;       /* the values that a run takes from the pool, for each token */
+};
+
+static inline bool has_part(const struct block_sizes *sizes, const struct block_part *part)
+{
+    return sizes->of[part->rows] && (part->type != PART_LINEAR || sizes->of[part->cols]);
+}
+
+struct architecture;
+struct block;
+struct pass;
+struct settings;
+
+struct block_kind {
+    const struct block_part *parts;
+    size_t part_count;
+    unsigned fingerprint; /* stands for the kind in statistics files, so it never changes */
+
+    /* Reads its own settings from the config; NULL if it has none. */
+    void (*read)(struct architecture *architecture, const struct settings *settings);
+    struct block_sizes (*measure)(const struct architecture *architecture);
+
+    /* x and out are [tokens, hidden]: the normed states, and what is to be added to them. */
+    int (*run)(struct pass *pass, const struct block *block, struct matrix x, struct matrix out,
+               struct error *err);
+};
+
+extern const struct block_kind attention_block, latent_attention_block, mlp_block, mixture_block;
+
+/* The MLPs inside a mixture. */
+extern const struct block_kind routed_expert_block, shared_expert_block;

@@ -1,0 +1,135 @@
+/* Multi-head latent attention, or MLA (DeepSeek-V2, arXiv:2405.04434). Keys and values are expanded
+ * from one narrow latent, and queries may be from another. A head is [plain channels, rotary ones],
+ * and all heads share the rotary channels of their keys. */
+#include <string.h>
+
+#include "src/model/blocks/heads.h"
+#include "src/model/products.h"
+#include "src/model/settings.h"
+
+/* Of the latents' norms, whatever the config says. */
+#define LATENT_EPSILON 1e-6
+
+enum { HIDDEN, Q_RANK, QUERIES, DIRECT_QUERIES, KV_RANK, KV_AND_ROTARY, EXPANDED, MIXED };
+enum { Q_A, Q_NORM, Q_B, Q, KV_A, KV_NORM, KV_B, O };
+
+static const struct block_part parts[] = {
+    [Q_A] = { "q_a_proj", PART_LINEAR, Q_RANK, HIDDEN, BLOCK_INPUT, SPACE_QUERY_LATENT,
+              .usage = { ROLE_PROJECTION, SPLIT_NONE, "fused_qkv_a_proj" } },
+    [Q_NORM] = { "q_a_layernorm", PART_NORM, Q_RANK, .writes = SPACE_QUERY_LATENT },
+    [Q_B] = { "q_b_proj", PART_LINEAR, QUERIES, Q_RANK, Q_NORM, SPACE_FIXED,
+              .usage = { ROLE_PROJECTION, SPLIT_ROWS, NULL } },
+    [Q] = { "q_proj", PART_LINEAR, DIRECT_QUERIES, HIDDEN, BLOCK_INPUT, SPACE_FIXED,
+            .usage = { ROLE_PROJECTION, SPLIT_ROWS, "qkv_proj" } },
+    [KV_A] = { "kv_a_proj_with_mqa", PART_LINEAR, KV_AND_ROTARY, HIDDEN, BLOCK_INPUT, SPACE_FIXED,
+               .usage = { ROLE_PROJECTION, SPLIT_NONE, "fused_qkv_a_proj" } },
+    [KV_NORM] = { "kv_a_layernorm", PART_NORM, .rows = KV_RANK },
+    [KV_B] = { "kv_b_proj", PART_LINEAR, EXPANDED, KV_RANK, FLOAT_INPUT, SPACE_VALUES,
+               .usage = { ROLE_READ_AS_FLOAT, SPLIT_ROWS, NULL } },
+    [O] = { "o_proj",
+            PART_LINEAR,
+            HIDDEN,
+            MIXED,
+            KV_B,
+            SPACE_STREAM,
+            { ROLE_PROJECTION, SPLIT_COLUMNS, NULL },
+            .bias = BIAS_OUTPUT },
+};
+
+static void read_heads(struct architecture *out, const struct settings *settings)
+{
+    out->kv_heads = out->heads;
+    out->kv_rank = read_size(settings, "kv_lora_rank", 0, MAX_WIDTH);
+    if (json_member(settings->config, "q_lora_rank"))
+        out->q_rank = read_size(settings, "q_lora_rank", 0, MAX_WIDTH);
+    out->rope.width = read_size(settings, "qk_rope_head_dim", 0, MAX_WIDTH);
+    out->head_width = read_size(settings, "qk_nope_head_dim", 0, MAX_WIDTH) + out->rope.width;
+    out->value_width = read_size(settings, "v_head_dim", 0, MAX_WIDTH);
+}
+
+static struct block_sizes measure(const struct architecture *sizes)
+{
+    uint64_t plain = sizes->head_width - sizes->rope.width, value = sizes->value_width;
+    uint64_t queries = sizes->heads * sizes->head_width, expanded = sizes->heads * (plain + value);
+
+    return (struct block_sizes){
+        .of = { [HIDDEN] = sizes->hidden,
+                [Q_RANK] = sizes->q_rank,
+                [QUERIES] = queries,
+                [DIRECT_QUERIES] = sizes->q_rank ? 0 : queries,
+                [KV_RANK] = sizes->kv_rank,
+                [KV_AND_ROTARY] = sizes->kv_rank + sizes->rope.width,
+                [EXPANDED] = expanded,
+                [MIXED] = sizes->heads * value },
+        .values = { plain + value, plain, value },
+        /* Each latent once more, for its transpose in a product. */
+        .pool_width = heads_pool_width(sizes) + 3 * sizes->q_rank + 2 * sizes->kv_rank +
+                      sizes->rope.width + expanded,
+    };
+}
+
+/* `expanded` has, for each head, the plain channels of its key and then its value. */
+static void split_expanded(const struct pass *pass, const struct heads *heads,
+                           struct matrix expanded, struct matrix rotary)
+{
+    const struct architecture *sizes = pass->architecture;
+    size_t plain = sizes->head_width - rotary.cols, value = sizes->value_width;
+
+#pragma omp parallel for num_threads(pass->team.size)
+    for (size_t token = 0; token < expanded.rows; token++)
+        for (size_t head = 0; head < sizes->heads; head++) {
+            const float *from = row_of(expanded, token) + head * (plain + value);
+            float *key = row_of(heads->k, token) + head * sizes->head_width;
+            memcpy(key, from, plain * sizeof *from);
+            memcpy(key + plain, row_of(rotary, token), rotary.cols * sizeof *from);
+            memcpy(row_of(heads->v, token) + head * value, from + plain, value * sizeof *from);
+        }
+}
+
+/* `kv` is [tokens, kv_rank + rotary channels]. */
+static int make_keys_and_values(struct pass *pass, const struct module *modules, struct matrix kv,
+                                const struct heads *heads, struct error *err)
+{
+    const struct architecture *sizes = pass->architecture;
+    struct matrix latent = cols_of(kv, 0, sizes->kv_rank);
+    struct matrix rotary = cols_of(kv, sizes->kv_rank, sizes->rope.width);
+    struct matrix expanded = pass_take(pass, kv.rows, modules[KV_B].linear->rows);
+
+    if (apply_norm(pass, &modules[KV_NORM], LATENT_EPSILON, latent, latent, err) ||
+        project_one(pass, &modules[KV_B], latent, expanded, err))
+        return -1;
+    pass_note_peak(pass, expanded);
+    apply_rope(pass, rotary, rotary.cols, 0);
+    split_expanded(pass, heads, expanded, rotary);
+    return 0;
+}
+
+static int run(struct pass *pass, const struct block *block, struct matrix x, struct matrix out,
+               struct error *err)
+{
+    const struct architecture *sizes = pass->architecture;
+    const struct module *modules = block->modules;
+    struct matrix q_latent = pass_take(pass, x.rows, sizes->q_rank);
+    struct matrix q_normed = pass_take(pass, x.rows, sizes->q_rank);
+    struct heads heads = heads_take(pass, x.rows);
+    struct matrix kv = pass_take(pass, x.rows, sizes->kv_rank + sizes->rope.width);
+    struct projection first[] = { { &modules[Q], heads.q }, { &modules[KV_A], kv } };
+
+    if (sizes->q_rank)
+        first[0] = (struct projection){ &modules[Q_A], q_latent };
+    if (project(pass, x, first, COUNT_OF(first), err) ||
+        make_keys_and_values(pass, modules, kv, &heads, err))
+        return -1;
+    if (sizes->q_rank &&
+        (apply_norm(pass, &modules[Q_NORM], LATENT_EPSILON, q_latent, q_normed, err) ||
+         project_one(pass, &modules[Q_B], q_normed, heads.q, err)))
+        return -1;
+    pass_note_peak(pass, heads.q);
+    apply_rope(pass, heads.q, sizes->head_width, sizes->head_width - sizes->rope.width);
+    if (heads_attend(pass, &heads, err))
+        return -1;
+    return project_to_stream(pass, &modules[O], heads.mixed, out, err);
+}
+
+const struct block_kind latent_attention_block = { parts,      COUNT_OF(parts), 0,
+                                                   read_heads, measure,         run };
