@@ -161,6 +161,18 @@ MIXTURES = {
     "glm-air": Variant("glm4_moe", ROUTED).changed(
         attention_bias=True, head_dim=32, partial_rotary_factor=0.5, rope_theta=1e6
     ),
+    "mixtral": Variant("mixtral", {"num_hidden_layers": 3, "intermediate_size": 48}).changed(
+        num_local_experts=12, num_experts_per_tok=3, rope_theta=1e6, sliding_window=None
+    ),
+    "qwen2-moe": Variant("qwen2_moe", SPARSE).changed(
+        num_experts=12,
+        num_experts_per_tok=3,
+        norm_topk_prob=False,
+        shared_expert_intermediate_size=80,
+        rope_theta=1e6,
+        use_sliding_window=False,
+        sliding_window=20,
+    ),
 }
 MIXTURE_VARIANTS = MIXTURES | {
     "glm": MIXTURES["glm-air"].changed(use_qk_norm=True, routed_scaling_factor=2.5),
@@ -170,6 +182,14 @@ MIXTURE_VARIANTS = MIXTURES | {
     "qwen3-moe-unnormed": MIXTURES["qwen3-moe"].changed(norm_topk_prob=False, mlp_only_layers=[1]),
     "qwen3-moe-step": MIXTURES["qwen3-moe"].changed(decoder_sparse_step=2, **WINDOW),
     "deepseek-half-rope": MIXTURES["deepseek-r1"].changed(rope_interleave=False),
+    "mixtral-window": MIXTURES["mixtral"].changed(sliding_window=33, head_dim=24),
+    # With no rope_theta, Mixtral's is 1e6, and with no sliding_window it has none.
+    "mixtral-defaults": Variant("mixtral", {"num_local_experts": 8, "num_experts_per_tok": 2}),
+    "qwen2-moe-normed": MIXTURES["qwen2-moe"].changed(norm_topk_prob=True, mlp_only_layers=[1]),
+    # In this family, the even layers below max_window_layers slide.
+    "qwen2-moe-window": MIXTURES["qwen2-moe"].changed(
+        **WINDOW, max_window_layers=2, decoder_sparse_step=2
+    ),
 }
 ROUTER_BIAS = "e_score_correction_bias"
 
@@ -202,7 +222,7 @@ def add_outliers(name, tensor):
         tensor[3::40] *= 30
     if name.endswith("gate_up_proj"):
         tensor.chunk(2, dim=1)[1][:, 3::40] *= 30
-    readers = ("_proj.weight", "_mqa.weight", ".gate.weight", "_proj")
+    readers = ("_proj.weight", "_mqa.weight", "gate.weight", "_proj")
     if name.endswith(readers) and "o_proj" not in name:
         tensor[..., 3::40] /= 30
 

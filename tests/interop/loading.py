@@ -1,8 +1,9 @@
 """Running folders in transformers."""
 
-from llmcompressor.modeling.moe.conversion_mappings import ARCH_TO_IMPORT_PATHS
+from llmcompressor.modeling.moe.conversion_mappings import ARCH_TO_2D_MAPPINGS, ARCH_TO_IMPORT_PATHS
 from llmcompressor.modeling.moe.linearize import load_quantizable_moe
 from transformers import AutoConfig, conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 
 from benchmarks.models import StrictLoader, load_model, logits_of
 
@@ -15,6 +16,16 @@ for family, prefix in ("deepseek_v2", "DeepseekV2"), ("ernie4_5_moe", "Ernie4_5_
         f"{package}.configuration_{family}.{prefix}Config",
         f"{package}.modeling_{family}.{prefix}Experts",
     )
+
+
+# Nor does it list the names of Mixtral's separate experts.
+ARCH_TO_2D_MAPPINGS["mixtral"] = (
+    [".experts.gate_up_proj", ".experts.down_proj"],
+    [
+        WeightRenaming(rf"\.experts\.(\d+)\.{stored}\.", rf".experts.\1.{loaded}.")
+        for stored, loaded in [("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj")]
+    ],
+)
 
 
 def load_with_separate_experts(folder):

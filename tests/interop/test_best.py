@@ -25,8 +25,9 @@ from loading import load_model, load_with_separate_experts, logits_of
 def without_ties(variant):
     """Every token takes all experts, as the router weighs them: one that changed experts on a near
     tie would hide the errors that are measured here."""
-    counts = ("n_routed_experts", "num_experts", "moe_num_experts", "num_experts_per_tok", "moe_k")
-    settings = dict.fromkeys(counts, 3) | {"n_group": 1, "topk_group": 1}
+    experts = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
+    settings = dict.fromkeys([*experts, "num_experts_per_tok", "moe_k"], 3)
+    settings |= {"n_group": 1, "topk_group": 1}
     return variant.changed(**{key: settings[key] for key in settings.keys() & variant.settings})
 
 
@@ -75,7 +76,7 @@ def with_idle_layer(source):
 
 def transform(source, idle, text):
     """The config and tensors that the rotations alone give."""
-    flags = ["--dtype", "fp16", "--skip", f"re:(?!{idle}$).*_proj.*"]
+    flags = ["--dtype", "fp16", "--skip", f"re:(?!{idle}$).*(_proj.*|w[123])"]
     output = quantize(source, "transformed", text, *flags)
     config, tensors = read_config(output), read_tensors(output)
     del config["quantization_config"], tensors[f"{idle}.weight_scale"]
@@ -168,9 +169,8 @@ def test_fused_tensors_give_the_same_output(tmp_path, text):
 
 
 def divergences(source, methods, text, unseen, *flags):
-    load = (
-        load_with_separate_experts if "moe_intermediate_size" in read_config(source) else load_model
-    )
+    has_experts = any(".experts." in name for name in read_tensors(source))
+    load = load_with_separate_experts if has_experts else load_model
     reference = load_model(loadable(source))
     outputs = (quantize(source, each, text, "--force", *flags, method=each) for each in methods)
     found = [divergence(reference, load(loadable(output)), unseen)[0] for output in outputs]
@@ -184,6 +184,8 @@ def divergences(source, methods, text, unseen, *flags):
         *((family, "w8a8") for family in [*FAMILIES, "ernie", "glm-air", "deepseek-v2-lite"]),
         *((family, "w8a8-static") for family in ["llama", "qwen3-moe", "deepseek-biases"]),
         ("qwen2", "w8a16"),
+        ("mixtral", "w8a8"),
+        ("qwen2-moe", "w8a8"),
     ],
 )
 def test_best_beats_rounding_of_outliers(tmp_path, text, unseen, model, scheme):

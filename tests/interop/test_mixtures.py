@@ -24,7 +24,7 @@ from formulas import GOALS, steps_from
 from loading import load_model, load_with_separate_experts, logits_of
 
 SCHEMES = ["w8a8", "w8a8-static"]
-ALWAYS_FLOAT = r"lm_head|.*(norm|\.embed_tokens|\.gate|\.moe_statics|\.kv_b_proj)"
+ALWAYS_FLOAT = r"lm_head|.*(norm|\.embed_tokens|[._]gate|\.moe_statics|\.kv_b_proj)"
 
 
 def assert_same_perplexity(tmp_path, folder, reference, lengths=(150, 2, 40)):
@@ -71,9 +71,14 @@ def links_of(first):
     layer, part = re.fullmatch(r"(model\.layers\.\d+)\.(.*)", first).groups()
     if part in ("self_attn.q_proj", "self_attn.q_a_proj"):
         return f"{layer}.input_layernorm", rf"{layer}\.self_attn\.(q|k|v|q_a|kv_a)_proj.*"
-    if part.endswith("gate_proj"):
-        return f"{layer}.post_attention_layernorm", rf"{layer}\.mlp.*\.(gate|gate_proj|up_proj)"
-    producers = {"q_b_proj": "q_a_layernorm", "o_proj": "v_proj", "down_proj": "up_proj"}
+    if part.endswith(("gate_proj", "w1")):
+        return f"{layer}.post_attention_layernorm", rf"{layer}\..*(gate|gate_proj|up_proj|w1|w3)"
+    producers = {
+        "q_b_proj": "q_a_layernorm",
+        "o_proj": "v_proj",
+        "down_proj": "up_proj",
+        "w2": "w3",
+    }
     parent, leaf = first.rsplit(".", 1)
     return f"{parent}.{producers[leaf]}", first
 
@@ -151,7 +156,7 @@ def test_folding_leaves_the_logits_and_the_choices(tmp_path, calibrated, scheme)
     assert error < 5e-5
     assert torch.equal(choices, expected_choices)
     for name, weight in read_tensors(calibrated.plain).items():
-        if name.endswith(".gate.weight"):
+        if name.endswith("gate.weight"):
             assert not torch.allclose(weight.float(), tensors[name], rtol=0.1), name
 
 

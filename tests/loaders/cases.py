@@ -4,7 +4,7 @@ from fnmatch import fnmatch
 from itertools import product
 from typing import NamedTuple
 
-ALWAYS_FLOAT = {"*.mlp.gate": "float", "*.kv_b_proj": "float"}
+ALWAYS_FLOAT = {"*[._]gate": "float", "*.kv_b_proj": "float"}
 # Of the logits, for a model whose least exact scheme is this one.
 MAX_ERROR = {"float": 0, "w8a16": 0.03, "w8a8": 0.045, "w8a8-static": 0.08, "fp8": 0.13}
 
@@ -120,6 +120,7 @@ TABLE = [
     ("ascend", MOE, "w8a8 mixed", "bf16 fp16"),
     ("vllm-ascend-ct", f"qwen2 {MOE}", "w8a8 skip", "bf16"),
     ("vllm vllm-ascend", "deepseek-v2 kimi-k2 ernie glm", "smooth", "bf16"),
+    ("vllm vllm-ascend", "mixtral qwen2-moe", "w8a8 smooth best default-static-moe", "bf16"),
     ("vllm vllm-ascend", "qwen2-tied ernie", "best", "bf16"),
     ("vllm ascend", "qwen2-tied", "best-static", "bf16 fp16"),
     ("vllm vllm-ascend", MOE, "best-static-moe", "bf16"),

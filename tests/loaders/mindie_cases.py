@@ -53,7 +53,10 @@ class Case(NamedTuple):
     @property
     def flags(self):
         layout = [] if self.command == "convert" else ["--format", self.layout]
-        return ["--device", self.chip, *layout, *REQUESTS[self.request].flags.split()]
+        flags = ["--device", self.chip, *layout, *REQUESTS[self.request].flags.split()]
+        if (self.model, self.command) == ("qwen2-moe", "quantize"):
+            flags += ["--skip", "*.shared_expert.*"]  # MindIE takes no scales for it.
+        return flags
 
     @property
     def keeps_weights(self):
@@ -68,7 +71,7 @@ def cases_of(table):
 
 DENSE = "llama mistral qwen2 qwen3"
 LATENT = "deepseek-v2 deepseek-v3 kimi-k2"
-MOE = f"qwen3-moe ernie glm {LATENT}"
+MOE = f"mixtral qwen2-moe qwen3-moe ernie glm {LATENT}"
 CHIPS, OLD_CHIPS = "910B 310P 910A", "310P 910A"
 LAYOUTS = "ascend ascend-legacy"
 ASKED = cases_of(
@@ -82,7 +85,7 @@ ASKED = cases_of(
         ("llama qwen2", "skip"),
         ("llama-biased", "float w8a8 all-static"),
         (MOE, "float-attention smooth-static-moe"),
-        (f"{DENSE} qwen3-moe ernie {LATENT}", "default"),
+        (f"{DENSE} mixtral qwen2-moe qwen3-moe ernie {LATENT}", "default"),
         (DENSE, "default-static", OLD_CHIPS),
         ("deepseek-v3-mtp", "float w8a8 static-moe float-predictor"),
         ("glm-mtp", "float static-moe"),
@@ -97,7 +100,7 @@ REFUSALS = {
         (MOE, "w8a8 static-moe w8a16", "910A", LAYOUTS),
     ],
     "no W8A16 on the 310P": [(f"{DENSE} {MOE}", "w8a16", "310P", LAYOUTS)],
-    "no float bias on the 310P": [("qwen2", "w8a8", "310P", LAYOUTS)],
+    "no float bias on the 310P": [("qwen2 qwen2-moe", "w8a8", "310P", LAYOUTS)],
     "no W8A16 for this family": [(LATENT, "w8a16", "910B", LAYOUTS)],
     "attention only as static": [("glm", "w8a8 w8a16", "910B", LAYOUTS, "bf16 fp16")],
     "bias": [("llama-biased", "float w8a8")],  # MindIE would leave it out.

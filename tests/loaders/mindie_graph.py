@@ -13,6 +13,7 @@ from folders import parts_of
 
 # For each layer, a flag for each linear: 1 if it is stored [N, K], 0 if [K, N], -1 if it is absent.
 TRANSPOSES = [f"{part}inearTransposeType" for part in ("l", "attnL", "mlpL", "moeL")]
+MLP_LEAVES = ("gate_proj", "up_proj", "down_proj")
 W8A16_PACKS = (6, 16)  # PackType.ALL_W8A16 and MIX_W8A16
 
 
@@ -106,12 +107,12 @@ class LayerReader:
     def mlp(self, prefix):
         return name_mlp(prefix, self.take(is_mlp=True), self.take(is_mlp=True))
 
-    def experts(self):
+    def experts(self, prefix, leaves=MLP_LEAVES):
         router, gate_up, down = (self.take(is_mlp=True) for _ in range(3))
-        linears = {"mlp.gate": router}
+        linears = {f"{prefix}.gate": router}
         for number in range(len(down.weight)):
             own = (Linear(x.weight[number], x.bias[number], x.scheme) for x in (gate_up, down))
-            linears |= name_mlp(f"mlp.experts.{number}", *own)
+            linears |= name_mlp(f"{prefix}.experts.{number}", *own, leaves)
         return linears
 
     def read(self, names):
@@ -121,12 +122,16 @@ class LayerReader:
         for prefix in ("mlp", "mlp.shared_experts"):
             if f"{prefix}.up_proj.weight" in names:
                 linears |= self.mlp(prefix)
-        return linears | (self.experts() if "mlp.gate.weight" in names else {})
+        if "mlp.gate.weight" in names:
+            linears |= self.experts("mlp")
+        if "block_sparse_moe.gate.weight" in names:
+            linears |= self.experts("block_sparse_moe", ("w1", "w3", "w2"))
+        return linears
 
 
-def name_mlp(prefix, gate_up, down):
-    gate, up = gate_up.split(len(gate_up.weight) // 2)
-    return {f"{prefix}.gate_proj": gate, f"{prefix}.up_proj": up, f"{prefix}.down_proj": down}
+def name_mlp(prefix, gate_up, down, leaves=MLP_LEAVES):
+    linears = *gate_up.split(len(gate_up.weight) // 2), down
+    return {f"{prefix}.{leaf}": linear for leaf, linear in zip(leaves, linears, strict=True)}
 
 
 def norm_names(config, names):
@@ -141,8 +146,23 @@ def norm_names(config, names):
     return [name for name in order if f"{name}.weight" in names]
 
 
+def take_gated_experts(slots, depth):
+    """Qwen2-MoE's shared expert and its gate are the last three slots of each layer. They are bare
+    weights with no scales, so only float ones can be right. Returns them, and the other slots."""
+    modules, others, size = {}, [], len(slots) // depth
+    for number in range(depth):
+        own = slots[number * size : (number + 1) * size]
+        gate_up, down, gate = (Linear(x.float(), torch.zeros(len(x)), "float") for x in own[-3:])
+        prefix = f"model.layers.{number}.mlp.shared_expert"
+        modules |= name_mlp(prefix, gate_up, down) | {f"{prefix}_gate": gate}
+        others += own[:-3]
+    return modules, others
+
+
 def read_layers(config, source, settings, slots, first):
     modules = {}
+    if config["model_type"] == "qwen2_moe":
+        modules, slots = take_gated_experts(slots, settings["numHiddenLayers"])
     norms, linears = sort_slots(slots)
     for number in range(settings["numHiddenLayers"]):
         prefix = f"model.layers.{first + number}"

@@ -62,6 +62,12 @@ ERNIE = {
     "use_bias": False,
 }
 GLM = ROUTED | {"attention_bias": True, "head_dim": 32, "partial_rotary_factor": 0.5}
+MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": None}
+QWEN2_MOE = EXPERTS | {
+    "num_experts": 4,
+    "norm_topk_prob": False,
+    "shared_expert_intermediate_size": 160,
+}
 PREDICTOR = {"num_nextn_predict_layers": 1}
 TIED = {"tie_word_embeddings": True}
 
@@ -81,6 +87,8 @@ MODELS = {
     "qwen3-moe": config_of(
         "qwen3_moe", "Qwen3MoeForCausalLM", EXPERTS | {"head_dim": 32, "num_experts": 4}
     ),
+    "mixtral": config_of("mixtral", "MixtralForCausalLM", MIXTRAL),
+    "qwen2-moe": config_of("qwen2_moe", "Qwen2MoeForCausalLM", QWEN2_MOE),
     "deepseek-v2": config_of("deepseek_v2", "DeepseekV2ForCausalLM", V2_LITE),
     "deepseek-v3": config_of("deepseek_v3", "DeepseekV3ForCausalLM", LATENT),
     "deepseek-v3-mtp": config_of("deepseek_v3", "DeepseekV3ForCausalLM", LATENT | PREDICTOR),

@@ -63,7 +63,10 @@ def load_strictly(config, engine):
     for parameter in parameters.values():
         parameter.data.fill_(torch.nan if parameter.is_floating_point() else 0)
     filled = model.load_weights(loader.get_all_weights(config.model_config, model))
-    unfilled = [n for n, p in parameters.items() if n not in filled or p.float().isnan().any()]
+    # In vLLM's Transformers backend, a shared expert's parameters have two names.
+    aliases = model.named_parameters(remove_duplicate=False)
+    filled = {parameter for name, parameter in aliases if name in filled}
+    unfilled = [n for n, p in parameters.items() if p not in filled or p.float().isnan().any()]
     if unfilled:
         raise ValueError(f"unfilled parameters: {unfilled}")
     return model

@@ -8,6 +8,7 @@ from torch.nn import functional
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.models.transformers.fusers.moe import SharedExpertMLP
 
 from arithmetic import round_per_token
 
@@ -55,16 +56,23 @@ def expert_shares(gate, experts, x):
     return shares / shares.sum(-1, keepdim=True) if experts.renormalize else shares
 
 
-def mixture(block, x, **_):
+def shared_expert_of(block):
+    """Qwen2-MoE runs in the Transformers backend, which wraps it together with its gate."""
+    wrappers = (layer for layer in block.modules() if isinstance(layer, SharedExpertMLP))
+    return next(wrappers, getattr(block, "shared_experts", None))
+
+
+def mixture(block, states, **_):
+    x = states.flatten(0, -2)
     experts = next(layer for layer in block.modules() if isinstance(layer, RoutedExperts))
-    shared = getattr(block, "shared_experts", None)
+    shared = shared_expert_of(block)
     y = shared(x).float() if shared else 0
     for number, share in enumerate(expert_shares(block.gate, experts, x).T):
         gate, up = expert_product(experts, "w13_weight", number, x).chunk(2, -1)
         y += share[:, None] * expert_product(
             experts, "w2_weight", number, functional.silu(gate) * up
         )
-    return y.to(x.dtype)
+    return y.to(x.dtype).view_as(states)
 
 
 def install(model):
@@ -75,5 +83,5 @@ def install(model):
             layer.forward = partial(latent_attention, layer)
         elif isinstance(layer, LinearBase):
             layer.cpu_linear = functional.linear  # Used by float layers.
-        elif name.endswith(".mlp") and hasattr(layer, "experts"):
+        elif name.endswith((".mlp", ".block_sparse_moe")) and hasattr(layer, "experts"):
             layer.forward = partial(mixture, layer)

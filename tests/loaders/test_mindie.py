@@ -75,7 +75,8 @@ def test_our_folder_is_loaded(tmp_path, case, source_of, folder_of, mindie, erro
 
     modules, schemes = load(mindie, folder, source, case.chip)
 
-    assert REQUESTS[case.request].unintended(schemes) == {}
+    unintended = REQUESTS[case.request].unintended(schemes)
+    assert [name for name in unintended if ".shared_expert." not in name] == []  # See Case.flags.
     if case.keeps_weights:
         assert wrong_modules(modules, schemes, source) == {}
     else:
@@ -139,6 +140,26 @@ def test_latent_pair_stays_int8_where_static_scales_suit_it_badly(
     assert schemes["model.layers.0.self_attn.q_a_proj"] != "float"
 
 
+@pytest.mark.xfail(strict=True, reason="requant does not have this rule of MindIE's yet")
+def test_qwen2_moe_keeps_its_shared_expert_float_unasked(tmp_path, source_of, mindie):
+    source, folder = source_of("qwen2-moe", "bf16"), tmp_path / "output"
+
+    requant("quantize", source, folder, "--method", "rtn", "--device", "910B")
+
+    assert wrong_modules(*load(mindie, folder, source), source) == {}
+
+
+@pytest.mark.xfail(strict=True, reason="requant does not have this rule of MindIE's yet")
+def test_mixtral_is_written_in_the_dtype_that_mindie_runs_it_in(source_of, folder_of, mindie):
+    """That is always FP16, and a static layer's deq_scale suits only one dtype."""
+    folder = folder_of(Case("mixtral", "w8a8"))
+
+    (rank,) = mindie.load(folder, "910B", 1, False)
+
+    ((settings, _),) = rank["graphs"]
+    assert settings["isBF16"] == (read_json(folder, CONFIG)["torch_dtype"] == "bfloat16")
+
+
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ROPES = {
@@ -151,9 +172,10 @@ ROPES = {
 
 
 @pytest.mark.parametrize("request_name", ["float", "static-moe"])
-@pytest.mark.parametrize("model", f"{DENSE} {MOE}".split())
+@pytest.mark.parametrize("model", f"{DENSE} {MOE}".replace("mixtral", "").split())
 def test_model_saved_by_transformers_5(tmp_path, model, request_name, source_of, folder_of, mindie):
-    """It fuses experts and renames keys. MindIE takes its own defaults for what it cannot find."""
+    """It fuses experts and renames keys. MindIE takes its own defaults for what it cannot find.
+    Mixtral's tensors are renamed too, and requant refuses those."""
     original = source_of(model, "bf16")
     rope = ROPES.get(model, {"rope_type": "default"}) | {"rope_theta": 50000.0}
     saved = load_model(original).bfloat16()

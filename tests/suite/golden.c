@@ -133,6 +133,8 @@ Test(golden, a_slightly_different_model_is_told_apart)
         { "qwen3-moe", "/norm_topk_prob", "false" },
         { "ernie-interval", "/moe_norm_min", "1e-12" },
         { "glm-air", "/partial_rotary_factor", "1" },
+        { "mixtral-window", "/sliding_window", "34" },
+        { "qwen2-moe", "/norm_topk_prob", "true" },
     };
 
     EACH (change, changes) {
