@@ -18,8 +18,8 @@ typedef void narrow_kernel(void *out, const float *in, size_t n);
 
 struct kernels {
     dequantize_kernel *from_e4m3, *from_e5m2, *from_i8;
-    dequantize_kernel *from_u8; /* codes that are 128 above their value */
-    quantize_kernel *to_e4m3, *to_i8 /* -127 to 127 */, *to_u8;
+    dequantize_kernel *from_u8;       /* codes that are 128 above their value */
+    quantize_kernel *to_e4m3, *to_i8; /* the second from -127 to 127 */
     widen_kernel *from_bf16, *from_f16;
     narrow_kernel *to_bf16, *to_f16;
 

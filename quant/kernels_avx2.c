@@ -127,7 +127,7 @@ static void to_e4m3_avx2(uint8_t *out, const float *in, size_t n, float scale)
     kernels_c.to_e4m3(out + i, in + i, n - i, scale);
 }
 
-static size_t to_bytes(uint8_t *out, const float *in, size_t n, float scale, uint8_t flip)
+static void to_i8_avx2(uint8_t *out, const float *in, size_t n, float scale)
 {
     size_t i = 0;
 
@@ -135,21 +135,9 @@ static size_t to_bytes(uint8_t *out, const float *in, size_t n, float scale, uin
         __m256i words[4];
         for (size_t j = 0; j < 4; j++)
             words[j] = _mm256_cvtps_epi32(clamped_quotient(in + i + 8 * j, scale, 127));
-        store_256(out, i, _mm256_xor_si256(pack_bytes(words), _mm256_set1_epi8((char)flip)));
+        store_256(out, i, pack_bytes(words));
     }
-    return i;
-}
-
-static void to_i8_avx2(uint8_t *out, const float *in, size_t n, float scale)
-{
-    size_t i = to_bytes(out, in, n, scale, 0);
     kernels_c.to_i8(out + i, in + i, n - i, scale);
-}
-
-static void to_u8_avx2(uint8_t *out, const float *in, size_t n, float scale)
-{
-    size_t i = to_bytes(out, in, n, scale, 0x80);
-    kernels_c.to_u8(out + i, in + i, n - i, scale);
 }
 
 static void from_bf16_avx2(float *out, const void *in, size_t n)
@@ -224,7 +212,6 @@ const struct kernels kernels_avx2 = {
     .from_u8 = from_u8_avx2,
     .to_e4m3 = to_e4m3_avx2,
     .to_i8 = to_i8_avx2,
-    .to_u8 = to_u8_avx2,
     .from_bf16 = from_bf16_avx2,
     .from_f16 = from_f16_avx2,
     .to_bf16 = to_bf16_avx2,

@@ -54,13 +54,6 @@ static void to_i8_c(uint8_t *out, const float *in, size_t n, float scale)
         out[i] = (uint8_t)(int)rintf(clamp(in[i] / scale, 127));
 }
 
-static void to_u8_c(uint8_t *out, const float *in, size_t n, float scale)
-{
-    to_i8_c(out, in, n, scale);
-    for (size_t i = 0; i < n; i++)
-        out[i] ^= 0x80;
-}
-
 static void from_bf16_c(float *out, const void *in, size_t n)
 {
     for (size_t i = 0; i < n; i++)
@@ -104,7 +97,6 @@ const struct kernels kernels_c = {
     .from_u8 = from_u8_c,
     .to_e4m3 = to_e4m3_c,
     .to_i8 = to_i8_c,
-    .to_u8 = to_u8_c,
     .from_bf16 = from_bf16_c,
     .from_f16 = from_f16_c,
     .to_bf16 = to_bf16_c,

@@ -118,27 +118,15 @@ static uint32x4_t i8_codes(const float *in, float scale)
     return vreinterpretq_u32_s32(vcvtnq_s32_f32(clamped_quotient(in, scale, 127)));
 }
 
-static size_t to_bytes(uint8_t *out, const float *in, size_t n, float scale, uint8_t flip)
+static void to_i8_neon(uint8_t *out, const float *in, size_t n, float scale)
 {
     size_t i = 0;
 
     for (; i + 8 <= n; i += 8) {
         uint16x8_t codes = low_halves(i8_codes(in + i, scale), i8_codes(in + i + 4, scale));
-        vst1_u8(out + i, veor_u8(vmovn_u16(codes), vdup_n_u8(flip)));
+        vst1_u8(out + i, vmovn_u16(codes));
     }
-    return i;
-}
-
-static void to_i8_neon(uint8_t *out, const float *in, size_t n, float scale)
-{
-    size_t i = to_bytes(out, in, n, scale, 0);
     kernels_c.to_i8(out + i, in + i, n - i, scale);
-}
-
-static void to_u8_neon(uint8_t *out, const float *in, size_t n, float scale)
-{
-    size_t i = to_bytes(out, in, n, scale, 0x80);
-    kernels_c.to_u8(out + i, in + i, n - i, scale);
 }
 
 static void from_bf16_neon(float *out, const void *in, size_t n)
@@ -215,7 +203,6 @@ const struct kernels kernels_neon = {
     .from_u8 = from_u8_neon,
     .to_e4m3 = to_e4m3_neon,
     .to_i8 = to_i8_neon,
-    .to_u8 = to_u8_neon,
     .from_bf16 = from_bf16_neon,
     .from_f16 = from_f16_neon,
     .to_bf16 = to_bf16_neon,

@@ -22,7 +22,7 @@ quant = declare_dependency(
     'kernels_c.c',
     'scheme.c',
     link_whole: simd,
-    c_args: vector_flags + '-fopenmp-simd',
+    c_args: vector_flags + ['-fopenmp-simd'],
     include_directories: top,
   ),
   include_directories: top,

@@ -20,7 +20,7 @@ static void add_float(struct array *array, const struct kernel *kernel, float va
 
 static void add_ties(struct array *array, const struct kernel *kernel, float scale)
 {
-    enum dtype dtype = kernel->out == U8 ? I8 : kernel->out;
+    enum dtype dtype = kernel->out;
 
     for (uint64_t code = 0; code >> 8 * dtype_bytes(dtype) == 0; code++) {
         double value = decode(dtype, code), next = decode(dtype, code + 1);

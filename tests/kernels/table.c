@@ -20,7 +20,6 @@ SCALED(from_i8)
 SCALED(from_u8)
 SCALED(to_e4m3)
 SCALED(to_i8)
-SCALED(to_u8)
 UNSCALED(from_bf16)
 UNSCALED(from_f16)
 UNSCALED(to_bf16)
@@ -47,11 +46,6 @@ static float int8_quotient(float value, float scale)
     return fmaxf(fminf(value / scale, 127), -127);
 }
 
-static float offset_quotient(float value, float scale)
-{
-    return nearbyintf(int8_quotient(value, scale)) + 128;
-}
-
 static float larger_magnitude(float value, float most)
 {
     return isnan(value) || isnan(most) ? NAN : fmaxf(fabsf(value), most);
@@ -66,7 +60,6 @@ const struct kernel all_kernels[] = {
     { KERNEL(from_u8), U8, F32, offset_product, .is_scaled = true },
     { KERNEL(to_e4m3), F32, E4M3, e4m3_quotient, .is_scaled = true, .needs_finite = true },
     { KERNEL(to_i8), F32, I8, int8_quotient, .is_scaled = true, .needs_finite = true },
-    { KERNEL(to_u8), F32, U8, offset_quotient, .is_scaled = true, .needs_finite = true },
     { KERNEL(from_bf16), BF16, F32, .meaning = product },
     { KERNEL(from_f16), F16, F32, .meaning = product },
     { KERNEL(to_bf16), F32, BF16, .meaning = product },
