@@ -67,8 +67,10 @@ def test_config_alone_agrees_with_the_weights_and_the_writer(source, device, tmp
     options = options_of(requant("fit", source, *flags))
     text = Text(tmp_path / "ids.jsonl", [40])
 
+        without_paths = {"command": None, "serve_command": None}
+
     for name, option in options.items():
-        assert sketched[name] | {"command": None} == option | {"command": None}
+        assert sketched[name] | without_paths == option | without_paths
         if option["supported"]:
             _, command, _, _, *rest = option["command"].split()
             rest += ["--calib", *text.flags] if command == "quantize" else []

@@ -205,3 +205,31 @@ Test(mixtures, no_dead_layer_fails_a_run)
             expect_sound_output("best", "fp16");
         }
 }
+
+/* With 2 and 5 threads each worker takes whole experts; with 1 and 9 they all share each one. */
+Test(mixtures, workers_that_take_whole_experts_give_the_same_bytes)
+{
+    static const char *const counts[] = { "1", "2", "5", "9" };
+    const char *folder = NULL;
+
+    write_model(MIXTURE(.experts = 16), "src");
+    write_ids(16, 150);
+    EACH (count, counts) {
+        expect_success(REQUANT(SMOOTH("--method", "best", "--threads", *count)));
+        folder = folder ? folder : fingerprint("out");
+        expect_fingerprint("out", folder);
+        remove_tree("out");
+    }
+}
+
+/* Its NaN reaches the sums of the later experts, which may be running beside it. */
+Test(mixtures, the_first_damaged_expert_is_named_for_any_threads)
+{
+    static const char *const counts[] = { "1", "2", "5" };
+    struct model *source = MIXTURE(.experts = 16);
+
+    scale_weights(source, "experts.3.up_proj", NAN);
+    write_inputs(source);
+    EACH (count, counts)
+        EXPECT_REFUSAL(REQUANT(SMOOTH("--threads", *count)), "NaN", "experts.3.down_proj");
+}
