@@ -18,6 +18,9 @@ enum dtype output_dtype_for(const struct plan_options *options, const struct che
 {
     if (options->dtype)
         return options->dtype;
+    /* Scales suit only the dtype that they were made for. */
+    if (options->scheme && server_forces_f16(&options->target, source->config))
+        return DTYPE_F16;
     return has_chip(&options->target, WITHOUT_BF16) ? DTYPE_F16 : checkpoint_half_dtype(source);
 }
 
@@ -243,6 +246,23 @@ static void apply_moe_recipe(struct policy *policy, struct reporter *reporter)
                     server->title);
 }
 
+static void keep_float_for_server(struct policy *policy, struct reporter *reporter)
+{
+    const struct server *server = server_of(&policy->options->target);
+    struct name_list kept = { 0 };
+
+    for (size_t i = 0; i < policy->linears.all.count && server->needs_float; i++) {
+        const char *name = policy->linears.all.items[i].name;
+        if (policy->intents[i].scheme && server->needs_float(policy->source->config, name)) {
+            policy->intents[i] = (struct decision){ NULL, REASON_SERVER };
+            name_list_add(&kept, name);
+        }
+    }
+    if (kept.count)
+        report_note(reporter, "these stay float, as %s takes no scales for them: %s", server->title,
+                    kept.text);
+}
+
 /* Each step overrides those before it. */
 static int form_intents(struct policy *policy, struct reporter *reporter, struct error *err)
 {
@@ -262,6 +282,7 @@ static int form_intents(struct policy *policy, struct reporter *reporter, struct
     }
     if (!policy->is_repack)
         keep_neighbours_float(policy->source, &policy->linears, policy->intents, reporter);
+    keep_float_for_server(policy, reporter);
     if ((example && apply_choices(policy, example, reporter, err)) ||
         report_unrecognised(policy->source, &policy->linears, policy->intents, reporter, err) ||
         check_intents(policy, err))

@@ -74,6 +74,12 @@ static bool needs_static(json_object *config, const char *linear)
            json_member(config, "q_lora_rank");
 }
 
+/* It hands the graph the weights of Qwen2-MoE's shared expert without their scales. */
+static bool needs_float(json_object *config, const char *linear)
+{
+    return strstr(linear, ".shared_expert.") && config_is_family(config, LIST("qwen2_moe"));
+}
+
 /* The key that gives attention its own scheme in this family, or NULL if there is none. */
 static const char *attention_key(json_object *config)
 {
@@ -291,12 +297,31 @@ static void check_deepseek_linears(const struct folder_view *view)
               left_float);
 }
 
+static void check_float_linears(const struct folder_view *view)
+{
+    struct name_list quantized = { 0 };
+
+    for (size_t i = 0; i < view->stored->tensors.count; i++) {
+        const struct stored_tensor *tensor = &view->stored->tensors.items[i];
+        if (tensor->dtype == DTYPE_I8 && ends_with(tensor->name, ".weight") &&
+            needs_float(view->config, tensor->name))
+            name_list_add(&quantized, tensor->name);
+    }
+    if (quantized.count)
+        problem(view->findings,
+                "MindIE takes no scales for this family's shared expert, and would give wrong "
+                "results: %s; use --engine vllm-ascend, or `requant quantize --engine mindie` with "
+                "no --layer for them",
+                quantized.text);
+}
+
 static void check_schemes(const struct folder_view *view, struct scheme_use use)
 {
     json_object *config = view->config;
     const char *key = attention_key(config), *stated = json_string(config, "quantize");
 
-    if (!stated && config_is_family(config, LIST("qwen3_moe")))
+    check_float_linears(view);
+    if (!stated && config_is_family(config, LIST("qwen[23]_moe")))
         problem(view->findings,
                 "config.json has no \"quantize\", the only place where MindIE finds "
                 "this family's scheme; add it");
@@ -458,6 +483,8 @@ const struct server mindie_server = {
     .print_command = print_command,
     .may_fuse_with_float = true, /* in its ATB loader alone */
     .needs_static = needs_static,
+    .needs_float = needs_float,
+    .f16_families = LIST("mixtral"),
     .needs_split_experts = needs_split_experts,
     .tensor_name = tensor_name,
     .edit_config = edit_config,

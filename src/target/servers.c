@@ -52,6 +52,13 @@ bool server_needs_split_experts(const struct target *target, json_object *config
     return server_of(target)->needs_split_experts && server_of(target)->needs_split_experts(config);
 }
 
+bool server_forces_f16(const struct target *target, json_object *config)
+{
+    const char *const *families = server_of(target)->f16_families;
+
+    return families && config_is_family(config, families);
+}
+
 bool server_halves_cache(const struct target *target)
 {
     return has_chip(target, server_of(target)->half_cache_chips);

@@ -184,8 +184,10 @@ struct server {
     bool mixes_schemes;       /* a dynamic linear may stand beside static ones of its kind */
     bool may_fuse_with_float; /* it may take a fused group of which part is float */
     bool (*needs_static)(json_object *config, const char *linear); /* as the rest of attention is */
+    bool (*needs_float)(json_object *config, const char *linear);
 
     /* What is written for it. */
+    const char *const *f16_families; /* that it runs in FP16 whatever the config says; or NULL */
     bool (*needs_split_experts)(json_object *config);
     const char *(*tensor_name)(const char *usual, struct arena *arena);
     void (*edit_config)(json_object *config, enum dtype dtype, const struct target *target);
@@ -213,6 +215,7 @@ static inline const struct server *server_of(const struct target *target)
 
 bool server_lacks_family(const struct target *target, json_object *config);
 bool server_needs_split_experts(const struct target *target, json_object *config);
+bool server_forces_f16(const struct target *target, json_object *config);
 bool server_halves_cache(const struct target *target);
 
 /* Adds to an Ascend folder's config what any of the servers that may be given it reads there. */

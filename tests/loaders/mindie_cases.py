@@ -53,10 +53,7 @@ class Case(NamedTuple):
     @property
     def flags(self):
         layout = [] if self.command == "convert" else ["--format", self.layout]
-        flags = ["--device", self.chip, *layout, *REQUESTS[self.request].flags.split()]
-        if (self.model, self.command) == ("qwen2-moe", "quantize"):
-            flags += ["--skip", "*.shared_expert.*"]  # MindIE takes no scales for it.
-        return flags
+        return ["--device", self.chip, *layout, *REQUESTS[self.request].flags.split()]
 
     @property
     def keeps_weights(self):

@@ -76,7 +76,8 @@ def test_our_folder_is_loaded(tmp_path, case, source_of, folder_of, mindie, erro
     modules, schemes = load(mindie, folder, source, case.chip)
 
     unintended = REQUESTS[case.request].unintended(schemes)
-    assert [name for name in unintended if ".shared_expert." not in name] == []  # See Case.flags.
+    # MindIE takes no scales for Qwen2-MoE's shared expert.
+    assert [name for name in unintended if ".shared_expert." not in name] == []
     if case.keeps_weights:
         assert wrong_modules(modules, schemes, source) == {}
     else:
@@ -140,7 +141,6 @@ def test_latent_pair_stays_int8_where_static_scales_suit_it_badly(
     assert schemes["model.layers.0.self_attn.q_a_proj"] != "float"
 
 
-@pytest.mark.xfail(strict=True, reason="requant does not have this rule of MindIE's yet")
 def test_qwen2_moe_keeps_its_shared_expert_float_unasked(tmp_path, source_of, mindie):
     source, folder = source_of("qwen2-moe", "bf16"), tmp_path / "output"
 
@@ -149,7 +149,6 @@ def test_qwen2_moe_keeps_its_shared_expert_float_unasked(tmp_path, source_of, mi
     assert wrong_modules(*load(mindie, folder, source), source) == {}
 
 
-@pytest.mark.xfail(strict=True, reason="requant does not have this rule of MindIE's yet")
 def test_mixtral_is_written_in_the_dtype_that_mindie_runs_it_in(source_of, folder_of, mindie):
     """That is always FP16, and a static layer's deq_scale suits only one dtype."""
     folder = folder_of(Case("mixtral", "w8a8"))

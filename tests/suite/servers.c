@@ -103,6 +103,43 @@ Test(servers, mindie_would_drop_the_biases_of_a_llama)
                                   "--scheme", "w8a8-static")));
 }
 
+Test(servers, mindie_gets_the_shared_expert_of_qwen2_moe_in_float)
+{
+    struct model *source = LLAMA(.experts = 2);
+    const char *shared = "model.layers.0.mlp.shared_expert.down_proj";
+
+    add_random(source, text("%s.weight", shared), BF16, SHAPE(64, 32));
+    set_config(source, "/model_type", "'qwen2_moe'");
+    write_model(source, "src");
+    EXPECT_EARLY_REFUSAL(QUANTIZE("--device", "910B", "--layer", "*.shared_expert.*=w8a8"),
+                         "no scales", shared);
+    EXPECT_REMARK(REQUANT(QUANTIZE("--device", "910B")), "stay float", shared);
+    cr_assert_str_eq(type_of(shared), "FLOAT");
+
+    expect_success(REQUANT(QUANTIZE("--engine", "vllm-ascend", "--force")));
+    cr_assert_str_eq(type_of(shared), "W8A8_DYNAMIC");
+    EXPECT_PROBLEM(VERIFY("out", "--engine", "mindie"), "no scales", shared);
+}
+
+Test(servers, mindie_gets_a_quantized_mixtral_in_fp16)
+{
+    struct model *source = write_inputs(LLAMA(0));
+
+    expect_success(REQUANT(SMOOTH("--scheme", "w8a8-static", "--device", "910B")));
+    json_object *config = read_json("out/config.json");
+    json_object_object_add(config, "model_type", json_object_new_string("mixtral"));
+    write_text("out/config.json", json_object_to_json_string(config));
+    EXPECT_PROBLEM(VERIFY("out", "--device", "910B"), "runs this family in FP16");
+
+    set_config(source, "/model_type", "'mixtral'");
+    EACH_TENSOR (tensor, source)
+        if (matches("*.mlp.*", tensor->name))
+            drop_tensor(source, tensor->name);
+    write_model(source, "src");
+    expect_text(serve_command(QUANTIZE("--device", "910B", "--json", "--force")), "at float16");
+    expect_text(serve_command(CONVERT("--device", "910B", "--json", "--force")), "at bfloat16");
+}
+
 Test(servers, the_legacy_layout_renames_deepseek_and_is_read_back)
 {
     write_inputs(MIXTURE(0));
