@@ -159,7 +159,8 @@ static int review_option(struct job *job, struct fit_option *option, const struc
     int status = review_plan(plan, NULL, &findings, &launch.traits.features, err);
     option->obstacle = first_finding(job, &findings, FINDING_PROBLEM);
     option->doubt = first_finding(job, &findings, FINDING_DOUBT);
-    option->serve_command = launch_command(&result->server, &launch, &result->arena);
+    struct target server = target_serving_folder(result->server, launch.traits);
+    option->serve_command = launch_command(&server, &launch, &result->arena);
     findings_free(&findings);
     return status;
 }
@@ -231,6 +232,19 @@ static bool is_stored_as(const struct checkpoint *source, enum dtype dtype)
            !source->dialect.name;
 }
 
+/* A conversion also adds the keys and splits the experts that the server needs. */
+static bool loads_as_it_is(const struct job *job)
+{
+    const struct checkpoint *source = job->source;
+    struct findings findings = { 0 };
+
+    check_rules(&(struct folder_view){ source->config, &source->dialect, &source->shards,
+                                       &job->result->server, &findings, true });
+    bool loads = !findings.of[FINDING_PROBLEM].count;
+    findings_free(&findings);
+    return loads;
+}
+
 /* F32 is never the choice: it is no closer to a 16-bit source, and far slower. */
 static void choose_best(struct job *job)
 {
@@ -245,8 +259,9 @@ static void choose_best(struct job *job)
     for (size_t i = 0; i < COUNT_OF(order) && !result->best; i++)
         if (result->options[order[i]].fits && !result->options[order[i]].obstacle)
             result->best = &result->options[order[i]];
-    result->is_best_as_it_is =
-        result->best && is_stored_as(job->source, result->best->options.dtype);
+    result->is_best_as_it_is = result->best &&
+                               is_stored_as(job->source, result->best->options.dtype) &&
+                               loads_as_it_is(job);
 }
 
 static void settle_question(struct job *job)

@@ -26,13 +26,16 @@ void describe_serving(struct write_result *result, const struct plan *plan, cons
     struct launch launch = { .path = folder,
                              .traits = { plan->source->config, plan->options->format, features },
                              .dtype = plan->dtype };
-    struct target target = target_serving(plan->options->target, plan->source->config);
+    struct target target = target_serving_folder(plan->options->target, launch.traits);
     /* Where only the format implies the server, its stand-in is as likely to be meant. */
     enum engine second =
         target.is_engine_implied && !target.device ? server_of(&target)->stand_in : ENGINE_NONE;
 
     target.engine = target.engine ? target.engine : ENGINE_VLLM;
     target.is_engine_implied = false;
+    /* The review has said why, and this device has no other server. */
+    if ((features & NEEDS_STAND_IN) && server_of(&target)->stand_in)
+        return;
     size_launch(&launch, plan, target);
     result->limits_context = launch.context && server_of(&target)->is_given_context;
 

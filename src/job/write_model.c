@@ -44,8 +44,11 @@ static int resolve_target(struct plan_options *options, struct reporter *reporte
     for (size_t i = 0; i < options->choices.count; i++)
         features |= linear_features(options->choices.items[i].scheme, false, false);
     target_report_assumption(&options->target, reporter);
-    target_check(&options->target, (struct folder_traits){ NULL, options->format, features },
-                 &findings);
+    /* The model may yet prove to be one for the stand-in of an implied server. */
+    struct folder_traits traits = { NULL, options->format, features };
+    struct target stand_in = target_stand_in(options->target);
+    if (target_objection(&stand_in, traits, FINDING_PROBLEM, &findings.arena))
+        target_check(&options->target, traits, &findings);
     if (is_ascend_format(options->format) && (features & HAS_FP8) &&
         !findings.of[FINDING_PROBLEM].count)
         problem(&findings, "the Ascend formats have no FP8; use --scheme w8a8");

@@ -137,8 +137,8 @@ static struct cache_width read_usual_width(const struct attention_shape *shape,
                                            const struct checkpoint *checkpoint,
                                            const struct settings *settings)
 {
-    uint64_t hidden =
-        read_size(settings, first_key(settings, LIST("hidden_size", "n_embd")), 0, MAX_SIZE);
+    uint64_t hidden = read_size(
+        settings, first_key(settings, LIST("hidden_size", "n_embd", "d_model")), 0, MAX_SIZE);
 
     /* Every head reads MLA's latent, so each device has all of it. */
     if (json_member(settings->config, "kv_lora_rank"))
@@ -171,6 +171,19 @@ static struct cache_values cache_on_one(const struct attention_shape *shape, uns
     return values;
 }
 
+/* vLLM takes the least of the families' keys for it. */
+static uint64_t context_limit(json_object *config)
+{
+    uint64_t limit = longest_context(config);
+
+    for (const char *const *key = LIST("n_positions", "max_seq_len", "seq_length"); *key; key++) {
+        uint64_t stated = (uint64_t)fmin(fmax(json_number(config, *key, 0), 0), UINT32_MAX);
+        if (stated && (!limit || stated < limit))
+            limit = stated;
+    }
+    return limit;
+}
+
 int attention_shape_read(struct attention_shape *shape, const struct checkpoint *checkpoint,
                          struct arena *arena, struct error *err)
 {
@@ -179,11 +192,13 @@ int attention_shape_read(struct attention_shape *shape, const struct checkpoint 
 
     *shape = (struct attention_shape){
         .layer_count = read_size(
-            &settings, first_key(&settings, LIST("num_hidden_layers", "num_layers", "n_layer")), 0,
+            &settings,
+            first_key(&settings, LIST("num_hidden_layers", "num_layers", "n_layer", "n_layers")), 0,
             MAX_LAYERS),
-        .heads = read_size(&settings, first_key(&settings, LIST("num_attention_heads", "n_head")),
+        .heads = read_size(&settings,
+                           first_key(&settings, LIST("num_attention_heads", "n_head", "n_heads")),
                            0, MAX_SIZE),
-        .longest = longest_context(config),
+        .longest = context_limit(config),
         .unread_key = unread_key(config),
     };
     shape->kv_heads = read_size(

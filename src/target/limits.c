@@ -85,8 +85,9 @@ static const struct limit {
       "w8a8-static",
       .chips = BIT(CHIP_910A), .features = DYNAMIC | W8A16 },
     { "dynamic W8A8 takes no float bias on the 310P, and some layers have one",
-      "use --scheme w8a8-static, or `requant convert` for FP16", .chips = BIT(CHIP_310P),
-      .features = HAS_DYNAMIC_BIAS },
+      "use `requant convert` for FP16, --skip those layers, or for a model that can be calibrated "
+      "--scheme w8a8-static",
+      .chips = BIT(CHIP_310P), .features = HAS_DYNAMIC_BIAS },
     { "there is no W8A16 on the 310P", "use --scheme w8a8-static", .engines = MINDIE | VLLM_ASCEND,
       .chips = BIT(CHIP_310P), .features = W8A16 },
     { "MindIE has W8A16 only on the Atlas 800I A2 (910B)", "use --scheme w8a8", .engines = MINDIE,

@@ -176,6 +176,26 @@ static void state_schemes(json_object *config, enum dtype dtype, struct scheme_u
 
 /* ---- Checks of the config and the tensors ---- */
 
+static const char *why_unloadable(const struct folder_view *view)
+{
+    json_object *config = view->config;
+    const char *rope_type = json_string(json_member(config, "rope_scaling"), "type");
+    bool has_prefix = shards_find(view->stored, "transformer.word_embeddings", ".weight");
+
+    if (shards_find(view->stored, "score", ".weight") ||
+        shards_find(view->stored, "score.0", ".weight"))
+        return "it only generates text, and this is a classifier";
+    if (shards_find(view->stored, "embed_tokens", ".weight"))
+        return "it needs model.embed_tokens.weight, and embedding models have no \"model.\" there";
+    if (config_is_family(config, LIST("phi3")) && !text_is(rope_type, "su") &&
+        !text_is(rope_type, "yarn"))
+        return "it takes Phi-3 only with a rope_scaling of type su or yarn";
+    if (config_is_family(config, LIST("bloom")) && has_prefix != (view->dialect->format != 0))
+        return "it needs \"transformer.\" before the names of a quantized BLOOM, and not before "
+               "those of a float one";
+    return NULL;
+}
+
 /* A key of rope_scaling on which the ATB loader's common parser fails, or NULL. */
 static const char *unknown_rope_key(json_object *config)
 {
@@ -361,7 +381,8 @@ static void check_names(const struct folder_view *view)
         problem(
             view->findings,
             "MindIE loads no bias in these layers of this family, and would give wrong results: "
-            "%s; use --engine vllm-ascend, or make those layers static with --layer",
+            "%s; use --engine vllm-ascend, or make those layers static with `requant quantize "
+            "--scheme w8a8-static --layer PATTERN=w8a8-static`",
             dropped.text);
     if (misnamed.count)
         problem(
@@ -491,6 +512,7 @@ const struct server mindie_server = {
     .state_schemes = state_schemes,
     .umask = 027, /* its service demands at most 640 of files and 750 of folders */
     .opens_every_shard = true,
+    .why_unloadable = why_unloadable,
     .check_tensors = check_tensors,
     .check_folder = check_folder,
     .check_size = check_size,

@@ -39,12 +39,22 @@ bool server_lacks_family(const struct target *target, json_object *config)
 }
 
 /* The 910A has only one server. */
-struct target target_serving(struct target target, json_object *config)
+struct target target_stand_in(struct target target)
 {
-    if (target.is_engine_implied && chip_of(&target) != CHIP_910A &&
-        server_lacks_family(&target, config))
+    if (target.is_engine_implied && chip_of(&target) != CHIP_910A && server_of(&target)->stand_in)
         target.engine = server_of(&target)->stand_in;
     return target;
+}
+
+struct target target_serving(struct target target, json_object *config)
+{
+    return server_lacks_family(&target, config) ? target_stand_in(target) : target;
+}
+
+struct target target_serving_folder(struct target target, struct folder_traits traits)
+{
+    return traits.features & NEEDS_STAND_IN ? target_stand_in(target)
+                                            : target_serving(target, traits.config);
 }
 
 bool server_needs_split_experts(const struct target *target, json_object *config)

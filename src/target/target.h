@@ -83,6 +83,9 @@ static inline bool has_chip(const struct target *target, unsigned chips)
  * FORMAT_NONE. */
 enum format target_resolve(struct target *target, enum format format);
 
+/* With the stand-in for its server, if that is only implied and has one. */
+struct target target_stand_in(struct target target);
+
 /* The target that will serve a model: a device implies MindIE only for the families that it has. */
 struct target target_serving(struct target target, json_object *config);
 
@@ -106,6 +109,7 @@ enum feature {
     HAS_DYNAMIC_BIAS = HAS_BF16 << 10, /* a float bias on a dynamic W8A8 linear */
     HAS_INPUT_ZERO_POINTS = HAS_BF16 << 11,
     HAS_MLA = HAS_BF16 << 12,
+    NEEDS_STAND_IN = HAS_BF16 << 13, /* the server has the family, but not this model of it */
 };
 
 struct folder_traits {
@@ -113,6 +117,9 @@ struct folder_traits {
     enum format format;
     unsigned features;
 };
+
+/* As target_serving(), once the tensors are known too. */
+struct target target_serving_folder(struct target target, struct folder_traits traits);
 
 /* What the dtype and the config tell. */
 unsigned model_features(json_object *config, enum dtype dtype);
@@ -195,7 +202,8 @@ struct server {
     unsigned umask; /* that keeps files as private as it demands; or 0 */
 
     /* Its checks. Only for check_mode() need the path exist; a folder's may be NULL. */
-    bool opens_every_shard; /* whatever the index says */
+    bool opens_every_shard;                                        /* whatever the index says */
+    const char *(*why_unloadable)(const struct folder_view *view); /* or NULL; see NEEDS_STAND_IN */
     void (*check_tensors)(const struct folder_view *view, struct scheme_use use);
     void (*check_folder)(const char *path, size_t entries, const struct target *target,
                          struct findings *findings);

@@ -163,9 +163,11 @@ static bool check_contents(struct checkpoint *checkpoint, struct target *target,
         return false;
     }
     if (has_dialect) {
-        check_rules(&(struct folder_view){ checkpoint->config, &checkpoint->dialect,
-                                           &checkpoint->shards, target, findings,
-                                           model_can_be_checked(checkpoint) });
+        unsigned features = check_rules(
+            &(struct folder_view){ checkpoint->config, &checkpoint->dialect, &checkpoint->shards,
+                                   target, findings, model_can_be_checked(checkpoint) });
+        if (features & NEEDS_STAND_IN)
+            *target = target_stand_in(*target);
         check_tensors(checkpoint, findings);
     }
     if (checkpoint->shards.shards[0].file.seekable)

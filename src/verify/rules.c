@@ -162,11 +162,25 @@ static void check_undescribed(const struct folder_view *view)
     }
 }
 
+/* Returns NEEDS_STAND_IN or 0. A user who has not named the server may have another. */
+static unsigned check_loadable(const struct folder_view *view)
+{
+    struct target target = target_serving(*view->target, view->config);
+    const struct server *server = server_of(&target);
+    const char *reason = server->why_unloadable ? server->why_unloadable(view) : NULL;
+
+    if (!reason)
+        return 0;
+    findings_add(view->findings, target.is_engine_implied ? FINDING_DOUBT : FINDING_PROBLEM,
+                 "%s cannot load this model: %s; use --engine %s", server->title, reason,
+                 servers[server->stand_in]->name);
+    return NEEDS_STAND_IN;
+}
+
 unsigned check_rules(const struct folder_view *view)
 {
     enum format format = view->dialect->format;
     struct survey survey = { .features = model_features(view->config, config_dtype(view->config)) };
-    struct target serving = target_serving(*view->target, view->config);
 
     if (format)
         check_linears(view, &survey);
@@ -175,18 +189,20 @@ unsigned check_rules(const struct folder_view *view)
     else
         check_undescribed(view);
     check_stacks(view);
+
+    struct folder_traits traits = { view->config, format, survey.features | check_loadable(view) };
+    struct target serving = target_serving_folder(*view->target, traits);
     if (server_of(&serving)->check_tensors)
         server_of(&serving)->check_tensors(view, survey.schemes);
     /* Whichever server takes an Ascend folder, it is one on Ascend. */
     if (!serving.engine && is_ascend_format(format) && (survey.features & HAS_QUANTIZED_KV_B))
         problem(view->findings, "kv_b_proj is quantized, and Ascend servers need it in float; "
                                 "quantize the model again without it");
-    target_check(&serving, (struct folder_traits){ view->config, format, survey.features },
-                 view->findings);
+    target_check(&serving, traits, view->findings);
     table_free(&survey.parents);
     table_free(&survey.groups);
     arena_free(&survey.arena);
-    return survey.features;
+    return traits.features;
 }
 
 /* ---- A plan: its config and description are parsed back from their text, as a loader would ----
@@ -261,12 +277,13 @@ int review_plan(const struct plan *plan, const char *folder, struct findings *fi
     int status = config_file && !config ? -1 : read_dialect(&dialect, plan, config, err);
 
     if (!status) {
-        struct target serving = target_serving(plan->options->target, config);
         if (dialect.format || server_of(&plan->options->target)->check_tensors)
             list_tensors(&stored, plan);
         *features =
             check_rules(&(struct folder_view){ config, &dialect, &stored, &plan->options->target,
                                                findings, model_can_be_checked(plan->source) });
+        struct target serving = target_serving_folder(
+            plan->options->target, (struct folder_traits){ config, dialect.format, *features });
         check_planned_files(plan, folder, &serving, findings);
     }
     shards_close(&stored);

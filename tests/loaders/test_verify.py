@@ -36,7 +36,11 @@ def test_modelslim_folder_passes(reference, reference_of):
 
     problems = {engine: problems_of(reference_of(reference), engine) for engine in engines}
 
-    assert problems == {engine: [] for engine in engines}
+    if reference.model == "qwen3-moe":
+        # msModelSlim leaves the key out, and MindIE fails without it: see mindie_breakages.py.
+        (problem,) = problems.pop("mindie")
+        assert 'no "quantize"' in problem
+    assert problems == {engine: [] for engine in problems}
 
 
 @pytest.mark.parametrize("breakage", BREAKAGES, ids=str)

@@ -168,6 +168,38 @@ Test(fit, says_how_many_devices_would_do)
     EXPECT_REMARK(REQUANT(FIT("--device", "910B", "--count", "6")), "6 devices", "are for 4");
 }
 
+Test(fit, advises_convert_where_the_server_needs_other_keys)
+{
+    struct model *source = LLAMA(0);
+
+    write_model(source, "src");
+    expect_text(expect_success(REQUANT(FIT("--device", "910B")))->out, "serve it as it is");
+    set_config(source, "/rope_parameters", "{'rope_type': 'default', 'rope_theta': 500000}");
+    json_object_object_del(source->config, "rope_theta");
+    write_model(source, "src");
+    expect_text(expect_success(REQUANT(FIT("--device", "910B")))->out,
+                "requant convert src src-bf16 --dtype bf16 --device 910B");
+    expect_text(expect_success(REQUANT(FIT("--device", "A100")))->out, "serve it as it is");
+}
+
+Test(fit, reads_the_keys_of_gpt2_and_mpt)
+{
+    static const char *const configs[] = {
+        "{'model_type': 'gpt2', 'n_embd': 64, 'n_head': 4, 'n_layer': 2, 'n_positions': 1024}",
+        "{'model_type': 'mpt', 'd_model': 64, 'n_heads': 4, 'n_layers': 2, 'max_seq_len': 1024}",
+    };
+
+    write_model(LLAMA(0), "src");
+    EACH (config, configs) {
+        write_config(*config);
+        json_object *result = json_result(REQUANT(FIT("--device", "T4", "--json")));
+        cr_assert_eq(figure(result, FP16_OPTION, "max_context"), 1024);
+        /* A key and a value of 64 halves in each of two layers. */
+        cr_assert_eq(figure(result, FP16_OPTION, "kv_bytes_per_token"), 512);
+        expect_text(string_at(result, "/options/2/serve_command"), "--max-model-len 1024");
+    }
+}
+
 Test(fit, mentions_fp8_where_the_device_has_it)
 {
     write_model(LLAMA(.is_fp8 = true), "src");

@@ -98,7 +98,8 @@ Test(servers, mindie_would_drop_the_biases_of_a_llama)
 
     set_config(source, "/model_type", "'llama'");
     write_inputs(source);
-    EXPECT_EARLY_REFUSAL(CONVERT("--device", "910B"), "no bias", Q_PROJ ".bias");
+    EXPECT_EARLY_REFUSAL(CONVERT("--device", "910B"), "no bias", Q_PROJ ".bias",
+                         "`requant quantize --scheme w8a8-static --layer");
     expect_success(REQUANT(SMOOTH("--device", "910B", "--layer", "*.[qkv]_proj=w8a8-static",
                                   "--scheme", "w8a8-static")));
 }
@@ -140,6 +141,44 @@ Test(servers, mindie_gets_a_quantized_mixtral_in_fp16)
     expect_text(serve_command(CONVERT("--device", "910B", "--json", "--force")), "at bfloat16");
 }
 
+Test(servers, a_model_that_mindie_cannot_load_goes_to_vllm_ascend)
+{
+    static const char *const cases[][3] = {
+        { "'llama'", "score.weight", "a classifier" },
+        { "'qwen3'", "embed_tokens.weight", "embedding models" },
+        { "'phi3'", "model.extra.weight", "su or yarn" },
+        { "'bloom'", "transformer.word_embeddings.weight", "BLOOM" },
+    };
+
+    EACH (item, cases) {
+        start_case((*item)[0]);
+        struct model *source = new_model(NULL);
+        set_config(source, "/model_type", (*item)[0]);
+        add_random(source, (*item)[1], BF16, SHAPE(2, 64));
+        write_model(source, "src");
+        EXPECT_EARLY_REFUSAL(CONVERT("--engine", "mindie"), (*item)[2]);
+        expect_no_text(
+            EXPECT_REMARK(REQUANT(CONVERT("--device", "910A", "--dry-run")), (*item)[2])->out,
+            "modelWeightPath");
+        expect_text(EXPECT_REMARK(REQUANT(CONVERT("--device", "910B")), (*item)[2])->out,
+                    "vllm serve");
+        EXPECT_DOUBT(VERIFY("out", "--device", "910B"), (*item)[2]);
+        EXPECT_PROBLEM(VERIFY("out", "--engine", "mindie"), (*item)[2]);
+    }
+}
+
+Test(servers, mindies_dtypes_do_not_bind_a_family_that_it_lacks)
+{
+    struct model *source = LLAMA(0);
+
+    write_model(source, "src");
+    EXPECT_EARLY_REFUSAL(CONVERT("--device", "910B", "--dtype", "fp32"), "only BF16 and FP16");
+    set_config(source, "/model_type", "'gemma2'");
+    write_model(source, "src");
+    expect_text(serve_command(CONVERT("--device", "910B", "--dtype", "fp32", "--json")),
+                "vllm serve out --dtype float32");
+}
+
 Test(servers, the_legacy_layout_renames_deepseek_and_is_read_back)
 {
     write_inputs(MIXTURE(0));
@@ -171,7 +210,9 @@ Test(servers, the_default_scheme_is_what_the_device_runs)
     }
     remove_tree("out");
     EXPECT_REMARK(REQUANT(SMOOTH("--device", "910A", "--dry-run")), "Qwen2", "FP16");
-    EXPECT_EARLY_REFUSAL(QUANTIZE("--device", "310P", "--scheme", "w8a8"), "no float bias");
+    EXPECT_EARLY_REFUSAL(QUANTIZE("--device", "310P", "--scheme", "w8a8"), "no float bias",
+                         "that can be calibrated");
+    expect_success(REQUANT(QUANTIZE("--device", "310P", "--scheme", "w8a8", "--skip", "*.q_proj")));
 }
 
 Test(servers, an_ambiguous_name_says_which_chip_is_taken)
