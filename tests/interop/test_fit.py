@@ -67,7 +67,7 @@ def test_config_alone_agrees_with_the_weights_and_the_writer(source, device, tmp
     options = options_of(requant("fit", source, *flags))
     text = Text(tmp_path / "ids.jsonl", [40])
 
-        without_paths = {"command": None, "serve_command": None}
+    without_paths = {"command": None, "serve_command": None}
 
     for name, option in options.items():
         assert sketched[name] | without_paths == option | without_paths
