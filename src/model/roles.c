@@ -209,6 +209,15 @@ bool is_attention(const char *module)
     return strstr(module, "attn.") || strstr(module, "attention.");
 }
 
+/* Attention's output projection reads another input than q, k and v, so none can fuse them. */
+bool has_unknown_fusion(const char *module)
+{
+    bool is_attention_output =
+        is_attention(module) && has_ending(module, LIST("dense", "out_proj"));
+
+    return role_of(module) == ROLE_UNKNOWN && !is_attention_output;
+}
+
 /* DeepSeek's and GLM's follow the last ordinary layer. */
 bool is_mtp(const char *name, json_object *config)
 {

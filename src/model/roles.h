@@ -51,6 +51,9 @@ const char *experts_module_of(const char *tensor, struct arena *arena);
 
 bool is_attention(const char *module);
 
+/* Whether no rule covers the linear, and a server may fuse it with those beside it. */
+bool has_unknown_fusion(const char *module);
+
 /* Whether it is q_a_proj or kv_a_proj_with_mqa, which make the latents of MLA. */
 bool is_latent_projection(const char *module);
 

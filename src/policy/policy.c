@@ -287,6 +287,8 @@ static int form_intents(struct policy *policy, struct reporter *reporter, struct
         report_unrecognised(policy->source, &policy->linears, policy->intents, reporter, err) ||
         check_intents(policy, err))
         return -1;
+    if (policy->options->format == FORMAT_COMPRESSED_TENSORS)
+        warn_of_dropped_stacks(policy->source, &policy->linears, reporter);
     if (has_experts)
         apply_moe_recipe(policy, reporter);
     return 0;

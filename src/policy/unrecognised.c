@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "formats/config.h"
 #include "src/model/model.h"
 
 void keep_neighbours_float(const struct checkpoint *source, const struct linear_set *set,
@@ -15,7 +16,7 @@ void keep_neighbours_float(const struct checkpoint *source, const struct linear_
     if (model_can_be_checked(source))
         return;
     for (size_t i = 0; i < set->all.count; i++)
-        if (linears[i].role == ROLE_UNKNOWN)
+        if (linears[i].role == ROLE_UNKNOWN && has_unknown_fusion(linears[i].name))
             table_add(&parents, sibling_of(linears[i].name, "", &arena), &linears[i]);
     for (size_t i = 0; i < set->all.count && parents.count; i++) {
         if (!decisions[i].scheme || !table_get(&parents, sibling_of(linears[i].name, "", &arena)))
@@ -50,6 +51,7 @@ struct remainder {
     const char *skips; /* flags that would name it all */
     uint64_t parameters, understood;
     bool has_stacks;
+    bool quantizes_any; /* if not, skipping the remainder is no remedy */
 };
 
 static void add_to_remainder(struct remainder *remainder, const struct linear *linear)
@@ -75,7 +77,7 @@ static int report_remainder(const struct checkpoint *source, const struct remain
                       "%s: no layer is recognised as a projection to quantize%s%s; only `requant "
                       "convert` can take this model",
                       source->path, remainder->names.count ? " among " : "", remainder->names.text);
-    if (remainder->parameters > remainder->understood)
+    if (remainder->parameters > remainder->understood && remainder->quantizes_any)
         return refuse(err,
                       "%s: %.0f%% of the parameters are in %s, which requant cannot quantize: %s; "
                       "use `requant convert`, or to keep those float and quantize the rest add%s",
@@ -149,6 +151,7 @@ int report_unrecognised(const struct checkpoint *source, const struct linear_set
     for (size_t i = 0; i < set->all.count; i++) {
         const struct linear *linear = &set->all.items[i];
         bool has_no_rule = linear->role == ROLE_UNKNOWN || linear->role == ROLE_EXPERT_STACK;
+        remainder.quantizes_any |= decisions[i].scheme != NULL;
         if (linear->role == ROLE_PROJECTION)
             remainder.understood += linear->rows * linear->cols;
         else if (has_no_rule && decisions[i].reason != REASON_CHOSEN)
@@ -160,4 +163,18 @@ int report_unrecognised(const struct checkpoint *source, const struct linear_set
     table_free(&remainder.kinds);
     arena_free(&remainder.arena);
     return status;
+}
+
+/* For compressed-tensors, transformers builds Llama-4 with a module for each expert, and drops the
+ * stacks as unexpected keys. */
+void warn_of_dropped_stacks(const struct checkpoint *source, const struct linear_set *set,
+                            struct reporter *reporter)
+{
+    bool has_stacks = false;
+
+    for (size_t i = 0; i < set->all.count; i++)
+        has_stacks |= set->all.items[i].role == ROLE_EXPERT_STACK;
+    if (has_stacks && config_is_family(source->config, LIST("llama4*")))
+        report_warning(reporter, "load the output only with vLLM: transformers will leave out "
+                                 "Llama-4's stacks of experts, and give wrong results");
 }

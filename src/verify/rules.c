@@ -115,7 +115,7 @@ static void check_linears(const struct folder_view *view, struct survey *survey)
         format->check_linear(view, &linear);
         check_group(view, survey, &linear);
         note_features(view, survey, &linear);
-        if (!view->is_family_known && !linear.is_quantized && role_of(linear.name) == ROLE_UNKNOWN)
+        if (!view->is_family_known && !linear.is_quantized && has_unknown_fusion(linear.name))
             table_add(&survey->parents, sibling_of(linear.name, "", &survey->arena), view);
     }
     check_neighbours(view, survey);

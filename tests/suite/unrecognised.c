@@ -91,6 +91,50 @@ Test(unrecognised, a_matrix_keeps_those_beside_it_float)
     EXPECT_DOUBT(VERIFY("out"), "beside an unrecognised", Q_PROJ);
 }
 
+/* As in Phi: most of the parameters have names that no rule covers. */
+static struct model *with_plain_mlp(const char *attention_linear)
+{
+    struct model *source = of_family(new_model(NULL), "other");
+
+    add_random(source, Q_PROJ ".weight", BF16, SHAPE(64, 64));
+    add_random(source, text(LAYER ".%s.weight", attention_linear), BF16, SHAPE(64, 64));
+    add_random(source, LAYER ".mlp.fc1.weight", BF16, SHAPE(256, 64));
+    write_model(source, "src");
+    return source;
+}
+
+Test(unrecognised, an_output_projection_keeps_nothing_beside_it_float)
+{
+    for (const char *const *name = LIST("self_attn.dense", "self_attn.out_proj"); *name; name++) {
+        start_case(*name);
+        struct model *source = with_plain_mlp(*name);
+        const char *skip = text("*%s", *name);
+        EXPECT_EARLY_REFUSAL(QUANTIZE(), "--skip '*mlp.fc1'", text("--skip '%s'", skip));
+        struct run *run = expect_success(REQUANT(QUANTIZE("--skip", "*mlp.fc1", "--skip", skip)));
+        expect_no_text(run->err, "fuse");
+        expect_quantized(source, "out", "w8a8", BF16, "*.q_proj");
+        EXPECT_SOUND(VERIFY("out"));
+    }
+}
+
+Test(unrecognised, skipping_is_not_advised_if_it_would_leave_nothing_to_quantize)
+{
+    with_plain_mlp("self_attn.b_proj");
+    expect_no_text(EXPECT_REFUSAL(REQUANT(QUANTIZE()), "must stay float")->err, "--skip");
+}
+
+Test(unrecognised, only_vllm_loads_the_stacks_of_llama4)
+{
+    struct model *source = of_family(LLAMA(0), "llama4_text");
+
+    write_model(source, "src");
+    expect_no_text(expect_success(REQUANT(QUANTIZE("--dry-run")))->err, "only with vLLM");
+    add_random(source, LAYER ".feed_forward.experts.gate_up_proj", BF16, SHAPE(4, 64, 96));
+    add_random(source, LAYER ".feed_forward.experts.down_proj", BF16, SHAPE(4, 48, 64));
+    write_model(source, "src");
+    EXPECT_REMARK(REQUANT(QUANTIZE("--skip", "*.experts.*")), "only with vLLM", "transformers");
+}
+
 Test(unrecognised, verify_knows_the_fused_groups_of_a_family)
 {
     with_gate_beside_attention("other");
