@@ -90,8 +90,8 @@ static void choose_scheme(struct job *job)
 
     if (!options->scheme || options->has_scheme || is_int8_source(job->source))
         return;
-    /* Releases before this default began such a run as w8a8. */
-    if (!job->request->force && older_run_has(job->request->destination, "scheme", "w8a8"))
+    /* A run that an earlier release or --part began as w8a8 goes on so. */
+    if (!job->request->force && run_has_option(job->request->destination, "scheme", "w8a8"))
         return;
     options->scheme = default_scheme(options, job->source, true);
     if (is_static(options->scheme) && ((calibration->is_split && !calibration->statistics_path) ||
@@ -111,10 +111,10 @@ static void keep_old_default_method(struct job *job)
     const char *reason = NULL;
 
     if (!family || !family->was_only_rounded || !options->scheme || options->method ||
-        request->calibration.statistics_path)
+        request->calibration.statistics_path || request->calibration.text.path)
         return;
-    if (!request->force && older_run_has(request->destination, "method", method_names[METHOD_RTN]))
-        reason = "an earlier requant began this folder so";
+    if (!request->force && run_has_option(request->destination, "method", method_names[METHOD_RTN]))
+        reason = "the folder was begun so; --force starts it again";
     else if (request->calibration.is_split)
         reason = "calibration cannot be split by --part; run `requant calibrate SRC STATS` once, "
                  "and give every part --stats STATS";
@@ -283,6 +283,20 @@ static int prepare_calibration(struct job *job, struct error *err)
     return -1;
 }
 
+/* An earlier release may have taken another method for the same command. */
+static void describe_released(struct job *job)
+{
+    const char *folder = job->destination.path;
+
+    for (enum method method = METHOD_RTN; method < METHOD_COUNT; method++)
+        if (run_has_option(folder, "method", method_names[method]))
+            job->result->method = method;
+    report_note(job->reporter,
+                "an earlier requant finished %s, and it is left as it is; `requant verify` checks "
+                "it by today's rules, and --force writes it again",
+                folder);
+}
+
 static int open_destination(struct job *job, struct error *err)
 {
     const struct write_request *request = job->request;
@@ -307,11 +321,7 @@ static int open_destination(struct job *job, struct error *err)
         use_own_statistics(job, err))
         return -1;
     if (is_released)
-        report_note(
-            job->reporter,
-            "an earlier requant finished %s, and it is left as it is; `requant verify` checks "
-            "it by today's rules, and --force writes it again",
-            job->destination.path);
+        describe_released(job);
     find_pending(job);
     if (job->options.method == METHOD_BEST && job->calibration.statistics &&
         !job->calibration.encoded && !job->result->was_finished)

@@ -49,18 +49,17 @@ bool destination_has_shard(struct destination *destination, const struct file_re
     return is_there;
 }
 
-bool older_run_has(const char *path, const char *option, const char *value)
+bool run_has_option(const char *path, const char *option, const char *value)
 {
     struct arena arena = { 0 };
     struct error ignored = { 0 };
     json_object *identity =
         json_load(arena_printf(&arena, "%s/" RUN_FOLDER "/" IDENTITY_NAME, path), &ignored);
-    bool did = identity_is_older(identity) &&
-               text_is(json_string(json_member(identity, "options"), option), value);
+    bool has_it = text_is(json_string(json_member(identity, "options"), option), value);
 
     json_object_put(identity);
     arena_free(&arena);
-    return did;
+    return has_it;
 }
 
 static bool is_link(const char *path)

@@ -51,8 +51,8 @@ int destination_open(struct destination *destination, const char *path, struct r
                      struct error *err);
 void destination_close(struct destination *destination);
 
-/* Whether the folder holds a run that an earlier release began with this value of an option. */
-bool older_run_has(const char *path, const char *option, const char *value);
+/* Whether the folder holds a run, finished or not, with this value of an option. */
+bool run_has_option(const char *path, const char *option, const char *value);
 
 /* Whether the shard is there at its size, and begins with `header` unless that is NULL. */
 bool destination_has_shard(struct destination *destination, const struct file_record *record,

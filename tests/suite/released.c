@@ -73,6 +73,9 @@ static void expect_finished(const char *line)
 
     cr_assert_eq(count_at(result, "/pending_bytes"), 0, "%s", line);
     cr_assert(json_object_get_boolean(json_at(result, "/published")), "%s", line);
+    cr_assert_str_eq(string_at(result, "/method"),
+                     string_at(read_json(text("%s/" MANIFEST_NAME, folder)), "/options/method"),
+                     "%s", line);
     expect_fingerprint(folder, before);
     cr_assert_gt(
         count_at(expect_verdict(REQUANT(VERIFY(folder)), true, LIST(NULL)), "/checked_bytes"), 0);
@@ -147,4 +150,66 @@ Test(released, killed_runs_are_continued_or_refused)
         cr_assert_lt(number_at(result, "/models/1/kl"), 1e-4, "%s", line);
     }
     cr_assert(json_object_equal(files_of("killed-rtn"), files_of("w8a8")));
+}
+
+#define BY_DEFAULT(...) ((const char *const[16]){ "quantize", "src", "out", "--json", __VA_ARGS__ })
+
+/* A family that 0.3.0 could not calibrate, so that its default method was rtn. */
+static void write_qwen2_moe(void)
+{
+    struct model *source = as_qwen2(LLAMA(.is_sharded = true));
+
+    set_config(source, "/model_type", "'qwen2_moe'");
+    set_config(source, "/num_experts", "2");
+    set_config(source, "/num_experts_per_tok", "1");
+    set_config(source, "/moe_intermediate_size", "16");
+    set_config(source, "/shared_expert_intermediate_size", "16");
+    set_config(source, "/mlp_only_layers", "[0, 1]");
+    write_model(source, "src");
+    write_letter_tokenizer();
+    write_ids(2, 16);
+}
+
+static void expect_method(const char *const *words, const char *method)
+{
+    cr_assert_str_eq(string_at(json_result(REQUANT(words)), "/method"), method, "%s",
+                     current_case());
+}
+
+/* Without statistics, the run folder of 0.3.0 differs only in its version. */
+static void backdate_run(void)
+{
+    struct model run = { .config = read_json("out/.requant/run.json") };
+
+    set_config(&run, "/format_version", "1");
+    write_text("out/.requant/run.json", json_object_to_json_string(run.config));
+}
+
+Test(released, a_run_begun_with_the_old_default_method_keeps_it)
+{
+    write_qwen2_moe();
+    expect_method(BY_DEFAULT("--dry-run"), "smooth");
+    expect_success(REQUANT(QUANTIZE()));
+    json_object *wanted = files_of("out");
+    backdate_run();
+    expect_method(BY_DEFAULT(), "rtn");
+    expect_method(BY_DEFAULT("--dry-run", "--force"), "smooth");
+    expect_method(BY_DEFAULT("--samples", "4"), "rtn");
+    EXPECT_REFUSAL(REQUANT(SMOOTH()), "differs", "method");
+
+    remove_tree("out");
+    cr_assert(REQUANT(QUANTIZE("--threads", "1"), .fault = "rename:3:kill")->was_struck);
+    backdate_run();
+    expect_method(BY_DEFAULT(), "rtn");
+    cr_assert(json_object_equal(files_of("out"), wanted));
+    expect_method(BY_DEFAULT(), "rtn");
+}
+
+Test(released, parts_take_the_old_default_method_and_a_plain_run_finishes_them)
+{
+    write_qwen2_moe();
+    expect_method(BY_DEFAULT("--part", "1/2"), "rtn");
+    expect_method(BY_DEFAULT(), "rtn");
+    EXPECT_SOUND(VERIFY("out"));
+    EXPECT_REFUSAL(REQUANT(SMOOTH("--part", "1/2")), "cannot be split");
 }
