@@ -1,5 +1,6 @@
 #include "quant/encoding.h"
 
+#include <assert.h>
 #include <float.h>
 
 #include "quant/floats.h"
@@ -80,6 +81,7 @@ void encode_values(const struct kernels *kernels, enum code code, uint8_t *codes
         [CODE_INT8] = kernels->to_i8, [CODE_E4M3] = kernels->to_e4m3
     };
 
+    assert(of_code[code]);
     of_code[code](codes, x, n, scale);
 }
 
@@ -96,17 +98,24 @@ VECTORIZED static void round_to_integers(float *x, size_t n, float scale, float 
         x[i] = round_to_even(clamped(x[i] / scale, low, high)) * scale;
 }
 
+static void round_to_e4m3(float *x, size_t n, float scale)
+{
+    for (size_t i = 0; i < n; i++)
+        if (!isnan(x[i]))
+            x[i] = scale *
+                   e4m3_to_f32(f32_to_e4m3(clamped(x[i] / scale, -E4M3_LARGEST, E4M3_LARGEST)));
+}
+
 void round_to_grid(enum code code, float *x, size_t n, struct affine grid)
 {
     float largest = code_traits[code].largest;
 
-    if (code_traits[code].is_integer)
-        round_to_integers(x, n, grid.scale, -largest - 1 - grid.zero_point,
-                          largest - grid.zero_point);
-    for (size_t i = 0; i < n && code == CODE_E4M3; i++)
-        if (!isnan(x[i]))
-            x[i] = grid.scale *
-                   e4m3_to_f32(f32_to_e4m3(clamped(x[i] / grid.scale, -largest, largest)));
+    if (code == CODE_E4M3) {
+        round_to_e4m3(x, n, grid.scale);
+        return;
+    }
+    assert(code_traits[code].is_integer);
+    round_to_integers(x, n, grid.scale, -largest - 1 - grid.zero_point, largest - grid.zero_point);
 }
 
 VECTORIZED void round_to_codes(enum code code, float *x, const float *scales, size_t n)

@@ -5,11 +5,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* What a group of experts is worth, where only the best groups may be picked from. */
+/* How a group of experts is scored, where only the best groups may be picked from. */
 enum group_score { GROUPS_NONE, GROUPS_BY_BEST, GROUPS_BY_BEST_TWO };
 
 struct routing {
-    size_t experts, picks;
+    size_t experts, top_k;
     bool is_sigmoid; /* else softmax */
     enum group_score group_score;
     size_t groups, kept_groups;

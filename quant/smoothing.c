@@ -162,7 +162,9 @@ static void size_channels(const struct search *search)
 /* Gives tied channels the mean of their values. */
 static void tie_channels(float *values, size_t width, size_t run_width, size_t tied_runs)
 {
-    for (size_t group = 0; group < width && tied_runs > 1; group += run_width * tied_runs)
+    if (tied_runs < 2)
+        return;
+    for (size_t group = 0; group < width; group += run_width * tied_runs)
         for (float *first = values + group; first < values + group + run_width; first++) {
             float sum = 0;
             for (size_t run = 0; run < tied_runs; run++)

@@ -12,6 +12,8 @@ enum goal {
     GOAL_STATIC,  /* inputs, on one asymmetric grid */
     GOAL_WEIGHTS, /* nothing */
     GOAL_COUNT,
+    GOAL_NONE, /* nothing is rounded that divisors could help */
+
 };
 
 /* Values below FP16's least step count for nothing beside others. */

@@ -139,11 +139,11 @@ def bytes_written(pid: int) -> float:
 
 
 def layers_saved(statistics: Path) -> float:
-    """The fourth word of a bookmark counts blocks, two to a layer."""
-    bookmark = statistics.with_suffix(".resume")
-    if not bookmark.exists():
+    """The fourth word of a resume point counts sublayers, two to a layer."""
+    resume_point = statistics.with_suffix(".resume")
+    if not resume_point.exists():
         return 0
-    with bookmark.open("rb") as file:
+    with resume_point.open("rb") as file:
         return int.from_bytes(file.read(32)[24:], "little") / 2
 
 

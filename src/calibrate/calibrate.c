@@ -1,3 +1,12 @@
+/* The calibration loop. calibrate_sublayer() is its body, and the steps with a star are for
+ * --method best only.
+ *
+ *     for each batch:         out = block(norm(states))         [tokens, hidden]
+ *                             gather each linear input x        [tokens, width]
+ *                             states += out
+ *     for each linear input:  search its divisors               [width]
+ *   * for each linear:        rotate, fold and encode W         [rows, width]
+ *     for each routed expert: the same, over its own tokens */
 #include "src/calibrate/calibrate.h"
 
 #include <math.h>
@@ -14,10 +23,10 @@ struct calibrator {
     bool is_best;
     struct forward forward;
     struct states states;
-    bool *is_sink;                     /* for each token: whether it begins its sample */
-    struct activation_sample *samples; /* for each of the model's inputs */
+    bool *is_sink;             /* for each token: whether it begins its sample */
+    struct input_stats *stats; /* for each of the model's inputs */
     struct statistics_writer writer;
-    struct encoder encoder;
+    struct weight_encoder encoder;
     const char *resume_path;
     bool had_resume_point; /* when this run began */
 };
@@ -40,7 +49,8 @@ static void rotate_activations(const struct team *team, const struct rotation *r
 }
 
 /* How much each token's squared error in `out` matters: the next norm divides it by the mean
- * square of the token's state. The caller frees the weights. */
+ * square of the token's state. An expert's routing weight is left out. The caller frees the
+ * weights. */
 static float *weigh_tokens(const struct pass *pass, const float *energies, struct matrix out)
 {
     float *weights = allocate_floats(out.rows);
@@ -74,8 +84,7 @@ static void gather(struct calibrator *calibrator, const struct pass *pass)
             weights = weigh_tokens(pass, calibrator->forward.energies, activations->out);
         if (rotation) /* x = x R^T */
             rotate_activations(&pass->team, rotation, activations);
-        activation_sample_add(&calibrator->samples[input->index], pass, x, weights,
-                              calibrator->is_sink);
+        input_stats_add(&calibrator->stats[input->index], pass, x, weights, calibrator->is_sink);
         if (calibrator->is_best) { /* H += x^T diag(weights) x, [width, width] */
             if (weights)
                 scale_rows(&pass->team, x, weights);
@@ -91,16 +100,16 @@ static int search_input(struct calibrator *calibrator, const struct pass *pass,
                         const struct linear_input *input, struct error *err)
 {
     const struct calibration_setup *setup = calibrator->setup;
-    struct activation_sample *sample = &calibrator->samples[input->index];
+    struct input_stats *stats = &calibrator->stats[input->index];
     struct search_result found;
 
-    if (sample->has_nan || !isfinite(pass->peak))
+    if (stats->has_nan || !isfinite(pass->peak))
         return refuse(
             err,
             "%s: NaN or infinity appears at %s, so a weight there or just before it is "
             "damaged; if the files' checksums are the publisher's, the release itself is faulty",
             setup->model->checkpoint->path, input->name);
-    if (search_divisors(input, sample, setup->rotations, pass, &found, err) ||
+    if (search_divisors(input, stats, setup->rotations, pass, &found, err) ||
         statistics_write_input(&calibrator->writer, input, &found.summary, found.divisors, err))
         return -1;
     if (!calibrator->is_best)
@@ -174,8 +183,8 @@ static int calibrate_layer(struct calibrator *calibrator, size_t layer, struct e
     struct states *states = &calibrator->states;
     bool failed = false;
 
-    for (size_t half = 0; half < SUBLAYERS_PER_LAYER && !failed; half++) {
-        const struct sublayer *sublayer = &model->sublayers[SUBLAYERS_PER_LAYER * layer + half];
+    for (size_t which = 0; which < SUBLAYERS_PER_LAYER && !failed; which++) {
+        const struct sublayer *sublayer = &model->sublayers[SUBLAYERS_PER_LAYER * layer + which];
         failed =
             forward_begin(&calibrator->forward, model, sublayer, states, states->tokens, err) ||
             calibrate_sublayer(calibrator, sublayer, err);
@@ -236,7 +245,8 @@ static ssize_t resume_or_begin(struct calibrator *calibrator, struct error *err)
         return -1;
     if (calibrator->is_best &&
         (work_writer_open(&calibrator->encoder.work, setup->work_path, point.work, err) ||
-         (!layers && encode_ends(&calibrator->encoder, &calibrator->forward.pass, err))))
+         (!layers &&
+          encode_embedding_and_head(&calibrator->encoder, &calibrator->forward.pass, err))))
         return -1;
     return (ssize_t)layers;
 }
@@ -267,114 +277,32 @@ static int calibrate_layers(struct calibrator *calibrator, struct error *err)
     struct progress progress = { "calibrating", "layers", first, setup->model->architecture.depth };
     setup->reporter->progress(setup->reporter, &progress);
     while (progress.done < progress.total) {
-        if (calibrate_layer(calibrator, progress.done++, err) ||
-            (progress.done < progress.total && save_progress(calibrator, progress.done, err)))
+        if (calibrate_layer(calibrator, progress.done, err))
+            return -1;
+        progress.done++;
+        if (progress.done < progress.total && save_progress(calibrator, progress.done, err))
             return -1;
         setup->reporter->progress(setup->reporter, &progress);
     }
     return calibrator->is_best ? work_writer_finish(&calibrator->encoder.work, err) : 0;
 }
 
-/* ---- Memory and time ---- */
-
-static size_t largest_linear(const struct model *model)
-{
-    size_t largest = 0;
-
-    for (size_t i = 0; i < model->linears.all.count; i++) {
-        const struct linear *linear = &model->linears.all.items[i];
-        if (linear->role != ROLE_EMBEDDING && linear->role != ROLE_HEAD)
-            largest = MAX(largest, linear->rows * linear->cols);
-    }
-    return largest;
-}
-
-/* Searching and encoding borrow the forward pass's pool, which is idle by then. */
-static struct forward_size size_of(const struct calibration_setup *setup, unsigned workers,
-                                   unsigned experts_at_once)
-{
-    const struct model *model = setup->model;
-    const struct architecture *sizes = &model->architecture;
-    struct forward_size size = forward_size_of(model, setup->samples);
-    size_t whole = MAX(size.pool_values, search_pool_values(model_widest_input(model), workers));
-    size_t expert = MAX(size.expert_pool_values, search_pool_values(sizes->expert_width, 1));
-
-    if (setup->rotations) {
-        whole = MAX(whole, encode_pool_values(largest_linear(model)));
-        expert = MAX(expert, encode_pool_values(sizes->expert_width * sizes->hidden));
-    }
-    size.has_parallel_experts = experts_at_once > 1;
-    size.pool_values = MAX(whole, experts_at_once * round_up(expert, POOL_ALIGNMENT));
-    return size;
-}
-
-static size_t input_values(const struct calibration_setup *setup, size_t width)
-{
-    return activation_sample_values(width) + (setup->rotations ? transform_values(width) : 0);
-}
-
-/* At one time there are a sublayer's input, a query latent, and the inner inputs of its blocks. */
-static size_t held_values(const struct calibration_setup *setup, unsigned experts_at_once)
-{
-    const struct model *model = setup->model;
-    const struct architecture *sizes = &model->architecture;
-    size_t inner = experts_at_once * input_values(setup, sizes->expert_width);
-
-    for (size_t i = 0; i < model->inputs.count; i++)
-        if (!is_normed(model->inputs.items[i]))
-            inner = MAX(inner, input_values(setup, model->inputs.items[i]->width));
-    return input_values(setup, sizes->hidden) + input_values(setup, sizes->q_rank) + inner;
-}
-
-static double count_products(const struct calibration_setup *setup)
-{
-    const struct model *model = setup->model;
-    const struct architecture *sizes = &model->architecture;
-    double tokens = (double)setup->samples->ids.count;
-    double expert_tokens =
-        tokens * (double)sizes->routing.picks / (double)MAX(sizes->routing.experts, 1);
-    double products = (double)model_active_parameters(model) * tokens;
-
-    for (size_t i = 0; i < model->inputs.count; i++) {
-        const struct linear_input *input = model->inputs.items[i];
-        products += search_products(input->width);
-        if (setup->rotations)
-            products += encode_products(input, input->is_routed ? expert_tokens : tokens);
-    }
-    for (size_t i = 0; i < setup->samples->all.count; i++)
-        products += pow((double)setup->samples->all.items[i].length, 2) *
-                    (double)(sizes->depth * sizes->heads * sizes->head_width);
-    return products;
-}
-
-struct run_cost calibration_cost_of(const struct calibration_setup *setup, unsigned experts_at_once)
-{
-    enum { BYTES_PER_TOKEN = 8 + SPILLED_BYTES_PER_TOKEN, BYTES_PER_INPUT = KIB };
-    size_t tokens = setup->samples->ids.count;
-    struct run_cost cost = forward_cost(size_of(setup, 0, experts_at_once), setup->samples);
-
-    cost.fixed_bytes += held_values(setup, experts_at_once) * sizeof(float) +
-                        tokens * BYTES_PER_TOKEN + setup->model->inputs.count * BYTES_PER_INPUT;
-    cost.worker_bytes += (search_pool_values(0, 1) - search_pool_values(0, 0)) * sizeof(float);
-    cost.state_bytes += tokens * setup->model->architecture.hidden * sizeof(float);
-    cost.operations = 2 * count_products(setup);
-    return cost;
-}
+/* ---- Setting up ---- */
 
 static void calibrator_open(struct calibrator *calibrator, const struct calibration_setup *setup,
                             struct arena *arena)
 {
     const struct sample_set *samples = setup->samples;
     size_t inputs = setup->model->inputs.count;
-    struct forward_size size =
-        size_of(setup, setup->workers, setup->has_parallel_experts ? setup->workers : 1);
+    struct forward_size size = calibration_size_of(
+        setup, setup->workers, setup->has_parallel_experts ? setup->workers : 1);
 
     *calibrator = (struct calibrator){
         .setup = setup,
         .is_best = setup->rotations != NULL,
         .forward = forward_make(size, samples, setup->workers, setup->kernels),
         .is_sink = arena_allocate(arena, samples->ids.count, sizeof(bool)),
-        .samples = arena_allocate(arena, inputs, sizeof(struct activation_sample)),
+        .stats = arena_allocate(arena, inputs, sizeof(struct input_stats)),
         .encoder = { setup->model, setup->policy, setup->rotations, setup->reporter,
                      .transforms = arena_allocate(arena, inputs, sizeof(struct transform)) },
         .resume_path = arena_printf(arena, "%s" RESUME_SUFFIX, setup->path),
@@ -389,7 +317,7 @@ static void calibrator_open(struct calibrator *calibrator, const struct calibrat
 static void calibrator_close(struct calibrator *calibrator)
 {
     for (size_t i = 0; i < calibrator->setup->model->inputs.count; i++) {
-        activation_sample_free(&calibrator->samples[i]);
+        input_stats_free(&calibrator->stats[i]);
         transform_free(&calibrator->encoder.transforms[i]);
     }
     statistics_writer_close(&calibrator->writer);
@@ -413,7 +341,8 @@ int calibration_run(const struct calibration_setup *setup, struct error *err)
         statistics_commit(&calibrator.writer, err);
 
     /* What bad input has left is of no use to a later run. */
-    calibrator.writer.is_kept &= !failed || err->blame != BLAME_INPUT;
+    if (failed && err->blame == BLAME_INPUT)
+        calibrator.writer.is_kept = false;
     if (failed && calibrator.encoder.work.path && !calibrator.writer.is_kept)
         unlink(calibrator.encoder.work.path);
     calibrator_close(&calibrator);

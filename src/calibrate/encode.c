@@ -1,9 +1,9 @@
 #include "src/calibrate/encode.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "quant/floats.h"
 #include "quant/gptq.h"
 #include "quant/layer_math.h"
 #include "src/calibrate/goals.h"
@@ -15,11 +15,12 @@ _Static_assert((size_t)GPTQ_SCRATCH <= LINEAR_SCRATCH, "a worker's scratch holds
 
 /* Consecutive rows of a linear, or all of a vector as one column. */
 struct chunk {
-    struct encoder *encoder;
+    struct weight_encoder *encoder;
     const struct team *team;
     const struct tensor *source;
     uint64_t source_row; /* where the linear starts in it */
     struct work_record record;
+    const struct encoding *encoding; /* NULL if it stays float */
 
     const struct transform *input;   /* of the columns */
     const struct rotation *rotation; /* of the rows, or NULL */
@@ -89,52 +90,56 @@ static int rotate_columns(void *context, struct worker *worker, size_t item)
     return 0;
 }
 
-/* Divides a row, and gives the scale that it would have as INT8. */
-static int divide_row(const struct chunk *chunk, struct worker *worker, size_t i, float *scale)
+static void divide_row(const struct chunk *chunk, float *values, uint64_t row)
 {
-    enum precision precision = scale_precision(chunk->encoder->policy);
-    uint64_t row = chunk->first_row + i;
-    float *values = row_of(chunk->values, i);
-
     if (chunk->divisors && makes_channel(chunk->map, row))
         scale_all(values, chunk->values.cols, 1 / chunk->divisors[channel_of(chunk->map, row)]);
-    float most = worker->reader.kernels->max_magnitude(values, chunk->values.cols);
-    if (!isfinite(most))
-        return refuse(
-            &worker->err,
-            "%s: %s holds NaN or infinity, so it cannot be quantized; if the file's checksum is "
-            "its publisher's, the release itself is faulty",
-            chunk->source->data->file->path, chunk->source->name);
-    if (precision == PRECISION_F16 && chunk->record.dtype != DTYPE_F32 && most >= F16_OVERFLOW)
-        return overflows_f16(chunk->source, most, &worker->err);
-    *scale = symmetric_scale(most, code_traits[CODE_INT8].largest, precision);
-    return 0;
+}
+
+static void encode_rows(const struct chunk *chunk, struct worker *worker, struct matrix rows,
+                        const float *scales, uint8_t *codes)
+{
+    enum code code = chunk->encoding->code;
+
+    if (chunk->input->hessian.values) {
+        gptq_round(code, rows, &chunk->input->hessian, scales, (int8_t *)codes, worker->scratch);
+        return;
+    }
+    for (size_t i = 0; i < rows.rows; i++)
+        encode_values(worker->reader.kernels, code, codes + i * rows.cols, row_of(rows, i),
+                      rows.cols, scales[i]);
 }
 
 static int store_rows(void *context, struct worker *worker, size_t item)
 {
     const struct chunk *chunk = context;
+    const struct policy *policy = chunk->encoder->policy;
     const struct kernels *kernels = worker->reader.kernels;
     enum dtype dtype = chunk->record.dtype;
-    size_t first = item * GPTQ_ROWS, cols = chunk->values.cols;
+    size_t first = item * GPTQ_ROWS, first_row = chunk->first_row + first;
     struct matrix rows =
         rows_of(chunk->values, first, MIN(chunk->values.rows - first, (size_t)GPTQ_ROWS));
     uint8_t *out = dtype == DTYPE_F32 ? (uint8_t *)rows.values
-                                      : chunk->bytes + first * cols * dtype_bytes(dtype);
+                                      : chunk->bytes + first * rows.cols * dtype_bytes(dtype);
     float scales[GPTQ_ROWS] = { 0 };
 
-    for (size_t i = 0; i < rows.rows; i++)
-        if (divide_row(chunk, worker, first + i, &scales[i]))
+    for (size_t i = 0; i < rows.rows; i++) {
+        divide_row(chunk, row_of(rows, i), first_row + i);
+        float most = kernels->max_magnitude(row_of(rows, i), rows.cols);
+        if (check_row(chunk->source, chunk->source_row + first_row + i, most,
+                      dtype == DTYPE_F32 ? DTYPE_F32 : policy->dtype, &worker->err))
             return -1;
-    if (is_half(dtype))
-        narrow(kernels, dtype, out, rows.values, rows.rows * cols);
-    else if (dtype == DTYPE_I8 && chunk->input->hessian.values)
-        gptq_round(CODE_INT8, rows, &chunk->input->hessian, scales, (int8_t *)out, worker->scratch);
-    else if (dtype == DTYPE_I8)
-        for (size_t i = 0; i < rows.rows; i++)
-            kernels->to_i8(out + i * cols, row_of(rows, i), cols, scales[i]);
-    return work_writer_put(&chunk->encoder->work, &chunk->record, chunk->first_row + first,
-                           rows.rows, out, dtype == DTYPE_I8 ? scales : NULL, &worker->err);
+        if (chunk->encoding)
+            scales[i] =
+                grid_for(chunk->encoding, (struct range){ -most, most }, scale_precision(policy))
+                    .scale;
+    }
+    if (chunk->encoding)
+        encode_rows(chunk, worker, rows, scales, out);
+    else if (is_half(dtype))
+        narrow(kernels, dtype, out, rows.values, rows.rows * rows.cols);
+    return work_writer_put(&chunk->encoder->work, &chunk->record, first_row, rows.rows, out,
+                           chunk->encoding ? scales : NULL, &worker->err);
 }
 
 static int rotate_and_store(struct chunk *chunk, struct error *err)
@@ -156,7 +161,10 @@ static int rotate_and_store(struct chunk *chunk, struct error *err)
 static int store_vector(struct chunk chunk, const struct pass *pass, const struct tensor *vector,
                         bool is_absorbed, struct error *err)
 {
+    assert(vector->cols <= pass->pool_size);
     chunk.source = vector;
+    chunk.source_row = 0;
+    chunk.encoding = NULL;
     chunk.record = (struct work_record){ DTYPE_F32, vector->cols, 1, 0 };
     chunk.first_row = 0;
     chunk.values = matrix_of(pass->pool, vector->cols, 1);
@@ -170,7 +178,7 @@ static int store_vector(struct chunk chunk, const struct pass *pass, const struc
     return rotate_and_store(&chunk, err);
 }
 
-static int store_norm(struct encoder *encoder, const struct pass *pass,
+static int store_norm(struct weight_encoder *encoder, const struct pass *pass,
                       const struct linear_input *input, const struct transform *transform,
                       struct error *err)
 {
@@ -183,7 +191,7 @@ static int store_norm(struct encoder *encoder, const struct pass *pass,
     return norm->bias ? store_vector(chunk, pass, norm->bias, false, err) : 0;
 }
 
-static struct chunk chunk_of(struct encoder *encoder, const struct pass *pass,
+static struct chunk chunk_of(struct weight_encoder *encoder, const struct pass *pass,
                              const struct linear *linear, const struct transform *input,
                              enum dtype dtype)
 {
@@ -204,6 +212,7 @@ static int store_linear(struct chunk chunk, const struct pass *pass, const char 
     size_t rows = chunk.record.rows, cols = chunk.record.cols;
     size_t most_rows = MIN(rows, pass->pool_size / 3 * 2 / cols);
 
+    assert(most_rows == rows || (most_rows && !chunk.rotation));
     chunk.bytes = (uint8_t *)(pass->pool + most_rows * cols);
     if (work_writer_add(&chunk.encoder->work, name, &chunk.record, err))
         return -1;
@@ -216,29 +225,30 @@ static int store_linear(struct chunk chunk, const struct pass *pass, const char 
     return 0;
 }
 
-static bool is_int8(const struct scheme *scheme)
+/* How a scheme's weights are encoded here, or NULL: FP8 is left for the stream to round. */
+static const struct encoding *encoding_of(const struct scheme *scheme)
 {
-    return has_codes(scheme, CODE_INT8);
+    if (!scheme || !code_traits[scheme->weights.code].is_integer)
+        return NULL;
+    /* The work file holds nothing else yet. */
+    assert(scheme->weights.code == CODE_INT8 && !scheme->weights.block.cols);
+    return &scheme->weights;
 }
 
-/* FP8 is left for the stream to round. A router may have to stay F32. */
-static enum dtype stored_dtype(const struct encoder *encoder, const struct module *module,
-                               const struct transform *input)
-{
-    if (module->input && is_int8(decide_at(encoder->policy, module, input->outcomes).scheme))
-        return DTYPE_I8;
-    return module->linear->role == ROLE_ROUTER ? DTYPE_F32 : encoder->policy->dtype;
-}
-
-static int encode_linear(struct encoder *encoder, const struct pass *pass,
+static int encode_linear(struct weight_encoder *encoder, const struct pass *pass,
                          const struct module *module, struct error *err)
 {
     static const struct transform none;
     const struct transform *input =
         module->input ? &encoder->transforms[module->input->index] : &none;
-    struct chunk chunk =
-        chunk_of(encoder, pass, module->linear, input, stored_dtype(encoder, module, input));
+    /* A router may have to stay F32. */
+    enum dtype dtype = module->linear->role == ROLE_ROUTER ? DTYPE_F32 : encoder->policy->dtype;
+    struct chunk chunk = chunk_of(encoder, pass, module->linear, input, dtype);
 
+    if (module->input)
+        chunk.encoding = encoding_of(decide_at(encoder->policy, module, input->outcomes).scheme);
+    if (chunk.encoding)
+        chunk.record.dtype = DTYPE_I8;
     chunk.rotation = rotation_of(encoder->rotations, module->part->writes);
     if (module->output) {
         chunk.divisors = encoder->transforms[module->output->index].divisors;
@@ -251,7 +261,7 @@ static int encode_linear(struct encoder *encoder, const struct pass *pass,
     return store_vector(chunk, pass, module->bias, false, err);
 }
 
-int encode_block(struct encoder *encoder, const struct pass *pass, const struct block *block,
+int encode_block(struct weight_encoder *encoder, const struct pass *pass, const struct block *block,
                  struct error *err)
 {
     for (size_t i = 0; i < block->kind->part_count; i++)
@@ -260,7 +270,8 @@ int encode_block(struct encoder *encoder, const struct pass *pass, const struct 
     return 0;
 }
 
-int encode_ends(struct encoder *encoder, const struct pass *pass, struct error *err)
+int encode_embedding_and_head(struct weight_encoder *encoder, const struct pass *pass,
+                              struct error *err)
 {
     const struct model *model = encoder->model;
     const struct linear *embedding = model->embedding.linear;
@@ -287,20 +298,20 @@ int encode_ends(struct encoder *encoder, const struct pass *pass, struct error *
     return failed ? -1 : 0;
 }
 
-static bool may_be_int8(const struct policy *policy, const struct linear_input *input)
+static bool may_be_encoded(const struct policy *policy, const struct linear_input *input)
 {
     for (size_t i = 0; i < input->consumer_count; i++)
-        if (is_int8(intended_scheme(policy, input->consumers[i]->linear->name)))
+        if (encoding_of(intended_scheme(policy, input->consumers[i]->linear->name)))
             return true;
     return false;
 }
 
-void encoder_add_activations(struct encoder *encoder, const struct linear_input *input,
+void encoder_add_activations(struct weight_encoder *encoder, const struct linear_input *input,
                              struct matrix x, unsigned threads)
 {
     struct hessian *hessian = &encoder->transforms[input->index].hessian;
 
-    if (!hessian->values && may_be_int8(encoder->policy, input))
+    if (!hessian->values && may_be_encoded(encoder->policy, input))
         *hessian = (struct hessian){ allocate(hessian_values(input->width), sizeof(float)),
                                      input->width, 0 };
     if (hessian->values)
@@ -308,7 +319,7 @@ void encoder_add_activations(struct encoder *encoder, const struct linear_input 
 }
 
 /* Drops the Hessian where it would do no good. */
-static void factor(struct encoder *encoder, const struct team *team,
+static void factor(struct weight_encoder *encoder, const struct team *team,
                    const struct linear_input *input, bool is_searched)
 {
     struct transform *transform = &encoder->transforms[input->index];
@@ -327,15 +338,15 @@ static void factor(struct encoder *encoder, const struct team *team,
     hessian->values = NULL;
 }
 
-int encoder_settle_input(struct encoder *encoder, const struct pass *pass,
+int encoder_settle_input(struct weight_encoder *encoder, const struct pass *pass,
                          const struct linear_input *input, const struct search_result *found,
                          struct error *err)
 {
     struct transform *transform = &encoder->transforms[input->index];
 
-    memcpy(transform->outcomes, found->summary.outcomes[1], sizeof transform->outcomes);
+    memcpy(transform->outcomes, found->summary.smoothed, sizeof transform->outcomes);
     enum goal goal = goal_at(encoder->policy, input, transform->outcomes);
-    if (goal != GOAL_COUNT) {
+    if (goal != GOAL_NONE) {
         transform->divisors = allocate_floats(input->width);
         memcpy(transform->divisors, row_of(found->divisors, goal), input->width * sizeof(float));
     }

@@ -19,7 +19,7 @@ struct transform {
     struct outcome outcomes[GOAL_COUNT];
 };
 
-struct encoder {
+struct weight_encoder {
     const struct model *model;
     const struct policy *policy;
     const struct rotations *rotations;
@@ -36,19 +36,20 @@ size_t transform_values(size_t width);
 double encode_products(const struct linear_input *input, double tokens);
 
 /* Adds x, [tokens, width], to the input's Hessian. */
-void encoder_add_activations(struct encoder *encoder, const struct linear_input *input,
+void encoder_add_activations(struct weight_encoder *encoder, const struct linear_input *input,
                              struct matrix x, unsigned threads);
 
 /* Settles the input's transform after its search. If a norm produces it, stores that too. */
-int encoder_settle_input(struct encoder *encoder, const struct pass *pass,
+int encoder_settle_input(struct weight_encoder *encoder, const struct pass *pass,
                          const struct linear_input *input, const struct search_result *found,
                          struct error *err);
 
 /* Every input that the block reads or produces must be settled. */
-int encode_block(struct encoder *encoder, const struct pass *pass, const struct block *block,
+int encode_block(struct weight_encoder *encoder, const struct pass *pass, const struct block *block,
                  struct error *err);
 
 /* The embedding, the final norm and the head, if the residual stream is rotated. */
-int encode_ends(struct encoder *encoder, const struct pass *pass, struct error *err);
+int encode_embedding_and_head(struct weight_encoder *encoder, const struct pass *pass,
+                              struct error *err);
 
 void transform_free(struct transform *transform);

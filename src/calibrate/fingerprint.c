@@ -27,7 +27,7 @@ static uint64_t hash_first_settings(const struct architecture *sizes)
                          (double)rope->width,
                          sizes->attention_scale,
                          (double)sizes->window_limit,
-                         (double)sizes->routing.picks,
+                         (double)sizes->routing.top_k,
                          (double)sizes->routing.kept_groups,
                          sizes->routing.scale,
                          sizes->routing.normalizes };
@@ -88,7 +88,7 @@ static struct routing cover_routing(uint64_t *hash, const struct routing *routin
 {
     struct routing covered = {
         cover(hash, "experts", (double)routing->experts),
-        cover(hash, "picks", (double)routing->picks),
+        cover(hash, "picks", (double)routing->top_k),
         cover(hash, "sigmoid", routing->is_sigmoid),
         cover(hash, "group score", routing->group_score),
         cover(hash, "groups", (double)routing->groups),

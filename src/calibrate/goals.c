@@ -11,14 +11,14 @@ struct decision decide_at(const struct policy *policy, const struct module *cons
 enum goal goal_at(const struct policy *policy, const struct linear_input *input,
                   const struct outcome *outcomes)
 {
-    enum goal goal = GOAL_COUNT;
+    enum goal goal = GOAL_NONE;
 
     for (size_t i = 0; i < input->consumer_count; i++) {
         const struct scheme *scheme = decide_at(policy, input->consumers[i], outcomes).scheme;
         if (is_static(scheme))
             return GOAL_STATIC;
         /* The divisors are searched against INT8's error. FP8's is relative, and gains nothing. */
-        if (scheme && !has_codes(scheme, CODE_E4M3) && goal != GOAL_DYNAMIC)
+        if (has_codes(scheme, CODE_INT8) && goal != GOAL_DYNAMIC)
             goal = is_weight_only(scheme) ? GOAL_WEIGHTS : GOAL_DYNAMIC;
     }
     return goal;

@@ -6,6 +6,7 @@ job_sources += files(
   'goals.c',
   'resume_point.c',
   'rotations.c',
+    'setup.c',
   'smooth.c',
   'statistics.c',
   'statistics_report.c',

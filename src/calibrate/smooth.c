@@ -1,5 +1,6 @@
 #include "src/calibrate/smooth.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,14 +11,14 @@
 
 enum { KEPT_SINKS = 64, KEPT_OTHERS = 256, KEPT_TOKENS = KEPT_SINKS + KEPT_OTHERS };
 
-/* The rows of an activation sample. */
+/* The rows of an input's statistics. */
 enum { ROW_LOW, ROW_HIGH, ROW_FOURTH_POWERS, ROW_SINKS, ROW_OTHERS = ROW_SINKS + KEPT_SINKS };
 
 /* Rows of weights that stand for all of an input's consumers. An expert has few tokens to
  * share the cost of its search, and one consumer. */
 enum { SAMPLED_ROWS = 384, SAMPLED_EXPERT_ROWS = 128, MAX_SAMPLED_CONSUMERS = 16 };
 
-struct weight_sample {
+struct weight_rows {
     const struct basis *basis;
     struct matrix rows;
     const struct module *consumers[MAX_SAMPLED_CONSUMERS];
@@ -25,18 +26,18 @@ struct weight_sample {
     bool is_dead[MAX_SAMPLED_CONSUMERS];
 };
 
-size_t activation_sample_values(size_t width)
+size_t input_stats_values(size_t width)
 {
     return (ROW_SINKS + KEPT_TOKENS) * width;
 }
 
-static struct matrix rows_of_sample(struct activation_sample *sample, size_t width)
+static struct matrix rows_of_stats(struct input_stats *stats, size_t width)
 {
-    if (!sample->values) {
-        sample->values = allocate_floats(activation_sample_values(width));
-        memset(sample->values, 0, ROW_SINKS * width * sizeof(float));
+    if (!stats->values) {
+        stats->values = allocate_floats(input_stats_values(width));
+        memset(stats->values, 0, ROW_SINKS * width * sizeof(float));
     }
-    return matrix_of(sample->values, ROW_SINKS + KEPT_TOKENS, width);
+    return matrix_of(stats->values, ROW_SINKS + KEPT_TOKENS, width);
 }
 
 /* Reservoir sampling: the n-th token takes a random one of n slots, if that is a kept one. */
@@ -46,21 +47,21 @@ static size_t slot_for(size_t *seen, size_t kept)
     return n < kept ? n : XXH3_64bits(&n, sizeof n) % (n + 1);
 }
 
-void activation_sample_add(struct activation_sample *sample, const struct pass *pass,
-                           struct matrix x, const float *weights, const bool *is_sink)
+void input_stats_add(struct input_stats *stats, const struct pass *pass, struct matrix x,
+                     const float *weights, const bool *is_sink)
 {
-    struct matrix all = rows_of_sample(sample, x.cols);
+    struct matrix all = rows_of_stats(stats, x.cols);
     struct channel_figures figures = { row_of(all, ROW_LOW), row_of(all, ROW_HIGH),
                                        row_of(all, ROW_FOURTH_POWERS) };
     float *scratch = allocate_floats(x.rows);
     size_t sources[KEPT_TOKENS] = { 0 }; /* for each slot: 1 + the row of x that ends up there */
 
-    sample->has_nan |= !channels_add(figures, x, weights, scratch, pass->team.size);
+    stats->has_nan |= !channels_add(figures, x, weights, scratch, pass->team.size);
     free(scratch);
     for (size_t row = 0; row < x.rows; row++) {
         bool is_first = is_sink[pass->tokens[row]];
         size_t kept = is_first ? KEPT_SINKS : KEPT_OTHERS;
-        size_t slot = slot_for(is_first ? &sample->sinks : &sample->others, kept);
+        size_t slot = slot_for(is_first ? &stats->sinks : &stats->others, kept);
         if (slot < kept)
             sources[(is_first ? 0 : KEPT_SINKS) + slot] = 1 + row;
     }
@@ -71,18 +72,18 @@ void activation_sample_add(struct activation_sample *sample, const struct pass *
                    x.cols * sizeof(float));
 }
 
-void activation_sample_free(struct activation_sample *sample)
+void input_stats_free(struct input_stats *stats)
 {
-    free(sample->values);
-    *sample = (struct activation_sample){ 0 };
+    free(stats->values);
+    *stats = (struct input_stats){ 0 };
 }
 
-static void describe_inputs(struct smoothing_problem *problem, struct activation_sample *sample,
+static void describe_inputs(struct smoothing_problem *problem, struct input_stats *stats,
                             size_t width)
 {
-    struct matrix all = rows_of_sample(sample, width);
-    size_t sinks = MIN(sample->sinks, (size_t)KEPT_SINKS),
-           others = MIN(sample->others, (size_t)KEPT_OTHERS);
+    struct matrix all = rows_of_stats(stats, width);
+    size_t sinks = MIN(stats->sinks, (size_t)KEPT_SINKS),
+           others = MIN(stats->others, (size_t)KEPT_OTHERS);
     float *typical = row_of(all, ROW_FOURTH_POWERS);
 
     memmove(row_of(all, ROW_OTHERS - sinks), row_of(all, ROW_SINKS),
@@ -103,14 +104,19 @@ double search_products(size_t width)
     return (double)TRIALS * SAMPLED_ROWS * KEPT_TOKENS * (double)width;
 }
 
+size_t search_values_per_thread(void)
+{
+    return smoothing_scratch(KEPT_TOKENS, SAMPLED_ROWS, 0, 1) -
+           smoothing_scratch(KEPT_TOKENS, SAMPLED_ROWS, 0, 0);
+}
+
 size_t search_pool_values(size_t width, unsigned threads)
 {
     return round_up(GOAL_COUNT * width, 16) + round_up(SAMPLED_ROWS * width, 16) +
            smoothing_scratch(KEPT_TOKENS, SAMPLED_ROWS, width, threads);
 }
 
-static void choose_rows(struct weight_sample *sample, const struct linear_input *input,
-                        float *values)
+static void choose_rows(struct weight_rows *sample, const struct linear_input *input, float *values)
 {
     size_t rows = 0, most = input->is_routed ? SAMPLED_EXPERT_ROWS : SAMPLED_ROWS;
 
@@ -127,7 +133,7 @@ static void choose_rows(struct weight_sample *sample, const struct linear_input 
 
 static int read_sampled_row(void *context, struct worker *worker, size_t item)
 {
-    const struct weight_sample *sample = context;
+    const struct weight_rows *sample = context;
     size_t consumer = 0;
 
     while (item >= sample->ends[consumer])
@@ -179,12 +185,12 @@ static void summarize(struct input_summary *summary, const struct smoothing_prob
                       const struct smoothing_result *results)
 {
     for (enum goal goal = 0; goal < GOAL_COUNT; goal++) {
-        summary->outcomes[0][goal] =
+        summary->plain[goal] =
             (struct outcome){ live_range(problem, NULL), results[goal].plain_error };
         struct range range = live_range(problem, results[goal].divisors);
         range.low *= results[goal].kept_range;
         range.high *= results[goal].kept_range;
-        summary->outcomes[1][goal] = (struct outcome){ range, results[goal].smoothed_error };
+        summary->smoothed[goal] = (struct outcome){ range, results[goal].smoothed_error };
     }
 }
 
@@ -202,7 +208,7 @@ static void leave_unsmoothed(const struct linear_input *input, struct matrix div
 
 /* A static layer may hold its bias as an integer, in steps of its two scales. A dead one's are so
  * small that the bias, which is all of its output, would not fit. */
-static void mark_dead_biases(const struct weight_sample *sample, struct smoothing_result *fixed)
+static void mark_dead_biases(const struct weight_rows *sample, struct smoothing_result *fixed)
 {
     for (size_t i = 0; i < sample->count; i++)
         if (sample->is_dead[i] && sample->consumers[i]->bias)
@@ -214,7 +220,7 @@ static int search_with_weights(const struct linear_input *input, const struct ba
                                float *scratch, struct smoothing_result *results,
                                struct search_result *found, struct error *err)
 {
-    struct weight_sample sample = { .basis = basis };
+    struct weight_rows sample = { .basis = basis };
 
     choose_rows(&sample, input, scratch);
     if (team_run(team, sample.rows.rows, read_sampled_row, &sample, err))
@@ -243,22 +249,23 @@ static int search_with_weights(const struct linear_input *input, const struct ba
     return 0;
 }
 
-int search_divisors(const struct linear_input *input, struct activation_sample *sample,
+int search_divisors(const struct linear_input *input, struct input_stats *stats,
                     const struct rotations *rotations, const struct pass *pass,
                     struct search_result *result, struct error *err)
 {
     const struct team *team = &pass->team;
     float *scratch = pass->pool + round_up(GOAL_COUNT * input->width, 16);
-    size_t tokens = sample->sinks + sample->others;
+    size_t tokens = stats->sinks + stats->others;
     bool is_starved = input->is_routed && tokens < LEAST_EXPERT_TOKENS;
     struct smoothing_result results[GOAL_COUNT];
     struct smoothing_problem problem = { .has_feedback = rotations != NULL };
     struct basis basis;
 
+    assert(search_pool_values(input->width, team->size) <= pass->pool_size);
     result->divisors = matrix_of(pass->pool, GOAL_COUNT, input->width);
     result->is_searched = false;
     leave_unsmoothed(input, result->divisors, results);
-    describe_inputs(&problem, sample, input->width);
+    describe_inputs(&problem, stats, input->width);
 
     int status = basis_open(&basis, rotations, input, &team->workers[0].reader, err);
     if (!status && !is_starved)
@@ -269,6 +276,6 @@ int search_divisors(const struct linear_input *input, struct activation_sample *
     summarize(&result->summary, &problem, results);
     result->summary.tokens = (float)tokens;
     basis_close(&basis);
-    activation_sample_free(sample);
+    input_stats_free(stats);
     return status;
 }

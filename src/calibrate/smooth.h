@@ -7,18 +7,18 @@
 #include "src/model/pass.h"
 
 /* Figures for each channel, and a few whole tokens. Starts zeroed. */
-struct activation_sample {
-    float *values;        /* activation_sample_values() of them; owned */
+struct input_stats {
+    float *values;        /* input_stats_values() of them; owned */
     size_t sinks, others; /* seen: tokens that began a sequence, and the rest */
     bool has_nan;         /* or infinity */
 };
 
-size_t activation_sample_values(size_t width);
+size_t input_stats_values(size_t width);
 
 /* x is [tokens, width]. `weights` are as for channels_add(); `is_sink` is indexed by token. */
-void activation_sample_add(struct activation_sample *sample, const struct pass *pass,
-                           struct matrix x, const float *weights, const bool *is_sink);
-void activation_sample_free(struct activation_sample *sample);
+void input_stats_add(struct input_stats *stats, const struct pass *pass, struct matrix x,
+                     const float *weights, const bool *is_sink);
+void input_stats_free(struct input_stats *stats);
 
 struct search_result {
     struct input_summary summary;
@@ -26,12 +26,14 @@ struct search_result {
     bool is_searched;       /* else it saw too few tokens, or is dead, and is only to be rounded */
 };
 
-/* What a search takes of the pool, and about how many multiplications. */
+/* What a search takes of the pool; what one more thread adds to that; and about how many
+ * multiplications it does. */
 size_t search_pool_values(size_t width, unsigned threads);
+size_t search_values_per_thread(void);
 double search_products(size_t width);
 
-/* Uses up the sample. With `rotations`, the search is for --method best, and the sample is of the
+/* Uses up the statistics. With `rotations`, the search is for --method best, and they are of the
  * rotated input. */
-int search_divisors(const struct linear_input *input, struct activation_sample *sample,
+int search_divisors(const struct linear_input *input, struct input_stats *stats,
                     const struct rotations *rotations, const struct pass *pass,
                     struct search_result *result, struct error *err);

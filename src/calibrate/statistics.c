@@ -7,7 +7,7 @@
 
 #include "src/calibrate/fingerprint.h"
 
-#define DAMAGE_REMEDY "copy the file anew, or calibrate again"
+#define STATISTICS_REMEDY "copy the file anew, or calibrate again"
 
 static json_object *metadata_of(const struct checkpoint *file)
 {
@@ -64,7 +64,7 @@ static int check_checksum(const struct statistics *statistics, size_t index, uin
                    sizeof stored, err))
         return -1;
     if (stored != computed)
-        return refuse(err, "%s: %s is damaged: its checksum differs; " DAMAGE_REMEDY,
+        return refuse(err, "%s: %s is damaged: its checksum differs; " STATISTICS_REMEDY,
                       statistics->file->path, what);
     return 0;
 }
@@ -76,7 +76,7 @@ static int check_header(struct statistics *statistics, struct error *err)
     const char *version = json_string(metadata_of(statistics->file), VERSION_KEY);
 
     if (!version && starts_like_statistics(path))
-        return refuse(err, "%s: its header is damaged; " DAMAGE_REMEDY, path);
+        return refuse(err, "%s: its header is damaged; " STATISTICS_REMEDY, path);
     if (!version)
         return refuse(err, "%s: not a statistics file; make one with `requant calibrate`", path);
     if (text_is(version, "1"))
@@ -89,7 +89,7 @@ static int check_header(struct statistics *statistics, struct error *err)
     size_t count = shards->tensors.count;
     statistics->checksums = table_get(&shards->by_name, CHECKSUMS_NAME);
     if (!statistics->checksums || statistics->checksums->size != count * sizeof(uint64_t))
-        return refuse(err, "%s: its checksums are missing or damaged; " DAMAGE_REMEDY, path);
+        return refuse(err, "%s: its checksums are missing or damaged; " STATISTICS_REMEDY, path);
     return check_checksum(statistics, count - 1, header_checksum(statistics), "its header", err);
 }
 
@@ -144,14 +144,13 @@ static const struct tensor *load(struct statistics *statistics, const char *owne
 }
 
 /* A range that does not hold 0 would give a zero point outside INT8. */
-static bool has_sound_ranges(const struct input_summary *summary)
+static bool has_sound_ranges(const struct outcome *outcomes)
 {
-    for (int smoothed = 0; smoothed < 2; smoothed++)
-        for (enum goal goal = 0; goal < GOAL_COUNT; goal++) {
-            struct range range = summary->outcomes[smoothed][goal].range;
-            if (range.low > 0 || range.high < 0 || !isfinite(range.high - range.low))
-                return false;
-        }
+    for (enum goal goal = 0; goal < GOAL_COUNT; goal++) {
+        struct range range = outcomes[goal].range;
+        if (range.low > 0 || range.high < 0 || !isfinite(range.high - range.low))
+            return false;
+    }
     return true;
 }
 
@@ -175,7 +174,8 @@ static int load_all(struct statistics *statistics, struct error *err)
             !load(statistics, input->name, ".summary", -INFINITY, summary, SUMMARY_VALUES, err))
             return -1;
         memcpy(&statistics->summaries[i], summary, sizeof summary);
-        if (!has_sound_ranges(&statistics->summaries[i]))
+        if (!has_sound_ranges(statistics->summaries[i].plain) ||
+            !has_sound_ranges(statistics->summaries[i].smoothed))
             return refuse(err, "%s: %s.summary is damaged; calibrate again", statistics->file->path,
                           input->name);
     }

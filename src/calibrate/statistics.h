@@ -1,4 +1,4 @@
-/* The statistics file: what calibration found at each input of a model, as safetensors.
+/* The statistics file: what calibration found at each linear input of a model, as safetensors.
  * docs/formats.md has the layout. */
 #pragma once
 
@@ -18,15 +18,15 @@
  * are scaled at run time, so it needs no range. */
 enum { LEAST_EXPERT_TOKENS = 64 };
 
-/* An input's input under one goal's divisors, or under none. */
+/* A linear input under one goal's divisors, or under none. */
 struct outcome {
     struct range range;
     float error; /* of the consumers' outputs: RMS, relative */
 };
 
 struct input_summary {
-    struct outcome outcomes[2][GOAL_COUNT]; /* plain, then smoothed */
-    float tokens;                           /* how many reached it */
+    struct outcome plain[GOAL_COUNT], smoothed[GOAL_COUNT];
+    float tokens; /* how many reached it */
 };
 
 enum { SUMMARY_VALUES = sizeof(struct input_summary) / sizeof(float) };

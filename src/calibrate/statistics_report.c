@@ -47,7 +47,7 @@ static void report_dead_layers(const struct statistics *statistics, struct repor
         const struct linear_input *input = statistics->model->inputs.items[i];
         const struct input_summary *summary = &statistics->summaries[i];
         bool is_starved = input->is_routed && summary->tokens < LEAST_EXPERT_TOKENS;
-        if (!is_starved && summary->outcomes[0][GOAL_DYNAMIC].error == 0)
+        if (!is_starved && summary->plain[GOAL_DYNAMIC].error == 0)
             name_list_add(&dead, input->name);
     }
     if (dead.count)

@@ -36,8 +36,8 @@ int statistics_write_input(const struct statistics_writer *writer, const struct 
 int statistics_write_peak(const struct statistics_writer *writer, const struct sublayer *sublayer,
                           float peak, struct error *err);
 
-/* Whether the results of the first `sublayers` sublayers, which are not all, are there and
- * undamaged. */
+/* Whether the results of the first sublayers are there and undamaged. At least one sublayer of the
+ * model must follow them. */
 bool statistics_has_sublayers(const struct statistics_writer *writer, const struct model *model,
                               size_t sublayers);
 

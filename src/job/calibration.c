@@ -89,7 +89,10 @@ static void prefer_rounding(struct plan_options *options, const struct checkpoin
                        "wrong results; merge it first, or use --method rtn");
     if (!reason)
         return;
-    (options->method ? report_warning : report_note)(reporter, "using --method rtn: %s", reason);
+    if (options->method)
+        report_warning(reporter, "using --method rtn: %s", reason);
+    else
+        report_note(reporter, "using --method rtn: %s", reason);
     options->method = METHOD_RTN;
 }
 

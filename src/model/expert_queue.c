@@ -8,7 +8,7 @@
 void expert_queue_open(struct expert_queue *queue, const struct routing *routing,
                        const struct pick *picks, size_t tokens, struct error *err)
 {
-    size_t count = tokens * routing->picks;
+    size_t count = tokens * routing->top_k;
     size_t *starts = allocate(routing->experts + 2, sizeof *starts);
     size_t *ends = starts + 1; /* each begins as its expert's start, and grows to its end */
 
@@ -26,7 +26,7 @@ void expert_queue_open(struct expert_queue *queue, const struct routing *routing
         ends[expert + 1] += ends[expert];
     for (size_t i = 0; i < count; i++) {
         size_t entry = ends[picks[i].expert]++;
-        queue->tokens[entry] = (uint32_t)(i / routing->picks);
+        queue->tokens[entry] = (uint32_t)(i / routing->top_k);
         queue->weights[entry] = picks[i].weight;
     }
 }

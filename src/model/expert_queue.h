@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "quant/routing.h"
 
-/* What a queue and its picks take for each of them. */
+/* The router's record of a pick, and its entry in the queue. */
 enum { BYTES_PER_PICK = sizeof(struct pick) + sizeof(uint32_t) + sizeof(float) };
 
 struct expert_queue {

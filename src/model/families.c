@@ -2,8 +2,8 @@
 
 #include "base/text.h"
 
-const struct block_kind *const block_kinds[] = { &attention_block, &latent_attention_block,
-                                                 &mlp_block, &mixture_block, NULL };
+static const struct block_kind *const block_kinds[] = { &attention_block, &latent_attention_block,
+                                                        &mlp_block, &mixture_block, NULL };
 
 /* A Mistral with layer_types is a Ministral to transformers, and slides only where they say. */
 static const struct windowing mistral_window = { .has_layer_types = true, .usual_size = 4096 };

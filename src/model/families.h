@@ -47,9 +47,8 @@ struct family {
     bool was_only_rounded;
 };
 
-/* The first ends in a row with no model_type, and the second in NULL. */
+/* Ends in a row with no model_type. */
 extern const struct family families[];
-extern const struct block_kind *const block_kinds[];
 
 /* NULL if there is none. */
 const struct family *family_named(const char *model_type);
@@ -57,5 +56,6 @@ const struct family *family_named(const char *model_type);
 /* `renames` has MAX_RENAMES entries, of which any may be empty. */
 const char *own_name(const struct rename *renames, const char *usual);
 
-/* The linear that some family calls so, or NULL. */
+/* The linear that some family calls so, or NULL. A name must have the same usage in every kind of
+ * block: `verify` and families that requant cannot run have nothing but the name to go by. */
 const struct block_part *linear_part_named(const char *leaf);

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "quant/layer_math.h"
-#include "src/model/blocks/heads.h"
+
 #include "src/model/products.h"
 
 /* A little over 2,048, so that a few short samples do not cost a pass of their own. A longer sample
@@ -42,10 +42,9 @@ static size_t longest_of(const struct sample_set *samples)
 
 /* Beside the block's own: the states, the normed ones, their transpose, and the output. A wider
  * input is transposed in the room of matrices that are dropped by then. */
-static size_t pool_values_for(const struct block_kind *kind, const struct architecture *sizes,
-                              size_t tokens)
+static size_t pool_values_for(const struct block_sizes *block, size_t hidden, size_t tokens)
 {
-    return staged_stride(tokens) * (4 * sizes->hidden + kind->measure(sizes).pool_width) +
+    return staged_stride(tokens) * (4 * hidden + block->pool_width) +
            (size_t)POOL_ALIGNMENT * MAX_POOL_MATRICES;
 }
 
@@ -56,21 +55,23 @@ struct forward_size forward_size_of(const struct model *model, const struct samp
     size_t tokens = MAX(longest, MIN(count, (size_t)BATCH_TOKENS));
     size_t widest = MAX(model_widest_input(model), sizes->kv_rank);
     struct forward_size size = {
-        .scratch_values =
-            MAX((size_t)LINEAR_SCRATCH, MAX(QUERY_TILE * longest, STAGED_TOKENS * widest)),
+        .scratch_values = MAX((size_t)LINEAR_SCRATCH, STAGED_TOKENS * widest),
+
         .rope_values = rope_table_values(&sizes->rope, longest),
     };
 
     if (sizes->routing.experts) {
-        size.expert_pool_values = pool_values_for(&routed_expert_block, sizes, tokens);
+        struct block_sizes expert = routed_expert_block.measure(sizes);
+        size.expert_pool_values = pool_values_for(&expert, sizes->hidden, tokens);
         size.routing_bytes =
-            count * (sizes->routing.picks * BYTES_PER_PICK + SPILLED_BYTES_PER_TOKEN);
+            count * (sizes->routing.top_k * BYTES_PER_PICK + SPILLED_BYTES_PER_TOKEN);
         size.normed_bytes = count * sizes->hidden * sizeof(float);
     }
     size.pool_values = size.expert_pool_values;
     for (size_t i = 0; i < model->sublayer_count; i++) {
-        size_t values = pool_values_for(model->sublayers[i].block.kind, sizes, tokens);
-        size.pool_values = MAX(size.pool_values, values);
+        struct block_sizes block = model->sublayers[i].block.kind->measure(sizes);
+        size.pool_values = MAX(size.pool_values, pool_values_for(&block, sizes->hidden, tokens));
+        size.scratch_values = MAX(size.scratch_values, block.scratch_rows * longest);
     }
     return size;
 }
@@ -92,7 +93,7 @@ bool suits_parallel_experts(const struct model *model, const struct sample_set *
     const struct routing *routing = &model->architecture.routing;
 
     return workers > 1 && routing->experts >= 2 * (size_t)workers &&
-           samples->ids.count * routing->picks / routing->experts <= BATCH_TOKENS;
+           samples->ids.count * routing->top_k / routing->experts <= BATCH_TOKENS;
 }
 
 struct forward forward_make(struct forward_size size, const struct sample_set *samples,
@@ -178,7 +179,7 @@ int forward_begin(struct forward *forward, const struct model *model,
     forward->token_count = tokens;
     if (!sublayer->expert_count)
         return 0;
-    pass->picks = allocate(tokens * architecture->routing.picks, sizeof *pass->picks);
+    pass->picks = allocate(tokens * architecture->routing.top_k, sizeof *pass->picks);
     return states_open(&forward->normed, tokens, states->width, forward->spill_folder, err);
 }
 
@@ -252,7 +253,7 @@ int forward_run_expert(struct forward *forward, struct pass *pass, size_t expert
     return block->kind->run(pass, block, load.rows, pass->out, err);
 }
 
-/* Leaves the sum in the row, too. */
+/* Leaves the sum in the row too, so that its peak can be measured. */
 static int add_to_token(void *context, struct worker *worker, size_t row)
 {
     const struct transfer *job = context;

@@ -5,7 +5,7 @@
 static int read_static_grid(struct input_rounding *rounding, const struct linear *linear,
                             const struct checkpoint *checkpoint, struct error *err)
 {
-    bool is_ascend = checkpoint->dialect.format != FORMAT_COMPRESSED_TENSORS;
+    bool is_ascend = is_ascend_format(checkpoint->dialect.format);
     const char *zero_leaf = is_ascend ? ".input_offset" : ".input_zero_point";
     const struct stored_tensor *scale =
         shards_find(&checkpoint->shards, linear->name, ".input_scale");

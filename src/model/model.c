@@ -160,8 +160,10 @@ static void bind_experts(struct binder *binder, struct sublayer *sublayer)
         const char *name = arena_printf(binder->arena, "%s.experts.%zu", sublayer->name, i);
         struct block *expert = &sublayer->experts[i];
         *expert = bind_block(binder, name, &routed_expert_block);
-        for (size_t part = 0; i > 0 && part < expert->kind->part_count; part++)
-            expert[-1].modules[part].next = &expert->modules[part];
+        if (i == 0)
+            continue;
+        for (size_t part = 0; part < expert->kind->part_count; part++)
+            sublayer->experts[i - 1].modules[part].next = &expert->modules[part];
     }
     if (sizes->shared_width && !has_error(binder->err))
         sublayer->shared_expert = bind_block(binder, join(binder, sublayer->name, "shared_experts"),
@@ -170,11 +172,11 @@ static void bind_experts(struct binder *binder, struct sublayer *sublayer)
 
 /* Every reader of the norm is a consumer, a router too: it stays float, but must be rescaled.
  * Statistics files have attention's input before its inner ones, and an MLP's after them. */
-static void bind_sublayer(struct binder *binder, size_t layer, size_t half)
+static void bind_sublayer(struct binder *binder, size_t layer, size_t which)
 {
     const struct architecture *sizes = binder->architecture;
-    struct sublayer_layout layout = layer_layout_of(sizes, layer).sublayers[half];
-    struct sublayer *sublayer = &binder->model->sublayers[SUBLAYERS_PER_LAYER * layer + half];
+    struct sublayer_layout layout = layer_layout_of(sizes, layer).sublayers[which];
+    struct sublayer *sublayer = &binder->model->sublayers[SUBLAYERS_PER_LAYER * layer + which];
     const char *parent = arena_printf(binder->arena, "%slayers.%zu", binder->model->prefix, layer);
     struct linear_input *input = NULL;
 
@@ -182,7 +184,7 @@ static void bind_sublayer(struct binder *binder, size_t layer, size_t half)
     sublayer->name = join(binder, parent, layout.name);
     sublayer->norm = bind_norm(binder, join(binder, parent, layout.norm_name), sizes->hidden);
     sublayer->window = layout.window;
-    if (half == ATTENTION_SUBLAYER)
+    if (which == ATTENTION_SUBLAYER)
         input = add_input(binder, &sublayer->norm, SPACE_STREAM, sizes->hidden);
     if (layout.block == &mixture_block)
         bind_experts(binder, sublayer);
@@ -297,7 +299,7 @@ static uint64_t layer_number(const struct model *model, const char *name)
 
 /* For a layer after the last. Some users set the count of MTP layers to 0 and keep their
  * tensors, so the linear that only they have counts too. */
-static bool is_mtp_layer(const struct model *model, uint64_t number)
+static bool is_declared_mtp(const struct model *model, uint64_t number)
 {
     json_object *config = model->checkpoint->config;
     int64_t count =
@@ -324,7 +326,7 @@ static void review_unbound(const struct binder *binder)
             model->unbound = tensor;
         if (number < depth)
             name_list_add(&model->strays, tensor->name);
-        else if (!model->surplus && number != NO_LAYER && !is_mtp_layer(model, number))
+        else if (!model->surplus && number != NO_LAYER && !is_declared_mtp(model, number))
             model->surplus = tensor;
     }
 }
@@ -354,8 +356,8 @@ static int bind_model(struct model *model, struct error *err)
     find_renames(&binder);
     bind_ends(&binder);
     for (size_t layer = 0; layer < model->architecture.depth && !has_error(err); layer++)
-        for (size_t half = 0; half < SUBLAYERS_PER_LAYER; half++)
-            bind_sublayer(&binder, layer, half);
+        for (size_t which = 0; which < SUBLAYERS_PER_LAYER; which++)
+            bind_sublayer(&binder, layer, which);
     review_unbound(&binder);
     table_free(&binder.bound);
     free(binder.readers.items);
@@ -445,10 +447,14 @@ uint64_t model_active_parameters(const struct model *model)
 
     for (size_t i = 0; i < model->linears.all.count; i++) {
         const struct linear *linear = &model->linears.all.items[i];
-        if (layer_number(model, linear->name) < sizes->depth)
-            *(experts_prefix(linear->name) ? &routed : &others) += linear->rows * linear->cols;
+        if (layer_number(model, linear->name) >= sizes->depth)
+            continue;
+        if (experts_prefix(linear->name))
+            routed += linear->rows * linear->cols;
+        else
+            others += linear->rows * linear->cols;
     }
-    return others + routed / MAX(sizes->routing.experts, 1) * sizes->routing.picks;
+    return others + routed / MAX(sizes->routing.experts, 1) * sizes->routing.top_k;
 }
 
 uint64_t model_widest_input(const struct model *model)

@@ -12,7 +12,7 @@ struct batch {
     size_t first, tokens; /* in the sample set's ids, and in the states */
 };
 
-/* What a linear input was in a pass. Each matrix has a row for each token. */
+/* The values that a linear input had in a run. Each matrix has a row for each token. */
 struct activations {
     const struct linear_input *input;
     struct matrix x;
@@ -36,7 +36,7 @@ struct pass {
     const struct sublayer *sublayer;
     const float *rope_table;
     struct pick *picks;     /* of a mixture's router, for every token of the samples */
-    unsigned experts_ahead; /* how far on the expert is that these threads will run next */
+    unsigned experts_ahead; /* after expert e, these threads expect to run e + this */
 
     const struct batch *batch; /* NULL for a routed expert */
     const uint32_t *tokens;    /* the index of each row's token */

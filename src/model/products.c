@@ -108,14 +108,16 @@ static int stage_tokens(void *context, struct worker *worker, size_t item)
     size_t first = item * STAGED_TOKENS;
     struct matrix x =
         rows_of(product->x, first, MIN(product->x.rows - first, (size_t)STAGED_TOKENS));
-    struct matrix rounded =
-        !rounding->encoding.code ? x : matrix_of(worker->scratch, x.rows, x.cols);
 
-    for (size_t row = 0; row < x.rows && rounding->encoding.code; row++) {
-        memcpy(row_of(rounded, row), row_of(x, row), x.cols * sizeof(float));
-        round_input(rounding, row_of(rounded, row), x.cols);
+    if (rounding->encoding.code != CODE_FLOAT) {
+        struct matrix rounded = matrix_of(worker->scratch, x.rows, x.cols);
+        for (size_t row = 0; row < x.rows; row++) {
+            memcpy(row_of(rounded, row), row_of(x, row), x.cols * sizeof(float));
+            round_input(rounding, row_of(rounded, row), x.cols);
+        }
+        x = rounded;
     }
-    transpose(cols_of(product->staged, first, x.rows), rounded);
+    transpose(cols_of(product->staged, first, x.rows), x);
     return 0;
 }
 

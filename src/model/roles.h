@@ -57,7 +57,7 @@ bool has_unknown_fusion(const char *module);
 /* Whether it is q_a_proj or kv_a_proj_with_mqa, which make the latents of MLA. */
 bool is_latent_projection(const char *module);
 
-/* Whether a module or a tensor is part of a layer for multi-token prediction. */
+/* Whether a module or a tensor is part of an MTP layer, or of any other after the last. */
 bool is_mtp(const char *name, json_object *config);
 
 /* Returned by value, like a short_text. */

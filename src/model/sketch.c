@@ -62,8 +62,8 @@ static void add_block(const struct sketch *sketch, const char *name, const struc
 
 static void add_layer(const struct sketch *sketch, const char *parent, struct layer_layout layer)
 {
-    for (size_t half = 0; half < SUBLAYERS_PER_LAYER; half++) {
-        const struct sublayer_layout *layout = &layer.sublayers[half];
+    for (size_t which = 0; which < SUBLAYERS_PER_LAYER; which++) {
+        const struct sublayer_layout *layout = &layer.sublayers[which];
         const char *name = join(sketch, parent, layout->name);
         add_weight(sketch, parent, layout->norm_name, sketch->sizes->hidden, 0);
         add_block(sketch, name, layout->block);

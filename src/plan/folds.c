@@ -58,10 +58,10 @@ void assign_folds(struct plan *plan, struct reporter *reporter)
     for (size_t i = 0; i < model->inputs.count; i++) {
         const struct linear_input *input = model->inputs.items[i];
         enum goal goal = goal_at(plan->policy, input, outcomes_at(plan, i));
-        struct range range = goal == GOAL_COUNT ? statistics->summaries[i].outcomes[0][0].range
-                                                : outcomes_at(plan, i)[goal].range;
+        struct range range = goal == GOAL_NONE ? statistics->summaries[i].plain[GOAL_DYNAMIC].range
+                                               : outcomes_at(plan, i)[goal].range;
         const struct stored_tensor *stored = statistics->divisors[i]->data;
-        if (goal != GOAL_COUNT && plan->options->method == METHOD_SMOOTH)
+        if (goal != GOAL_NONE && plan->options->method == METHOD_SMOOTH)
             fold_input(plan, input,
                        (struct divisors){ stored->file,
                                           stored->offset + goal * input->width * sizeof(float),

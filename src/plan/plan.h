@@ -151,7 +151,9 @@ static inline const struct fold *fold_of(const struct planned_linear *planned)
 /* For each goal: what the plan's method makes of one of the model's inputs. */
 static inline const struct outcome *outcomes_at(const struct plan *plan, size_t input)
 {
-    return plan->statistics->summaries[input].outcomes[plan->options->method != METHOD_RTN];
+    const struct input_summary *summary = &plan->statistics->summaries[input];
+
+    return plan->options->method == METHOD_RTN ? summary->plain : summary->smoothed;
 }
 
 static inline enum precision precision_of(const struct plan *plan)

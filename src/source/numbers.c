@@ -1,5 +1,8 @@
 #include "src/source/numbers.h"
 
+#include <inttypes.h>
+
+#include "formats/download.h"
 #include "quant/floats.h"
 
 void widen(const struct kernels *kernels, enum dtype dtype, float *out, const void *in, size_t n)
@@ -26,6 +29,19 @@ int overflows_f16(const struct tensor *tensor, float magnitude, struct error *er
 {
     return refuse(err, "%s: %s holds %.6g, which overflows FP16 (at most 65504); use --dtype bf16",
                   tensor->data->file->path, tensor->name, magnitude);
+}
+
+int check_row(const struct tensor *tensor, uint64_t row, float magnitude, enum dtype dtype,
+              struct error *err)
+{
+    if (!isfinite(magnitude))
+        return refuse(err,
+                      "%s: %s holds NaN or infinity in row %" PRIu64
+                      ", so it cannot be quantized" DAMAGE_REMEDY,
+                      tensor->data->file->path, tensor->name, row);
+    if (dtype == DTYPE_F16 && magnitude >= F16_OVERFLOW)
+        return overflows_f16(tensor, magnitude, err);
+    return 0;
 }
 
 float number_at(enum dtype dtype, const uint8_t *bytes, size_t i)

@@ -11,6 +11,10 @@ void narrow(const struct kernels *kernels, enum dtype dtype, void *out, const fl
 /* Refuses a tensor that narrow() could not hold. */
 int overflows_f16(const struct tensor *tensor, float magnitude, struct error *err);
 
+/* Refuses a row, by its largest magnitude, that cannot be quantized for a model of that dtype. */
+int check_row(const struct tensor *tensor, uint64_t row, float magnitude, enum dtype dtype,
+              struct error *err);
+
 /* Element `i` of scales, zero points or the like. I64 holds the bits of an F32, as in Ascend's
  * deq_scale, and U8 an exponent. */
 float number_at(enum dtype dtype, const uint8_t *bytes, size_t i);

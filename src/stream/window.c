@@ -19,7 +19,7 @@ struct overlap {
 };
 
 /* Some of a tensor's elements, or of a piece's rows. */
-struct run {
+struct stretch {
     uint64_t first, count;
 };
 
@@ -61,34 +61,34 @@ static uint64_t row_bytes(const struct piece *piece)
 }
 
 /* A row that two windows share is computed by both. */
-static struct run rows_in(struct overlap overlap)
+static struct stretch rows_in(struct overlap overlap)
 {
     uint64_t size = row_bytes(overlap.piece), first = overlap.from / size;
-    return (struct run){ first, divide_up(overlap.to, size) - first };
+    return (struct stretch){ first, divide_up(overlap.to, size) - first };
 }
 
 /* The elements of the piece's tensor that an overlap is made of. */
-static struct run source_of(struct overlap overlap)
+static struct stretch source_of(struct overlap overlap)
 {
     const struct piece *piece = overlap.piece;
 
     if (piece->recipe == RECIPE_COPY || piece->recipe == RECIPE_CAST) {
         uint64_t width = dtype_bytes(piece->dtype);
-        return (struct run){ piece->first_row * piece->tensor->cols + overlap.from / width,
-                             (overlap.to - overlap.from) / width };
+        return (struct stretch){ piece->first_row * piece->tensor->cols + overlap.from / width,
+                                 (overlap.to - overlap.from) / width };
     }
     if (piece->recipe == RECIPE_QUANTIZE || piece->recipe == RECIPE_GROUP_SCALES) {
-        struct run rows = rows_in(overlap);
-        return (struct run){ (piece->first_row + rows.first) * piece->tensor->cols,
-                             rows.count * piece->tensor->cols };
+        struct stretch rows = rows_in(overlap);
+        return (struct stretch){ (piece->first_row + rows.first) * piece->tensor->cols,
+                                 rows.count * piece->tensor->cols };
     }
-    return (struct run){ 0 };
+    return (struct stretch){ 0 };
 }
 
 void window_advise(struct window window, int advice)
 {
     for (struct overlap overlap = { 0 }; next_overlap(window, &overlap);) {
-        struct run source = source_of(overlap);
+        struct stretch source = source_of(overlap);
         advise_elements(overlap.piece->tensor, source.first, source.count, advice);
     }
 }
@@ -140,7 +140,7 @@ static int load_divisors(struct divisors divisors, float *out, struct error *err
 }
 
 /* Smooths filler->values, which are elements of the piece's tensor. */
-static void fold_values(struct filler *filler, const struct piece *piece, struct run source)
+static void fold_values(struct filler *filler, const struct piece *piece, struct stretch source)
 {
     const struct fold *fold = piece->fold;
     uint64_t cols = piece->tensor->shape.rank < 2 ? 1 : piece->tensor->cols;
@@ -159,7 +159,7 @@ static void fold_values(struct filler *filler, const struct piece *piece, struct
 }
 
 /* Reads into filler->values, as smoothing leaves them. */
-static int read_values(struct filler *filler, const struct piece *piece, struct run source,
+static int read_values(struct filler *filler, const struct piece *piece, struct stretch source,
                        struct error *err)
 {
     if (reader_read_at(&filler->reader, piece->tensor, source.first, filler->values, source.count,
@@ -191,7 +191,7 @@ static int check_values(struct filler *filler, const struct piece *piece, size_t
 static int fill_copy(struct filler *filler, struct overlap overlap, struct error *err)
 {
     const struct piece *piece = overlap.piece;
-    struct run source = source_of(overlap);
+    struct stretch source = source_of(overlap);
 
     if (reader_unpack(&filler->reader, piece->tensor, source.first, overlap.out, source.count, err))
         return -1;
@@ -210,11 +210,11 @@ static int fill_copy(struct filler *filler, struct overlap overlap, struct error
 static int fill_cast(struct filler *filler, struct overlap overlap, struct error *err)
 {
     const struct piece *piece = overlap.piece;
-    struct run source = source_of(overlap);
+    struct stretch source = source_of(overlap);
 
     for (uint64_t done = 0; done < source.count; done += CHUNK) {
         size_t n = MIN(source.count - done, (uint64_t)CHUNK);
-        if (read_values(filler, piece, (struct run){ source.first + done, n }, err) ||
+        if (read_values(filler, piece, (struct stretch){ source.first + done, n }, err) ||
             check_values(filler, piece, n, err))
             return -1;
         narrow(filler->reader.kernels, piece->dtype, overlap.out + done * dtype_bytes(piece->dtype),
@@ -256,19 +256,14 @@ static int round_row(struct filler *filler, const struct piece *piece, uint64_t 
     const struct tensor *tensor = piece->tensor;
     size_t width = group_width(piece->encoding, tensor->cols);
 
-    if (read_values(filler, piece, (struct run){ row * tensor->cols, tensor->cols }, err))
+    if (read_values(filler, piece, (struct stretch){ row * tensor->cols, tensor->cols }, err))
         return -1;
     for (size_t group = 0; group * width < tensor->cols; group++) {
         size_t col = group * width, n = MIN(width, tensor->cols - col);
         float most = kernels->max_magnitude(filler->values + col, n);
 
-        if (!isfinite(most))
-            return refuse(err,
-                          "%s: %s holds NaN or infinity in row %" PRIu64
-                          ", so it cannot be quantized" DAMAGE_REMEDY,
-                          tensor->data->file->path, tensor->name, row);
-        if (filler->plan->dtype == DTYPE_F16 && most >= F16_OVERFLOW)
-            return overflows_f16(tensor, most, err);
+        if (check_row(tensor, row, most, filler->plan->dtype, err))
+            return -1;
         struct range range = { -most, most };
         filler->scales[group] = grid_for(piece->encoding, range, precision_of(filler->plan)).scale;
         if (codes)
@@ -294,7 +289,7 @@ static int fill_codes(struct filler *filler, struct overlap overlap, struct row_
 {
     const struct piece *piece = overlap.piece;
     uint64_t size = row_bytes(piece), cols = piece->tensor->cols;
-    struct run rows = rows_in(overlap);
+    struct stretch rows = rows_in(overlap);
 
     for (uint64_t row = rows.first; row < rows.first + rows.count; row++) {
         uint64_t offset = row * size;
@@ -322,7 +317,7 @@ static int fill_codes(struct filler *filler, struct overlap overlap, struct row_
 static int fill_group_scales(struct filler *filler, struct overlap overlap, struct error *err)
 {
     const struct piece *piece = overlap.piece;
-    struct run rows = rows_in(overlap);
+    struct stretch rows = rows_in(overlap);
 
     for (uint64_t row = rows.first; row < rows.first + rows.count; row++) {
         if (encode_row(filler, piece, row, NULL, err))
@@ -341,7 +336,7 @@ static int integer_bias(struct filler *filler, const struct piece *piece, uint64
     struct affine input = *piece->input_grid;
 
     filler->values[0] = 0;
-    if (piece->tensor && read_values(filler, piece, (struct run){ row, 1 }, err))
+    if (piece->tensor && read_values(filler, piece, (struct stretch){ row, 1 }, err))
         return -1;
     double value = rint((double)filler->values[0] / (input.scale * slot.scale) -
                         (double)input.zero_point * slot.code_sum);
@@ -380,7 +375,7 @@ static int fill_overlap(struct filler *filler, struct overlap overlap, struct ro
                         struct error *err)
 {
     const struct piece *piece = overlap.piece;
-    struct run source = source_of(overlap);
+    struct stretch source = source_of(overlap);
 
     reader_expect(&filler->reader, piece->tensor, source.first, source.count);
     if (piece->fold && (load_divisors(piece->fold->columns, filler->column_factors, err) ||

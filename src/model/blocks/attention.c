@@ -8,42 +8,20 @@
 enum { HIDDEN, QUERIES, KEYS, NORMED_HEAD };
 enum { Q, K, V, O, Q_NORM, K_NORM };
 
+// clang-format off
 static const struct block_part parts[] = {
-    [Q] = { "q_proj",
-            PART_LINEAR,
-            QUERIES,
-            HIDDEN,
-            BLOCK_INPUT,
-            SPACE_FIXED,
-            { ROLE_PROJECTION, SPLIT_ROWS, "qkv_proj" },
-            .bias = BIAS_QKV },
-    [K] = { "k_proj",
-            PART_LINEAR,
-            KEYS,
-            HIDDEN,
-            BLOCK_INPUT,
-            SPACE_FIXED,
-            { ROLE_PROJECTION, SPLIT_KEY_HEADS, "qkv_proj" },
-            .bias = BIAS_QKV },
-    [V] = { "v_proj",
-            PART_LINEAR,
-            KEYS,
-            HIDDEN,
-            BLOCK_INPUT,
-            SPACE_VALUES,
-            { ROLE_PROJECTION, SPLIT_KEY_HEADS, "qkv_proj" },
-            .bias = BIAS_QKV },
-    [O] = { "o_proj",
-            PART_LINEAR,
-            HIDDEN,
-            QUERIES,
-            V,
-            SPACE_STREAM,
-            { ROLE_PROJECTION, SPLIT_COLUMNS, NULL },
-            .bias = BIAS_OUTPUT },
+    [Q] = { "q_proj", .rows = QUERIES, .cols = HIDDEN, .reads = BLOCK_INPUT, .bias = BIAS_QKV,
+            .usage = { ROLE_PROJECTION, SPLIT_ROWS, .fused = "qkv_proj" } },
+    [K] = { "k_proj", .rows = KEYS, .cols = HIDDEN, .reads = BLOCK_INPUT, .bias = BIAS_QKV,
+            .usage = { ROLE_PROJECTION, SPLIT_KEY_HEADS, .fused = "qkv_proj" } },
+    [V] = { "v_proj", .rows = KEYS, .cols = HIDDEN, .reads = BLOCK_INPUT, .writes = SPACE_VALUES,
+            .bias = BIAS_QKV, .usage = { ROLE_PROJECTION, SPLIT_KEY_HEADS, .fused = "qkv_proj" } },
+    [O] = { "o_proj", .rows = HIDDEN, .cols = QUERIES, .reads = V, .writes = SPACE_STREAM,
+            .bias = BIAS_OUTPUT, .usage = { ROLE_PROJECTION, .split = SPLIT_COLUMNS } },
     [Q_NORM] = { "q_norm", PART_NORM, .rows = NORMED_HEAD },
     [K_NORM] = { "k_norm", PART_NORM, .rows = NORMED_HEAD },
 };
+// clang-format on
 
 static void read_heads(struct architecture *out, const struct settings *settings)
 {
@@ -82,6 +60,7 @@ static struct block_sizes measure(const struct architecture *sizes)
         /* A value head feeds several query heads, whose channels then share their divisors. */
         .values = { width, 0, sizes->heads / sizes->kv_heads * width },
         .pool_width = heads_pool_width(sizes),
+        .scratch_rows = QUERY_TILE,
     };
 }
 
@@ -110,4 +89,6 @@ static int run(struct pass *pass, const struct block *block, struct matrix x, st
     return project_to_stream(pass, &modules[O], heads.mixed, out, err);
 }
 
-const struct block_kind attention_block = { parts, COUNT_OF(parts), 0, read_heads, measure, run };
+const struct block_kind attention_block = {
+    parts, COUNT_OF(parts), .fingerprint = 0, .read = read_heads, .measure = measure, .run = run
+};

@@ -30,13 +30,16 @@ struct usage {
 /* Where activations live. Each space but the first can be rotated. */
 enum space { SPACE_FIXED, SPACE_STREAM, SPACE_VALUES, SPACE_QUERY_LATENT, SPACE_COUNT };
 
-enum part_type { PART_LINEAR, PART_NORM, PART_VECTOR };
+enum part_type { PART_LINEAR /* the default */, PART_NORM, PART_VECTOR };
 
 /* Which setting gives a linear a bias. Where there are files, they decide. */
 enum bias_setting { BIAS_NEVER, BIAS_QKV, BIAS_OUTPUT, BIAS_MLP, BIAS_COUNT };
 
-/* For `reads`, beside the index of a part. Servers never round the second. */
-enum { BLOCK_INPUT = -1, FLOAT_INPUT = -2 };
+/* What a linear reads, if no other part of its block produces that. */
+enum {
+    BLOCK_INPUT = -1, /* the normed states */
+    FLOAT_INPUT = -2, /* an input that servers never round, so that it needs no smoothing */
+};
 
 /* A row of a block's table. */
 struct block_part {
@@ -73,6 +76,7 @@ struct block_sizes {
     uint64_t of[MAX_BLOCK_SIZES];
     struct channel_map values; /* of the part that writes SPACE_VALUES */
     uint64_t pool_width;       /* the values that a run takes from the pool, for each token */
+    uint64_t scratch_rows;     /* of a worker's scratch, each as long as the longest sample */
 };
 
 static inline bool has_part(const struct block_sizes *sizes, const struct block_part *part)
@@ -88,7 +92,7 @@ struct settings;
 struct block_kind {
     const struct block_part *parts;
     size_t part_count;
-    unsigned fingerprint; /* stands for the kind in statistics files, so it never changes */
+    unsigned fingerprint; /* tells a family's kinds apart in statistics files; never changes */
 
     /* Reads its own settings from the config; NULL if it has none. */
     void (*read)(struct architecture *architecture, const struct settings *settings);

@@ -13,28 +13,25 @@
 enum { HIDDEN, Q_RANK, QUERIES, DIRECT_QUERIES, KV_RANK, KV_AND_ROTARY, EXPANDED, MIXED };
 enum { Q_A, Q_NORM, Q_B, Q, KV_A, KV_NORM, KV_B, O };
 
+// clang-format off
 static const struct block_part parts[] = {
-    [Q_A] = { "q_a_proj", PART_LINEAR, Q_RANK, HIDDEN, BLOCK_INPUT, SPACE_QUERY_LATENT,
-              .usage = { ROLE_PROJECTION, SPLIT_NONE, "fused_qkv_a_proj" } },
-    [Q_NORM] = { "q_a_layernorm", PART_NORM, Q_RANK, .writes = SPACE_QUERY_LATENT },
-    [Q_B] = { "q_b_proj", PART_LINEAR, QUERIES, Q_RANK, Q_NORM, SPACE_FIXED,
-              .usage = { ROLE_PROJECTION, SPLIT_ROWS, NULL } },
-    [Q] = { "q_proj", PART_LINEAR, DIRECT_QUERIES, HIDDEN, BLOCK_INPUT, SPACE_FIXED,
-            .usage = { ROLE_PROJECTION, SPLIT_ROWS, "qkv_proj" } },
-    [KV_A] = { "kv_a_proj_with_mqa", PART_LINEAR, KV_AND_ROTARY, HIDDEN, BLOCK_INPUT, SPACE_FIXED,
-               .usage = { ROLE_PROJECTION, SPLIT_NONE, "fused_qkv_a_proj" } },
+    [Q_A] =     { "q_a_proj", .rows = Q_RANK, .cols = HIDDEN, .reads = BLOCK_INPUT,
+                  .writes = SPACE_QUERY_LATENT,
+                  .usage = { ROLE_PROJECTION, SPLIT_NONE, .fused = "fused_qkv_a_proj" } },
+    [Q_NORM] =  { "q_a_layernorm", PART_NORM, .rows = Q_RANK, .writes = SPACE_QUERY_LATENT },
+    [Q_B] =     { "q_b_proj", .rows = QUERIES, .cols = Q_RANK, .reads = Q_NORM,
+                  .usage = { ROLE_PROJECTION, .split = SPLIT_ROWS } },
+    [Q] =       { "q_proj", .rows = DIRECT_QUERIES, .cols = HIDDEN, .reads = BLOCK_INPUT,
+                  .usage = { ROLE_PROJECTION, SPLIT_ROWS, .fused = "qkv_proj" } },
+    [KV_A] =    { "kv_a_proj_with_mqa", .rows = KV_AND_ROTARY, .cols = HIDDEN, .reads = BLOCK_INPUT,
+                  .usage = { ROLE_PROJECTION, SPLIT_NONE, .fused = "fused_qkv_a_proj" } },
     [KV_NORM] = { "kv_a_layernorm", PART_NORM, .rows = KV_RANK },
-    [KV_B] = { "kv_b_proj", PART_LINEAR, EXPANDED, KV_RANK, FLOAT_INPUT, SPACE_VALUES,
-               .usage = { ROLE_READ_AS_FLOAT, SPLIT_ROWS, NULL } },
-    [O] = { "o_proj",
-            PART_LINEAR,
-            HIDDEN,
-            MIXED,
-            KV_B,
-            SPACE_STREAM,
-            { ROLE_PROJECTION, SPLIT_COLUMNS, NULL },
-            .bias = BIAS_OUTPUT },
+    [KV_B] =    { "kv_b_proj", .rows = EXPANDED, .cols = KV_RANK, .reads = FLOAT_INPUT,
+                  .writes = SPACE_VALUES, .usage = { ROLE_READ_AS_FLOAT, .split = SPLIT_ROWS } },
+    [O] =       { "o_proj", .rows = HIDDEN, .cols = MIXED, .reads = KV_B, .writes = SPACE_STREAM,
+                  .bias = BIAS_OUTPUT, .usage = { ROLE_PROJECTION, .split = SPLIT_COLUMNS } },
 };
+// clang-format on
 
 static void read_heads(struct architecture *out, const struct settings *settings)
 {
@@ -65,6 +62,7 @@ static struct block_sizes measure(const struct architecture *sizes)
         /* Each latent once more, for its transpose in a product. */
         .pool_width = heads_pool_width(sizes) + 3 * sizes->q_rank + 2 * sizes->kv_rank +
                       sizes->rope.width + expanded,
+        .scratch_rows = QUERY_TILE,
     };
 }
 
@@ -131,5 +129,6 @@ static int run(struct pass *pass, const struct block *block, struct matrix x, st
     return project_to_stream(pass, &modules[O], heads.mixed, out, err);
 }
 
-const struct block_kind latent_attention_block = { parts,      COUNT_OF(parts), 0,
-                                                   read_heads, measure,         run };
+const struct block_kind latent_attention_block = {
+    parts, COUNT_OF(parts), .fingerprint = 0, .read = read_heads, .measure = measure, .run = run
+};

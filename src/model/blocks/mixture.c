@@ -12,14 +12,17 @@ enum { ROUTED_TOKENS = 64 };
 enum { HIDDEN, EXPERTS, BIASED_EXPERTS, SHARED_GATES };
 enum { ROUTER, ROUTER_BIAS, SHARED_GATE };
 
+// clang-format off
 static const struct block_part parts[] = {
-    [ROUTER] = { "gate", PART_LINEAR, EXPERTS, HIDDEN, BLOCK_INPUT, .usage.role = ROLE_ROUTER },
-    [ROUTER_BIAS] = { "gate.e_score_correction_bias", PART_VECTOR, BIASED_EXPERTS,
+    [ROUTER] =      { "gate", .rows = EXPERTS, .cols = HIDDEN, .reads = BLOCK_INPUT,
+                      .usage.role = ROLE_ROUTER },
+    [ROUTER_BIAS] = { "gate.e_score_correction_bias", PART_VECTOR, .rows = BIASED_EXPERTS,
                       .other_names = LIST("moe_statics.e_score_correction_bias",
                                           "gate.moe_statics.e_score_correction_bias") },
-    [SHARED_GATE] = { "shared_expert_gate", PART_LINEAR, SHARED_GATES, HIDDEN, BLOCK_INPUT,
-                      .usage.role = ROLE_ROUTER },
+    [SHARED_GATE] = { "shared_expert_gate", .rows = SHARED_GATES, .cols = HIDDEN,
+                      .reads = BLOCK_INPUT, .usage.role = ROLE_ROUTER },
 };
+// clang-format on
 
 struct router_job {
     const struct routing *routing;
@@ -37,7 +40,7 @@ static void read_routing(struct routing *out, const struct mixture *mixture,
 
     *out = mixture->routing;
     out->experts = read_size(settings, count, 0, MAX_EXPERTS);
-    out->picks = read_size(settings, first_key(settings, LIST("num_experts_per_tok", "moe_k")), 0,
+    out->top_k = read_size(settings, first_key(settings, LIST("num_experts_per_tok", "moe_k")), 0,
                            (int64_t)out->experts);
     out->scale = (float)read_real(settings, config, "routed_scaling_factor", 1, 0);
     out->least_sum = (float)read_real(settings, config, "moe_norm_min", out->least_sum, -1);
@@ -50,7 +53,7 @@ static void read_routing(struct routing *out, const struct mixture *mixture,
         return;
     out->groups = read_size(settings, "n_group", 1, (int64_t)out->experts);
     out->kept_groups = read_size(settings, "topk_group", 1, (int64_t)out->groups);
-    if (out->experts % out->groups || out->experts / out->groups * out->kept_groups < out->picks)
+    if (out->experts % out->groups || out->experts / out->groups * out->kept_groups < out->top_k)
         bad_setting(settings, "n_group",
                     "a divisor of the experts, with enough of them in topk_group");
 }
@@ -102,7 +105,7 @@ static int route_tokens(void *context, struct worker *worker, size_t item)
         return -1;
     for (size_t token = item * ROUTED_TOKENS; token < end; token++)
         route_token(job->routing, row_of(job->logits, token), bias, worker->scratch + experts,
-                    job->picks + token * job->routing->picks);
+                    job->picks + token * job->routing->top_k);
     return 0;
 }
 
@@ -127,7 +130,7 @@ static int run(struct pass *pass, const struct block *block, struct matrix x, st
     const struct block *shared = &pass->sublayer->shared_expert;
     struct router_job job = { routing, modules[ROUTER_BIAS].weight,
                               pass_take(pass, x.rows, routing->experts),
-                              pass->picks + pass->batch->first * routing->picks };
+                              pass->picks + pass->batch->first * routing->top_k };
 
     if (project_one(pass, &modules[ROUTER], x, job.logits, err) ||
         team_run(&pass->team, divide_up(x.rows, ROUTED_TOKENS), route_tokens, &job, err))
@@ -144,4 +147,6 @@ static int run(struct pass *pass, const struct block *block, struct matrix x, st
     return gate_shared_expert(pass, &modules[SHARED_GATE], x, out, err);
 }
 
-const struct block_kind mixture_block = { parts, COUNT_OF(parts), 2, read_mixture, measure, run };
+const struct block_kind mixture_block = {
+    parts, COUNT_OF(parts), .fingerprint = 2, .read = read_mixture, .measure = measure, .run = run
+};

@@ -5,33 +5,17 @@
 enum { HIDDEN, INNER };
 enum { GATE, UP, DOWN };
 
+// clang-format off
 static const struct block_part parts[] = {
-    [GATE] = { "gate_proj",
-               PART_LINEAR,
-               INNER,
-               HIDDEN,
-               BLOCK_INPUT,
-               SPACE_FIXED,
-               { ROLE_PROJECTION, SPLIT_ROWS, "gate_up_proj" },
-               .bias = BIAS_MLP },
-    [UP] = { "up_proj",
-             PART_LINEAR,
-             INNER,
-             HIDDEN,
-             BLOCK_INPUT,
-             SPACE_FIXED,
-             { ROLE_PROJECTION, SPLIT_ROWS, "gate_up_proj" },
-             .bias = BIAS_MLP },
-    [DOWN] = { "down_proj",
-               PART_LINEAR,
-               HIDDEN,
-               INNER,
-               UP,
-               SPACE_STREAM,
-               { ROLE_PROJECTION, SPLIT_COLUMNS, NULL },
-               BIAS_MLP,
-               .has_long_tail = true },
+    [GATE] = { "gate_proj", .rows = INNER, .cols = HIDDEN, .reads = BLOCK_INPUT, .bias = BIAS_MLP,
+               .usage = { ROLE_PROJECTION, SPLIT_ROWS, .fused = "gate_up_proj" } },
+    [UP] =   { "up_proj", .rows = INNER, .cols = HIDDEN, .reads = BLOCK_INPUT, .bias = BIAS_MLP,
+               .usage = { ROLE_PROJECTION, SPLIT_ROWS, .fused = "gate_up_proj" } },
+    [DOWN] = { "down_proj", .rows = HIDDEN, .cols = INNER, .reads = UP, .writes = SPACE_STREAM,
+               .bias = BIAS_MLP, .has_long_tail = true,
+               .usage = { ROLE_PROJECTION, .split = SPLIT_COLUMNS } },
 };
+// clang-format on
 
 static struct block_sizes sizes_with(const struct architecture *sizes, uint64_t inner)
 {
@@ -71,10 +55,9 @@ static int run(struct pass *pass, const struct block *block, struct matrix x, st
     return project_to_stream(pass, &modules[DOWN], gate, out, err);
 }
 
-const struct block_kind mlp_block = { parts, COUNT_OF(parts), 1, NULL, measure_dense, run };
-const struct block_kind routed_expert_block = {
-    parts, COUNT_OF(parts), 1, NULL, measure_routed, run
-};
-const struct block_kind shared_expert_block = {
-    parts, COUNT_OF(parts), 1, NULL, measure_shared, run
-};
+const struct block_kind mlp_block = { parts, COUNT_OF(parts), .fingerprint = 1,
+                                      .measure = measure_dense, .run = run };
+const struct block_kind routed_expert_block = { parts, COUNT_OF(parts), .fingerprint = 1,
+                                                .measure = measure_routed, .run = run };
+const struct block_kind shared_expert_block = { parts, COUNT_OF(parts), .fingerprint = 1,
+                                                .measure = measure_shared, .run = run };

@@ -1,0 +1,90 @@
+#include "src/calibrate/setup.h"
+
+#include <math.h>
+
+#include "src/calibrate/encode.h"
+
+static size_t largest_linear(const struct model *model)
+{
+    size_t largest = 0;
+
+    for (size_t i = 0; i < model->linears.all.count; i++) {
+        const struct linear *linear = &model->linears.all.items[i];
+        if (linear->role != ROLE_EMBEDDING && linear->role != ROLE_HEAD)
+            largest = MAX(largest, linear->rows * linear->cols);
+    }
+    return largest;
+}
+
+/* Searching and encoding borrow the forward pass's pool, which is idle by then. */
+struct forward_size calibration_size_of(const struct calibration_setup *setup, unsigned workers,
+                                        unsigned experts_at_once)
+{
+    const struct model *model = setup->model;
+    const struct architecture *sizes = &model->architecture;
+    struct forward_size size = forward_size_of(model, setup->samples);
+    size_t whole = MAX(size.pool_values, search_pool_values(model_widest_input(model), workers));
+    size_t expert = MAX(size.expert_pool_values, search_pool_values(sizes->expert_width, 1));
+
+    if (setup->rotations) {
+        whole = MAX(whole, encode_pool_values(largest_linear(model)));
+        expert = MAX(expert, encode_pool_values(sizes->expert_width * sizes->hidden));
+    }
+    size.has_parallel_experts = experts_at_once > 1;
+    size.pool_values = MAX(whole, experts_at_once * round_up(expert, POOL_ALIGNMENT));
+    return size;
+}
+
+static size_t input_values(const struct calibration_setup *setup, size_t width)
+{
+    return input_stats_values(width) + (setup->rotations ? transform_values(width) : 0);
+}
+
+/* At one time there are a sublayer's input, a query latent, and the inner inputs of its blocks. */
+static size_t held_values(const struct calibration_setup *setup, unsigned experts_at_once)
+{
+    const struct model *model = setup->model;
+    const struct architecture *sizes = &model->architecture;
+    size_t inner = experts_at_once * input_values(setup, sizes->expert_width);
+
+    for (size_t i = 0; i < model->inputs.count; i++)
+        if (!is_normed(model->inputs.items[i]))
+            inner = MAX(inner, input_values(setup, model->inputs.items[i]->width));
+    return input_values(setup, sizes->hidden) + input_values(setup, sizes->q_rank) + inner;
+}
+
+static double count_products(const struct calibration_setup *setup)
+{
+    const struct model *model = setup->model;
+    const struct architecture *sizes = &model->architecture;
+    double tokens = (double)setup->samples->ids.count;
+    double expert_tokens =
+        tokens * (double)sizes->routing.top_k / (double)MAX(sizes->routing.experts, 1);
+    double products = (double)model_active_parameters(model) * tokens;
+
+    for (size_t i = 0; i < model->inputs.count; i++) {
+        const struct linear_input *input = model->inputs.items[i];
+        products += search_products(input->width);
+        if (setup->rotations)
+            products += encode_products(input, input->is_routed ? expert_tokens : tokens);
+    }
+    for (size_t i = 0; i < setup->samples->all.count; i++)
+        products += pow((double)setup->samples->all.items[i].length, 2) *
+                    (double)(sizes->depth * sizes->heads * sizes->head_width);
+    return products;
+}
+
+struct run_cost calibration_cost_of(const struct calibration_setup *setup, unsigned experts_at_once)
+{
+    enum { BYTES_PER_TOKEN = 8 + SPILLED_BYTES_PER_TOKEN, BYTES_PER_INPUT = KIB };
+    size_t tokens = setup->samples->ids.count;
+    struct run_cost cost =
+        forward_cost(calibration_size_of(setup, 0, experts_at_once), setup->samples);
+
+    cost.fixed_bytes += held_values(setup, experts_at_once) * sizeof(float) +
+                        tokens * BYTES_PER_TOKEN + setup->model->inputs.count * BYTES_PER_INPUT;
+    cost.worker_bytes += search_values_per_thread() * sizeof(float);
+    cost.state_bytes += tokens * setup->model->architecture.hidden * sizeof(float);
+    cost.operations = 2 * count_products(setup);
+    return cost;
+}
