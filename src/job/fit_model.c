@@ -238,9 +238,9 @@ static bool loads_as_it_is(const struct job *job)
     const struct checkpoint *source = job->source;
     struct findings findings = { 0 };
 
-    check_rules(&(struct folder_view){ source->config, &source->dialect, &source->shards,
-                                       &job->result->server, &findings, true });
-    bool loads = !findings.of[FINDING_PROBLEM].count;
+    unsigned features = check_rules(&(struct folder_view){
+        source->config, &source->dialect, &source->shards, &job->result->server, &findings, true });
+    bool loads = !findings.of[FINDING_PROBLEM].count && !(features & NEEDS_STAND_IN);
     findings_free(&findings);
     return loads;
 }

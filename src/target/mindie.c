@@ -186,7 +186,8 @@ static const char *why_unloadable(const struct folder_view *view)
         shards_find(view->stored, "score.0", ".weight"))
         return "it only generates text, and this is a classifier";
     if (shards_find(view->stored, "embed_tokens", ".weight"))
-        return "it needs model.embed_tokens.weight, and embedding models have no \"model.\" there";
+        return "it only generates text, and this has the tensor names of an embedding model (for "
+               "which vLLM may need --runner pooling)";
     if (config_is_family(config, LIST("phi3")) && !text_is(rope_type, "su") &&
         !text_is(rope_type, "yarn"))
         return "it takes Phi-3 only with a rope_scaling of type su or yarn";

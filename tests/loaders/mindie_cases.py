@@ -19,6 +19,7 @@ REQUESTS = {
     "all-static": COMMON_REQUESTS["w8a8-static"],
     "default": Request("", {"*": "w8a8"}),
     "default-static": Request("", DENSE_STATIC),
+    "default-static-moe": Request("", MOE_STATIC),
     "smooth-static-moe": Request(STATIC, MOE_STATIC),
     "best": COMMON_REQUESTS["best"],
     "skip": Request(
@@ -84,6 +85,8 @@ ASKED = cases_of(
         (MOE, "float-attention smooth-static-moe"),
         (f"{DENSE} mixtral qwen2-moe qwen3-moe ernie {LATENT}", "default"),
         (DENSE, "default-static", OLD_CHIPS),
+        ("mixtral", "default", "310P"),
+        ("qwen2-moe", "default-static-moe", "310P"),
         ("deepseek-v3-mtp", "float w8a8 static-moe float-predictor"),
         ("glm-mtp", "float static-moe"),
         ("deepseek-v3 kimi-k2", "skip-pair skip-static-pair"),
@@ -100,6 +103,9 @@ REFUSALS = {
     "no float bias on the 310P": [("qwen2 qwen2-moe", "w8a8", "310P", LAYOUTS)],
     "no W8A16 for this family": [(LATENT, "w8a16", "910B", LAYOUTS)],
     "attention only as static": [("glm", "w8a8 w8a16", "910B", LAYOUTS, "bf16 fp16")],
+    "the scheme of its experts": [
+        ("mixtral", "static-moe smooth-static-moe", CHIPS, LAYOUTS, "bf16 fp16")
+    ],
     "bias": [("llama-biased", "float w8a8")],  # MindIE would leave it out.
     "q_a_proj": [("deepseek-v3 kimi-k2", "skip-pair skip-static-pair float-attention")],
 }

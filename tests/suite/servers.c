@@ -122,7 +122,7 @@ Test(servers, mindie_gets_the_shared_expert_of_qwen2_moe_in_float)
     EXPECT_PROBLEM(VERIFY("out", "--engine", "mindie"), "no scales", shared);
 }
 
-Test(servers, mindie_gets_a_quantized_mixtral_in_fp16)
+Test(servers, mindie_gets_a_quantized_mixtral_in_fp16_and_never_static)
 {
     struct model *source = write_inputs(LLAMA(0));
 
@@ -130,7 +130,7 @@ Test(servers, mindie_gets_a_quantized_mixtral_in_fp16)
     json_object *config = read_json("out/config.json");
     json_object_object_add(config, "model_type", json_object_new_string("mixtral"));
     write_text("out/config.json", json_object_to_json_string(config));
-    EXPECT_PROBLEM(VERIFY("out", "--device", "910B"), "runs this family in FP16");
+    EXPECT_PROBLEM(VERIFY("out", "--device", "910B"), "the scheme of its experts");
 
     set_config(source, "/model_type", "'mixtral'");
     EACH_TENSOR (tensor, source)
@@ -145,7 +145,7 @@ Test(servers, a_model_that_mindie_cannot_load_goes_to_vllm_ascend)
 {
     static const char *const cases[][3] = {
         { "'llama'", "score.weight", "a classifier" },
-        { "'qwen3'", "embed_tokens.weight", "embedding models" },
+        { "'qwen3'", "embed_tokens.weight", "an embedding model" },
         { "'phi3'", "model.extra.weight", "su or yarn" },
         { "'bloom'", "transformer.word_embeddings.weight", "BLOOM" },
     };
@@ -177,6 +177,10 @@ Test(servers, mindies_dtypes_do_not_bind_a_family_that_it_lacks)
     write_model(source, "src");
     expect_text(serve_command(CONVERT("--device", "910B", "--dtype", "fp32", "--json")),
                 "vllm serve out --dtype float32");
+    set_config(source, "/model_type", "'qwen3_next'");
+    write_model(source, "src");
+    EXPECT_REMARK(REQUANT(CONVERT("--device", "910B", "--dtype", "fp32", "--force")),
+                  "refuses F32");
 }
 
 Test(servers, the_legacy_layout_renames_deepseek_and_is_read_back)
