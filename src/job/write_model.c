@@ -82,6 +82,17 @@ static int open_source(struct job *job, struct error *err)
                            err);
 }
 
+/* Release 0.3.0 kept BF16 where the server runs FP16, and such a run goes on so. */
+static void keep_old_default_dtype(struct job *job)
+{
+    struct plan_options *options = &job->options;
+
+    if (!options->dtype && !job->request->force &&
+        server_forces_f16(&options->target, job->source->config) &&
+        run_has_option(job->request->destination, "dtype", torch_dtype_name(DTYPE_BF16)))
+        options->dtype = DTYPE_BF16;
+}
+
 static void choose_scheme(struct job *job)
 {
     const struct calibration_request *calibration = &job->request->calibration;
@@ -343,6 +354,7 @@ static int prepare(struct job *job, struct error *err)
         check_outside_output(request->calibration.statistics_path, request->destination, err) ||
         check_outside_output(request->calibration.text.path, request->destination, err))
         return -1;
+    keep_old_default_dtype(job);
     choose_scheme(job);
     keep_old_default_method(job);
 

@@ -213,3 +213,31 @@ Test(released, parts_take_the_old_default_method_and_a_plain_run_finishes_them)
     EXPECT_SOUND(VERIFY("out"));
     EXPECT_REFUSAL(REQUANT(SMOOTH("--part", "1/2")), "cannot be split");
 }
+
+Test(released, mixtral_keeps_its_defaults_for_mindie)
+{
+    struct model *source = LLAMA(0);
+
+    set_config(source, "/model_type", "'mixtral'");
+    set_config(source, "/num_local_experts", "2");
+    set_config(source, "/num_experts_per_tok", "1");
+    EACH_TENSOR (tensor, source)
+        if (matches("*.mlp.*", tensor->name))
+            drop_tensor(source, tensor->name);
+    for (int layer = 0; layer < 2; layer++) {
+        const char *moe = text("model.layers.%d.block_sparse_moe", layer);
+        add_random(source, text("%s.gate.weight", moe), BF16, SHAPE(2, 64));
+        for (int i = 0; i < 2; i++) {
+            add_random(source, text("%s.experts.%d.w1.weight", moe, i), BF16, SHAPE(96, 64));
+            add_random(source, text("%s.experts.%d.w2.weight", moe, i), BF16, SHAPE(64, 96));
+            add_random(source, text("%s.experts.%d.w3.weight", moe, i), BF16, SHAPE(96, 64));
+        }
+    }
+    write_model(source, "src");
+    write_letter_tokenizer();
+    expect_method(BY_DEFAULT("--device", "310P", "--dry-run"), "smooth");
+
+    expect_success(REQUANT(QUANTIZE("--device", "910B", "--dtype", "bf16")));
+    backdate_run();
+    expect_method(BY_DEFAULT("--device", "910B"), "rtn");
+}
