@@ -9,7 +9,7 @@
 
 json_object *json_member(json_object *object, const char *key)
 {
-    return json_object_object_get(object, key);
+    return key ? json_object_object_get(object, key) : NULL;
 }
 
 struct span json_span(json_object *value)

@@ -9,8 +9,8 @@
 /* Of a key in a big object, such as a tensor's name. */
 enum { MAX_NAME_BYTES = 4096 };
 
-/* Look-ups that accept any `object`, NULL too. They give NULL, or `otherwise`, for a member that
- * is absent, null or of another type. */
+/* Look-ups that accept any `object`, and a NULL one or a NULL key. They give NULL, or `otherwise`,
+ * for a member that is absent, null or of another type. */
 json_object *json_member(json_object *object, const char *key);
 const char *json_string(json_object *object, const char *key);
 int64_t json_integer(json_object *object, const char *key, int64_t otherwise);

@@ -14,23 +14,33 @@ static const struct windowing qwen2_moe_window = { WINDOW_EVEN_BELOW_LIMIT, .has
                                                    .has_layer_types = true, .usual_size = 4096 };
 static const struct windowing qwen3_moe_window = { .has_switch = true, .usual_size = 4096 };
 
+#define QWEN_KEYS                                                                  \
+    .expert_width = "moe_intermediate_size", .sparse_step = "decoder_sparse_step", \
+    .dense_layers = "mlp_only_layers"
+#define DEEPSEEK_KEYS                                                                 \
+    .expert_width = "moe_intermediate_size", .routed_scale = "routed_scaling_factor", \
+    .shared_count = "n_shared_experts", .first_sparse = "first_k_dense_replace"
+
 static const struct mixture mixtral_mixture = {
+    .keys = { .expert_width = "intermediate_size" },
     .routing = { .normalizes = true, .least_sum = 1e-20f },
-    .width_key = "intermediate_size",
 };
 static const struct mixture qwen2_mixture = {
+    .keys = { QWEN_KEYS, .gated_shared_width = "shared_expert_intermediate_size" },
     .routing = { .least_sum = 1e-20f },
     .has_normalize_flag = true,
-    .gated_shared_key = "shared_expert_intermediate_size",
 };
 static const struct mixture qwen3_mixture = {
+    .keys = { QWEN_KEYS },
     .routing = { .least_sum = 1e-20f },
     .has_normalize_flag = true,
 };
 static const struct mixture deepseek_v2_mixture = {
+    .keys = { DEEPSEEK_KEYS },
     .routing = { .group_score = GROUPS_BY_BEST }, /* transformers ignores its norm_topk_prob */
 };
 static const struct mixture deepseek_v3_mixture = {
+    .keys = { DEEPSEEK_KEYS },
     .routing = { .is_sigmoid = true,
                  .group_score = GROUPS_BY_BEST_TWO,
                  .normalizes = true,
@@ -39,6 +49,12 @@ static const struct mixture deepseek_v3_mixture = {
     .has_router_bias = true,
 };
 static const struct mixture ernie_mixture = {
+    .keys = { .expert_width = "moe_intermediate_size",
+              .least_sum = "moe_norm_min",
+              .shared_count = "moe_num_shared_experts",
+              .first_sparse = "moe_layer_start_index",
+              .last_sparse = "moe_layer_end_index",
+              .sparse_step = "moe_layer_interval" },
     .routing = { .normalizes = true, .least_sum = 1e-12f },
     .has_router_bias = true,
     .has_f32_router = true,

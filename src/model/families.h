@@ -13,13 +13,20 @@ struct windowing {
     uint64_t usual_size;
 };
 
+/* What a family's config calls the settings of its mixtures. NULL for one that it lacks:
+ * transformers ignores such a key, should the config have it. */
+struct mixture_keys {
+    const char *expert_width, *routed_scale, *least_sum;
+    const char *shared_count, *gated_shared_width; /* the second has a gate of its own */
+    const char *first_sparse, *last_sparse, *sparse_step, *dense_layers;
+};
+
 /* The layers that are a mixture of experts. */
 struct mixture {
+    struct mixture_keys keys;
     struct routing routing;
     bool has_normalize_flag; /* norm_topk_prob counts */
     bool has_router_bias, has_f32_router;
-    const char *width_key;        /* of an expert; NULL for moe_intermediate_size */
-    const char *gated_shared_key; /* the width of a shared expert that has a gate of its own */
 };
 
 /* A component of a name as the blocks' tables have it, and as a family has. */

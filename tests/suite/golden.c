@@ -146,3 +146,15 @@ Test(golden, a_slightly_different_model_is_told_apart)
         cr_expect_gt(distance, 10 * TOLERANCE, "%soff by only %g", current_case(), distance);
     }
 }
+
+Test(golden, the_keys_of_other_families_are_ignored_as_in_transformers)
+{
+    static const char *const keys[] = { "/first_k_dense_replace", "/routed_scaling_factor",
+                                        "/n_shared_experts", "/decoder_sparse_step" };
+    json_object *record = read_json(GOLDEN_PATH "/mixtral.json");
+    struct model changed = { .config = json_at(record, "/config") };
+
+    EACH (key, keys)
+        set_config(&changed, *key, "2");
+    cr_expect_lt(distance_from(record), TOLERANCE);
+}

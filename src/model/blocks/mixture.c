@@ -42,8 +42,9 @@ static void read_routing(struct routing *out, const struct mixture *mixture,
     out->experts = read_size(settings, count, 0, MAX_EXPERTS);
     out->top_k = read_size(settings, first_key(settings, LIST("num_experts_per_tok", "moe_k")), 0,
                            (int64_t)out->experts);
-    out->scale = (float)read_real(settings, config, "routed_scaling_factor", 1, 0);
-    out->least_sum = (float)read_real(settings, config, "moe_norm_min", out->least_sum, -1);
+    out->scale = (float)read_real(settings, config, mixture->keys.routed_scale, 1, 0);
+    out->least_sum =
+        (float)read_real(settings, config, mixture->keys.least_sum, out->least_sum, -1);
     if (mixture->has_normalize_flag)
         out->normalizes = read_flag(settings, config, "norm_topk_prob", out->normalizes);
     if (out->group_score == GROUPS_BY_BEST &&
@@ -61,25 +62,21 @@ static void read_routing(struct routing *out, const struct mixture *mixture,
 static void read_mixture(struct architecture *out, const struct settings *settings)
 {
     const struct mixture *mixture = out->family->mixture;
-    const char *width_key = mixture->width_key ? mixture->width_key : "moe_intermediate_size";
-    int64_t shared = read_integer(
-        settings, first_key(settings, LIST("n_shared_experts", "moe_num_shared_experts")), 0);
+    const struct mixture_keys *keys = &mixture->keys;
+    int64_t shared = read_integer(settings, keys->shared_count, 0);
 
     read_routing(&out->routing, mixture, settings);
     out->has_router_bias = mixture->has_router_bias;
-    out->expert_width = read_size(settings, width_key, 0, MAX_WIDTH);
+    out->expert_width = read_size(settings, keys->expert_width, 0, MAX_WIDTH);
     out->shared_width = out->expert_width * MIN(MAX(shared, 0), MAX_EXPERTS);
-    if (mixture->gated_shared_key)
-        out->shared_width = read_size(settings, mixture->gated_shared_key, 0, MAX_WIDTH);
-    out->first_sparse = read_integer(
-        settings, first_key(settings, LIST("first_k_dense_replace", "moe_layer_start_index")), 0);
-    out->last_sparse = read_integer(settings, "moe_layer_end_index", -1); /* -1 wraps to no end */
-    out->sparse_step =
-        read_size(settings, first_key(settings, LIST("decoder_sparse_step", "moe_layer_interval")),
-                  1, MAX_DEPTH);
-    out->dense_layers = read_list(settings, "mlp_only_layers");
+    if (keys->gated_shared_width)
+        out->shared_width = read_size(settings, keys->gated_shared_width, 0, MAX_WIDTH);
+    out->first_sparse = read_integer(settings, keys->first_sparse, 0);
+    out->last_sparse = read_integer(settings, keys->last_sparse, -1); /* -1 wraps to no end */
+    out->sparse_step = read_size(settings, keys->sparse_step, 1, MAX_DEPTH);
+    out->dense_layers = read_list(settings, keys->dense_layers);
     if (json_length(out->dense_layers) > MAX_DEPTH)
-        bad_setting(settings, "mlp_only_layers", "no longer than the model");
+        bad_setting(settings, keys->dense_layers, "no longer than the model");
 }
 
 static struct block_sizes measure(const struct architecture *sizes)
@@ -90,7 +87,7 @@ static struct block_sizes measure(const struct architecture *sizes)
         .of = { [HIDDEN] = sizes->hidden,
                 [EXPERTS] = experts,
                 [BIASED_EXPERTS] = sizes->has_router_bias ? experts : 0,
-                [SHARED_GATES] = sizes->family->mixture->gated_shared_key ? 1 : 0 },
+                [SHARED_GATES] = sizes->family->mixture->keys.gated_shared_width ? 1 : 0 },
         .pool_width = experts + 1 + shared_expert_block.measure(sizes).pool_width,
     };
 }
