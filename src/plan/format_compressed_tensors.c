@@ -141,6 +141,18 @@ static const char *entry_for(struct others *others, const struct linear *linear)
     return arena_printf(arena, ANY_START "%s", exact);
 }
 
+/* transformers renames Mixtral's block to "mlp" as it loads. Were the experts not matched under
+ * that name, it would take their codes for floats. */
+static const char *with_either_block_name(const char *entry, struct arena *arena)
+{
+    static const char own[] = "block_sparse_moe";
+    const char *at = strstr(entry, own);
+
+    if (!at)
+        return entry;
+    return arena_printf(arena, "%.*s(%s|mlp)%s", (int)(at - entry), entry, own, at + strlen(own));
+}
+
 static const char *whole_entry(struct others *others, const struct linear *linear,
                                const struct scheme *scheme)
 {
@@ -148,9 +160,13 @@ static const char *whole_entry(struct others *others, const struct linear *linea
     if (linear->role == ROLE_TOWER)
         return arena_printf(&others->arena, ANY_START "%s" ANYTHING_BELOW "$",
                             tower_of(linear->name));
-    const char *tail = !scheme ? ANYTHING_BELOW : EXPERT_PROJECTIONS;
-    return arena_printf(&others->arena, "%s%s$", entry_for(others, linear),
-                        is_routed(linear) ? tail : "");
+    const char *entry = entry_for(others, linear);
+    if (!is_routed(linear))
+        return arena_printf(&others->arena, "%s$", entry);
+    if (!scheme)
+        return arena_printf(&others->arena, "%s" ANYTHING_BELOW "$", entry);
+    return arena_printf(&others->arena, "%s" EXPERT_PROJECTIONS "$",
+                        with_either_block_name(entry, &others->arena));
 }
 
 /* Appends entries that match the linears of one scheme and no others; `lm_head` is left out. */

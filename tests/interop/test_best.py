@@ -258,24 +258,32 @@ def assert_static_arithmetic(ascend, plain, module):
     weight, scale = plain[f"{module}.weight"].double(), plain[f"{module}.weight_scale"].double()
     x = torch.randint(-128, 128, (8, weight.shape[1])).double()
     values = (x - plain[f"{module}.input_zero_point"]) * plain[f"{module}.input_scale"]
-    bias, steps = ascend[f"{module}.bias"].double(), ascend[f"{module}.deq_scale"]
+    no_bias = torch.zeros(len(weight))
+    stored, steps = ascend.get(f"{module}.bias", no_bias), ascend[f"{module}.deq_scale"]
+    bias, wanted = stored.double(), plain.get(f"{module}.bias", no_bias).double()
     steps = steps.int().view(torch.float32) if steps.dtype == torch.int64 else steps
-    torch.testing.assert_close(bias, plain[f"{module}.bias"].double(), rtol=2**-8, atol=1e-7)
+    torch.testing.assert_close(bias, wanted, rtol=2**-8, atol=1e-7)
 
     found = (linear(x, weight) + ascend[f"{module}.quant_bias"]) * steps
-    allowed = 0.51 * steps + 2**-8 * bias.abs() * (ascend[f"{module}.bias"].dtype != torch.float32)
+    allowed = 0.51 * steps + 2**-8 * bias.abs() * (stored.dtype != torch.float32)
 
     assert ((found - linear(values, weight * scale, bias)).abs() <= allowed).all(), module
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize("scheme", ["w8a8", "w8a8-static", "w8a16"])
-def test_each_format_holds_the_same_layers(tmp_path, text, scheme, dtype):
-    source = write_model(tmp_path / "source", LLAMA.changed(**TIED))
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_each_format_holds_the_same_layers(tmp_path, text, family, scheme, dtype):
+    source = write_model(tmp_path / "source", FAMILIES[family].changed(**TIED))
     flags = ["--scheme", scheme, "--layer", f"*_proj={scheme}", "--dtype", dtype, "--format"]
-    names = ["compressed-tensors", "ascend", "ascend-legacy"]
+    # Only MindIE reads the legacy layout, and it would drop the biases of this Llama.
+    engines = {"compressed-tensors": "vllm", "ascend": "vllm-ascend"}
+    engines |= {"ascend-legacy": "mindie"} if family == "qwen2" else {}
 
-    outputs = [quantize(source, name, text, *flags, name) for name in names]
+    outputs = [
+        quantize(source, name, text, *flags, name, "--engine", engine)
+        for name, engine in engines.items()
+    ]
 
     assert all(requant("verify", output)["ok"] for output in outputs)
     plain = read_tensors(outputs[0])

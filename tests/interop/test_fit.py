@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from tokenizers import Tokenizer, models
 
 from benchmarks.program import requant
 from checkpoints import read_tensors, total_bytes
@@ -23,6 +24,12 @@ def options_of(result):
     return {option["name"]: option for option in result["options"]}
 
 
+def comparable(option):
+    """Without paths, and without the tensors that a note lists in their order in the files."""
+    note = (option.get("note") or "").partition(": model.")[0]
+    return option | {"command": None, "serve_command": None, "note": note}
+
+
 @pytest.fixture(scope="module", params=VARIANTS)
 def variant(request):
     return VARIANTS[request.param]
@@ -30,7 +37,10 @@ def variant(request):
 
 @pytest.fixture(scope="module")
 def source(variant, tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("source"), variant)
+    """With a tokenizer, as `fit` expects of a release: a static scheme needs one."""
+    folder = write_model(tmp_path_factory.mktemp("source"), variant)
+    Tokenizer(models.BPE({"a": 0}, [])).save(str(folder / "tokenizer.json"))
+    return folder
 
 
 def test_parameters_are_those_of_transformers(variant, source):
@@ -67,10 +77,8 @@ def test_config_alone_agrees_with_the_weights_and_the_writer(source, device, tmp
     options = options_of(requant("fit", source, *flags))
     text = Text(tmp_path / "ids.jsonl", [40])
 
-    without_paths = {"command": None, "serve_command": None}
-
     for name, option in options.items():
-        assert sketched[name] | without_paths == option | without_paths
+        assert comparable(sketched[name]) == comparable(option)
         if option["supported"]:
             _, command, _, _, *rest = option["command"].split()
             rest += ["--calib", *text.flags] if command == "quantize" else []
