@@ -99,7 +99,7 @@ Test(statistics, every_setting_of_the_forward_pass_is_part_of_the_model)
     expect_setting_matters(dense, "/tie_word_embeddings", "true");
     expect_setting_matters(mixture, "/n_group", "2");
     expect_setting_matters(mixture, "/rope_interleave", "false");
-    expect_setting_matters(mixture, "/moe_norm_min", "0.5");
+    expect_setting_matters(MIXTURE(.is_ernie = true), "/moe_norm_min", "0.5");
     expect_setting_matters(blocks, "/quantization_config/weight_block_size", "[100, 100]");
 }
 
