@@ -9,7 +9,8 @@ void problem_format(struct problem *problem, const char *format, va_list args)
     char cause_format[PROBLEM_BYTES];
     va_list again;
 
-    snprintf(cause_format, sizeof cause_format, "%.*s", (int)strcspn(format, ";"), format);
+    snprintf(cause_format, sizeof cause_format, "%s", format);
+    cause_format[strcspn(cause_format, ";")] = '\0';
     va_copy(again, args);
     vsnprintf(problem->text, sizeof problem->text, format, args);
     vsnprintf(problem->cause, sizeof problem->cause, cause_format, again);
