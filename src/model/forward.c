@@ -103,12 +103,12 @@ struct forward forward_make(struct forward_size size, const struct sample_set *s
         .pass = { .team = team_make(workers, size.scratch_values, kernels),
                   .pool = allocate_floats(size.pool_values),
                   .pool_size = size.pool_values,
+                  .rope_table = allocate_floats(size.rope_values),
                   .experts_ahead = 1 },
         .samples = samples,
         .longest_sample = longest_of(samples),
         .tokens = allocate(samples->ids.count, sizeof(uint32_t)),
         .energies = allocate_floats(samples->ids.count),
-        .rope_table = allocate_floats(size.rope_values),
         .has_parallel_experts = size.has_parallel_experts,
     };
     struct batch *batch = NULL;
@@ -134,7 +134,7 @@ void forward_free(struct forward *forward)
     free(forward->tokens);
     free(forward->energies);
     free(forward->pass.pool);
-    free(forward->rope_table);
+    free(forward->pass.rope_table);
 }
 
 static int embed_token(void *context, struct worker *worker, size_t token)
@@ -170,13 +170,11 @@ int forward_begin(struct forward *forward, const struct model *model,
     if (sublayer->block.kind == architecture->family->attention)
         checkpoint_spare_cache(model->checkpoint);
     if (pass->architecture != architecture)
-        rope_fill_table(&architecture->rope, forward->rope_table, forward->longest_sample);
+        rope_fill_table(&architecture->rope, pass->rope_table, forward->longest_sample);
     pass->architecture = architecture;
-    pass->rope_table = forward->rope_table;
     pass->sublayer = sublayer;
     pass->peak = 0;
     forward->states = states;
-    forward->token_count = tokens;
     if (!sublayer->expert_count)
         return 0;
     pass->picks = allocate(tokens * architecture->routing.top_k, sizeof *pass->picks);
@@ -328,7 +326,7 @@ int forward_each_expert(struct forward *forward, expert_task *task, void *contex
     if (!pass->sublayer->expert_count)
         return 0;
     expert_queue_open(&forward->queue, &pass->architecture->routing, pass->picks,
-                      forward->token_count, err);
+                      forward->normed.tokens, err);
     if (forward->has_parallel_experts)
         take_experts_in_parallel(&job, pass);
     else

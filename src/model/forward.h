@@ -29,14 +29,12 @@ struct forward {
     ARRAY(struct batch) batches;
     size_t longest_sample, batch_tokens; /* the most in any */
     uint32_t *tokens;                    /* 0, 1, 2... */
-    float *energies; /* the mean square of each token's state, before the sublayer */
-    float *rope_table;
+    float *energies;          /* the mean square of each token's state, before the sublayer */
     const char *spill_folder; /* or NULL */
     bool has_parallel_experts;
 
     /* From forward_begin() to forward_end(). */
     struct states *states;
-    size_t token_count;
     struct states normed; /* each token's input to the experts of a mixture */
     struct expert_queue queue;
 };

@@ -34,7 +34,7 @@ struct pass {
 
     const struct architecture *architecture;
     const struct sublayer *sublayer;
-    const float *rope_table;
+    float *rope_table;      /* filled for that architecture */
     struct pick *picks;     /* of a mixture's router, for every token of the samples */
     unsigned experts_ahead; /* after expert e, these threads expect to run e + this */
 
