@@ -34,6 +34,7 @@ formats = declare_dependency(
     'tokenizer/regex.c',
     'tokenizer/stages.c',
     'tokenizer/tokenizer.c',
+    'view.c',
     dependencies: formats_needs,
   ),
   dependencies: formats_needs,

@@ -17,6 +17,7 @@ enum storage {
     STORAGE_PLAIN,       /* not quantized */
     STORAGE_BYTES,       /* FP8 or INT8, as the dtype says */
     STORAGE_INT8_IN_I32, /* compressed-tensors' weight_packed */
+    STORAGE_VIEW,        /* through another tensor; see view.h */
     STORAGE_COUNT
 };
 
@@ -31,6 +32,7 @@ struct tensor {
     const struct stored_tensor *data, *scale, *zero_point;
     const struct stored_tensor *scale_divisor; /* one number; where `scale` is Ascend's deq_scale */
     struct scale_grid grid;
+    const struct view *view; /* for STORAGE_VIEW */
 };
 
 typedef ARRAY(struct tensor) tensor_list;

@@ -24,6 +24,18 @@ struct byte_range {
     uint64_t begin, end;
 };
 
+/* A row of a transposed view takes a little of every row of its slab, so those who read it row by
+ * row keep many rows here. It has room for a window of 16-bit values. */
+#define PANEL_BYTES (4 * MIB + 512 * KIB)
+
+struct panel {
+    uint8_t *bytes;        /* PANEL_BYTES that the reader's owner lends, or NULL */
+    uint64_t expected_end; /* of the rows that are about to be read */
+    const struct tensor *tensor;
+    uint64_t first, end; /* the rows that it holds */
+    bool unpacks;
+};
+
 struct decoding {
     const struct tensor *tensor;
     struct tile tile;
@@ -33,6 +45,7 @@ struct decoding {
     const struct kernels *kernels;
     struct mapping *views; /* one for each part */
     uint64_t data_end;     /* of the range that this read and the next ones need */
+    struct panel *panel;
     struct error *err;
 };
 
@@ -47,7 +60,15 @@ struct codec {
     int (*read_grid)(const struct decoding *job);
 };
 
-extern const struct codec plain_codec, byte_codec;
+extern const struct codec plain_codec, byte_codec, view_codec;
+
+const struct codec *codec_of(const struct tensor *tensor);
+
+/* Any rows of a view may need all of their slab. So advice on some of its elements is for a like
+ * share of the slab after theirs, or if it is to drop pages, of the slab before. Returns the base,
+ * and sets `first` and `count` to those elements of it. */
+const struct tensor *view_advice(const struct tensor *tensor, uint64_t *first, uint64_t *count,
+                                 int advice);
 
 /* Bytes of a part, valid until the next view of it. NULL on failure. */
 static inline const uint8_t *view_part(const struct decoding *job, enum tensor_part part,

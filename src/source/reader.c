@@ -4,7 +4,13 @@ static const struct codec *const codecs[STORAGE_COUNT] = {
     [STORAGE_PLAIN] = &plain_codec,
     [STORAGE_BYTES] = &byte_codec,
     [STORAGE_INT8_IN_I32] = &byte_codec,
+    [STORAGE_VIEW] = &view_codec,
 };
+
+const struct codec *codec_of(const struct tensor *tensor)
+{
+    return codecs[tensor->storage];
+}
 
 _Static_assert(DATA_SPAN + (PART_COUNT - 1) * SCALE_SPAN + PART_COUNT * MAPPING_SLACK <=
                    READER_BYTES,
@@ -43,7 +49,7 @@ static void locate_elements(const struct tensor *tensor, uint64_t first, uint64_
         struct tile tile = first_tile(tensor, first + done, count - done);
         struct byte_range own[PART_COUNT] = { 0 };
 
-        codecs[tensor->storage]->locate(tensor, tile, own);
+        codec_of(tensor)->locate(tensor, tile, own);
         for (enum tensor_part part = 0; part < PART_COUNT; part++) {
             if (!done)
                 all[part] = own[part];
@@ -58,6 +64,8 @@ void advise_elements(const struct tensor *tensor, uint64_t first, uint64_t count
 {
     struct byte_range ranges[PART_COUNT] = { 0 };
 
+    if (count && tensor->storage == STORAGE_VIEW)
+        tensor = view_advice(tensor, &first, &count, advice);
     locate_elements(tensor, first, count, ranges);
     for (const struct byte_range *range = ranges; range < ranges + PART_COUNT; range++)
         if (range->stored)
@@ -78,6 +86,7 @@ void reader_expect(struct reader *reader, const struct tensor *tensor, uint64_t 
     reader->expected.first = first;
     reader->expected.end = first + count;
     reader->expected.data_end = ranges[PART_DATA].end;
+    reader->panel.expected_end = count ? divide_up(first + count, tensor->cols) : 0;
 }
 
 struct request {
@@ -96,6 +105,7 @@ static int run(struct reader *reader, struct request *request, struct error *err
     request->job.kernels = reader->kernels;
     request->job.views = reader->views;
     request->job.data_end = reader->expected.data_end;
+    request->job.panel = &reader->panel;
     request->job.err = err;
     return mapping_guard(reader->views, PART_COUNT, run_guarded, request, err);
 }
@@ -104,7 +114,7 @@ int reader_read_tile(struct reader *reader, const struct tensor *tensor, uint64_
                      struct matrix out, struct error *err)
 {
     struct tile tile = { row, col, out.rows, out.cols };
-    struct request request = { codecs[tensor->storage]->read,
+    struct request request = { codec_of(tensor)->read,
                                { tensor, tile, out.values, .stride = out.stride } };
 
     /* The tiles beside it usually come next. */
@@ -133,15 +143,14 @@ static int run_elements(struct reader *reader, struct request *request, uint64_t
 int reader_read_at(struct reader *reader, const struct tensor *tensor, uint64_t first, float *out,
                    size_t count, struct error *err)
 {
-    struct request request = { codecs[tensor->storage]->read, { tensor, .out = out } };
+    struct request request = { codec_of(tensor)->read, { tensor, .out = out } };
     return run_elements(reader, &request, first, count, sizeof *out, err);
 }
 
 int reader_unpack(struct reader *reader, const struct tensor *tensor, uint64_t first, void *out,
                   size_t count, struct error *err)
 {
-    struct request request = { codecs[tensor->storage]->read,
-                               { tensor, .out = out, .unpacks = true } };
+    struct request request = { codec_of(tensor)->read, { tensor, .out = out, .unpacks = true } };
     size_t width = tensor->scale ? 1 : dtype_bytes(tensor->data->dtype);
 
     return run_elements(reader, &request, first, count, width, err);
@@ -150,7 +159,7 @@ int reader_unpack(struct reader *reader, const struct tensor *tensor, uint64_t f
 int reader_read_grid(struct reader *reader, const struct tensor *tensor, uint64_t row, uint64_t col,
                      struct affine *grid, struct error *err)
 {
-    struct request request = { codecs[tensor->storage]->read_grid,
+    struct request request = { codec_of(tensor)->read_grid,
                                { tensor, { row, col, 1, 1 }, .out = grid } };
     return run(reader, &request, err);
 }

@@ -14,9 +14,10 @@ struct reader {
         uint64_t first, end; /* elements */
         uint64_t data_end;   /* bytes */
     } expected;
+    struct panel panel;
 };
 
-/* The most memory that a reader holds. */
+/* The most memory that a reader holds, without a panel. */
 #define READER_BYTES (3 * MIB)
 
 struct reader reader_make(const struct kernels *kernels);
