@@ -3,17 +3,18 @@
 import json
 import shutil
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.block_fp8 import to_block_fp8
+from benchmarks.models import logits_of
 from benchmarks.program import requant
 from benchmarks.shapes import BLOCK, BLOCK_FP8
 from checkpoints import read_config, read_tensors, write_source
 from formulas import dequantize
-from loading import logits_of
+
 
 VOCABULARY = 200
 COMMON = {
@@ -51,7 +52,7 @@ class Variant:
         return {"model_type": self.model_type, **COMMON, **self.settings}
 
     def changed(self, **settings):
-        return Variant(self.model_type, self.settings | settings)
+        return replace(self, settings=self.settings | settings)
 
 
 # One of each family, with every bias that it can have.
@@ -196,7 +197,7 @@ ROUTER_BIAS = "e_score_correction_bias"
 
 def known_to_transformers(config):
     """Kimi-K2 is DeepSeek-V3 under another name."""
-    return config | {"model_type": config["model_type"].replace("kimi_k2", "deepseek_v3")}
+    return config | ({"model_type": "deepseek_v3"} if config["model_type"] == "kimi_k2" else {})
 
 
 def loadable(folder):
