@@ -67,6 +67,7 @@ suite = executable(
   'support/batch.c',
   'support/calibration.c',
   'support/expect.c',
+  'support/golden.c',
   'support/mixture.c',
   'support/output.c',
   'support/run.c',

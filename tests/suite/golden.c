@@ -2,77 +2,18 @@
  * tests/golden/record.py made the records, and describes them. */
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "tests/support/calibration.h"
+#include "tests/support/golden.h"
 
 SUITE(golden);
 
 /* In nats. Each sample is compared apart, so that errors cannot cancel by chance in all of them. */
 #define TOLERANCE 2e-5
 
-/* As record.py does. All values are exact in BF16. */
-static void draw_tensor(struct model *model, const char *name, struct shape shape)
-{
-    struct tensor *tensor = add_hole(model, name, BF16, shape);
-    double middle = 0, step = 1.0 / 256;
-
-    if (matches("*norm.weight", name)) {
-        middle = 1;
-        step = 1.0 / 128;
-    } else if (matches("*e_score_correction_bias", name)) {
-        step = 1.0 / 1024;
-    }
-    tensor->data = zeroed(tensor_bytes(tensor));
-    for (size_t i = 0, count = element_count(shape); i < count; i++)
-        set_value(tensor, i, middle + step * ((double)random_below(&model->seed, 129) - 64));
-}
-
-static struct shape shape_of(json_object *dims)
-{
-    struct shape shape = { .rank = (int)json_object_array_length(dims) };
-
-    for (int i = 0; i < shape.rank; i++)
-        shape.dims[i] = count_at(dims, text("/%d", i));
-    return shape;
-}
-
-/* `entry` is the shape, and then a list of numbers for each #. The last # counts fastest. */
-static void draw_tensors(struct model *model, const char *pattern, json_object *entry)
-{
-    size_t lists = json_object_array_length(entry) - 1, count = 1;
-
-    for (size_t list = 1; list <= lists; list++)
-        count *= json_object_array_length(json_object_array_get_idx(entry, list));
-    for (size_t i = 0; i < count; i++) {
-        const char *name = pattern;
-        for (size_t list = lists, rest = i; list > 0; list--) {
-            json_object *numbers = json_object_array_get_idx(entry, list);
-            size_t length = json_object_array_length(numbers);
-            size_t number = count_at(numbers, text("/%zu", rest % length));
-            const char *mark = strrchr(name, '#');
-            name = text("%.*s%zu%s", (int)(mark - name), name, number, mark + 1);
-            rest /= length;
-        }
-        draw_tensor(model, name, shape_of(json_at(entry, "/0")));
-    }
-}
-
-static struct model *model_of(json_object *record)
-{
-    struct model *model = new_model(NULL);
-    json_object *tensors = json_at(record, "/tensors");
-
-    model->config = json_at(record, "/config");
-    model->seed = count_at(record, "/seed");
-    json_object_object_foreach (tensors, pattern, entry)
-        draw_tensors(model, pattern, entry);
-    return model;
-}
-
 static void draw_sample(struct model *model, size_t length)
 {
-    size_t vocabulary = count_at(model->config, "/vocab_size");
+    json_object *nested = json_object_object_get(model->config, "text_config");
+    size_t vocabulary = count_at(nested ? nested : model->config, "/vocab_size");
     const char *ids = "";
 
     for (size_t i = 0; i < length; i++)
@@ -83,7 +24,7 @@ static void draw_sample(struct model *model, size_t length)
 /* The greatest difference between a sample's loss and the record's. */
 static double distance_from(json_object *record)
 {
-    struct model *model = model_of(record);
+    struct model *model = model_of_record(record);
     json_object *losses = json_at(record, "/losses");
     double distance = 0;
 
@@ -139,7 +80,7 @@ Test(golden, a_slightly_different_model_is_told_apart)
 
     EACH (change, changes) {
         start_case(text("%s %s", change->record, change->setting));
-        json_object *record = read_json(text(GOLDEN_PATH "/%s.json", change->record));
+        json_object *record = read_record(change->record);
         struct model changed = { .config = json_at(record, "/config") };
         set_config(&changed, change->setting, change->value);
         double distance = distance_from(record);
@@ -151,7 +92,7 @@ Test(golden, the_keys_of_other_families_are_ignored_as_in_transformers)
 {
     static const char *const keys[] = { "/first_k_dense_replace", "/routed_scaling_factor",
                                         "/n_shared_experts", "/decoder_sparse_step" };
-    json_object *record = read_json(GOLDEN_PATH "/mixtral.json");
+    json_object *record = read_record("mixtral");
     struct model changed = { .config = json_at(record, "/config") };
 
     EACH (key, keys)

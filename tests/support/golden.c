@@ -1,0 +1,77 @@
+#include "tests/support/golden.h"
+
+#include <string.h>
+
+/* As in record.py: the first row that matches counts. All values are exact in BF16. */
+static const struct draw {
+    const char *glob;
+    double middle, step;
+} draws[] = {
+    { "*norm*.weight", 1, 1.0 / 128 },
+    { "*scale", 1, 1.0 / 128 },
+    { "*.layer_scalar", 1, 1.0 / 128 },
+    { "*.A_log", -2, 1.0 / 32 },
+    { "*.sinks", 1, 1.0 / 32 },
+    { "*e_score_correction_bias", 0, 1.0 / 1024 },
+    { "*", 0, 1.0 / 256 },
+};
+
+json_object *read_record(const char *name)
+{
+    return read_json(text(GOLDEN_PATH "/%s.json", name));
+}
+
+static void draw_tensor(struct model *model, const char *name, struct shape shape)
+{
+    struct tensor *tensor = add_hole(model, name, BF16, shape);
+    const struct draw *draw = draws;
+
+    while (!matches(draw->glob, name))
+        draw++;
+    tensor->data = zeroed(tensor_bytes(tensor));
+    for (size_t i = 0, count = element_count(shape); i < count; i++)
+        set_value(tensor, i,
+                  draw->middle + draw->step * ((double)random_below(&model->seed, 129) - 64));
+}
+
+static struct shape shape_of(json_object *dims)
+{
+    struct shape shape = { .rank = (int)json_object_array_length(dims) };
+
+    for (int i = 0; i < shape.rank; i++)
+        shape.dims[i] = count_at(dims, text("/%d", i));
+    return shape;
+}
+
+/* `entry` is the shape, and then a list of numbers for each #. The last # counts fastest. */
+static void draw_tensors(struct model *model, const char *pattern, json_object *entry)
+{
+    size_t lists = json_object_array_length(entry) - 1, count = 1;
+
+    for (size_t list = 1; list <= lists; list++)
+        count *= json_object_array_length(json_object_array_get_idx(entry, list));
+    for (size_t i = 0; i < count; i++) {
+        const char *name = pattern;
+        for (size_t list = lists, rest = i; list > 0; list--) {
+            json_object *numbers = json_object_array_get_idx(entry, list);
+            size_t length = json_object_array_length(numbers);
+            size_t number = count_at(numbers, text("/%zu", rest % length));
+            const char *mark = strrchr(name, '#');
+            name = text("%.*s%zu%s", (int)(mark - name), name, number, mark + 1);
+            rest /= length;
+        }
+        draw_tensor(model, name, shape_of(json_at(entry, "/0")));
+    }
+}
+
+struct model *model_of_record(json_object *record)
+{
+    struct model *model = new_model(NULL);
+    json_object *tensors = json_at(record, "/tensors");
+
+    model->config = json_at(record, "/config");
+    model->seed = count_at(record, "/seed");
+    json_object_object_foreach (tensors, pattern, entry)
+        draw_tensors(model, pattern, entry);
+    return model;
+}
