@@ -33,6 +33,7 @@ formats = declare_dependency(
     'tokenizer/component.c',
     'tokenizer/regex.c',
     'tokenizer/stages.c',
+    'tokenizer/tiktoken.c',
     'tokenizer/tokenizer.c',
     'view.c',
     dependencies: formats_needs,

@@ -118,22 +118,30 @@ static struct candidate pop(struct bpe *bpe)
     return best;
 }
 
-/* The rule that joins a symbol to the next, or NULL. */
-static const struct merge_rule *rule_at(const struct bpe *bpe, uint32_t at)
+/* What joins a symbol to the next; `merged` is NO_TOKEN if nothing does. */
+static struct candidate candidate_at(const struct bpe *bpe, uint32_t at)
 {
+    static const struct candidate none = { .merged = NO_TOKEN };
     const struct symbol *symbols = bpe->symbols.items;
 
     if (at == NOWHERE || symbols[at].id == NO_TOKEN || symbols[at].next == NOWHERE)
-        return NULL;
-    return rule_for(bpe, symbols[at].id, symbols[symbols[at].next].id);
+        return none;
+    const struct symbol *right = &symbols[symbols[at].next];
+    if (bpe->is_tiktoken) { /* a symbol's place is that of its first byte */
+        struct span both = span_between(bpe->word, at, MIN(right->next, bpe->word.size));
+        uint32_t id = vocabulary_get(&bpe->vocabulary, both);
+        return (struct candidate){ id, at, id };
+    }
+    const struct merge_rule *rule = rule_for(bpe, symbols[at].id, right->id);
+    return rule ? (struct candidate){ rule - bpe->rules.items, at, rule->merged } : none;
 }
 
 static void consider(struct bpe *bpe, uint32_t at)
 {
-    const struct merge_rule *rule = rule_at(bpe, at);
+    struct candidate candidate = candidate_at(bpe, at);
 
-    if (rule)
-        push(bpe, (struct candidate){ rule - bpe->rules.items, at, rule->merged });
+    if (candidate.merged != NO_TOKEN)
+        push(bpe, candidate);
 }
 
 static void join(struct bpe *bpe, struct candidate candidate)
@@ -163,8 +171,7 @@ static size_t merge(struct bpe *bpe, uint32_t *ids, size_t count)
         consider(bpe, i);
     while (bpe->heap.count) {
         struct candidate best = pop(bpe);
-        const struct merge_rule *rule = rule_at(bpe, best.at);
-        if (rule && rule->merged == best.merged)
+        if (candidate_at(bpe, best.at).merged == best.merged)
             join(bpe, best);
     }
     count = 0;
@@ -211,8 +218,11 @@ void bpe_encode(struct bpe *bpe, struct span word, id_list *ids)
     uint32_t whole = bpe->ignores_merges ? vocabulary_get(&bpe->vocabulary, word) : NO_TOKEN;
     size_t first = ids->count;
 
+    bpe->word = word;
     if (whole != NO_TOKEN)
         array_push(ids, whole);
+    else if (bpe->is_tiktoken)
+        append_as_bytes(bpe, word, ids);
     else
         append_letters(bpe, word, ids);
     if (ids->count > first)

@@ -1,4 +1,4 @@
-/* The "model" of tokenizer.json, which turns a word into ids by byte-pair merging. */
+/* Turns a word into ids by byte-pair merging, and reads the "model" of tokenizer.json. */
 #pragma once
 
 #include "base/table.h"
@@ -23,10 +23,12 @@ struct bpe {
     ARRAY(struct merge_rule) rules; /* an earlier one applies before a later one */
     struct hash_index rule_index;
     bool ignores_merges, fuses_unknown;
-    uint32_t unknown;       /* NO_TOKEN: unknown characters are dropped */
-    uint32_t byte_ids[256]; /* of <0xNN>; NO_TOKEN without byte fallback */
+    bool is_tiktoken; /* no rules: a word starts as bytes, and the join with the least id is next */
+    uint32_t unknown; /* NO_TOKEN: unknown characters are dropped */
+    uint32_t byte_ids[256]; /* of <0xNN>, or tiktoken's bytes; NO_TOKEN without byte fallback */
 
     /* Reused from word to word. */
+    struct span word;
     ARRAY(struct symbol) symbols;
     ARRAY(struct candidate) heap;
 };

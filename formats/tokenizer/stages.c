@@ -79,6 +79,11 @@ static int add_split(stage_list *stages, struct regex *pattern, enum behavior be
     return pattern ? 0 : -1;
 }
 
+int add_word_split(stage_list *stages, const char *pattern, const struct origin *origin)
+{
+    return add_split(stages, regex_compile(origin, pattern), ISOLATED, false);
+}
+
 static int read_split(stage_list *stages, json_object *json, const struct origin *origin)
 {
     const char *behavior = json_string(json, "behavior");
@@ -94,8 +99,7 @@ static int read_byte_level(stage_list *stages, json_object *json, const struct o
 {
     if (json_flag(json, "add_prefix_space", true))
         array_push(stages, (struct stage){ .kind = STAGE_PREFIX, .mark = span_of(" ") });
-    if (json_flag(json, "use_regex", true) &&
-        add_split(stages, regex_compile(origin, GPT2_WORDS), ISOLATED, false))
+    if (json_flag(json, "use_regex", true) && add_word_split(stages, GPT2_WORDS, origin))
         return -1;
     array_push(stages, (struct stage){ .kind = STAGE_SPELL_BYTES });
     return 0;

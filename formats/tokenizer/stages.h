@@ -8,6 +8,9 @@ typedef ARRAY(struct stage) stage_list;
 
 /* Both append to a stage_list. */
 part_reader read_normalizer, read_pre_tokenizer;
+
+/* Appends a split that makes a word of each match, and of each gap between two. */
+int add_word_split(stage_list *stages, const char *pattern, const struct origin *origin);
 void stages_free(stage_list *stages);
 
 /* Points `text` at the result, which lasts until the next call. */

@@ -3,9 +3,11 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
+#include "base/file.h"
 #include "formats/download.h"
 #include "formats/tokenizer/bpe.h"
 #include "formats/tokenizer/stages.h"
+#include "formats/tokenizer/tiktoken.h"
 
 /* Each stage of a pre-tokenizer is a level of recursion. */
 enum { MAX_STAGES = 256 };
@@ -189,17 +191,53 @@ static int read_file(struct json_cursor *cursor, void *reading)
     return json_walk_object(cursor, read_member, reading);
 }
 
+static int read_json(struct tokenizer *tokenizer)
+{
+    const struct origin *origin = &tokenizer->origin;
+    struct reading reading = { tokenizer, .parts = must(json_object_new_object()) };
+    bool failed =
+        json_visit_file(origin->path, read_file, &reading, origin->err) || read_parts(&reading);
+
+    json_object_put(reading.parts);
+    return failed ? -1 : 0;
+}
+
+static int read_tiktoken(struct tokenizer *tokenizer)
+{
+    struct span specials[TIKTOKEN_SPECIALS];
+
+    if (tiktoken_read(&tokenizer->bpe, &tokenizer->pre, specials, &tokenizer->origin))
+        return -1;
+    for (size_t i = 0; i < COUNT_OF(specials); i++) {
+        uint32_t id = tokenizer->bpe.vocabulary.entries.count + i;
+        vocabulary_set(&tokenizer->added_ids, specials[i], id);
+        added_tokens_add(&tokenizer->added_raw, specials[i], (struct added_token){ .id = id });
+    }
+    return 0;
+}
+
+bool has_only_tiktoken(const char *folder)
+{
+    struct arena arena = { 0 };
+    bool has_only = folder && !path_exists(arena_printf(&arena, "%s/tokenizer.json", folder)) &&
+                    path_exists(arena_printf(&arena, "%s/" TIKTOKEN_NAME, folder));
+
+    arena_free(&arena);
+    return has_only;
+}
+
+const char *tokenizer_file_in(const char *folder)
+{
+    return has_only_tiktoken(folder) ? TIKTOKEN_NAME : "tokenizer.json";
+}
+
 struct tokenizer *tokenizer_open(const char *path, struct error *err)
 {
     struct tokenizer *tokenizer = allocate(1, sizeof *tokenizer);
-    struct reading reading = { tokenizer, .parts = must(json_object_new_object()) };
 
     tokenizer->origin =
         (struct origin){ arena_printf(&tokenizer->arena, "%s", path), &tokenizer->arena, err };
-    bool failed = json_visit_file(path, read_file, &reading, err) || read_parts(&reading);
-
-    json_object_put(reading.parts);
-    if (!failed)
+    if ((ends_with(path, TIKTOKEN_NAME) ? read_tiktoken(tokenizer) : read_json(tokenizer)) == 0)
         return tokenizer;
     tokenizer_close(tokenizer);
     return NULL;

@@ -1,5 +1,5 @@
-/* Text to ids by a tokenizer.json, as Hugging Face's tokenizers library does it. A tokenizer
- * reuses its buffers, so it serves one thread. */
+/* Text to ids by a tokenizer.json, as Hugging Face's tokenizers library does it; or by a
+ * tiktoken.model, as tiktoken does. A tokenizer reuses its buffers, so it serves one thread. */
 #pragma once
 
 #include "formats/tokenizer/component.h"
@@ -10,6 +10,10 @@ struct post_processor {
 };
 
 struct tokenizer;
+
+/* The name of the file that a model's folder is tokenized by, though it may be missing. */
+const char *tokenizer_file_in(const char *folder);
+bool has_only_tiktoken(const char *folder); /* which may be NULL */
 
 /* NULL on failure. */
 struct tokenizer *tokenizer_open(const char *path, struct error *err);

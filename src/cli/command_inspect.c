@@ -1,6 +1,7 @@
 /* `inspect` and `verify` */
 #include <inttypes.h>
 
+#include "formats/tokenizer/tokenizer.h"
 #include "src/cli/commands.h"
 #include "src/job/inspect_model.h"
 #include "src/job/verify_folder.h"
@@ -103,7 +104,7 @@ static void print_facts(const struct inspection *result)
     if (result->why_no_tokenizer)
         print_field("tokenizer", "none usable: %s", result->why_no_tokenizer);
     else
-        print_field("tokenizer", "tokenizer.json");
+        print_field("tokenizer", "%s", tokenizer_file_in(checkpoint->folder));
     print_field("side files", "%s", side.count ? side.text : "none");
 }
 

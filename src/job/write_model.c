@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 
 #include "base/host.h"
+#include "formats/tokenizer/tokenizer.h"
 #include "src/calibrate/work_file.h"
 #include "src/job/serving.h"
 #include "src/plan/planner.h"
@@ -113,7 +114,8 @@ static void choose_scheme(struct job *job)
                     scheme_name(options->scheme));
 }
 
-/* Commands that took rounding for the default, before requant could run the family, still do. */
+/* Commands that took rounding for the default, before requant could run the family or read its
+ * tokenizer, still do. */
 static void keep_old_default_method(struct job *job)
 {
     const struct write_request *request = job->request;
@@ -121,8 +123,9 @@ static void keep_old_default_method(struct job *job)
     struct plan_options *options = &job->options;
     const char *reason = NULL;
 
-    if (!family || !family->was_only_rounded || !options->scheme || options->method ||
-        request->calibration.statistics_path || request->calibration.text.path)
+    if (!family || !(family->was_only_rounded || has_only_tiktoken(job->source->folder)) ||
+        !options->scheme || options->method || request->calibration.statistics_path ||
+        request->calibration.text.path)
         return;
     if (!request->force && run_has_option(request->destination, "method", method_names[METHOD_RTN]))
         reason = "the folder was begun so; --force starts it again";

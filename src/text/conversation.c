@@ -11,72 +11,9 @@ struct chat {
     enum speaker speaker; /* of the latest turn */
     const struct markup *markup;
     const struct brackets *turn;
-    struct span tools; /* until they are written, in the system turn */
-    size_t content_start;
-    bool is_in_calls, has_called;
-};
-
-/* In `before`, '@' stands for the name of the role, or of the function that is called. */
-struct brackets {
-    const char *before, *after;
-};
-
-struct markup {
-    const char *opener; /* the added token that gives it away */
-    const char *start;
-    struct brackets system, assistant, other;
-    struct brackets calls, call, result; /* of tools */
-    const char *call_gap;
-};
-
-#define CHATML_TURN "<|im_start|>@\n", "<|im_end|>\n"
-#define LLAMA3_TURN "<|start_header_id|>@<|end_header_id|>\n\n", "<|eot_id|>"
-
-/* Fine-tunes keep the tokens of their base model, so those that bases have come last. */
-static const struct markup markups[] = {
-    {
-        .opener = "<｜User｜>",
-        .start = "<｜begin▁of▁sentence｜>",
-        .system = { "", "" },
-        .assistant = { "<｜Assistant｜>", "<｜end▁of▁sentence｜>" },
-        .other = { "<｜User｜>", "" },
-        .calls = { "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>" },
-        .call = { "<｜tool▁call▁begin｜>@<｜tool▁sep｜>", "<｜tool▁call▁end｜>" },
-        .result = { "<｜tool▁output▁begin｜>", "<｜tool▁output▁end｜>" },
-        .call_gap = "",
-    },
-    {
-        .opener = "<|im_start|>",
-        .start = "",
-        .system = { CHATML_TURN },
-        .assistant = { CHATML_TURN },
-        .other = { CHATML_TURN },
-        .calls = { "", "" },
-        .call = { "<tool_call>\n{\"name\": \"@\", \"arguments\": ", "}\n</tool_call>" },
-        .result = { "<|im_start|>user\n<tool_response>\n", "\n</tool_response><|im_end|>\n" },
-        .call_gap = "\n",
-    },
-    {
-        .opener = "<|start_header_id|>",
-        .start = "<|begin_of_text|>",
-        .system = { LLAMA3_TURN },
-        .assistant = { LLAMA3_TURN },
-        .other = { LLAMA3_TURN },
-        .calls = { "", "" },
-        .call = { "{\"name\": \"@\", \"parameters\": ", "}" },
-        .result = { "<|start_header_id|>ipython<|end_header_id|>\n\n", "<|eot_id|>" },
-        .call_gap = "\n",
-    },
-    {
-        .start = "",
-        .system = { "", "\n" },
-        .assistant = { "", "\n" },
-        .other = { "", "\n" },
-        .calls = { "", "" },
-        .call = { "{\"name\": \"@\", \"arguments\": ", "}" },
-        .result = { "", "\n" },
-        .call_gap = "\n",
-    },
+    struct span tools;                /* until they are written, in the system turn */
+    size_t turn_start, content_start; /* after the opening marker, and after any reasoning */
+    bool is_in_calls, has_called, has_reasoned;
 };
 
 static const char *const usual_roles[] = {
@@ -85,21 +22,6 @@ static const char *const usual_roles[] = {
     [SPEAKER_ASSISTANT] = "assistant",
     [SPEAKER_TOOL] = "tool",
 };
-
-static const struct markup *markup_for(const struct tokenizer *tokenizer)
-{
-    const struct markup *markup = markups;
-
-    while (markup->opener && tokenizer_added_id(tokenizer, markup->opener) == NO_TOKEN)
-        markup++;
-    return markup;
-}
-
-uint32_t chat_opener(const struct tokenizer *tokenizer)
-{
-    const char *opener = markup_for(tokenizer)->opener;
-    return opener ? tokenizer_added_id(tokenizer, opener) : NO_TOKEN;
-}
 
 static void put(struct chat *chat, const char *text)
 {
@@ -139,9 +61,18 @@ static const struct brackets *turn_for(const struct chat *chat, enum speaker spe
 
 static void begin_turn(struct chat *chat, enum speaker speaker, const char *role)
 {
+    const struct markup *markup = chat->markup;
+    bool is_open = markup->has_system_in_user_turn && chat->speaker == SPEAKER_SYSTEM &&
+                   speaker != SPEAKER_ASSISTANT;
+
     chat->speaker = speaker;
     chat->turn = turn_for(chat, speaker);
-    put_with_name(chat, chat->turn->before, role ? role : usual_roles[speaker]);
+    if (!is_open)
+        put_with_name(chat, chat->turn->before, role ? role : usual_roles[speaker]);
+    chat->turn_start = chat->text->size;
+    chat->has_reasoned = false;
+    if (speaker == SPEAKER_ASSISTANT && markup->no_reasoning)
+        put(chat, markup->no_reasoning);
     chat->content_start = chat->text->size;
 }
 
@@ -174,9 +105,12 @@ static void add_reasoning(struct chat *chat, json_object *reasoning)
 {
     if (!reasoning)
         return;
-    put(chat, "<think>\n");
+    if (!chat->has_reasoned && chat->text->size == chat->content_start)
+        chat->text->size = chat->turn_start; /* takes back `no_reasoning` */
+    chat->has_reasoned = true;
+    put(chat, chat->markup->reasoning.before);
     put_value(chat, reasoning);
-    put(chat, "\n</think>\n\n");
+    put(chat, chat->markup->reasoning.after);
     chat->content_start = chat->text->size;
 }
 
@@ -367,10 +301,10 @@ static int add_turns(struct chat *chat, json_object *turns, const struct record_
     return 0;
 }
 
-static int spell_chat(const struct layout *layout, const struct tokenizer *tokenizer,
+static int spell_chat(const struct layout *layout, const struct markup *markup,
                       const struct record_file *records, struct buffer *text)
 {
-    struct chat chat = { text, .markup = markup_for(tokenizer), .tools = use_text(layout->tools) };
+    struct chat chat = { text, .markup = markup, .tools = use_text(layout->tools) };
 
     put(&chat, chat.markup->start);
     if (layout->system && speaker_of(json_element(layout->turns, 0)) != SPEAKER_SYSTEM)
@@ -401,17 +335,17 @@ static bool is_plain_text(const struct layout *layout)
            (layout->is_completion || !layout->prompt);
 }
 
-int conversation_spell(const struct layout *layout, const struct tokenizer *tokenizer,
+int conversation_spell(const struct layout *layout, const struct markup *markup,
                        const struct record_file *records, struct buffer *text)
 {
     if (repeats_prompt(layout)) {
         struct layout chosen = { .system = layout->system,
                                  .tools = layout->tools,
                                  .turns = layout->answer };
-        return spell_chat(&chosen, tokenizer, records, text);
+        return spell_chat(&chosen, markup, records, text);
     }
     if (!is_plain_text(layout))
-        return spell_chat(layout, tokenizer, records, text);
+        return spell_chat(layout, markup, records, text);
     append_prompt(text, layout);
     buffer_append(text, use_text(layout->answer));
     return 0;

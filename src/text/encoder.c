@@ -5,10 +5,27 @@
 #include <string.h>
 
 #include "base/file.h"
-#include "src/text/conversation.h"
+#include "formats/config.h"
 
 /* Cutting a text changes only its last few tokens; this many are distrusted. */
 enum { UNSETTLED_TOKENS = 1024, USUAL_TOKEN_BYTES = 5 };
+
+static void find_markup(struct encoder *encoder, struct arena *arena)
+{
+    const id_list *before = &tokenizer_post_processor(encoder->tokenizer)->before;
+    struct error ignored = { 0 };
+    json_object *config =
+        json_load(arena_printf(arena, "%s/" CONFIG_NAME, encoder->folder), &ignored);
+
+    encoder->markup = markup_for(encoder->tokenizer, config_model_type(config));
+    json_object_put(config);
+    for (size_t i = 0; i < before->count; i++)
+        array_push(&encoder->before, before->items[i]);
+    /* Gemma 4's chat models leave it to their template. */
+    if (!before->count && encoder->markup->needs_start)
+        array_push(&encoder->before,
+                   tokenizer_added_id(encoder->tokenizer, encoder->markup->start));
+}
 
 static int encoder_try_open(struct encoder *encoder, struct error *err)
 {
@@ -16,12 +33,15 @@ static int encoder_try_open(struct encoder *encoder, struct error *err)
 
     if (!encoder->folder)
         return refuse(err, "a single weights file has no tokenizer.json; give the model's folder");
-    const char *path = arena_printf(&arena, "%s/tokenizer.json", encoder->folder);
+    const char *path =
+        arena_printf(&arena, "%s/%s", encoder->folder, tokenizer_file_in(encoder->folder));
     if (path_exists(path))
         encoder->tokenizer = tokenizer_open(path, err);
     else
         error_add(err, BLAME_INPUT, "%s: missing; copy it from the original model if that has one",
                   path);
+    if (encoder->tokenizer)
+        find_markup(encoder, &arena);
     arena_free(&arena);
     return encoder->tokenizer ? 0 : -1;
 }
@@ -45,6 +65,7 @@ int encoder_open(struct encoder *encoder)
 void encoder_close(struct encoder *encoder)
 {
     tokenizer_close(encoder->tokenizer);
+    free(encoder->before.items);
     free(encoder->ids.items);
 }
 
@@ -79,19 +100,20 @@ static void insert(id_list *ids, size_t at, const id_list *extra)
 
 int encoder_finish(struct encoder *encoder, bool may_double_bos)
 {
-    const struct post_processor *post = tokenizer_post_processor(encoder->tokenizer);
+    const id_list *before = &encoder->before;
     id_list *ids = &encoder->ids;
-    bool has_bos = ids->count && post->before.count && ids->items[0] == post->before.items[0];
+    bool has_bos = ids->count && before->count && ids->items[0] == before->items[0];
 
     if (!has_bos || may_double_bos)
-        insert(ids, 0, &post->before);
-    insert(ids, ids->count, &post->after);
+        insert(ids, 0, before);
+    insert(ids, ids->count, &tokenizer_post_processor(encoder->tokenizer)->after);
     for (size_t i = 0; i < ids->count; i++)
         if (ids->items[i] >= encoder->vocabulary)
             return refuse(encoder->err,
-                          "%s/tokenizer.json: gives id %" PRIu32 ", beyond the model's vocabulary "
+                          "%s/%s: gives id %" PRIu32 ", beyond the model's vocabulary "
                           "of %" PRIu64 "; use the tokenizer that came with the model",
-                          encoder->folder, ids->items[i], encoder->vocabulary);
+                          encoder->folder, tokenizer_file_in(encoder->folder), ids->items[i],
+                          encoder->vocabulary);
     return 0;
 }
 
@@ -119,9 +141,10 @@ size_t encoder_openers(struct encoder *encoder, uint32_t *openers)
 
     if (!encoder->tokenizer && encoder_try_open(encoder, &ignored))
         return 0;
-    const id_list *before = &tokenizer_post_processor(encoder->tokenizer)->before;
+    const id_list *before = &encoder->before;
+    const char *opener = encoder->markup->opener;
     uint32_t bos = before->count ? before->items[0] : configured_bos(encoder, &ignored);
-    uint32_t chat = chat_opener(encoder->tokenizer);
+    uint32_t chat = opener ? tokenizer_added_id(encoder->tokenizer, opener) : NO_TOKEN;
     if (bos != NO_TOKEN && bos < encoder->vocabulary)
         openers[count++] = bos;
     if (chat != NO_TOKEN && chat < encoder->vocabulary && chat != bos)

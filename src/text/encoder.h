@@ -1,7 +1,7 @@
 /* A model's tokenizer, opened only once there is text for it. */
 #pragma once
 
-#include "formats/tokenizer/tokenizer.h"
+#include "src/text/markup.h"
 
 /* Zero it and set the first three. */
 struct encoder {
@@ -10,7 +10,9 @@ struct encoder {
     struct error *err;
 
     struct tokenizer *tokenizer;
-    id_list ids; /* of the latest text */
+    const struct markup *markup;
+    id_list before; /* the post-processor's, or else the BOS that the model needs */
+    id_list ids;    /* of the latest text */
 };
 
 /* Does nothing the second time. */

@@ -3,6 +3,7 @@ text_sources = files(
   'encoder.c',
   'fields.c',
   'layout.c',
+  'markup.c',
   'samples.c',
 )
 foreach name : ['calibration', 'evaluation']

@@ -74,7 +74,7 @@ static int add_parts(struct sampling *sampling, const struct record_file *record
 {
     struct buffer text = { 0 };
     bool failed = encoder_open(sampling->encoder) ||
-                  conversation_spell(layout, sampling->encoder->tokenizer, records, &text) ||
+                  conversation_spell(layout, sampling->encoder->markup, records, &text) ||
                   add_text(sampling, buffer_span(&text));
 
     free(text.bytes);
@@ -232,36 +232,6 @@ static int encode_start(struct encoder *encoder, struct text_file *file, struct 
     }
 }
 
-/* Consecutive windows of the whole text. */
-static int sample_plain_text(struct sampling *sampling, struct text_file *file)
-{
-    const id_list *ids = &sampling->encoder->ids;
-    struct buffer text = { 0 };
-    int status = encode_start(sampling->encoder, file, &text, sampling->count * sampling->length);
-    bool is_blank = strspn(buffer_span(&text).bytes, " \t\r\n") == text.size;
-
-    free(text.bytes);
-    if (status || is_blank)
-        return status;
-    if (encoder_finish(sampling->encoder, true))
-        return -1;
-    size_t length = MIN(sampling->length, ids->count);
-    for (size_t i = 0; length && i < MIN(sampling->count, ids->count / length); i++)
-        samples_add(sampling->samples, ids->items + i * length, length);
-    return 0;
-}
-
-static int sample_given(struct sampling *sampling, const char *name, const char *records)
-{
-    struct text_file file;
-
-    text_file_open_memory(&file, name, span_of(records), sampling->encoder->err);
-    return sample_records(sampling, &file, FILE_RECORDS);
-}
-
-/* embed.sh makes these from the files in corpus/. */
-extern const unsigned char calibration_text[], evaluation_text[];
-
 /* The end of a record is too little context below this. */
 enum { SHORTEST_REMAINDER = 16 };
 
@@ -281,13 +251,44 @@ static void add_window(struct sampling *sampling, const uint32_t *ids, size_t co
         array_push(&samples->ids, ids[i < lead ? i : begin + i - lead]);
 }
 
+/* Consecutive windows of the whole text. Each repeats its BOS if the model needs that. */
+static int sample_plain_text(struct sampling *sampling, struct text_file *file)
+{
+    const id_list *ids = &sampling->encoder->ids;
+    struct buffer text = { 0 };
+    int status = encode_start(sampling->encoder, file, &text, sampling->count * sampling->length);
+    bool is_blank = strspn(buffer_span(&text).bytes, " \t\r\n") == text.size;
+
+    free(text.bytes);
+    if (status || is_blank)
+        return status;
+    if (encoder_finish(sampling->encoder, true))
+        return -1;
+    size_t length = MIN(sampling->length, ids->count);
+    size_t lead = sampling->encoder->markup->needs_start && length > 1;
+    for (size_t i = 0; length && i < MIN(sampling->count, (ids->count - lead) / (length - lead));
+         i++)
+        add_window(sampling, ids->items, ids->count, lead, i);
+    return 0;
+}
+
+static int sample_given(struct sampling *sampling, const char *name, const char *records)
+{
+    struct text_file file;
+
+    text_file_open_memory(&file, name, span_of(records), sampling->encoder->err);
+    return sample_records(sampling, &file, FILE_RECORDS);
+}
+
+/* embed.sh makes these from the files in corpus/. */
+extern const unsigned char calibration_text[], evaluation_text[];
+
 /* Goes round the records, so that the first samples are varied however many are taken. */
 static void deal_windows(struct sampling *sampling, const struct sample_set *records)
 {
-    size_t lead = tokenizer_post_processor(sampling->encoder->tokenizer)->before.count;
+    size_t lead = MIN(sampling->encoder->before.count, sampling->length - 1);
     size_t before = SIZE_MAX;
 
-    lead = MIN(lead, sampling->length - 1);
     for (size_t round = 0; sampling->samples->all.count != before; round++) {
         before = sampling->samples->all.count;
         for (size_t i = 0; i < records->all.count && !is_full(sampling); i++) {
@@ -325,6 +326,19 @@ static int sample_file(struct sampling *sampling, const char *path, struct repor
     }
     text_file_close(&file);
     return status;
+}
+
+/* As the tokenizers library truncates: the closing tokens stay, and text makes room. */
+static void end_samples(struct sample_set *samples, const struct tokenizer *tokenizer)
+{
+    const id_list *after = &tokenizer_post_processor(tokenizer)->after;
+
+    for (size_t i = 0; after->count && i < samples->all.count; i++) {
+        struct sample sample = samples->all.items[i];
+        if (sample.length > after->count)
+            memcpy(samples->ids.items + sample.first + sample.length - after->count, after->items,
+                   after->count * sizeof *after->items);
+    }
 }
 
 static const char *how_to_get_more(const struct sampling *sampling)
@@ -416,6 +430,8 @@ int samples_load(struct sample_set *samples, const struct text_request *request,
     int status = request->path      ? sample_file(&sampling, request->path, reporter)
                  : request->records ? sample_given(&sampling, name, request->records)
                                     : sample_built_in(&sampling, purpose);
+    if (!status && request->keeps_closing_tokens && encoder.tokenizer)
+        end_samples(samples, encoder.tokenizer);
     if (!status && unused.names.size)
         report_note(reporter, "%s: the text in these fields is not used: %s%s", name,
                     unused.names.bytes, unused.has_more ? " and more" : "");

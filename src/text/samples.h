@@ -13,6 +13,8 @@ struct text_request {
     unsigned count;      /* at most this many samples */
     unsigned length;     /* of at most this many tokens */
     const char *records; /* JSON lines, in place of a file; or NULL */
+    bool
+        keeps_closing_tokens; /* a sample that is cut from text still ends in the tokenizer's EOS */
 };
 
 struct sample {

@@ -91,6 +91,8 @@ static struct member {
     { "legacy.tensors", "src/quant_model_weight_w8a8.safetensors", .write = write_tensors },
     { "tokenizer.json", "src/tokenizer.json", .write = write_bytes },
     { "tokenizer_config.json", "src/tokenizer_config.json", .write = write_bytes },
+    { "tiktoken.model", "src/tiktoken.model", .write = write_bytes },
+    { "tokenization_kimi.py", "src/tokenization_kimi.py", .write = write_bytes },
     { "manifest.json", "src/requant-manifest.json", .write = write_bytes },
     { "shares.json", "src/.requant/shares.json", .write = write_bytes },
     { "run.json", "out/.requant/run.json", .write = write_bytes },

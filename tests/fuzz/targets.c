@@ -205,13 +205,10 @@ static const struct fuzz_target {
     const char *name;
     bool (*run)(void);
 } targets[] = {
-    { "header", run_header },
-    { "config", run_config }, /* and the index */
-    { "description", run_description },
-    { "tokenizer", run_text }, /* only its seeds differ */
-    { "text", run_text },
-    { "statistics", run_statistics },
-    { "manifest", run_manifest },
+    { "header", run_header },           { "config", run_config },  /* and the index */
+    { "description", run_description }, { "tokenizer", run_text }, /* only its seeds differ */
+    { "tiktoken", run_text },           { "text", run_text },
+    { "statistics", run_statistics },   { "manifest", run_manifest },
     { "seek-table", run_seek_table },
 };
 

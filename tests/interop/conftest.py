@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("checkpoints", "formulas", "loading")
+pytest.register_assert_rewrite("checkpoints", "formulas", "loading", "texts")
 
 
 @pytest.fixture(autouse=True)

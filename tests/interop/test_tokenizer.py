@@ -4,69 +4,45 @@
 
 import functools
 import json
-import os
 import random
-import subprocess
 from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
 
+from texts import (
+    PROSE,
+    TRAINING,
+    corpus,
+    expect_ids,
+    load_samples,
+    print_tokens,
+    random_texts,
+    write_records,
+)
 from tokenizer_families import FAMILIES, OTHERS, train
 
-ROOT = Path(__file__).parents[2]
-PRINT_TOKENS = os.environ.get("PRINT_TOKENS", ROOT / "build/tests/print-tokens")
-
-# fmt: off
-FRAGMENTS = [
-    *" \t\n\r\v\f\0\x1c\x7f\x85\xa0\xad\u1680\u180e\u2003\u200b\u2028\u3000\ufeff", "  ", " \n",
-    "\r\n", "\n\n", "    ", "'s", "'S", "'ſ", "'LL", "'re", "the", " the", "The", "HTTPServer",
-    "ing", " unmergeable", "ǅ", "ß", "İ", "1", "23", "4567", "٣", "½", "Ⅷ", "①", *".,!/_-$+<>|▁",
-    "中", "文字", "。", "，", "かな", "カ", "한글", "\u1112\u1161\u11ab", "é", "e\u0301",
-    "\u0323\u0307", "\u212b", "ﬁn de", "fin de", "Ａ", "привет", "हिन्दी", "𐐀", "𠀀", "😀", "👩‍👩‍👧",
-    "❤️", "🇨🇳", "<s>", "</s>", "<|im_start|>", "<|eot_id|>", "<｜User｜>", "<left>", "<right>",
-    "<both>",
+PUBLISHED = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
+# These split text as another family does.
+REPEATS = ["qwen3-embedding", "glm", "gemma4"]
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "你好"},
+    {"role": "assistant", "content": "Hello"},
 ]
-# fmt: on
-
-
-def random_texts(seed, count):
-    rng = random.Random(seed)
-    return ["".join(rng.choices(FRAGMENTS, k=rng.randrange(24))) for _ in range(count)]
-
-
-def corpus(name):
-    with (ROOT / f"src/text/corpus/{name}.jsonl").open(encoding="utf-8") as lines:
-        return [json.loads(line) for line in lines]
-
-
-# English, Chinese, code and mathematics.
-PROSE = [record["text"] for record in corpus("calibration") if "text" in record]
 
 
 @functools.cache
 def reference(name):
-    if name == "smollm2":
-        path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
-        return Tokenizer.from_file(path)
-    lines = [text[start : start + 80] for text in PROSE for start in range(0, 400, 80)]
-    trained = train(lines + random_texts(1, 1500), **(FAMILIES | OTHERS)[name])
-    return Tokenizer.from_str(trained.to_str())
-
-
-def print_tokens(*words):
-    # The time limit is far above linear time, and far below quadratic time on the long texts.
-    run = subprocess.run(
-        [PRINT_TOKENS, *map(str, words)], capture_output=True, text=True, timeout=30, check=False
-    )
-    assert run.returncode == 0, run.stderr
-    return [json.loads(line) for line in run.stdout.splitlines()]
-
-
-def write_records(path, records):
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
-    return path
+    if name in PUBLISHED:
+        return Tokenizer.from_file(hf_hub_download(PUBLISHED[name], "tokenizer.json"))
+    return Tokenizer.from_str(train(TRAINING, **(FAMILIES | OTHERS)[name]).to_str())
 
 
 def save(folder, name):
@@ -81,25 +57,18 @@ def encode(folder, texts):
 
 def expect_same_ids(folder, tokenizer, texts):
     wanted = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-    for text, found, encoding in zip(texts, encode(folder, texts), wanted, strict=True):
-        is_same = found == encoding.ids  # pytest is slow to explain long lists
-        assert is_same, f"{text[:200]!a}: {found[:50]}, not {encoding.ids[:50]}"
+    expect_ids(folder / "tokenizer.json", texts, [encoding.ids for encoding in wanted])
 
 
-def load_samples(folder, path, count, length):
-    """The openers, then the samples."""
-    return print_tokens("evaluation", folder, path, count, length, 1 << 20)
-
-
-@pytest.mark.parametrize("name", ["smollm2", *FAMILIES, *OTHERS])
+@pytest.mark.parametrize("name", [*PUBLISHED, *FAMILIES, *OTHERS])
 def test_ids_match(tmp_path, name):
     expect_same_ids(tmp_path, save(tmp_path, name), PROSE + random_texts(2, 2000))
 
 
-def test_smollm2_file_as_published(tmp_path):
-    path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
-    (tmp_path / "tokenizer.json").symlink_to(path)
-    expect_same_ids(tmp_path, reference("smollm2"), PROSE)
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_file_as_published(tmp_path, name):
+    (tmp_path / "tokenizer.json").symlink_to(hf_hub_download(PUBLISHED[name], "tokenizer.json"))
+    expect_same_ids(tmp_path, reference(name), PROSE)
 
 
 def test_old_merge_spelling_and_sorted_keys(tmp_path):
@@ -120,7 +89,7 @@ def test_long_runs_of_combining_marks(tmp_path):
     expect_same_ids(tmp_path, save(tmp_path, "qwen"), texts)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in REPEATS])
 def test_long_runs_take_linear_time(tmp_path, name):
     """The library is itself quadratic on some of these, so it only decodes."""
     tokenizer = save(tmp_path, name)
@@ -171,8 +140,37 @@ def test_records_get_one_bos_and_are_cut(tmp_path):
             "<｜Assistant｜>Hello<｜end▁of▁sentence｜>",
         ),
         ("nemo", ["<s>"], "<s>Be brief.\n你好\nHello\n"),
+        (
+            "glm",
+            ["[gMASK]"],
+            "[gMASK]<sop><|system|>Be brief.<|user|>你好<|assistant|></think>Hello",
+        ),
+        (
+            "minimax",
+            ["]~!b["],
+            "]~!b[]~b]system\nBe brief.[e~[\n]~b]user\n你好[e~[\n]~b]ai\nHello[e~[\n",
+        ),
+        (
+            "gpt-oss",
+            ["<|start|>"],
+            "<|start|>developer<|message|># Instructions\n\nBe brief.\n\n<|end|>"
+            "<|start|>user<|message|>你好<|end|>"
+            "<|start|>assistant<|channel|>final<|message|>Hello<|end|>",
+        ),
+        (
+            "gemma3",
+            ["<bos>", "<start_of_turn>"],
+            "<bos><start_of_turn>user\nBe brief.\n\n你好<end_of_turn>\n"
+            "<start_of_turn>model\nHello<end_of_turn>\n",
+        ),
+        (
+            "gemma4",
+            ["<bos>", "<|turn>"],
+            "<bos><|turn>system\nBe brief.<turn|>\n<|turn>user\n你好<turn|>\n"
+            "<|turn>model\nHello<turn|>\n",
+        ),
     ],
-    ids=["chatml", "llama3", "deepseek", "plain"],
+    ids=["chatml", "llama3", "deepseek", "plain", "glm", "minimax", "gpt-oss", "gemma3", "gemma4"],
 )
 def test_chats_and_openers(tmp_path, name, openers, rendered):
     tokenizer = save(tmp_path, name)
@@ -188,6 +186,54 @@ def test_chats_and_openers(tmp_path, name, openers, rendered):
         [tokenizer.token_to_id(token) for token in openers],
         tokenizer.encode(rendered, add_special_tokens=False).ids,
     ]
+
+
+def spelled_chat(folder, tokenizer, messages):
+    path = write_records(folder / "chat.jsonl", [{"messages": messages}])
+    return "".join(map(tokenizer.id_to_token, load_samples(folder, path, 1, 512)[1]))
+
+
+@pytest.mark.parametrize("name", ["granite", "smolvlm"])
+def test_chat_is_the_published_template(tmp_path, name):
+    tokenizer = save(tmp_path, name)
+    config = Path(hf_hub_download(PUBLISHED[name], "tokenizer_config.json")).read_text()
+    (rendered,), _ = render_jinja_template(
+        [CHAT], chat_template=json.loads(config)["chat_template"]
+    )
+    assert spelled_chat(tmp_path, tokenizer, CHAT) == "".join(tokenizer.encode(rendered).tokens)
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type", "spelled"),
+    [
+        ("glm", "glm_moe_dsa", "[gMASK]<sop><|assistant|><think>Hm</think>Yes"),
+        ("glm", "glm4_moe", "<think>ĊHmĊ</think>ĊĊYesĊ"),  # As earlier releases have it.
+        (
+            "gpt-oss",
+            "gpt_oss",
+            "<|start|>assistant<|channel|>analysis<|message|>Hm<|end|>"
+            "<|start|>assistant<|channel|>final<|message|>Yes<|end|>",
+        ),
+    ],
+)
+def test_reasoning_is_marked(tmp_path, name, model_type, spelled):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    answer = {"role": "assistant", "reasoning_content": "Hm", "content": "Yes"}
+    assert spelled_chat(tmp_path, save(tmp_path, name), [answer]) == spelled
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+def test_every_sample_for_gemma_starts_with_bos(tmp_path, name):
+    tokenizer, text = save(tmp_path, name), "\n".join(PROSE)
+    bos, ids = tokenizer.token_to_id("<bos>"), tokenizer.encode(text, add_special_tokens=False).ids
+    (tmp_path / "text.txt").write_text(text, encoding="utf-8")
+    windows = [[bos, *ids[i : i + 49]] for i in range(0, 3 * 49, 49)]
+
+    assert load_samples(tmp_path, tmp_path / "text.txt", 3, 50)[1:] == windows
+    assert (
+        load_samples(tmp_path, write_records(tmp_path / "a.jsonl", [text]), 1, 50)[1] == windows[0]
+    )
+    assert {sample[0] for sample in load_samples(tmp_path, "-", 100, 50)[1:]} == {bos}
 
 
 def test_built_in_text_goes_round_its_records(tmp_path):

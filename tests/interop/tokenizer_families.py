@@ -2,6 +2,7 @@
 
 # ruff: noqa: C408, RUF001
 
+import functools
 import json
 
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors, trainers
@@ -17,6 +18,10 @@ NEMO = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN35 = QWEN.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+O200K = NEMO.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+for end in (r"\p{M}]+|", r"\p{M}]*|"):
+    O200K = O200K.replace(end, end[:-1] + "(?i:'s|'t|'re|'ve|'m|'ll|'d)?|")
 # Escaped, because normalizing this file would turn some of the Greek into other code points.
 CASED_LETTERS = (
     "A-Za-z\xb5\xc0-\xd6\xd8-\xf6\xf8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af\u0370-\u0373"
@@ -47,6 +52,7 @@ DEEPSEEK_V3 = [
     "|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
 ]
 
+SPECIALS = ["<unk>", "<s>", "</s>"]
 CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
 LLAMA3_TOKENS = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
 DEEPSEEK_TOKENS = [
@@ -55,6 +61,8 @@ DEEPSEEK_TOKENS = [
     "<｜User｜>",
     "<｜Assistant｜>",
 ]
+GLM_TOKENS = ["[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<think>", "</think>"]
+HARMONY_TOKENS = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>"]
 FLAGGED_TOKENS = [
     AddedToken("<left>", lstrip=True, normalized=False),
     AddedToken("<right>", rstrip=True, normalized=False),
@@ -75,6 +83,9 @@ FALLBACK = {"byte_fallback": True, "unk_token": "<unk>", "fuse_unk": True}
 WHOLE_WORDS = {"ignore_merges": True}
 DEEPSEEK_ADDED = [AddedToken(token, normalized=True) for token in DEEPSEEK_TOKENS]
 
+GEMMA = dict(normalizer=SPACE_MARK, split=pre.Split(" ", "merged_with_previous"), model=FALLBACK)
+
+# Qwen3-Next and Qwen3-VL have "qwen", and DeepSeek-V3.2 and V4 have "deepseek-v3".
 FAMILIES = {
     "qwen": dict(normalizer=normalizers.NFC(), split=byte_level([QWEN]), added=CHATML_TOKENS),
     "llama3": dict(
@@ -98,6 +109,26 @@ FAMILIES = {
         normalizer=normalizers.Sequence([]), split=byte_level(DEEPSEEK_V3), added=DEEPSEEK_ADDED
     ),
     "ernie": dict(normalizer=SPACE_MARK, model=FALLBACK),
+    "qwen3.5": dict(normalizer=normalizers.NFC(), split=byte_level([QWEN35]), added=CHATML_TOKENS),
+    "qwen3-embedding": dict(
+        normalizer=normalizers.NFC(),
+        split=byte_level([QWEN]),
+        added=["<|endoftext|>", *CHATML_TOKENS],
+        template="$A <|endoftext|>",
+    ),
+    "glm": dict(split=byte_level([LLAMA3]), model=WHOLE_WORDS, added=GLM_TOKENS),
+    "minimax": dict(
+        normalizer=normalizers.NFC(),
+        split=byte_level([], pre.Split(Regex(O200K), "removed", invert=True)),
+        added=["]~!b[", "]~b]", "[e~["],
+    ),
+    "gpt-oss": dict(split=byte_level([O200K]), model=WHOLE_WORDS, added=HARMONY_TOKENS),
+    "gemma3": dict(
+        **GEMMA,
+        added=["<bos>", "<start_of_turn>", "<end_of_turn>", "\n", "\n\n", "▁▁", "▁▁▁"],
+        template="<bos> $A",
+    ),
+    "gemma4": dict(**GEMMA, added=["<bos>", "<|turn>", "<turn|>", "<|channel>", "<channel|>"]),
 }
 
 # Options that none of the families uses.
@@ -123,16 +154,14 @@ OTHERS = {
 }
 
 
-def train(texts, normalizer=None, split=None, model=None, added=(), template=None):
+@functools.cache
+def learn(texts, is_byte_level):
     """Merges are learned across word boundaries, so that any wrong split changes the ids."""
-    model = model or {}
-    is_byte_level = "ByteLevel" in repr(split)
     draft = Tokenizer(models.BPE())
     draft.pre_tokenizer = byte_level([]) if is_byte_level else pre.Metaspace(split=False)
-    specials = ["<unk>", "<s>", "</s>"]
     trainer = trainers.BpeTrainer(
         vocab_size=3000,
-        special_tokens=specials,
+        special_tokens=SPECIALS,
         initial_alphabet=pre.ByteLevel.alphabet() if is_byte_level else ["\0"],
         limit_alphabet=400,
         show_progress=False,
@@ -143,11 +172,14 @@ def train(texts, normalizer=None, split=None, model=None, added=(), template=Non
     # No merge makes the first of these; the rest leave a few bytes without a fallback.
     for token in ["Ġunmergeable", *(f"<0x{byte:02X}>" for byte in range(256) if byte != 0x8D)]:
         vocab[token] = len(vocab)
+    return vocab, [tuple(merge) for merge in learned["merges"]]
 
-    tokenizer = Tokenizer(models.BPE(vocab, [tuple(m) for m in learned["merges"]], **model))
+
+def train(texts, normalizer=None, split=None, model=None, added=(), template=None):
+    tokenizer = Tokenizer(models.BPE(*learn(texts, "ByteLevel" in repr(split)), **model or {}))
     tokenizer.normalizer = normalizer
     tokenizer.pre_tokenizer = split
-    tokenizer.add_special_tokens(specials)
+    tokenizer.add_special_tokens(SPECIALS)
     tokenizer.add_tokens(list(added))
     if template:
         names = [(name, tokenizer.token_to_id(name)) for name in template.split() if name != "$A"]

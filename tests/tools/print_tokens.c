@@ -8,7 +8,7 @@
 #include "src/text/samples.h"
 
 static const char usage[] =
-    "usage: print_tokens encode TOKENIZER_JSON STRINGS_JSONL\n"
+    "usage: print_tokens encode TOKENIZER_FILE STRINGS_JSONL\n"
     "       print_tokens calibration|evaluation FOLDER|- TEXT|- COUNT LENGTH VOCABULARY";
 
 static void print_ids(const uint32_t *ids, size_t count)
@@ -64,7 +64,7 @@ static const char *unless_dash(const char *word)
 static int sample(char **words, struct error *err)
 {
     struct text_request request = { unless_dash(words[2]), strtoul(words[3], NULL, 10),
-                                    strtoul(words[4], NULL, 10), NULL };
+                                    .length = strtoul(words[4], NULL, 10) };
     enum text_purpose purpose =
         text_is(words[0], "calibration") ? TEXT_FOR_CALIBRATION : TEXT_FOR_EVALUATION;
     struct reporter reporter = { .message = print_message };
