@@ -25,6 +25,11 @@ static inline uint64_t view_slab_rows(const struct view *view)
     return view->is_transposed ? view->cols.count : view->rows.count;
 }
 
+static inline bool is_transposed_view(const struct tensor *tensor)
+{
+    return tensor->storage == STORAGE_VIEW && tensor->view->is_transposed;
+}
+
 /* Each takes a tensor of rank 2 or more, and a slice that is not empty and lies in a slab. */
 struct tensor view_transposed(const struct tensor *tensor, struct arena *arena);
 struct tensor view_rows(const struct tensor *tensor, struct slice rows, struct arena *arena);

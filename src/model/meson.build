@@ -5,6 +5,7 @@ job_sources += files(
   'blocks/latent_attention.c',
   'blocks/mixture.c',
   'blocks/mlp.c',
+  'expert_layouts.c',
   'expert_queue.c',
   'families.c',
   'forward.c',

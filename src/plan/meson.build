@@ -1,4 +1,5 @@
 job_sources += files(
+  'experts.c',
   'folds.c',
   'footprint.c',
   'format.c',

@@ -66,8 +66,7 @@ static void assign_slots(struct planned_file *file, struct piece *tensors, size_
     for (size_t i = 0; i < count; i++) {
         tensors[i].first_slot =
             tensors[i].is_companion ? tensors[i - 1].first_slot : file->slot_count;
-        if (has_row_slots(&tensors[i]))
-            file->slot_count += tensors[i].shape.dims[0];
+        file->slot_count += row_slots_of(&tensors[i]);
     }
 }
 

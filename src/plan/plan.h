@@ -17,6 +17,7 @@ enum recipe {
     RECIPE_CAST,         /* its values in `dtype` */
     RECIPE_QUANTIZE,     /* its codes in `encoding` */
     RECIPE_GROUP_SCALES, /* their scales, if the encoding has groups */
+    RECIPE_JOIN,         /* the parts of `join` */
     /* Codes with one scale a row leave it in a slot. By-products come from those slots, so they
      * lie last in their file. */
     RECIPE_ROW_SCALES,
@@ -63,6 +64,7 @@ struct piece {
     const struct input_file *file;
     const struct tensor *tensor;
     uint64_t first_row;
+    const struct join *join;
     const struct input_file *origin; /* the source's shard that the tensor belongs to */
 
     const struct fold *fold; /* or NULL */
@@ -78,9 +80,22 @@ struct piece {
     uint64_t first_slot;
 };
 
-static inline bool has_row_slots(const struct piece *piece)
+/* Matrices of one shape, `per_slab` at a time: one below the other, or with their rows alternating.
+ * Only slabs that are then transposed can alternate or hold codes. */
+struct join {
+    const struct piece *parts; /* cast or quantized, with no shape or place of their own */
+    size_t count, per_slab;
+    uint64_t rows, cols; /* of a part */
+    bool is_transposed, is_interleaved;
+};
+
+/* One for each row that it quantizes with one scale. */
+static inline uint64_t row_slots_of(const struct piece *piece)
 {
-    return piece->recipe == RECIPE_QUANTIZE && !piece->encoding->block.cols;
+    if (piece->recipe == RECIPE_JOIN)
+        return piece->encoding ? piece->join->count * piece->join->rows : 0;
+    return piece->recipe == RECIPE_QUANTIZE && !piece->encoding->block.cols ? piece->shape.dims[0]
+                                                                            : 0;
 }
 
 struct planned_file {
@@ -109,7 +124,7 @@ struct plan {
     ARRAY(struct planned_file) files; /* in the order of publishing: shards first, config last */
     size_t shard_count, tensor_count;
     uint64_t tensor_bytes;
-    uint64_t widest_row; /* of those quantized or folded, in values */
+    uint64_t widest_row; /* of those quantized, folded or joined, in values */
 };
 
 /* Deals plan->tensors out to shards, and empties it. */

@@ -2,6 +2,7 @@
 
 #include "formats/dialects/ascend.h"
 #include "src/calibrate/goals.h"
+#include "src/plan/experts.h"
 #include "src/plan/folds.h"
 #include "src/plan/format.h"
 
@@ -61,29 +62,36 @@ static void add_linear(struct plan *plan, const struct planned_linear *planned,
         return;
     }
     struct piece piece = piece_of(linear->tensor, float_dtype, fold_of(planned));
-    if (linear->role != ROLE_EXPERT_STACK) {
-        piece.name = arena_printf(&plan->arena, "%s.weight", linear->name);
-        piece.shape = SHAPE(&plan->arena, linear->rows, linear->cols);
-        piece.first_row = linear->first_row;
-    }
+    piece.name = arena_printf(&plan->arena, "%s.weight", linear->name);
+    piece.shape = SHAPE(&plan->arena, linear->rows, linear->cols);
+    piece.first_row = linear->first_row;
     add_unquantized(plan, piece);
 }
 
-static void add_tensors(struct plan *plan)
+static int add_tensors(struct plan *plan, const struct expert_output *experts, struct error *err)
 {
     bool is_f32_model = checkpoint_dtype(plan->source) == DTYPE_F32;
-    size_t next = 0;
+    const struct planned_linear *next = plan->linears, *end = next + plan->linear_count;
 
     for (size_t i = 0; i < plan->source->tensors.count; i++) {
         const struct tensor *tensor = &plan->source->tensors.items[i];
         enum dtype dtype = output_dtype(plan, tensor, is_f32_model);
-        size_t first = next;
-        while (next < plan->linear_count && plan->linears[next].linear->tensor == tensor)
-            add_linear(plan, &plan->linears[next++], dtype);
-        if (next == first)
+        bool is_whole = !table_get(&experts->joined_biases, tensor->name);
+
+        for (; next < end && next->linear->whole == tensor; next++) {
+            is_whole = keeps_stack_of(experts, next->linear);
+            if (is_whole)
+                continue;
+            if (!is_joined(experts, next->linear))
+                add_linear(plan, next, dtype);
+            else if (add_joined(plan, experts, next, err))
+                return -1;
+        }
+        if (is_whole)
             add_unquantized(plan,
                             piece_of(tensor, dtype, table_get(&plan->vector_folds, tensor->name)));
     }
+    return 0;
 }
 
 static void add_tied_head(struct plan *plan, const struct tensor *embedding,
@@ -256,7 +264,12 @@ static int build(struct plan *plan, const struct side_files *side, struct report
         return -1;
     plan_linears(plan, reporter);
     report_source_changes(plan, reporter);
-    add_tensors(plan);
+
+    struct expert_output experts = expert_output_make(plan, reporter);
+    int status = add_tensors(plan, &experts, err);
+    expert_output_free(&experts);
+    if (status)
+        return -1;
     if (format_of(plan)->stores_tied_head || plan->unties_head)
         for (size_t i = 0; i < plan->source->tensors.count; i++)
             add_tied_head(plan, &plan->source->tensors.items[i], reporter);

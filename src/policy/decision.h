@@ -9,6 +9,7 @@ enum reason {
     REASON_CHOSEN,    /* --skip or --layer names it, or one that servers fuse with it */
     REASON_NEIGHBOUR, /* a server may fuse it with an unrecognised linear */
     REASON_SERVER,    /* the server takes it only in float */
+    REASON_RECIPE,    /* the vendors' recipes for the family leave it float */
     REASON_MTP,       /* an MTP layer is not calibrated, and the server cannot mix schemes */
     REASON_MOE,       /* a model with experts is static only in attention */
 

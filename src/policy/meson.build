@@ -1,4 +1,5 @@
 job_sources += files(
+  'family_rules.c',
   'policy.c',
   'unrecognised.c',
 )

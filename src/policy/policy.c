@@ -7,6 +7,7 @@
 #include "base/pattern.h"
 #include "src/model/input_rounding.h"
 #include "src/model/model.h"
+#include "src/policy/family_rules.h"
 #include "src/policy/unrecognised.h"
 #include "src/text/samples.h"
 
@@ -123,6 +124,38 @@ static bool matches_some_module(const struct checkpoint *source, const struct pa
     return false;
 }
 
+/* An expert also goes by the name of the stack that holds it. */
+static bool matches_linear(const struct pattern *pattern, const struct linear *linear)
+{
+    const char *stack = linear->whole->name;
+
+    if (pattern_matches(pattern, linear->name))
+        return true;
+    return linear->whole->shape.rank == 3 &&
+           pattern_matches(pattern, ends_with(stack, ".weight") ? module_of(stack).text : stack);
+}
+
+/* The vendors' recipes go with quantized experts, so they do not hold if --skip names all those. */
+static bool skips_all_experts(const struct policy *policy)
+{
+    size_t count = policy->linears.all.count;
+    bool *is_skipped = allocate(count, sizeof *is_skipped), skips_all = true;
+    struct error ignored = { 0 };
+
+    for (size_t k = 0; k < policy->options->choices.count; k++) {
+        const struct choice *choice = &policy->options->choices.items[k];
+        struct pattern *pattern =
+            choice->scheme ? NULL : pattern_compile(choice->pattern, &ignored);
+        for (size_t i = 0; i < count && pattern; i++)
+            is_skipped[i] |= matches_linear(pattern, &policy->linears.all.items[i]);
+        pattern_free(pattern);
+    }
+    for (size_t i = 0; i < count; i++)
+        skips_all &= is_skipped[i] || !experts_prefix(policy->linears.all.items[i].name);
+    free(is_skipped);
+    return skips_all;
+}
+
 /* `groups` has each linear's fused group, or NULL. Returns whether the pattern matched a linear. */
 static bool apply_choice(struct policy *policy, const struct choice *choice,
                          const struct pattern *pattern, const char *const *groups,
@@ -135,7 +168,7 @@ static bool apply_choice(struct policy *policy, const struct choice *choice,
     bool has_matched = false;
 
     for (size_t i = 0; i < policy->linears.all.count; i++) {
-        if (!pattern_matches(pattern, linears[i].name))
+        if (!matches_linear(pattern, &linears[i]))
             continue;
         has_matched = true;
         if (linears[i].role == ROLE_PROJECTION || !choice->scheme)
@@ -147,7 +180,7 @@ static bool apply_choice(struct policy *policy, const struct choice *choice,
     }
     for (size_t i = 0; i < policy->linears.all.count; i++) {
         if (!groups[i] || !table_get(&matched_groups, groups[i]) ||
-            pattern_matches(pattern, linears[i].name))
+            matches_linear(pattern, &linears[i]))
             continue;
         policy->intents[i] = chosen;
         name_list_add(&widened, linears[i].name);
@@ -280,26 +313,29 @@ static int form_intents(struct policy *policy, struct reporter *reporter, struct
         if (!example)
             example = linear->name;
     }
+    if (!policy->is_repack && !skips_all_experts(policy))
+        follow_vendors(policy, reporter);
     if (!policy->is_repack)
         keep_neighbours_float(policy->source, &policy->linears, policy->intents, reporter);
     keep_float_for_server(policy, reporter);
-    if ((example && apply_choices(policy, example, reporter, err)) ||
-        report_unrecognised(policy->source, &policy->linears, policy->intents, reporter, err) ||
+    if (example && apply_choices(policy, example, reporter, err))
+        return -1;
+    keep_slabs_loadable(policy, reporter);
+    if (report_unrecognised(policy->source, &policy->linears, policy->intents, reporter, err) ||
         check_intents(policy, err))
         return -1;
-    if (policy->options->format == FORMAT_COMPRESSED_TENSORS)
-        warn_of_dropped_stacks(policy->source, &policy->linears, reporter);
     if (has_experts)
         apply_moe_recipe(policy, reporter);
     return 0;
 }
 
-static bool must_split_experts(const struct policy *policy)
+/* Whether a conversion may have to split the experts, or to stack them. */
+static bool may_move_experts(const struct policy *policy)
 {
     const tensor_list *tensors = &policy->source->tensors;
 
     if (!server_needs_split_experts(&policy->options->target, policy->source->config))
-        return false;
+        return expert_layout_of(policy->source->config) != &usual_expert_layout;
     for (size_t i = 0; i < tensors->count; i++)
         if (is_fused_experts(tensors->items[i].name, tensors->items[i].shape))
             return true;
@@ -316,7 +352,7 @@ struct policy *policy_make(const struct plan_options *options, const struct chec
     policy->source = source;
     policy->dtype = output_dtype_for(options, source);
     policy->is_repack = options->method == METHOD_RTN && is_int8_source(source);
-    if (options->scheme || must_split_experts(policy))
+    if (options->scheme || may_move_experts(policy))
         status = linears_find(&policy->linears, source, err);
     policy->intents = allocate(policy->linears.all.count, sizeof *policy->intents);
     policy->source_grids = allocate(policy->linears.all.count, sizeof *policy->source_grids);

@@ -83,8 +83,8 @@ static int report_remainder(const struct checkpoint *source, const struct remain
                       "use `requant convert`, or to keep those float and quantize the rest add%s",
                       source->path, share,
                       remainder->has_stacks
-                          ? "stacks of experts that are transposed (as in Llama-4) "
-                            "or have other names (as in Granite)"
+                          ? "stacks of experts that are transposed or named in a way "
+                            "that is not known for this model_type"
                           : "unrecognised layers",
                       remainder->names.text, remainder->skips);
     if (remainder->parameters)
@@ -154,7 +154,8 @@ int report_unrecognised(const struct checkpoint *source, const struct linear_set
         remainder.quantizes_any |= decisions[i].scheme != NULL;
         if (linear->role == ROLE_PROJECTION)
             remainder.understood += linear->rows * linear->cols;
-        else if (has_no_rule && decisions[i].reason != REASON_CHOSEN)
+        else if (has_no_rule && decisions[i].reason != REASON_CHOSEN &&
+                 decisions[i].reason != REASON_RECIPE)
             add_to_remainder(&remainder, linear);
     }
     int status = report_remainder(source, &remainder, reporter, err);
@@ -163,18 +164,4 @@ int report_unrecognised(const struct checkpoint *source, const struct linear_set
     table_free(&remainder.kinds);
     arena_free(&remainder.arena);
     return status;
-}
-
-/* For compressed-tensors, transformers builds Llama-4 with a module for each expert, and drops the
- * stacks as unexpected keys. */
-void warn_of_dropped_stacks(const struct checkpoint *source, const struct linear_set *set,
-                            struct reporter *reporter)
-{
-    bool has_stacks = false;
-
-    for (size_t i = 0; i < set->all.count; i++)
-        has_stacks |= set->all.items[i].role == ROLE_EXPERT_STACK;
-    if (has_stacks && config_is_family(source->config, LIST("llama4*")))
-        report_warning(reporter, "load the output only with vLLM: transformers will leave out "
-                                 "Llama-4's stacks of experts, and give wrong results");
 }

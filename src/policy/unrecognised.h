@@ -14,7 +14,3 @@ void keep_neighbours_float(const struct checkpoint *source, const struct linear_
 int report_unrecognised(const struct checkpoint *source, const struct linear_set *set,
                         const struct decision *decisions, struct reporter *reporter,
                         struct error *err);
-
-/* For a compressed-tensors output: warns if transformers would load it without its experts. */
-void warn_of_dropped_stacks(const struct checkpoint *source, const struct linear_set *set,
-                            struct reporter *reporter);

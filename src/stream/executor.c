@@ -136,6 +136,27 @@ static int write_window(struct executor *executor, struct stream_worker *worker,
     return 0;
 }
 
+/* `checked` is the file that was checked last. */
+static int check_piece(const struct piece *piece, const struct input_file **checked,
+                       struct error *err)
+{
+    const struct tensor *tensor = piece->tensor;
+    const struct fold *fold = piece->fold;
+    const struct input_file *sources[] = { tensor ? tensor->data->file : piece->file,
+                                           tensor && tensor->scale ? tensor->scale->file : NULL,
+                                           fold ? fold->columns.file : NULL,
+                                           fold ? fold->rows.file : NULL };
+
+    for (size_t i = 0; i < COUNT_OF(sources); i++) {
+        if (!sources[i] || sources[i] == *checked)
+            continue;
+        if (input_check_unchanged(sources[i], err))
+            return -1;
+        *checked = sources[i];
+    }
+    return 0;
+}
+
 /* A source that is rewritten, or cut short within a page, reads wrong without any fault. */
 static int check_sources(const struct planned_file *file, struct error *err)
 {
@@ -143,19 +164,11 @@ static int check_sources(const struct planned_file *file, struct error *err)
 
     for (const struct piece *piece = file->pieces; piece < file->pieces + file->piece_count;
          piece++) {
-        const struct tensor *tensor = piece->tensor;
-        const struct fold *fold = piece->fold;
-        const struct input_file *sources[] = { tensor ? tensor->data->file : piece->file,
-                                               tensor && tensor->scale ? tensor->scale->file : NULL,
-                                               fold ? fold->columns.file : NULL,
-                                               fold ? fold->rows.file : NULL };
-        for (size_t i = 0; i < COUNT_OF(sources); i++) {
-            if (!sources[i] || sources[i] == checked)
-                continue;
-            if (input_check_unchanged(sources[i], err))
+        if (check_piece(piece, &checked, err))
+            return -1;
+        for (size_t i = 0; piece->join && i < piece->join->count; i++)
+            if (check_piece(&piece->join->parts[i], &checked, err))
                 return -1;
-            checked = sources[i];
-        }
     }
     return 0;
 }

@@ -1,15 +1,20 @@
 #include "src/stream/window.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
 #include "formats/download.h"
+#include "formats/view.h"
 #include "quant/floats.h"
 #include "quant/layer_math.h"
 
 /* Values converted at a time: as F32 they stay in the first-level cache. */
 enum { CHUNK = 4096 };
+
+/* Of a join that is transposed, as many rows are made at a time as fill this much of a column. */
+enum { BATCH_BYTES = 64 };
 
 /* The part of a piece that lies in a window, in bytes from the start of the piece. */
 struct overlap {
@@ -85,11 +90,46 @@ static struct stretch source_of(struct overlap overlap)
     return (struct stretch){ 0 };
 }
 
+static uint64_t part_bytes(const struct piece *piece)
+{
+    return piece->size / piece->join->count;
+}
+
+/* The parts of a join that an overlap needs. */
+static struct stretch parts_in(struct overlap overlap)
+{
+    const struct join *join = overlap.piece->join;
+    uint64_t step = join->is_transposed ? join->per_slab : 1;
+    uint64_t size = step * part_bytes(overlap.piece), first = overlap.from / size;
+
+    return (struct stretch){ first * step, (divide_up(overlap.to, size) - first) * step };
+}
+
+/* A part is asked for where its slab starts, and dropped where that ends. */
+static void advise_parts(struct overlap overlap, int advice)
+{
+    const struct join *join = overlap.piece->join;
+    uint64_t step = join->is_transposed ? join->per_slab : 1;
+    uint64_t size = step * part_bytes(overlap.piece);
+    struct stretch parts = parts_in(overlap);
+
+    for (uint64_t i = parts.first; i < parts.first + parts.count; i++) {
+        const struct piece *part = &join->parts[i];
+        uint64_t start = i / step * size;
+        if (advice == POSIX_FADV_WILLNEED ? start >= overlap.from : start + size <= overlap.to)
+            advise_elements(part->tensor, part->first_row * join->cols, join->rows * join->cols,
+                            advice);
+    }
+}
+
 void window_advise(struct window window, int advice)
 {
     for (struct overlap overlap = { 0 }; next_overlap(window, &overlap);) {
         struct stretch source = source_of(overlap);
-        advise_elements(overlap.piece->tensor, source.first, source.count, advice);
+        if (overlap.piece->join)
+            advise_parts(overlap, advice);
+        else
+            advise_elements(overlap.piece->tensor, source.first, source.count, advice);
     }
 }
 
@@ -98,9 +138,27 @@ static size_t buffer_values(const struct plan *plan)
     return round_up(MAX(plan->widest_row, CHUNK), CHUNK);
 }
 
+static size_t panel_bytes(const struct plan *plan)
+{
+    for (size_t i = 0; i < plan->source->tensors.count; i++)
+        if (is_transposed_view(&plan->source->tensors.items[i]))
+            return PANEL_BYTES;
+    for (size_t i = 0; i < plan->linear_count; i++)
+        if (is_transposed_view(plan->linears[i].linear->tensor))
+            return PANEL_BYTES;
+    return 0;
+}
+
+static size_t batch_bytes(const struct plan *plan)
+{
+    return expert_layout_of(plan->source->config)->is_transposed ? buffer_values(plan) * BATCH_BYTES
+                                                                 : 0;
+}
+
 uint64_t filler_bytes(const struct plan *plan)
 {
-    return WINDOW_BYTES + READER_BYTES + buffer_values(plan) * (4 * sizeof(float) + 1);
+    return WINDOW_BYTES + READER_BYTES + buffer_values(plan) * (4 * sizeof(float) + 1) +
+           panel_bytes(plan) + batch_bytes(plan);
 }
 
 struct filler filler_make(const struct plan *plan, const struct kernels *kernels)
@@ -114,8 +172,11 @@ struct filler filler_make(const struct plan *plan, const struct kernels *kernels
         .scales = allocate_floats(buffer_values(plan)),
         .column_factors = allocate_floats(buffer_values(plan)),
         .row_divisors = allocate_floats(buffer_values(plan)),
+        .batch = allocate(batch_bytes(plan), 1),
     };
 
+    if (panel_bytes(plan))
+        filler.reader.panel.bytes = allocate(PANEL_BYTES, 1);
     /* With huge pages a direct write is a few large segments, not a thousand small ones. */
     madvise(filler.bytes, WINDOW_BYTES, MADV_HUGEPAGE);
     return filler;
@@ -130,6 +191,8 @@ void filler_release(struct filler *filler)
     free(filler->scales);
     free(filler->column_factors);
     free(filler->row_divisors);
+    free(filler->batch);
+    free(filler->reader.panel.bytes);
 }
 
 static int load_divisors(struct divisors divisors, float *out, struct error *err)
@@ -300,7 +363,7 @@ static int fill_codes(struct filler *filler, struct overlap overlap, struct row_
         if (encode_row(filler, piece, row, codes, err))
             return -1;
         /* Of two windows that share a row, the one with its start fills the slot. */
-        if (has_row_slots(piece) && offset >= overlap.from)
+        if (row_slots_of(piece) && offset >= overlap.from)
             slots[piece->first_slot + row] = (struct row_slot){
                 filler->scales[0],
                 piece->sums_codes ? sum_of_codes((const int8_t *)codes, cols) : 0,
@@ -371,15 +434,139 @@ static int fill_by_product(struct filler *filler, struct overlap overlap,
     return 0;
 }
 
+static int begin_piece(struct filler *filler, const struct piece *piece, struct stretch source,
+                       struct error *err)
+{
+    reader_expect(&filler->reader, piece->tensor, source.first, source.count);
+    if (!piece->fold)
+        return 0;
+    return load_divisors(piece->fold->columns, filler->column_factors, err) ||
+                   load_divisors(piece->fold->rows, filler->row_divisors, err)
+               ? -1
+               : 0;
+}
+
+/* ---- Joins ---- */
+
+/* What an overlap has of the `size` bytes at `offset` in its piece, as an overlap with `part`. */
+static struct overlap overlap_with(struct overlap overlap, const struct piece *part,
+                                   uint64_t offset, uint64_t size)
+{
+    uint64_t from = MAX(overlap.from, offset), to = MIN(overlap.to, offset + size);
+
+    return (struct overlap){ part, from - offset, to - offset,
+                             overlap.out + (from - overlap.from) };
+}
+
+/* Some rows and columns of a part, on their way to a transposed slab. */
+struct batch {
+    struct stretch rows, cols;
+    uint64_t place, step; /* of the rows, in a row of the slab */
+};
+
+/* Fills filler->batch row by row. `slots` are the slab's, or NULL if another window fills them. */
+static int encode_batch(struct filler *filler, const struct piece *part, struct batch batch,
+                        struct row_slot *slots, struct error *err)
+{
+    for (uint64_t i = 0; i < batch.rows.count; i++) {
+        if (encode_row(filler, part, batch.rows.first + i, filler->codes, err))
+            return -1;
+        memcpy(filler->batch + i * batch.cols.count, filler->codes + batch.cols.first,
+               batch.cols.count);
+        if (slots)
+            slots[batch.place + i * batch.step].scale = filler->scales[0];
+    }
+    return 0;
+}
+
+static int cast_batch(struct filler *filler, const struct piece *part, struct batch batch,
+                      uint64_t cols, struct error *err)
+{
+    size_t width = dtype_bytes(part->dtype), size = batch.cols.count * width;
+    uint64_t rows = batch.cols.count == cols ? batch.rows.count : 1; /* that adjoin */
+
+    for (uint64_t i = 0; i < batch.rows.count; i += rows) {
+        uint64_t from = ((batch.rows.first + i) * cols + batch.cols.first) * width;
+        struct overlap run = { part, from, from + rows * size, filler->batch + i * size };
+        if (fill_cast(filler, run, err))
+            return -1;
+    }
+    return 0;
+}
+
+static inline void put_elements(struct overlap slab, uint64_t pitch, const uint8_t *elements,
+                                struct batch batch, size_t width)
+{
+    for (uint64_t col = 0; col < batch.cols.count; col++) {
+        uint64_t at = (batch.cols.first + col) * pitch + batch.place * width - slab.from;
+        /* What lies before the window wraps around to a large offset. */
+        for (uint64_t row = 0; row < batch.rows.count; row++, at += batch.step * width)
+            if (at < slab.to - slab.from)
+                memcpy(slab.out + at, elements + (row * batch.cols.count + col) * width, width);
+    }
+}
+
+/* `slab` is an overlap with one part, but in the bytes of its whole slab. */
+static int fill_transposed(struct filler *filler, struct overlap slab, const struct join *join,
+                           size_t index, struct row_slot *slots, struct error *err)
+{
+    const struct piece *part = slab.piece;
+    size_t width = dtype_bytes(part->dtype), pitch = join->per_slab * join->rows * width;
+    struct batch batch = { .cols = { slab.from / pitch,
+                                     divide_up(slab.to, pitch) - slab.from / pitch },
+                           .step = join->is_interleaved ? join->per_slab : 1 };
+
+    if (begin_piece(filler, part,
+                    (struct stretch){ part->first_row * join->cols, join->rows * join->cols }, err))
+        return -1;
+    for (uint64_t row = 0; row < join->rows; row += batch.rows.count) {
+        batch.rows = (struct stretch){ row, MIN(join->rows - row, BATCH_BYTES / width) };
+        batch.place = join->is_interleaved ? row * batch.step + index : index * join->rows + row;
+        if (part->encoding ? encode_batch(filler, part, batch, slab.from ? NULL : slots, err)
+                           : cast_batch(filler, part, batch, join->cols, err))
+            return -1;
+        /* With a constant width, each memcpy() is one move. */
+        if (width == 1)
+            put_elements(slab, pitch, filler->batch, batch, 1);
+        else if (width == 2)
+            put_elements(slab, pitch, filler->batch, batch, 2);
+        else
+            put_elements(slab, pitch, filler->batch, batch, 4);
+    }
+    return 0;
+}
+
+static int fill_join(struct filler *filler, struct overlap overlap, struct row_slot *slots,
+                     struct error *err)
+{
+    const struct join *join = overlap.piece->join;
+    struct stretch parts = parts_in(overlap);
+    uint64_t size = part_bytes(overlap.piece);
+
+    for (uint64_t i = parts.first; i < parts.first + parts.count; i++) {
+        const struct piece *part = &join->parts[i];
+        uint64_t index = i % join->per_slab, first = i - index;
+        if (join->is_transposed) {
+            struct overlap slab = overlap_with(overlap, part, first * size, join->per_slab * size);
+            struct row_slot *own =
+                part->encoding ? slots + overlap.piece->first_slot + first * join->rows : NULL;
+            if (fill_transposed(filler, slab, join, index, own, err))
+                return -1;
+        } else {
+            struct overlap own = overlap_with(overlap, part, i * size, size);
+            if (begin_piece(filler, part, source_of(own), err) || fill_cast(filler, own, err))
+                return -1;
+        }
+    }
+    return 0;
+}
+
 static int fill_overlap(struct filler *filler, struct overlap overlap, struct row_slot *slots,
                         struct error *err)
 {
     const struct piece *piece = overlap.piece;
-    struct stretch source = source_of(overlap);
 
-    reader_expect(&filler->reader, piece->tensor, source.first, source.count);
-    if (piece->fold && (load_divisors(piece->fold->columns, filler->column_factors, err) ||
-                        load_divisors(piece->fold->rows, filler->row_divisors, err)))
+    if (begin_piece(filler, piece, source_of(overlap), err))
         return -1;
     switch (piece->recipe) {
     case RECIPE_BYTES:
@@ -398,6 +585,8 @@ static int fill_overlap(struct filler *filler, struct overlap overlap, struct ro
         return fill_codes(filler, overlap, slots, err);
     case RECIPE_GROUP_SCALES:
         return fill_group_scales(filler, overlap, err);
+    case RECIPE_JOIN:
+        return fill_join(filler, overlap, slots, err);
     default:
         return fill_by_product(filler, overlap, slots, err);
     }

@@ -30,6 +30,7 @@ struct filler {
     uint8_t *codes;                       /* of one row */
     float *scales;                        /* one for each group of that row */
     float *column_factors, *row_divisors; /* of the piece being folded */
+    uint8_t *batch;                       /* rows that are about to be transposed */
 
     /* Told of each NaN or infinity that is carried over, at least once for each tensor. */
     void (*on_non_finite)(void *context, const struct tensor *tensor);
