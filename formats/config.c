@@ -75,6 +75,17 @@ bool config_ties_embeddings(json_object *config)
     return json_flag(config, key, json_flag(config_of_text_model(config), key, is_usual));
 }
 
+uint64_t config_experts(json_object *config)
+{
+    const char *const *keys =
+        LIST("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts");
+    int64_t experts = 0;
+
+    for (; *keys && experts <= 0; keys++)
+        experts = json_integer(config_of_text_model(config), *keys, 0);
+    return (uint64_t)MAX(experts, 0);
+}
+
 json_object *config_quantization(json_object *config)
 {
     json_object *found = json_member(config, "quantization_config");

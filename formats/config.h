@@ -21,6 +21,9 @@ enum dtype config_dtype(json_object *config);
 
 bool config_ties_embeddings(json_object *config);
 
+/* The routed experts of a layer, in any family; 0 for a dense model. */
+uint64_t config_experts(json_object *config);
+
 /* "bfloat16" */
 const char *torch_dtype_name(enum dtype dtype);
 

@@ -46,23 +46,47 @@ static const char **hints_for(struct fit_result *result)
         "If it runs out of memory with well under %s of its own allocated, other processes are "
         "holding the cards: look for them with npu-smi info, hy-smi or nvidia-smi.",
         size_text(best->load.weight_bytes).text);
-    if (result->count > 1 && result->has_experts)
+    if (devices_of(result->parallelism) > 1 && result->has_experts)
         *next++ = arena_printf(
             arena,
             "If each device takes nearly the unsplit %s, or fills up while loading, the server has "
             "not split the experts. vLLM's Transformers fallback apparently does not: "
             "use a server that implements this family itself. F32 would only make it worse.",
             size_text(best->unsplit_bytes).text);
-    else if (result->count > 1)
+    else if (result->parallelism.tensor > 1)
         *next++ = arena_printf(
             arena,
             "If each device takes nearly the unsplit %s, or fills up while loading, check that "
             "the tensor-parallel size is %u.",
-            size_text(best->unsplit_bytes).text, result->count);
+            size_text(best->unsplit_bytes).text, result->parallelism.tensor);
     if (best->options.dtype == DTYPE_F16)
         *next = "Some models that were trained in BF16 overflow in FP16: try a few prompts before "
                 "you rely on it.";
     return hints;
+}
+
+static void describe_parallelism(json_object *out, struct parallelism parallelism)
+{
+    json_set_integer(out, "count", devices_of(parallelism));
+    json_set_integer(out, "tensor_parallel_size", parallelism.tensor);
+    json_set_integer(out, "data_parallel_size", parallelism.data);
+    json_set_flag(out, "expert_parallel", parallelism.has_expert_parallel);
+}
+
+static void describe_load(json_object *out, struct device_load load, struct parallelism parallelism)
+{
+    json_set_count(out, "weight_bytes_per_device", load.weight_bytes);
+    json_set_count(out, "kv_bytes_per_token", load.token_bytes);
+    json_set_count(out, "kv_bytes_per_sequence", load.sequence_bytes);
+    json_set_count(out, "kv_tokens", load.cache_tokens);
+    json_set_count(out, "kv_tokens_in_all", load.cache_tokens * parallelism.data);
+}
+
+static void describe_other_split(json_object *out, const struct other_split *other)
+{
+    describe_parallelism(out, other->parallelism);
+    describe_load(out, other->load, other->parallelism);
+    json_set_text(out, "serve_command", other->serve_command);
 }
 
 static void describe_option(json_object *out, const struct fit_request *request,
@@ -70,9 +94,7 @@ static void describe_option(json_object *out, const struct fit_request *request,
 {
     json_set_string(out, "name", option->name);
     json_set_count(out, "weight_bytes", option->unsplit_bytes);
-    json_set_count(out, "weight_bytes_per_device", option->load.weight_bytes);
-    json_set_count(out, "kv_bytes_per_token", option->load.token_bytes);
-    json_set_count(out, "kv_tokens", option->load.cache_tokens);
+    describe_load(out, option->load, result->parallelism);
     json_set_count(out, "max_context", option->max_context);
     json_set_flag(out, "fits", option->fits);
     json_set_flag(out, "supported", !option->obstacle);
@@ -84,13 +106,17 @@ static void describe_option(json_object *out, const struct fit_request *request,
         return;
     json_set_text(out, "command", command_for(request, option, result));
     json_set_text(out, "serve_command", option->serve_command);
+    if (option->other.serve_command)
+        describe_other_split(json_set_object(out, "other_split"), &option->other);
 }
 
 static void describe(json_object *out, const struct fit_request *request, struct fit_result *result)
 {
     json_set_count(out, "parameters", result->parameters);
     json_set_flag(out, "from_weights", result->has_weights);
-    json_set_integer(out, "count", result->count);
+    json_set_count(out, "tensors", result->tensors);
+    json_set_count(out, "bytes", result->bytes);
+    describe_parallelism(out, result->parallelism);
     json_set_count(out, "device_bytes", result->device_memory);
     json_set_count(out, "allowance_bytes", result->allowance);
     json_set_count(out, "context", result->context);
@@ -106,25 +132,35 @@ static void describe(json_object *out, const struct fit_request *request, struct
 
 static void print_question(const struct fit_request *request, const struct fit_result *result)
 {
+    struct parallelism split = result->parallelism;
+
     print_lines(stdout, "", request->source);
     print_field("parameters", "%s, by its %s", count_text(result->parameters).text,
                 result->has_weights ? "tensors" : "config");
-    print_field("devices", "%u x %s%s%s%s", result->count, size_text(result->device_memory).text,
-                request->target.device ? " " : "",
+    print_field("stored", "%s in %" PRIu64 " tensors", size_text(result->bytes).text,
+                result->tensors);
+    print_field("devices", "%u x %s%s%s%s", devices_of(split),
+                size_text(result->device_memory).text, request->target.device ? " " : "",
                 request->target.device ? request->target.device->name : "",
                 request->device_memory ? "" : " (if yours differ, add --device-memory)");
+    if (split.data > 1 || split.has_expert_parallel)
+        print_field("split", "tensor parallel %u, data parallel %u%s", split.tensor, split.data,
+                    split.has_expert_parallel ? ", expert parallel" : "");
     print_field("allowance", "%s on each: the %u%% that %s leaves unused, and %d GiB",
                 size_text(result->allowance).text, 100 - server_of(&result->server)->memory_percent,
                 result->server.engine ? servers[result->server.engine]->name : "a server",
                 RUNTIME_GIB);
     if (server_halves_cache(&result->server))
         print_field("cache", "half of what is left, as the server keeps the rest free");
-    print_field("context", "%" PRIu64 " tokens (--context)", result->context);
+    print_field("context", "%" PRIu64 " tokens (--context)%s", result->context,
+                split.data > 1 ? ", in each data-parallel rank" : "");
     putchar('\n');
 }
 
 static void print_options(const struct fit_result *result)
 {
+    const struct fit_option *half = &result->options[OPTION_BF16];
+
     printf("%-5s %9s %11s %9s %12s %12s\n", "", "unsplit", "per device", "KV/token", "max context",
            "min devices");
     for (const struct fit_option *option = result->options; option < result->options + OPTION_COUNT;
@@ -142,10 +178,45 @@ static void print_options(const struct fit_result *result)
                                 : "does not fit",
                !option->obstacle && option->doubt ? "; unconfirmed" : "");
     }
+    if (half->load.sequence_bytes)
+        printf("In 16 bits, windows and states take up to %s more for each sequence.\n",
+               size_text(half->load.sequence_bytes).text);
     for (const struct fit_option *option = result->options; option < result->options + OPTION_COUNT;
          option++)
         if (option->obstacle || option->doubt)
             printf("%s %s.\n", option->name, option->obstacle ? option->obstacle : option->doubt);
+}
+
+static void print_other_split(const struct fit_request *request, const struct fit_option *option,
+                              struct fit_result *result)
+{
+    const struct other_split *other = &option->other;
+
+    printf("With data and expert parallelism on %u devices, %s %s room for %u x %" PRIu64
+           " tokens:\n",
+           devices_of(other->parallelism), option->name, option->fits ? "has" : "fits, with",
+           other->parallelism.data, other->load.cache_tokens);
+    if (option != result->best)
+        print_lines(stdout, "  ", command_for(request, option, result));
+    print_lines(stdout, "  ", other->serve_command);
+}
+
+/* Of the option that is advised, and of the first that only another split fits on these devices. */
+static void print_other_splits(const struct fit_request *request, const struct fit_option *advised,
+                               struct fit_result *result)
+{
+    bool seeks_exact = !advised->fits || advised->options.scheme;
+
+    for (const struct fit_option *option = &result->options[OPTION_BF16];
+         option < result->options + OPTION_COUNT; option++) {
+        bool is_at_hand = devices_of(option->other.parallelism) == request->count;
+        if (option->obstacle || !option->other.serve_command)
+            continue;
+        if (option == advised || (seeks_exact && is_at_hand)) {
+            print_other_split(request, option, result);
+            seeks_exact = false;
+        }
+    }
 }
 
 static void print_advice(const struct fit_request *request, struct fit_result *result)
@@ -163,12 +234,17 @@ static void print_advice(const struct fit_request *request, struct fit_result *r
     else if (least->least_devices)
         printf("Nothing fits. With %u device%s, %s would:\n", least->least_devices,
                plural(least->least_devices), least->name);
+    else if (least->other.serve_command)
+        puts("Nothing fits by tensor parallelism alone.");
+    else if (result->parallelism.data > 1)
+        puts("Nothing fits. Try a smaller --data-parallel-size, or larger devices.");
     else
         puts("Nothing fits, however it is split. Try a shorter --context, or larger devices.");
     if (!result->is_best_as_it_is && (best || (!least->obstacle && least->least_devices)))
         print_lines(stdout, "  ", command_for(request, best ? best : least, result));
     if (best && !result->is_best_as_it_is)
         print_lines(stdout, "  ", best->serve_command);
+    print_other_splits(request, best ? best : least, result);
     for (const char **hint = hints_for(result); *hint; hint++)
         printf("%s\n", *hint);
 }

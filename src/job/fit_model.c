@@ -13,6 +13,7 @@ struct job {
     struct fit_result *result;
     struct checkpoint *source;
     struct deployment deployment;
+    struct parallelism asked; /* with both sizes */
 };
 
 static bool has_shards(const char *folder, struct arena *arena)
@@ -42,9 +43,7 @@ static int open_config(struct job *job, struct error *err)
                       path_exists(path) ? "has no config" : "no such folder");
     }
     source->config = json_load(path, err);
-    if (!source->config)
-        return -1;
-    return attention_shape_read(&job->deployment.shape, source, &job->result->arena, err);
+    return source->config ? 0 : -1;
 }
 
 /* No command could make anything of a 4-bit release. */
@@ -59,9 +58,10 @@ static int check_dialect(json_object *config, struct error *err)
 
 static int open_source(struct job *job, struct error *err)
 {
+    struct arena *arena = &job->result->arena;
     struct error why = { 0 };
 
-    if (open_config(job, err))
+    if (open_config(job, err) || deployment_read(&job->deployment, job->source, arena, err))
         return -1;
     struct checkpoint *whole =
         job->result->folder && has_shards(job->source->folder, &job->source->arena)
@@ -70,6 +70,7 @@ static int open_source(struct job *job, struct error *err)
     if (whole) {
         checkpoint_close(job->source);
         job->source = whole;
+        job->deployment.config = config_of_text_model(whole->config);
         job->result->has_weights = true;
         shards_report(&whole->shards, job->reporter);
         return 0;
@@ -130,18 +131,40 @@ static const char *output_name(const struct job *job, const struct fit_option *o
     return arena_printf(arena, "%s-%s", is_named ? source : "../model", option->name);
 }
 
+/* On the devices that were asked for, if the option fits only so, or if the cache grows by half.
+ * Failing that, on fewer than tensor parallelism needs. */
+static struct other_split find_other_split(const struct job *job, const struct fit_option *option,
+                                           struct footprint footprint)
+{
+    const struct deployment *deployment = &job->deployment;
+    unsigned count = devices_of(job->asked);
+    unsigned fewer = option->least_devices ? option->least_devices - 1 : MOST_DEVICES;
+    struct parallelism split =
+        roomiest_parallelism(deployment, footprint, count, option->fits ? count : MAX(count, fewer),
+                             job->result->context);
+
+    if (!split.data)
+        return (struct other_split){ 0 };
+    struct other_split other = { split, load_of(deployment, footprint, split), NULL };
+    bool gains = other.load.cache_tokens * split.data >= option->load.cache_tokens / 2 * 3;
+    return gains || !option->fits ? other : (struct other_split){ 0 };
+}
+
 static void size_option(const struct job *job, struct fit_option *option, const struct plan *plan)
 {
     const struct fit_result *result = job->result;
-    const struct attention_shape *shape = &job->deployment.shape;
+    const struct deployment *deployment = &job->deployment;
     struct footprint footprint = footprint_of(plan);
 
     option->is_sized = true;
     option->unsplit_bytes = plan->tensor_bytes;
-    option->load = load_of(&job->deployment, footprint, result->count);
-    option->max_context = within_longest(shape, option->load.cache_tokens);
+    option->load = load_of(deployment, footprint, result->parallelism);
+    option->max_context = within_longest(&deployment->cache, option->load.cache_tokens);
     option->fits = option->load.cache_tokens >= result->context;
-    option->least_devices = least_devices(&job->deployment, footprint, result->context);
+    option->least_devices =
+        least_devices(deployment, footprint, result->parallelism, result->context);
+    if (result->parallelism.data == 1)
+        option->other = find_other_split(job, option, footprint);
 }
 
 /* By the checks that the command itself would make. */
@@ -153,14 +176,17 @@ static int review_option(struct job *job, struct fit_option *option, const struc
     struct launch launch = { option->output,
                              { job->source->config, plan->options->format, 0 },
                              plan->dtype,
-                             result->count,
-                             within_longest(&job->deployment.shape, result->context) };
+                             result->parallelism,
+                             within_longest(&job->deployment.cache, result->context) };
 
     int status = review_plan(plan, NULL, &findings, &launch.traits.features, err);
     option->obstacle = first_finding(job, &findings, FINDING_PROBLEM);
     option->doubt = first_finding(job, &findings, FINDING_DOUBT);
     struct target server = target_serving_folder(result->server, launch.traits);
     option->serve_command = launch_command(&server, &launch, &result->arena);
+    launch.parallelism = option->other.parallelism;
+    if (launch.parallelism.data)
+        option->other.serve_command = launch_command(&server, &launch, &result->arena);
     findings_free(&findings);
     return status;
 }
@@ -264,11 +290,54 @@ static void choose_best(struct job *job)
                                loads_as_it_is(job);
 }
 
-static void settle_question(struct job *job)
+/* Any two of the count and the sizes give the third. */
+static int read_parallelism(const struct fit_request *request, struct parallelism *out,
+                            struct error *err)
+{
+    unsigned count = request->count;
+
+    *out = request->parallelism;
+    if (!out->tensor)
+        out->tensor = MAX(count / MAX(out->data, 1), 1);
+    if (!out->data)
+        out->data = MAX(count / out->tensor, 1);
+    if (count && count != devices_of(*out))
+        return refuse(err,
+                      "--count %u is not --tensor-parallel-size times --data-parallel-size; "
+                      "give sizes whose product it is",
+                      count);
+    return 0;
+}
+
+/* A count that cannot be used is lowered. A split that the user chose is not changed. */
+static int settle_parallelism(struct job *job, struct error *err)
+{
+    struct parallelism *split = &job->result->parallelism;
+    struct uneven uneven = uneven_part(&job->deployment, job->asked);
+
+    *split = job->asked;
+    if (split->has_expert_parallel && !job->deployment.experts)
+        return refuse(err,
+                      "%s: its config has no routed experts; leave out --enable-expert-parallel",
+                      job->request->source);
+    if (!uneven.what)
+        return 0;
+    if (job->request->parallelism.tensor || split->data > 1)
+        return refuse(err,
+                      "%s: %zu %s cannot be dealt to %u devices; choose sizes that divide them",
+                      job->request->source, (size_t)uneven.count, uneven.what, uneven.devices);
+    while (uneven_part(&job->deployment, *split).what)
+        split->tensor--;
+    report_warning(job->reporter,
+                   "%zu %s cannot be dealt to %u devices, so these figures are for %u",
+                   (size_t)uneven.count, uneven.what, uneven.devices, split->tensor);
+    return 0;
+}
+
+static int settle_question(struct job *job, struct error *err)
 {
     const struct fit_request *request = job->request;
     struct fit_result *result = job->result;
-    const struct attention_shape *shape = &job->deployment.shape;
 
     result->server = request->target;
     target_resolve(&result->server, FORMAT_NONE);
@@ -278,39 +347,36 @@ static void settle_question(struct job *job)
     job->deployment.target = result->server;
     job->deployment.device_bytes = result->device_memory;
     result->allowance = allowance_bytes(&job->deployment);
-    result->context = request->context ? request->context : within_longest(shape, MODEST_CONTEXT);
-    result->count = MAX(request->count, 1);
-    while (!can_split(shape, result->count))
-        result->count--;
+    result->context = request->context ? request->context
+                                       : within_longest(&job->deployment.cache, MODEST_CONTEXT);
+    return settle_parallelism(job, err);
 }
 
 static void warn_of_question(const struct job *job)
 {
-    const struct fit_request *request = job->request;
     const struct fit_result *result = job->result;
-    const struct attention_shape *shape = &job->deployment.shape;
+    const struct kv_cache *cache = &job->deployment.cache;
+    bool is_plain = job->asked.data == 1 && !job->asked.has_expert_parallel;
 
-    target_report_assumption(&request->target, job->reporter);
-    if (shape->unread_key)
+    target_report_assumption(&job->request->target, job->reporter);
+    if (cache->unread_key)
         report_warning(job->reporter,
                        "some layers may cache less than is counted: %s in " CONFIG_NAME
                        " is not taken into account",
-                       shape->unread_key);
+                       cache->unread_key);
     if (result->device_memory < GIB)
         report_warning(job->reporter,
                        "--device-memory is only %s: a size needs its unit, as in 24G",
                        size_text(result->device_memory).text);
-    if (result->count < request->count)
+    if (!is_plain && server_lacks_data_parallel(&result->server))
         report_warning(job->reporter,
-                       "%zu heads and %zu key heads cannot be dealt to %u devices, so these "
-                       "figures are for %u",
-                       (size_t)shape->heads, (size_t)shape->kv_heads, request->count,
-                       result->count);
-    if (shape->longest && result->context > shape->longest)
+                       "%s is not known to have data or expert parallelism on the %s",
+                       server_of(&result->server)->title, result->server.device->name);
+    if (cache->longest && result->context > cache->longest)
         report_warning(
             job->reporter,
             "--context is over the model's own limit of %zu tokens (max_position_embeddings)",
-            (size_t)shape->longest);
+            (size_t)cache->longest);
 }
 
 static void describe_source(const struct job *job)
@@ -322,6 +388,8 @@ static void describe_source(const struct job *job)
     result->is_quantized = is_int8_source(job->source);
     result->device_has_fp8 = has_fp8(job->request->target, &result->arena);
     result->parameters = checkpoint_parameters(job->source);
+    result->tensors = job->source->shards.tensors.count;
+    result->bytes = checkpoint_bytes(job->source);
     for (size_t i = 0; i < job->source->tensors.count; i++)
         result->has_experts |= experts_prefix(job->source->tensors.items[i].name) > 0;
 }
@@ -333,9 +401,12 @@ int fit_model(const struct fit_request *request, const struct resources *resourc
 
     if (!request->target.device && !request->device_memory)
         return refuse(err, "fit needs --device NAME, such as 910B, or --device-memory SIZE");
+    if (read_parallelism(request, &job.asked, err))
+        return -1;
     int status = open_source(&job, err);
+    if (!status)
+        status = settle_question(&job, err);
     if (!status) {
-        settle_question(&job);
         warn_of_question(&job);
         describe_source(&job);
         status = size_options(&job, err);

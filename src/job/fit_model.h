@@ -7,12 +7,20 @@
 struct fit_request {
     const char *source;
     struct target target;
-    uint64_t device_memory; /* 0: the device's own */
-    unsigned count;         /* of devices; 0 for one */
-    unsigned context;       /* 0: a modest one */
+    uint64_t device_memory;         /* 0: the device's own */
+    unsigned count;                 /* of devices; 0 if it is not given */
+    struct parallelism parallelism; /* likewise each size */
+    unsigned context;               /* 0: a modest one */
 };
 
 enum fit_option_id { OPTION_F32, OPTION_BF16, OPTION_F16, OPTION_W8A8, OPTION_COUNT };
+
+/* A split with data and expert parallelism that does better than the one asked for. */
+struct other_split {
+    struct parallelism parallelism; /* zeros if there is none */
+    struct device_load load;
+    const char *serve_command;
+};
 
 struct fit_option {
     const char *name;
@@ -20,6 +28,7 @@ struct fit_option {
     uint64_t unsplit_bytes;
     struct device_load load;
     uint64_t max_context;
+    struct other_split other;
     unsigned least_devices; /* 0 if no number will do */
     bool is_sized;          /* false if requant cannot make it; then there are no figures */
     bool fits;
@@ -33,9 +42,10 @@ struct fit_result {
     const char *folder; /* of the model; NULL if only its config was given */
     bool has_weights, has_experts;
     bool is_fp8, device_has_fp8;
-    bool is_quantized; /* to INT8, so that `quantize` would keep its schemes */
-    uint64_t parameters, device_memory, allowance, context;
-    unsigned count;
+    bool is_quantized;                   /* to INT8, so that `quantize` would keep its schemes */
+    uint64_t parameters, tensors, bytes; /* of the source, as it is stored */
+    uint64_t device_memory, allowance, context;
+    struct parallelism parallelism;
     struct target server; /* that the figures are for */
     struct fit_option options[OPTION_COUNT];
     const struct fit_option *best; /* the most exact that fits and runs; or NULL */

@@ -2,6 +2,17 @@
 
 #include "src/plan/footprint.h"
 
+/* Tensor parallelism alone, unless the heads allow too few devices. */
+static struct parallelism least_parallelism(const struct deployment *deployment,
+                                            struct footprint footprint, uint64_t context)
+{
+    struct parallelism plain = { .data = 1 };
+
+    plain.tensor = least_devices(deployment, footprint, plain, context);
+    return plain.tensor ? plain
+                        : roomiest_parallelism(deployment, footprint, 2, MOST_DEVICES, context);
+}
+
 /* The fewest of the target's devices that hold the model, with a context that leaves some room. */
 static void size_launch(struct launch *launch, const struct plan *plan, struct target target)
 {
@@ -9,12 +20,12 @@ static void size_launch(struct launch *launch, const struct plan *plan, struct t
     struct deployment deployment = { .target = target };
     struct error unknown = { 0 };
 
-    if (!attention_shape_read(&deployment.shape, plan->source, &arena, &unknown)) {
-        uint64_t context = within_longest(&deployment.shape, MODEST_CONTEXT);
-        launch->context = context < deployment.shape.longest ? context : 0;
+    if (!deployment_read(&deployment, plan->source, &arena, &unknown)) {
+        uint64_t context = within_longest(&deployment.cache, MODEST_CONTEXT);
+        launch->context = context < deployment.cache.longest ? context : 0;
         if (target.device) {
             deployment.device_bytes = device_bytes(target.device);
-            launch->devices = least_devices(&deployment, footprint_of(plan), context);
+            launch->parallelism = least_parallelism(&deployment, footprint_of(plan), context);
         }
     }
     arena_free(&arena);

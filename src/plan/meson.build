@@ -5,6 +5,7 @@ job_sources += files(
   'format.c',
   'format_ascend.c',
   'format_compressed_tensors.c',
+  'kv_cache.c',
   'plan.c',
   'planner.c',
 )

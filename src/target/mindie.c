@@ -484,12 +484,27 @@ static void check_mode(const char *path, struct findings *findings)
 
 /* ---- The row ---- */
 
+/* moe_tp follows tp unless it is set, and moe_tp x moe_ep must be the world size. */
+static void print_parallelism(FILE *out, const struct launch *launch)
+{
+    struct parallelism split = launch->parallelism;
+    unsigned devices = devices_of(split);
+
+    if (devices > 1)
+        fprintf(out, ", worldSize to %u", devices);
+    if (split.data > 1)
+        fprintf(out, ", dp to %u, tp to %u", split.data, split.tensor);
+    if (split.has_expert_parallel)
+        fprintf(out, ", moe_ep to %u, moe_tp to 1", devices);
+    else if (split.data > 1)
+        fprintf(out, ", moe_tp to %u", devices);
+}
+
 static void print_command(FILE *out, const struct target *target, const struct launch *launch)
 {
     (void)target;
     fprintf(out, "MindIE: set modelWeightPath to %s", launch->path);
-    if (launch->devices > 1)
-        fprintf(out, ", worldSize to %u", launch->devices);
+    print_parallelism(out, launch);
     if (config_is_family(launch->traits.config, LIST("kimi*")))
         fputs(", trustRemoteCode to true", out);
     fprintf(out, ", and leave torch_dtype at %s", torch_dtype_name(launch->dtype));
@@ -502,6 +517,7 @@ const struct server mindie_server = {
     .families = families,
     .stand_in = ENGINE_VLLM_ASCEND,
     .memory_percent = 80, /* NPU_MEMORY_FRACTION */
+    .tensor_parallel_chips = BIT(CHIP_310P) | BIT(CHIP_910A),
     .print_command = print_command,
     .may_fuse_with_float = true, /* in its ATB loader alone */
     .needs_static = needs_static,

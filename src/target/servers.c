@@ -74,6 +74,11 @@ bool server_halves_cache(const struct target *target)
     return has_chip(target, server_of(target)->half_cache_chips);
 }
 
+bool server_lacks_data_parallel(const struct target *target)
+{
+    return has_chip(target, server_of(target)->tensor_parallel_chips);
+}
+
 void scheme_use_add(struct scheme_use *use, const struct scheme *scheme, const char *linear,
                     json_object *config)
 {

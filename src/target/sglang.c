@@ -1,6 +1,23 @@
 /* SGLang, on GPUs and on Ascend. */
 #include "src/target/target.h"
 
+/* With DP attention, its --tp-size counts the devices of all ranks. A dense model is just copied.
+ */
+static void print_parallelism(FILE *out, const struct launch *launch)
+{
+    struct parallelism split = launch->parallelism;
+    bool has_dp_attention = split.data > 1 && config_experts(launch->traits.config);
+    unsigned size = has_dp_attention ? devices_of(split) : split.tensor;
+
+    if (size > 1)
+        fprintf(out, " --tp-size %u", size);
+    if (split.data > 1)
+        fprintf(out, " --dp-size %u%s", split.data,
+                has_dp_attention ? " --enable-dp-attention" : "");
+    if (split.has_expert_parallel)
+        fprintf(out, " --ep-size %u", size);
+}
+
 static void print_command(FILE *out, const struct target *target, const struct launch *launch)
 {
     unsigned features = launch->traits.features;
@@ -16,8 +33,7 @@ static void print_command(FILE *out, const struct target *target, const struct l
     /* Or it may load them into the quantized routed experts' tensor. */
     if ((features & HAS_FLOAT_SHARED_EXPERTS) && launch->traits.format)
         fputs(" --disable-shared-experts-fusion", out);
-    if (launch->devices > 1)
-        fprintf(out, " --tp-size %u", launch->devices);
+    print_parallelism(out, launch);
     if (needs_remote_code(launch->traits.config))
         fputs(" --trust-remote-code", out);
 }

@@ -165,12 +165,25 @@ struct folder_view {
     bool is_family_known;
 };
 
+/* How devices share a model. Each data-parallel rank has its own cache, and its own copy of all but
+ * the routed experts, on `tensor` devices. The routed experts are spread over all devices: each is
+ * cut into parts or, with expert parallelism, lies whole on one. */
+struct parallelism {
+    unsigned tensor, data;
+    bool has_expert_parallel;
+};
+
+static inline unsigned devices_of(struct parallelism parallelism)
+{
+    return parallelism.tensor * parallelism.data;
+}
+
 struct launch {
     const char *path;
     struct folder_traits traits;
     enum dtype dtype;
-    unsigned devices; /* that share the model */
-    uint64_t context; /* in tokens; 0 for all that the model allows */
+    struct parallelism parallelism; /* zeros if it is not known */
+    uint64_t context;               /* in tokens; 0 for all that the model allows */
 };
 
 /* A server is a file that defines one of these, a constant in `enum engine` and a row in `servers`.
@@ -186,6 +199,11 @@ struct server {
     unsigned half_cache_chips; /* on which the KV cache gets half of what the weights leave */
     bool is_given_context;     /* by that command */
     void (*print_command)(FILE *out, const struct target *target, const struct launch *launch);
+
+    /* Data and expert parallelism. */
+    unsigned tensor_parallel_chips; /* on which neither is known to work */
+    bool deals_experts_unevenly;    /* so the devices need not divide them */
+    bool copies_shared_experts;     /* to each device, when both are on */
 
     /* What it can mix. */
     bool mixes_schemes;       /* a dynamic linear may stand beside static ones of its kind */
@@ -225,6 +243,7 @@ bool server_lacks_family(const struct target *target, json_object *config);
 bool server_needs_split_experts(const struct target *target, json_object *config);
 bool server_forces_f16(const struct target *target, json_object *config);
 bool server_halves_cache(const struct target *target);
+bool server_lacks_data_parallel(const struct target *target);
 
 /* Adds to an Ascend folder's config what any of the servers that may be given it reads there. */
 void servers_state_schemes(json_object *config, enum dtype dtype, struct scheme_use use);

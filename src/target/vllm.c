@@ -11,8 +11,12 @@ static void print_command(FILE *out, const struct target *target, const struct l
     else if (has_chip(target, BIT(CHIP_BW1000) | BIT(CHIP_BW1100)) &&
              is_all_dynamic(launch->traits.features))
         fputs(" -q slimquant_marlin", out); /* as in Hygon's cookbook */
-    if (launch->devices > 1)
-        fprintf(out, " --tensor-parallel-size %u", launch->devices);
+    if (launch->parallelism.tensor > 1)
+        fprintf(out, " --tensor-parallel-size %u", launch->parallelism.tensor);
+    if (launch->parallelism.data > 1)
+        fprintf(out, " --data-parallel-size %u", launch->parallelism.data);
+    if (launch->parallelism.has_expert_parallel)
+        fputs(" --enable-expert-parallel", out);
     /* vLLM does not start unless its cache holds this many tokens. */
     if (launch->context)
         fprintf(out, " --max-model-len %" PRIu64, launch->context);
@@ -25,6 +29,8 @@ const struct server vllm_server = {
     .title = "vLLM",
     .format = FORMAT_COMPRESSED_TENSORS,
     .memory_percent = 92, /* --gpu-memory-utilization */
+    .deals_experts_unevenly = true,
+    .copies_shared_experts = true,
     .is_given_context = true,
     .print_command = print_command,
     .mixes_schemes = true,
@@ -36,6 +42,7 @@ const struct server vllm_ascend_server = {
     .format = FORMAT_ASCEND,
     .memory_percent = 92,
     .half_cache_chips = BIT(CHIP_310P),
+    .tensor_parallel_chips = BIT(CHIP_310P),
     .is_given_context = true,
     .print_command = print_command,
     .mixes_schemes = true,
@@ -44,6 +51,8 @@ const struct server vllm_ascend_server = {
 const struct server any_server = {
     .format = FORMAT_COMPRESSED_TENSORS,
     .memory_percent = 90,
+    .deals_experts_unevenly = true,
+    .copies_shared_experts = true,
     .print_command = print_command,
     .mixes_schemes = true,
 };

@@ -111,6 +111,105 @@ Test(fit, r1_needs_four_servers_in_bf16_and_two_in_w8a8)
     cr_assert_eq(figure(result, W8A8_OPTION, "kv_bytes_per_token"), 61UL * (512 + 64) * 2);
 }
 
+#define ON_32(...) FIT("--device-memory", "64G", "--count", "32", "--json", __VA_ARGS__)
+
+/* R1 has 59 mixtures, the MTP layer's among them. */
+Test(fit, data_parallel_ranks_copy_all_but_the_routed_experts)
+{
+    const size_t expert = 59UL * 3 * 2048 * 7168 * 2;
+
+    write_config(DEEPSEEK_R1);
+    json_object *four =
+        json_result(REQUANT(FIT("--device-memory", "64G", "--count", "4", "--json")));
+    size_t rest = figure(four, BF16_OPTION, "weight_bytes_per_device") - 64 * expert;
+
+    json_object *cut = json_result(REQUANT(ON_32("--data-parallel-size", "8")));
+    cr_assert_eq(count_at(cut, "/tensor_parallel_size"), 4);
+    cr_assert_eq(figure(cut, BF16_OPTION, "weight_bytes_per_device"), rest + 8 * expert);
+    cr_assert_eq(figure(cut, BF16_OPTION, "kv_tokens_in_all"),
+                 8 * figure(cut, BF16_OPTION, "kv_tokens"));
+
+    /* vLLM then has the shared expert whole on each device. 24 devices get 10 or 11 experts. */
+    json_object *dealt = json_result(
+        REQUANT(FIT("--device-memory", "64G", "--tensor-parallel-size", "4", "--data-parallel-size",
+                    "6", "--enable-expert-parallel", "--json")));
+    cr_assert_eq(count_at(dealt, "/count"), 24);
+    cr_assert_eq(figure(dealt, BF16_OPTION, "weight_bytes_per_device"),
+                 rest + 11 * expert + expert * 3 / 4);
+}
+
+#define SMALL_MIXTURE(heads)                                                                     \
+    "{'model_type': 'qwen3_moe', 'num_hidden_layers': 8, 'hidden_size': 4096, 'head_dim': 128, " \
+    "'intermediate_size': 4096, 'num_attention_heads': " heads ", 'num_key_value_heads': 2, "    \
+    "'vocab_size': 1024, 'num_experts': 32, 'num_experts_per_tok': 2, "                          \
+    "'moe_intermediate_size': 4096}"
+
+Test(fit, each_server_gets_the_split_in_its_own_words)
+{
+    static const char *const cases[][2] = {
+        { "vllm-ascend",
+          "--tensor-parallel-size 2 --data-parallel-size 4 --enable-expert-parallel" },
+        { "sglang", "--tp-size 8 --dp-size 4 --enable-dp-attention --ep-size 8" },
+        { "mindie", "worldSize to 8, dp to 4, tp to 2, moe_ep to 8, moe_tp to 1" },
+    };
+
+    write_config(SMALL_MIXTURE("32"));
+    EACH (item, cases)
+        expect_text(string_at(json_result(REQUANT(FIT("--device", "910B", "--engine", (*item)[0],
+                                                      "--count", "8", "--data-parallel-size", "4",
+                                                      "--enable-expert-parallel", "--json"))),
+                              "/options/1/serve_command"),
+                    (*item)[1]);
+}
+
+/* Its experts take 24 GiB in 16 bits, and its 6 heads and 2 key heads allow only 2 devices. */
+Test(fit, names_a_split_that_fits_where_tensor_parallelism_does_not)
+{
+    write_config(SMALL_MIXTURE("6"));
+    const char *out =
+        EXPECT_REMARK(REQUANT(FIT("--device-memory", "6G", "--count", "8")), "6 heads", "are for 2")
+            ->out;
+    expect_text(out, "Nothing fits by tensor parallelism alone");
+    expect_text(out, "on 8 devices, bf16 fits");
+    expect_text(out, "--tensor-parallel-size 2 --data-parallel-size 4 --enable-expert-parallel");
+
+    json_object *result = json_result(REQUANT(FIT("--device-memory", "6G", "--json")));
+    cr_assert_eq(figure(result, BF16_OPTION, "other_split/count"), 8);
+    cr_assert_eq(figure(result, W8A8_OPTION, "other_split/count"), 4);
+}
+
+/* Beyond 2 devices, tensor parallelism only copies the cache. */
+Test(fit, names_a_split_with_more_cache)
+{
+    write_config(SMALL_MIXTURE("32"));
+    json_object *result = json_result(REQUANT(FIT("--device", "A100", "--count", "8", "--json")));
+    cr_assert_gt(figure(result, BF16_OPTION, "other_split/kv_tokens_in_all"),
+                 3 * figure(result, BF16_OPTION, "kv_tokens_in_all"));
+    expect_no_text(expect_success(REQUANT(FIT("--device", "A100", "--count", "2")))->out,
+                   "data and");
+    expect_no_text(expect_success(REQUANT(FIT("--device", "310P", "--count", "8")))->out,
+                   "data and");
+}
+
+Test(fit, refuses_a_split_that_the_server_would)
+{
+    write_config(SMALL_MIXTURE("32"));
+    EXPECT_REFUSAL(REQUANT(FIT("--device", "A100", "--count", "8", "--data-parallel-size", "3")),
+                   "--count 8");
+    EXPECT_REFUSAL(REQUANT(FIT("--device", "A100", "--tensor-parallel-size", "3")), "32 heads",
+                   "3 devices");
+    EXPECT_REFUSAL(REQUANT(FIT("--device", "A100", "--data-parallel-size", "3")),
+                   "4096 channels of an expert");
+    EXPECT_REFUSAL(
+        REQUANT(FIT("--device", "910B", "--data-parallel-size", "3", "--enable-expert-parallel")),
+        "32 experts");
+    EXPECT_REMARK(REQUANT(FIT("--device", "310P", "--data-parallel-size", "2")),
+                  "not known to have");
+    write_config(QWEN_32B);
+    EXPECT_REFUSAL(REQUANT(FIT("--device", "A100", "--enable-expert-parallel")),
+                   "no routed experts");
+}
+
 /* A LLAMA() has 2 layers, a width of 64, an MLP of 96, 4 heads, 2 key heads and 50 tokens. */
 Test(fit, split_matches_a_hand_calculation)
 {
