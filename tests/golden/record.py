@@ -13,6 +13,7 @@ import json
 import re
 import sys
 from collections import defaultdict
+from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,7 +22,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from checkpoints import read_config, read_tensors, write_source
+from checkpoints import read_config, read_tensors
 from families import (
     MIXTURE_VARIANTS,
     MIXTURES,
@@ -29,11 +30,11 @@ from families import (
     VARIANTS,
     VOCABULARY,
     Variant,
-    known_to_transformers,
     log_probabilities,
     write_model,
 )
-from loading import load_model
+from release_folders import load_tensors, write_release
+from releases import RELEASE_VARIANTS, Release
 
 # Attention takes 128 queries at a time, and longrope changes its factors after 129 tokens.
 LENGTHS = [2, 7, 40, 129, 150]
@@ -41,7 +42,10 @@ LENGTHS = [2, 7, 40, 129, 150]
 LEAST_MARGIN = 2e-5
 
 # Each has a variant, and the arguments of write_model().
-CASES = {name: (variant, {}) for name, variant in (VARIANTS | MIXTURE_VARIANTS).items()} | {
+CASES = {
+    name: (each, {}) for name, each in (VARIANTS | MIXTURE_VARIANTS | RELEASE_VARIANTS).items()
+}
+CASES |= {
     "llama-dynamic-rope": (
         Variant("llama", {"rope_scaling": {"type": "dynamic", "factor": 4}}),
         {},
@@ -49,6 +53,18 @@ CASES = {name: (variant, {}) for name, variant in (VARIANTS | MIXTURE_VARIANTS).
     "qwen2-yarn-transformers5": (VARIANTS["qwen2-yarn"], {"spelling": 5}),
     "glm-air-transformers5": (MIXTURES["glm-air"], {"spelling": 5, "fused": True}),
 }
+
+
+# As in tests/support/golden.c: a glob for names, the middle of their values, and the step.
+DRAWS = [
+    ("*norm*.weight", 1, 1 / 128),
+    ("*scale", 1, 1 / 128),
+    ("*.layer_scalar", 1, 1 / 128),
+    ("*.A_log", -2, 1 / 32),
+    ("*.sinks", 1, 1 / 32),
+    (f"*{ROUTER_BIAS}", 0, 1 / 1024),
+    ("*", 0, 1 / 256),
+]
 
 
 class SplitMix64:
@@ -67,23 +83,28 @@ class SplitMix64:
 
 
 def draw_tensor(generator, name, shape):
-    """As golden.c does. All values are exact in BF16."""
+    """All values are exact in BF16."""
     steps = generator.below(129, torch.Size(shape).numel()).reshape(shape) - 64
-    if name.endswith("norm.weight"):
-        return 1 + steps / 128
-    return steps / (1024 if name.endswith(ROUTER_BIAS) else 256)
+    middle, step = next(draw for glob, *draw in DRAWS if fnmatchcase(name, glob))
+    return middle + steps * step
 
 
 def listing_of(tensors):
-    numbers, shapes = defaultdict(list), {}
-    for name, tensor in tensors.items():
-        pattern = re.sub(r"\.\d+\.", ".#.", name)
+    """Tensors whose shape depends on their numbers are listed one by one."""
+    patterns = {name: re.sub(r"\.\d+\.", ".#.", name) for name in tensors}
+    shapes, numbers = defaultdict(set), defaultdict(list)
+    for name, pattern in patterns.items():
+        shapes[pattern].add(tensors[name].shape)
         numbers[pattern].append([int(each) for each in re.findall(r"\.(\d+)\.", name)])
-        shapes[pattern] = list(tensor.shape)
-    return {
-        pattern: [shapes[pattern], *(sorted(set(axis)) for axis in zip(*found, strict=True))]
-        for pattern, found in sorted(numbers.items())
-    }
+    listing = {}
+    for name, pattern in patterns.items():
+        shape = list(tensors[name].shape)
+        if len(shapes[pattern]) > 1:
+            listing[name] = [shape]
+        else:
+            axes = zip(*numbers[pattern], strict=True)
+            listing[pattern] = [shape, *(sorted(set(axis)) for axis in axes)]
+    return dict(sorted(listing.items()))
 
 
 def draw_tensors(generator, listing):
@@ -110,11 +131,10 @@ class Margins(TorchFunctionMode):
         return result
 
 
-def run_transformers(folder, config, listing, seed):
+def run_transformers(config, listing, seed):
     """The losses, and the routers' least margin."""
     generator = SplitMix64(seed)
-    write_source(folder, known_to_transformers(config), draw_tensors(generator, listing))
-    model, losses = load_model(folder), {}
+    model, losses = load_tensors(config, draw_tensors(generator, listing)), {}
     with Margins() as margins:
         for length in LENGTHS:
             sample = generator.below(VOCABULARY, length)
@@ -124,10 +144,11 @@ def run_transformers(folder, config, listing, seed):
 
 
 def record_of(scratch, variant, options):
-    template = write_model(scratch / "template", variant, **options)
+    write = write_release if isinstance(variant, Release) else write_model
+    template = write(scratch, variant, **options)
     config, listing = read_config(template), listing_of(read_tensors(template))
     for seed in range(20):
-        losses, margin = run_transformers(scratch / str(seed), config, listing, seed)
+        losses, margin = run_transformers(config, listing, seed)
         if margin > LEAST_MARGIN:
             return {"seed": seed, "losses": losses, "config": config, "tensors": listing}
     raise SystemExit(f"Every seed gives a router of {variant} a near tie.")

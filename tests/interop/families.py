@@ -15,7 +15,6 @@ from benchmarks.shapes import BLOCK, BLOCK_FP8
 from checkpoints import read_config, read_tensors, write_source
 from formulas import dequantize
 
-
 VOCABULARY = 200
 COMMON = {
     "vocab_size": VOCABULARY,

@@ -4,7 +4,7 @@ release_folders.py writes and loads them. Neither file needs llm-compressor, so 
 import both.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from families import COMMON, GROUPS, TIED, V3, VOCABULARY, Variant, deepseek_yarn
 
@@ -14,7 +14,7 @@ class Release(Variant):
     """`changed()` reaches the text model's settings. A release with a tower nests them."""
 
     outer: dict = field(default_factory=dict)  # What stands beside text_config.
-    omitted: tuple = ()  # Keys of COMMON that the release leaves out.
+    omitted: tuple = ()  # Keys that the text model's config leaves out.
 
     def config(self):
         text = {key: value for key, value in super().config().items() if key not in self.omitted}
@@ -383,4 +383,28 @@ RELEASES = {
             "beta_slow": 1,
         },
     ),
+}
+
+
+def tied(release):
+    return replace(release.changed(**TIED), outer=release.outer | TIED, omitted=("torch_dtype",))
+
+
+def without(release, *keys):
+    return replace(release, omitted=release.omitted + keys)
+
+
+RELEASE_VARIANTS = RELEASES | {
+    # The smaller releases of these families are tied.
+    "qwen3.5-tied": without(tied(RELEASES["qwen3.5"]), "layer_types").changed(
+        num_hidden_layers=3, full_attention_interval=2
+    ),
+    "qwen3-vl-tied": tied(RELEASES["qwen3-vl"]),
+    "glm-5-periodic": without(RELEASES["glm-5"], "indexer_types", "mlp_layer_types").changed(
+        index_skip_topk_offset=1, index_topk_freq=3
+    ),
+    "gpt-oss-clamped": RELEASES["gpt-oss"].changed(swiglu_limit=2.0, swiglu_alpha=1.5),
+    "gemma3-capped": RELEASES["gemma3-text"].changed(final_logit_softcapping=3.0),
+    "gemma4-own-values": GEMMA_4.changed(attention_k_eq_v=False),
+    "gemma4-defaults": without(GEMMA_4, "layer_types", "rope_parameters", "hidden_activation"),
 }
