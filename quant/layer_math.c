@@ -80,6 +80,45 @@ VECTORIZED void gate_by_silu(float *gate, const float *up, size_t n)
         gate[i] = (gate[i] < -60 ? 0 : gate[i]) / (1 + exponential(-gate[i])) * up[i];
 }
 
+static inline float sigmoid(float x)
+{
+    return 1 / (1 + exponential(-x));
+}
+
+/* (1 + tanh(y)) / 2 = sigmoid(2y), with y = sqrt(2 / pi) (x + 0.044715 x^3). */
+VECTORIZED void gate_by_gelu(float *gate, const float *up, size_t n)
+{
+#pragma omp simd
+    for (size_t i = 0; i < n; i++) {
+        float x = gate[i], twice_y = 1.59576912f * (x + 0.044715f * x * x * x);
+        gate[i] = (twice_y < -60 ? 0 : x) * sigmoid(twice_y) * up[i];
+    }
+}
+
+VECTORIZED void gate_clamped(float *gate, const float *up, size_t n, struct clamped_gating gating)
+{
+#pragma omp simd
+    for (size_t i = 0; i < n; i++) {
+        /* In this order, a NaN passes the clamps. */
+        float g = smaller(gating.limit, gate[i]);
+        float u = larger(-gating.limit, smaller(gating.limit, up[i]));
+        gate[i] = (g < -60 ? 0 : g) * sigmoid(gating.slope * g) * (u + gating.offset);
+    }
+}
+
+VECTORIZED void multiply_by_sigmoid(float *x, const float *logits, size_t n)
+{
+#pragma omp simd
+    for (size_t i = 0; i < n; i++)
+        x[i] = logits[i] < -60 ? 0 : x[i] * sigmoid(logits[i]);
+}
+
+void soft_cap(float *x, size_t n, float cap)
+{
+    for (size_t i = 0; i < n; i++)
+        x[i] = cap * tanhf(x[i] / cap);
+}
+
 VECTORIZED static float largest(const float *x, size_t n)
 {
     float most = -INFINITY;
@@ -90,7 +129,7 @@ VECTORIZED static float largest(const float *x, size_t n)
     return most;
 }
 
-VECTORIZED void softmax(float *x, size_t n, float scale)
+VECTORIZED float softmax(float *x, size_t n, float scale)
 {
     float most = largest(x, n), sum = 0;
 
@@ -100,6 +139,7 @@ VECTORIZED void softmax(float *x, size_t n, float scale)
         sum += x[i];
     }
     scale_all(x, n, 1 / sum);
+    return most * scale + logf(sum);
 }
 
 VECTORIZED size_t log_softmax(float *x, size_t n)

@@ -19,8 +19,24 @@ void rms_norm(float *out, const float *x, const float *weight, size_t n, float e
 /* gate = silu(gate) * up */
 void gate_by_silu(float *gate, const float *up, size_t n);
 
-/* x = softmax(x * scale) */
-void softmax(float *x, size_t n, float scale);
+/* gate = gelu(gate) * up, by the approximation with tanh */
+void gate_by_gelu(float *gate, const float *up, size_t n);
+
+/* gate = g * sigmoid(slope * g) * (u + offset), where g = min(gate, limit), and u is `up` clamped
+ * to the limit on both sides. */
+struct clamped_gating {
+    float limit, slope, offset;
+};
+void gate_clamped(float *gate, const float *up, size_t n, struct clamped_gating gating);
+
+/* x *= sigmoid(logits); the two may be one. */
+void multiply_by_sigmoid(float *x, const float *logits, size_t n);
+
+/* x = cap * tanh(x / cap) */
+void soft_cap(float *x, size_t n, float cap);
+
+/* x = softmax(x * scale); returns the logarithm of the denominator. */
+float softmax(float *x, size_t n, float scale);
 
 /* x = log(softmax(x)); returns the index of the largest. */
 size_t log_softmax(float *x, size_t n);

@@ -47,6 +47,7 @@ if not get_option('kernels_only')
     link_with: static_library(
       'calibration_math',
       'channels.c',
+      'delta_rule.c',
       'gptq.c',
       'hessian.c',
       'layer_math.c',

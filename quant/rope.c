@@ -39,6 +39,8 @@ static void fill_rows(const struct rope *rope, const float *factors, float *tabl
         double frequency = pow(rope->theta, -(double)i / (double)pairs);
         double slowed = slowed_share(rope, i, frequency);
         frequency *= factors ? 1.0 / factors[i] : 1 - slowed + slowed / rope->factor;
+        if (i + rope->still_pairs >= pairs)
+            frequency = 0;
         for (size_t position = 0; position < positions; position++) {
             float *angles = table + position * rope->width;
             angles[i] = (float)(rope->amplitude * cos(frequency * (double)position));

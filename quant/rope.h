@@ -21,6 +21,8 @@ struct rope {
     /* LongRoPE slows each pair by its own factor. A sequence that is longer than the original
      * length takes the long ones, for all of its positions. */
     float short_factors[MAX_LONGROPE_PAIRS], long_factors[MAX_LONGROPE_PAIRS];
+
+    size_t still_pairs; /* the slowest ones, which do not rotate at all */
 };
 
 /* A table serves sequences of up to `longest` tokens. */

@@ -286,15 +286,19 @@ static float try_candidate(const struct search *search, size_t index, float *scr
     return measure(search, candidate->goal, divisors, inverses, 1, scratch);
 }
 
+static bool is_plain(size_t candidate)
+{
+    return candidates[candidate].input_power == 0;
+}
+
 static void choose(const struct search *search, const float *errors,
                    struct smoothing_result *results)
 {
     for (size_t i = 0; i < CANDIDATES; i++) {
         struct smoothing_result *result = &results[candidates[i].goal];
-        bool is_plain = candidates[i].input_power == 0;
-        if (!result->divisors || !(is_plain || errors[i] < result->smoothed_error))
+        if (!result->divisors || !(is_plain(i) || errors[i] < result->smoothed_error))
             continue;
-        if (is_plain)
+        if (is_plain(i))
             result->plain_error = errors[i];
         result->smoothed_error = errors[i];
         memcpy(result->divisors, row_of(search->divisors, 2 * i), search->width * sizeof(float));
@@ -366,10 +370,12 @@ bool smoothing_search(const struct smoothing_problem *problem,
     weigh_inputs(&search, sinks, inputs, 1 - SINK_SHARE);
     size_channels(&search);
 #pragma omp parallel for schedule(dynamic) num_threads(problem->threads)
-    for (size_t i = 0; i < CANDIDATES; i++)
-        if (results[candidates[i].goal].divisors)
+    for (size_t i = 0; i < CANDIDATES; i++) {
+        errors[i] = INFINITY;
+        if (results[candidates[i].goal].divisors && (!problem->is_fixed || is_plain(i)))
             errors[i] =
                 try_candidate(&search, i, thread_scratch + omp_get_thread_num() * per_thread);
+    }
     choose(&search, errors, results);
     if (problem->may_trim && results[GOAL_STATIC].divisors)
         trim_range(&search, &results[GOAL_STATIC], thread_scratch, per_thread);

@@ -37,6 +37,7 @@ struct smoothing_problem {
 
     /* Each `tied_runs` consecutive runs of `run_width` channels must share their divisors. */
     size_t run_width, tied_runs;
+    bool is_fixed;     /* no channel can be rescaled, so the errors are only measured */
     bool has_feedback; /* the weights will be rounded by GPTQ */
     bool may_trim;     /* a static grid may leave out the rarest inputs */
     unsigned threads;

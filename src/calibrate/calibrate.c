@@ -53,11 +53,11 @@ static void rotate_activations(const struct team *team, const struct rotation *r
  * weights. */
 static float *weigh_tokens(const struct pass *pass, const float *energies, struct matrix out)
 {
-    float *weights = allocate_floats(out.rows);
+    float *weights = allocate_floats(out.rows), scale = (float)pass->architecture->output_scale;
 
 #pragma omp parallel for num_threads(pass->team.size)
     for (size_t row = 0; row < out.rows; row++) {
-        float added = sum_of_squares(row_of(out, row), out.cols) / (float)out.cols;
+        float added = scale * scale * sum_of_squares(row_of(out, row), out.cols) / (float)out.cols;
         weights[row] = 1 / (energies[pass->tokens[row]] + added + 1e-20f);
     }
     return weights;
@@ -117,6 +117,15 @@ static int search_input(struct calibrator *calibrator, const struct pass *pass,
     return encoder_settle_input(&calibrator->encoder, pass, input, &found, err);
 }
 
+/* The input that a block makes itself, and that this linear is the first to read; or NULL. */
+static const struct linear_input *inner_input_of(const struct module *module)
+{
+    const struct linear_input *input = module->input;
+
+    return input && module->part->reads != BLOCK_INPUT && input->consumers[0] == module ? input
+                                                                                        : NULL;
+}
+
 /* For a block that has seen all of its tokens, and whose own input has been searched. */
 static int finish_block(struct calibrator *calibrator, const struct pass *pass,
                         const struct block *block, struct error *err)
@@ -124,13 +133,13 @@ static int finish_block(struct calibrator *calibrator, const struct pass *pass,
     const struct module *modules = block->modules;
 
     for (size_t i = 0; i < block->kind->part_count; i++)
-        if (modules[i].output && search_input(calibrator, pass, modules[i].output, err))
+        if (inner_input_of(&modules[i]) && search_input(calibrator, pass, modules[i].input, err))
             return -1;
     if (calibrator->is_best && encode_block(&calibrator->encoder, pass, block, err))
         return -1;
     for (size_t i = 0; i < block->kind->part_count; i++)
-        if (modules[i].output)
-            transform_free(&calibrator->encoder.transforms[modules[i].output->index]);
+        if (inner_input_of(&modules[i]))
+            transform_free(&calibrator->encoder.transforms[modules[i].input->index]);
     return 0;
 }
 
@@ -245,8 +254,7 @@ static ssize_t resume_or_begin(struct calibrator *calibrator, struct error *err)
         return -1;
     if (calibrator->is_best &&
         (work_writer_open(&calibrator->encoder.work, setup->work_path, point.work, err) ||
-         (!layers &&
-          encode_embedding_and_head(&calibrator->encoder, &calibrator->forward.pass, err))))
+         (!layers && encode_ends(&calibrator->encoder, &calibrator->forward.pass, err))))
         return -1;
     return (ssize_t)layers;
 }

@@ -26,6 +26,7 @@ struct chunk {
     const struct rotation *rotation; /* of the rows, or NULL */
     const float *divisors;           /* of the rows, or NULL */
     struct channel_map map;          /* the rows that those two apply to */
+    float offset;                    /* of a norm's weight */
 
     uint64_t first_row;
     struct matrix values;
@@ -125,6 +126,8 @@ static int store_rows(void *context, struct worker *worker, size_t item)
 
     for (size_t i = 0; i < rows.rows; i++) {
         divide_row(chunk, row_of(rows, i), first_row + i);
+        if (chunk->offset != 0)
+            *row_of(rows, i) -= chunk->offset;
         float most = kernels->max_magnitude(row_of(rows, i), rows.cols);
         if (check_row(chunk->source, chunk->source_row + first_row + i, most,
                       dtype == DTYPE_F32 ? DTYPE_F32 : policy->dtype, &worker->err))
@@ -157,7 +160,7 @@ static int rotate_and_store(struct chunk *chunk, struct error *err)
     return team_run(team, divide_up(chunk->values.rows, GPTQ_ROWS), store_rows, chunk, err);
 }
 
-/* Stays F32, for the stream to narrow. With `is_absorbed` it is taken for all ones. */
+/* Stays F32, for the stream to narrow. With `is_absorbed` it is taken to multiply by one. */
 static int store_vector(struct chunk chunk, const struct pass *pass, const struct tensor *vector,
                         bool is_absorbed, struct error *err)
 {
@@ -170,8 +173,8 @@ static int store_vector(struct chunk chunk, const struct pass *pass, const struc
     chunk.values = matrix_of(pass->pool, vector->cols, 1);
     for (size_t i = 0; i < vector->cols; i++)
         pass->pool[i] = 1;
-    if (!is_absorbed &&
-        reader_read_at(&pass->team.workers[0].reader, vector, 0, pass->pool, vector->cols, err))
+    struct module module = { .weight = vector, .offset = chunk.offset };
+    if (!is_absorbed && read_norm(&pass->team.workers[0].reader, &module, pass->pool, err))
         return -1;
     if (work_writer_add(&chunk.encoder->work, vector->name, &chunk.record, err))
         return -1;
@@ -183,11 +186,12 @@ static int store_norm(struct weight_encoder *encoder, const struct pass *pass,
                       struct error *err)
 {
     const struct module *norm = input->producer;
-    struct chunk chunk = { encoder, &pass->team, .divisors = transform->divisors,
-                           .map = input->map };
+    struct chunk chunk = { encoder, &pass->team, .divisors = transform->divisors, .map = input->map,
+                           .offset = norm->offset };
 
     if (store_vector(chunk, pass, norm->weight, transform->basis.absorbed != NULL, err))
         return -1;
+    chunk.offset = 0;
     return norm->bias ? store_vector(chunk, pass, norm->bias, false, err) : 0;
 }
 
@@ -236,7 +240,7 @@ static const struct encoding *encoding_of(const struct scheme *scheme)
 }
 
 static int encode_linear(struct weight_encoder *encoder, const struct pass *pass,
-                         const struct module *module, struct error *err)
+                         const struct module *module, enum space writes, struct error *err)
 {
     static const struct transform none;
     const struct transform *input =
@@ -249,7 +253,7 @@ static int encode_linear(struct weight_encoder *encoder, const struct pass *pass
         chunk.encoding = encoding_of(decide_at(encoder->policy, module, input->outcomes).scheme);
     if (chunk.encoding)
         chunk.record.dtype = DTYPE_I8;
-    chunk.rotation = rotation_of(encoder->rotations, module->part->writes);
+    chunk.rotation = rotation_of(encoder->rotations, writes);
     if (module->output) {
         chunk.divisors = encoder->transforms[module->output->index].divisors;
         chunk.map = module->output->map;
@@ -265,13 +269,13 @@ int encode_block(struct weight_encoder *encoder, const struct pass *pass, const 
                  struct error *err)
 {
     for (size_t i = 0; i < block->kind->part_count; i++)
-        if (block->modules[i].linear && encode_linear(encoder, pass, &block->modules[i], err))
+        if (block->modules[i].linear &&
+            encode_linear(encoder, pass, &block->modules[i], block->kind->parts[i].writes, err))
             return -1;
     return 0;
 }
 
-int encode_embedding_and_head(struct weight_encoder *encoder, const struct pass *pass,
-                              struct error *err)
+int encode_ends(struct weight_encoder *encoder, const struct pass *pass, struct error *err)
 {
     const struct model *model = encoder->model;
     const struct linear *embedding = model->embedding.linear;
@@ -293,8 +297,10 @@ int encode_embedding_and_head(struct weight_encoder *encoder, const struct pass 
                                embedding->tensor->name, err) ||
                   store_norm(encoder, pass, &head_input, &of_head, err) ||
                   store_linear(chunk_of(encoder, pass, model->head.linear, &of_head, dtype), pass,
-                               HEAD_WEIGHT, err);
+                               weight_name_of(model->head_name).text, err);
     transform_free(&of_head);
+    for (size_t i = 0; i < model->projectors.count && !failed; i++)
+        failed = encode_linear(encoder, pass, &model->projectors.items[i], SPACE_STREAM, err);
     return failed ? -1 : 0;
 }
 

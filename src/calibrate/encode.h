@@ -48,8 +48,7 @@ int encoder_settle_input(struct weight_encoder *encoder, const struct pass *pass
 int encode_block(struct weight_encoder *encoder, const struct pass *pass, const struct block *block,
                  struct error *err);
 
-/* The embedding, the final norm and the head, if the residual stream is rotated. */
-int encode_embedding_and_head(struct weight_encoder *encoder, const struct pass *pass,
-                              struct error *err);
+/* The embedding, the projectors, the final norm and the head, if the residual stream is rotated. */
+int encode_ends(struct weight_encoder *encoder, const struct pass *pass, struct error *err);
 
 void transform_free(struct transform *transform);

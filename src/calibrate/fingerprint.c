@@ -40,7 +40,7 @@ static uint64_t hash_first_settings(const struct architecture *sizes)
 /* Adds a setting to a hash, in any order. One that is 0 adds nothing, so a new setting leaves the
  * fingerprints of the models that do without it.
  *
- * The three functions below call this from an initializer without designators, in the order of the
+ * The functions below call this from an initializer without designators, in the order of the
  * struct's members. So a member that is added to the struct, but not here, stops the build with a
  * "missing initializer". The result, always 0, only serves that. */
 static int cover(uint64_t *hash, const char *name, double value)
@@ -80,7 +80,19 @@ static struct rope cover_rope(uint64_t *hash, const struct rope *rope)
         cover(hash, "amplitude", rope->amplitude),
         { (float)cover_factors(hash, "short factor", rope->short_factors) },
         { (float)cover_factors(hash, "long factor", rope->long_factors) },
+        cover(hash, "still pairs", (double)rope->still_pairs),
     };
+    return covered;
+}
+
+/* Its settings have the same names as the other's, so they go into a hash of their own. */
+static struct rope cover_local_rope(uint64_t *hash, const struct rope *rope)
+{
+    uint64_t own = 0;
+    struct rope covered = cover_rope(&own, rope);
+
+    if (own)
+        *hash += XXH3_64bits(&own, sizeof own);
     return covered;
 }
 
@@ -115,7 +127,7 @@ static struct architecture cover_architecture(uint64_t *hash, const struct archi
         cover(hash, "epsilon", sizes->epsilon),
         cover(hash, "attention scale", sizes->attention_scale),
         cover_rope(hash, &sizes->rope),
-        cover(hash, "head norms", sizes->has_head_norms),
+        cover(hash, "head norms", sizes->has_qk_norms),
         cover(hash, "tied", sizes->is_tied),
         0,    /* window: the sublayers have the outcome of these three */
         0,    /* window_limit */
@@ -126,10 +138,29 @@ static struct architecture cover_architecture(uint64_t *hash, const struct archi
         cover(hash, "router bias", sizes->has_router_bias),
         cover(hash, "expert width", (double)sizes->expert_width),
         cover(hash, "shared width", (double)sizes->shared_width),
-        0,    /* first_sparse: the sublayers have the outcome of these four */
+        0,    /* first_sparse: the sublayers have the outcome of these six */
         0,    /* last_sparse */
         0,    /* sparse_step */
         NULL, /* dense_layers */
+        NULL, /* mlp_types */
+        0,    /* period */
+        cover_local_rope(hash, &sizes->local_rope),
+        { cover(hash, "delta key heads", (double)sizes->delta.key_heads),
+          cover(hash, "delta value heads", (double)sizes->delta.value_heads),
+          cover(hash, "delta key width", (double)sizes->delta.key_width),
+          cover(hash, "delta value width", (double)sizes->delta.value_width),
+          cover(hash, "delta taps", (double)sizes->delta.taps) },
+        cover(hash, "full head width", (double)sizes->full_head_width),
+        cover(hash, "full kv heads", (double)sizes->full_kv_heads),
+        cover(hash, "keys as values", sizes->has_keys_as_values),
+        { 0 }, /* the indexer is not run */
+        { (float)cover(hash, "gate limit", sizes->clamped.limit),
+          (float)cover(hash, "gate slope", sizes->clamped.slope),
+          (float)cover(hash, "gate offset", sizes->clamped.offset) },
+        cover(hash, "embedding scale", sizes->embedding_scale - 1),
+        cover(hash, "output scale", sizes->output_scale - 1),
+        cover(hash, "logit scale", sizes->logit_scale - 1),
+        cover(hash, "logit cap", sizes->logit_cap),
     };
     return covered;
 }

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "quant/layer_math.h"
+#include "src/model/products.h"
 
 static const struct tensor *norm_bias_in(const struct model *model, enum space space)
 {
@@ -21,6 +22,8 @@ static const char *stream_obstacle(const struct model *model)
     const struct tensor *tensor =
         model->unbound ? model->unbound : norm_bias_in(model, SPACE_STREAM);
 
+    if (model->architecture.family->has_output_norms)
+        return "a norm after each block";
     if (tensor)
         return tensor->name;
     if (model->score.linear)
@@ -32,9 +35,11 @@ struct rotations rotations_choose(struct model *model)
 {
     const struct architecture *sizes = &model->architecture;
     const char *obstacle = stream_obstacle(model);
+    /* An output gate acts on single channels, and normed values may be the keys too. */
+    bool has_fixed_values = sizes->family->has_output_gate || sizes->family->has_value_norm;
     size_t widths[SPACE_COUNT] = {
         [SPACE_STREAM] = obstacle ? 0 : sizes->hidden,
-        [SPACE_VALUES] = sizes->value_width,
+        [SPACE_VALUES] = has_fixed_values ? 0 : sizes->value_width,
         [SPACE_QUERY_LATENT] = norm_bias_in(model, SPACE_QUERY_LATENT) ? 0 : sizes->q_rank,
     };
     struct rotations rotations = { .obstacle = obstacle };
@@ -59,7 +64,7 @@ int basis_open(struct basis *basis, const struct rotations *rotations,
     if (!basis->rotation || !is_normed(input))
         return 0;
     basis->absorbed = allocate_floats(input->width);
-    return reader_read_at(reader, input->producer->weight, 0, basis->absorbed, input->width, err);
+    return read_norm(reader, input->producer, basis->absorbed, err);
 }
 
 void basis_close(struct basis *basis)

@@ -40,17 +40,22 @@ static size_t input_values(const struct calibration_setup *setup, size_t width)
     return input_stats_values(width) + (setup->rotations ? transform_values(width) : 0);
 }
 
-/* At one time there are a sublayer's input, a query latent, and the inner inputs of its blocks. */
+/* At one time there are a sublayer's input, one that a norm of its block makes, and the inner
+ * inputs of its blocks. */
 static size_t held_values(const struct calibration_setup *setup, unsigned experts_at_once)
 {
     const struct model *model = setup->model;
     const struct architecture *sizes = &model->architecture;
-    size_t inner = experts_at_once * input_values(setup, sizes->expert_width);
+    size_t inner = experts_at_once * input_values(setup, sizes->expert_width), normed = 0;
 
-    for (size_t i = 0; i < model->inputs.count; i++)
-        if (!is_normed(model->inputs.items[i]))
-            inner = MAX(inner, input_values(setup, model->inputs.items[i]->width));
-    return input_values(setup, sizes->hidden) + input_values(setup, sizes->q_rank) + inner;
+    for (size_t i = 0; i < model->inputs.count; i++) {
+        const struct linear_input *input = model->inputs.items[i];
+        if (!is_normed(input))
+            inner = MAX(inner, input_values(setup, input->width));
+        else if (input->producer->part)
+            normed = MAX(normed, input_values(setup, input->width));
+    }
+    return input_values(setup, sizes->hidden) + normed + inner;
 }
 
 static double count_products(const struct calibration_setup *setup)

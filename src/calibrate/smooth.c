@@ -8,6 +8,7 @@
 
 #include "quant/channels.h"
 #include "quant/floats.h"
+#include "src/model/products.h"
 
 enum { KEPT_SINKS = 64, KEPT_OTHERS = 256, KEPT_TOKENS = KEPT_SINKS + KEPT_OTHERS };
 
@@ -152,23 +153,31 @@ static int read_sampled_row(void *context, struct worker *worker, size_t item)
     return 0;
 }
 
+static float nearest_bf16(float value)
+{
+    return bf16_to_f32(f32_to_bf16(value));
+}
+
 /* Moves each divisor a little, so that the norm's new weight is exactly a BF16 number, and so an
  * FP16 one: rounding it later would be an error that no consumer makes up for. */
-static int snap_to_norm(const struct tensor *norm, const struct basis *basis, struct worker *worker,
+static int snap_to_norm(const struct module *norm, const struct basis *basis, struct worker *worker,
                         struct matrix divisors, struct error *err)
 {
     float *weights = worker->scratch;
 
     for (size_t j = 0; j < divisors.cols; j++)
         weights[j] = 1;
-    if (!basis->absorbed && reader_read_at(&worker->reader, norm, 0, weights, divisors.cols, err))
+    if (!basis->absorbed && read_norm(&worker->reader, norm, weights, err))
         return -1;
     for (size_t goal = 0; goal < divisors.rows; goal++)
         for (size_t j = 0; j < divisors.cols; j++) {
             float *divisor = row_of(divisors, goal) + j;
-            float stored = bf16_to_f32(f32_to_bf16(weights[j] / *divisor));
-            if (isnormal(stored))
-                *divisor = weights[j] / stored;
+            float factor = nearest_bf16(weights[j] / *divisor);
+            factor = nearest_bf16(factor - norm->offset) + norm->offset;
+            if (isnormal(factor))
+                *divisor = weights[j] / factor;
+            else if (norm->offset != 0) /* too small beside the offset */
+                *divisor = 1;
         }
     return 0;
 }
@@ -258,7 +267,8 @@ int search_divisors(const struct linear_input *input, struct input_stats *stats,
     size_t tokens = stats->sinks + stats->others;
     bool is_starved = input->is_routed && tokens < LEAST_EXPERT_TOKENS;
     struct smoothing_result results[GOAL_COUNT];
-    struct smoothing_problem problem = { .has_feedback = rotations != NULL };
+    struct smoothing_problem problem = { .is_fixed = !input->producer,
+                                         .has_feedback = rotations != NULL };
     struct basis basis;
 
     assert(search_pool_values(input->width, team->size) <= pass->pool_size);
@@ -271,8 +281,7 @@ int search_divisors(const struct linear_input *input, struct input_stats *stats,
     if (!status && !is_starved)
         status = search_with_weights(input, &basis, problem, team, scratch, results, result, err);
     if (!status && is_normed(input) && result->is_searched)
-        status =
-            snap_to_norm(input->producer->weight, &basis, &team->workers[0], result->divisors, err);
+        status = snap_to_norm(input->producer, &basis, &team->workers[0], result->divisors, err);
     summarize(&result->summary, &problem, results);
     result->summary.tokens = (float)tokens;
     basis_close(&basis);

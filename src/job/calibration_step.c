@@ -46,7 +46,8 @@ int calibration_step_prepare(struct calibration_step *step, const struct model *
     if (model_check_depth(model, &why))
         report_warning(resources->reporter, "%s", why.message);
     if (samples_load(samples, text, TEXT_FOR_CALIBRATION, model->checkpoint->folder,
-                     model->architecture.vocabulary, resources->reporter, err))
+                     model->architecture.vocabulary, resources->reporter, err) ||
+        forward_check_samples(model, samples, err))
         return -1;
     report->samples = samples->all.count;
     report->tokens = samples->ids.count;

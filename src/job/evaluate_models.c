@@ -318,6 +318,7 @@ static int evaluate(struct evaluator *evaluator, const struct evaluate_request *
     if (samples_load(&evaluator->samples, &request->text, TEXT_FOR_EVALUATION,
                      first->checkpoint->folder, first->model->architecture.vocabulary,
                      evaluator->resources->reporter, err) ||
+        forward_check_samples(first->model, &evaluator->samples, err) ||
         allocate_buffers(evaluator, err) || run_all(evaluator, err) || score_all(evaluator, err))
         return -1;
     result->samples = evaluator->samples.all.count;

@@ -119,13 +119,15 @@ static void choose_scheme(struct job *job)
 static void keep_old_default_method(struct job *job)
 {
     const struct write_request *request = job->request;
-    const struct family *family = family_named(config_model_type(job->source->config));
+    json_object *config = job->source->config;
+    const struct family *family = family_of(config);
     struct plan_options *options = &job->options;
     const char *reason = NULL;
+    bool was_only_rounded = family && (family->was_only_rounded || multimodal_of(config) ||
+                                       has_only_tiktoken(job->source->folder));
 
-    if (!family || !(family->was_only_rounded || has_only_tiktoken(job->source->folder)) ||
-        !options->scheme || options->method || request->calibration.statistics_path ||
-        request->calibration.text.path)
+    if (!was_only_rounded || !options->scheme || options->method ||
+        request->calibration.statistics_path || request->calibration.text.path)
         return;
     if (!request->force && run_has_option(request->destination, "method", method_names[METHOD_RTN]))
         reason = "the folder was begun so; --force starts it again";

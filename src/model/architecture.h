@@ -2,10 +2,27 @@
 #pragma once
 
 #include "formats/checkpoint.h"
+#include "quant/layer_math.h"
 #include "quant/rope.h"
 #include "src/model/families.h"
 
 enum { MAX_WIDTH = 1 << 19, MAX_DEPTH = 4096 };
+
+/* Linear attention by the gated delta rule. Several value heads may share a key head. */
+struct delta_heads {
+    uint64_t key_heads, value_heads, key_width, value_width;
+    uint64_t taps; /* of the convolution */
+};
+
+/* Picks the keys that each query attends to (DeepSeek-V3.2). It is not run. */
+struct indexer {
+    uint64_t heads, width;
+    uint64_t reach; /* in a sample no longer than this, it picks them all */
+
+    /* Which layers have one; the others take the picks of the layer before. */
+    json_object *types; /* the config's list or string, or NULL */
+    uint64_t period, offset;
+};
 
 struct architecture {
     const struct family *family;
@@ -14,7 +31,7 @@ struct architecture {
     uint64_t head_width, value_width; /* of a query or key head, and of a value head */
     double epsilon, attention_scale;
     struct rope rope;
-    bool has_head_norms; /* on each query and key head, before RoPE */
+    bool has_qk_norms;
     bool is_tied;
     uint64_t window, window_limit; /* a sliding window, or 0; and max_window_layers */
     json_object *layer_types;      /* the config's, or NULL */
@@ -28,6 +45,19 @@ struct architecture {
     uint64_t expert_width, shared_width; /* the shared experts are one MLP */
     uint64_t first_sparse, last_sparse, sparse_step;
     json_object *dense_layers; /* exceptions to those; the config's */
+    json_object *mlp_types;    /* overrides them all; the config's, or NULL */
+
+    /* Where local layers and full ones differ in more than a window. */
+    uint64_t period;
+    struct rope local_rope;
+    struct delta_heads delta;
+    uint64_t full_head_width, full_kv_heads;
+    bool has_keys_as_values; /* in the full layers */
+
+    struct indexer indexer;
+    struct clamped_gating clamped;
+    double embedding_scale, output_scale, logit_scale; /* the second, of each block */
+    double logit_cap;                                  /* or 0 */
 };
 
 /* Refuses, by name, a family or a setting that the forward pass does not implement. */
@@ -41,11 +71,21 @@ int architecture_read_shapes(struct architecture *architecture, const struct che
 int architecture_read_arithmetic(struct architecture *architecture,
                                  const struct checkpoint *checkpoint, struct error *err);
 
-/* Half of a layer: it norms the hidden state, runs a block, and adds the output to the state. */
+/* The text model's settings, with its family's defaults. */
+struct settings settings_of(const struct checkpoint *checkpoint, struct error *err);
+
+bool is_local_layer(const struct architecture *architecture, size_t layer);
+
+/* Half of a layer. Each name is the usual one, and NULL stands for a step that it lacks:
+ *
+ *     states = scalar * (states + output_norm(block(norm(states)))) */
 struct sublayer_layout {
-    const char *name, *norm_name; /* the usual ones */
+    const char *name, *norm_name;
     const struct block_kind *block;
-    uint64_t window; /* how many tokens back, itself included, a token attends; 0 for all */
+    uint64_t window;         /* how many tokens back, itself included, a token attends; 0 for all */
+    const struct rope *rope; /* or NULL */
+    const char *output_norm_name, *scalar_name;
+    const char *routed_norm_name; /* of the sum of a mixture's routed experts */
 };
 
 enum { ATTENTION_SUBLAYER, MLP_SUBLAYER, SUBLAYERS_PER_LAYER };

@@ -1,18 +1,32 @@
 #include "src/model/families.h"
 
 #include "base/text.h"
+#include "formats/config.h"
 
 static const struct block_kind *const block_kinds[] = { &attention_block, &latent_attention_block,
                                                         &mlp_block, &mixture_block, NULL };
 
 /* A Mistral with layer_types is a Ministral to transformers, and slides only where they say. */
 static const struct windowing mistral_window = { .has_layer_types = true, .usual_size = 4096 };
-static const struct windowing mixtral_window = { .layers = WINDOW_ALL };
-static const struct windowing qwen_window = { WINDOW_FROM_LIMIT, .has_switch = true,
+static const struct windowing mixtral_window = { .layers = LOCAL_ALL };
+static const struct windowing qwen_window = { LOCAL_FROM_LIMIT, .has_switch = true,
                                               .has_layer_types = true, .usual_size = 4096 };
-static const struct windowing qwen2_moe_window = { WINDOW_EVEN_BELOW_LIMIT, .has_switch = true,
+static const struct windowing qwen2_moe_window = { LOCAL_EVEN_BELOW_LIMIT, .has_switch = true,
                                                    .has_layer_types = true, .usual_size = 4096 };
 static const struct windowing qwen3_moe_window = { .has_switch = true, .usual_size = 4096 };
+static const struct windowing qwen3_next_layers = { LOCAL_PERIODIC, .has_layer_types = true,
+                                                    .period_key = "full_attention_interval",
+                                                    .usual_period = 4, .is_linear = true };
+static const struct windowing gpt_oss_window = { LOCAL_PERIODIC, .has_layer_types = true,
+                                                 .usual_size = 128, .usual_period = 2 };
+static const struct windowing gemma3_window = {
+    LOCAL_PERIODIC,     .has_layer_types = true,
+    .usual_size = 4096, .period_key = "sliding_window_pattern",
+    .usual_period = 6,  .has_own_rope = true
+};
+static const struct windowing gemma4_window = { LOCAL_PERIODIC,       .has_layer_types = true,
+                                                .usual_size = 512,    .usual_period = 6,
+                                                .has_own_rope = true, .ends_full = true };
 
 #define QWEN_KEYS                                                                  \
     .expert_width = "moe_intermediate_size", .sparse_step = "decoder_sparse_step", \
@@ -59,15 +73,63 @@ static const struct mixture ernie_mixture = {
     .has_router_bias = true,
     .has_f32_router = true,
 };
+static const struct mixture qwen3_vl_mixture = {
+    .keys = { QWEN_KEYS },
+    .routing = { .normalizes = true, .least_sum = 1e-20f },
+};
+static const struct mixture qwen3_5_mixture = {
+    .keys = { .expert_width = "moe_intermediate_size",
+              .gated_shared_width = "shared_expert_intermediate_size" },
+    .routing = { .normalizes = true, .least_sum = 1e-20f },
+};
+static const struct mixture glm5_mixture = {
+    .keys = { DEEPSEEK_KEYS, .layer_types = "mlp_layer_types" },
+    .routing = { .is_sigmoid = true,
+                 .group_score = GROUPS_BY_BEST_TWO,
+                 .normalizes = true,
+                 .least_sum = 1e-20f },
+    .has_normalize_flag = true,
+    .has_router_bias = true,
+};
+static const struct mixture minimax_mixture = {
+    .keys = { .expert_width = "intermediate_size" },
+    .routing = { .is_sigmoid = true, .normalizes = true, .least_sum = 1e-20f },
+    .has_router_bias = true,
+    .has_f32_router = true,
+};
+static const struct mixture gpt_oss_mixture = {
+    .keys = { .expert_width = "intermediate_size" },
+    .routing = { .normalizes = true, .least_sum = 1e-20f },
+    .has_biases = true,
+};
+static const struct mixture gemma4_mixture = {
+    .keys = { .expert_width = "moe_intermediate_size", .is_enabled = "enable_moe_block" },
+    .routing = { .normalizes = true, .least_sum = 1e-20f },
+    .block = &parallel_mixture_block,
+};
+
+#define USUAL(...) ((const struct usual_value[]){ __VA_ARGS__, { 0 } })
+
+#define MIXTRAL_NAMES                                                          \
+    { "mlp", "block_sparse_moe" }, { "gate_proj", "w1" }, { "up_proj", "w3" }, \
+    {                                                                          \
+        "down_proj", "w2"                                                      \
+    }
+
+#define QWEN3_NEXT_TRAITS                                                                  \
+    .windowing = &qwen3_next_layers, .renames = { { "shared_experts", "shared_expert" } }, \
+    .head_width = 256, .rotary_share = 0.25, .qk_norms = QK_NORMS_BY_HEAD,                 \
+    .has_output_gate = true, .norm_offset = 1, .was_only_rounded = true
+
+#define GEMMA_TRAITS                                                                      \
+    .head_width = 256, .theta = 1e6, .qk_norms = QK_NORMS_BY_HEAD, .gating = GATING_GELU, \
+    .has_output_norms = true, .scales_embedding = true, .caps_logits = true,              \
+    .was_only_rounded = true
 
 const struct family families[] = {
     { "llama", .attention = &attention_block },
     { "mistral", &attention_block, .windowing = &mistral_window },
-    { "mixtral", &attention_block, &mixtral_mixture, &mixtral_window,
-      .renames = { { "mlp", "block_sparse_moe" },
-                   { "gate_proj", "w1" },
-                   { "up_proj", "w3" },
-                   { "down_proj", "w2" } },
+    { "mixtral", &attention_block, &mixtral_mixture, &mixtral_window, .renames = { MIXTRAL_NAMES },
       .theta = 1e6, .epsilon = 1e-5, .was_only_rounded = true },
     { "qwen2", &attention_block, .windowing = &qwen_window, .has_qkv_biases = true,
       .lacks_output_bias = true },
@@ -75,24 +137,105 @@ const struct family families[] = {
       .renames = { { "shared_experts", "shared_expert" } }, .has_qkv_biases = true,
       .lacks_output_bias = true, .was_only_rounded = true },
     { "qwen3", &attention_block, .windowing = &qwen_window, .head_width = 128,
-      .has_head_norms = true },
-    { "qwen3_moe", &attention_block, &qwen3_mixture, &qwen3_moe_window, .has_head_norms = true },
+      .qk_norms = QK_NORMS_BY_HEAD },
+    { "qwen3_moe", &attention_block, &qwen3_mixture, &qwen3_moe_window,
+      .qk_norms = QK_NORMS_BY_HEAD },
+    { "qwen3_vl_text", &attention_block, .head_width = 128, .theta = 500000,
+      .qk_norms = QK_NORMS_BY_HEAD, .was_only_rounded = true },
+    { "qwen3_vl_moe_text", &attention_block, &qwen3_vl_mixture, .theta = 500000,
+      .qk_norms = QK_NORMS_BY_HEAD, .was_only_rounded = true },
+    { "qwen3_next", &packed_delta_net_block, &qwen2_mixture,
+      .usual = USUAL({ "norm_topk_prob", true }), QWEN3_NEXT_TRAITS },
+    { "qwen3_5_text", &delta_net_block, QWEN3_NEXT_TRAITS },
+    { "qwen3_5_moe_text", &delta_net_block, &qwen3_5_mixture, QWEN3_NEXT_TRAITS },
     { "deepseek_v2", &latent_attention_block, &deepseek_v2_mixture, .is_interleaved = true },
     { "deepseek_v3", &latent_attention_block, &deepseek_v3_mixture, .is_interleaved = true },
+    { "deepseek_v32", &indexed_attention_block, &glm5_mixture,
+      .usual = USUAL({ "first_k_dense_replace", 3 }), .is_interleaved = true,
+      .was_only_rounded = true },
     { "kimi_k2", &latent_attention_block, &deepseek_v3_mixture, .is_interleaved = true },
     { "ernie4_5_moe", &attention_block, &ernie_mixture, .theta = 500000, .is_interleaved = true,
       .has_dense_mtp = true },
     { "glm4_moe", &attention_block, &deepseek_v3_mixture, .rotary_share = 0.5,
-      .may_have_head_norms = true, .lacks_output_bias = true },
+      .qk_norms = QK_NORMS_IF_STATED, .lacks_output_bias = true },
+    { "glm4_moe_lite", &latent_attention_block, &glm5_mixture,
+      .usual = USUAL({ "first_k_dense_replace", 1 }), .epsilon = 1e-5, .is_interleaved = true,
+      .was_only_rounded = true },
+    { "glm_moe_dsa", &indexed_attention_block, &glm5_mixture,
+      .usual = USUAL({ "first_k_dense_replace", 3 }), .epsilon = 1e-5, .is_interleaved = true,
+      .was_only_rounded = true },
+    { "granitemoe", &attention_block, &mixtral_mixture,
+      .renames = { { "mlp", "block_sparse_moe" },
+                   { "gate", "router.layer" },
+                   { "gate", "router" } },
+      .score_scale = SCORES_BY_MULTIPLIER, .has_multipliers = true, .was_only_rounded = true },
+    { "minimax_m2", &attention_block, &minimax_mixture,
+      .renames = { MIXTRAL_NAMES, { "gate.e_score_correction_bias", "e_score_correction_bias" } },
+      .head_width = 128, .rotary_share = 1, .theta = 5e6, .qk_norms = QK_NORMS_ACROSS_HEADS,
+      .unimplemented = LIST("shared_intermediate_size"), .was_only_rounded = true },
+    { "gpt_oss", &attention_block, &gpt_oss_mixture, &gpt_oss_window,
+      .renames = { { "gate", "router" } },
+      .usual = USUAL({ "swiglu_limit", 7 }, { "swiglu_alpha", 1.702 }), .head_width = 64,
+      .theta = 150000, .epsilon = 1e-5, .must_state_rope = true, .has_sinks = true,
+      .has_qkv_biases = true, .gating = GATING_CLAMPED, .gate_offset = 1,
+      .was_only_rounded = true },
+    /* Gemma 3's configs leave out every size that is the default. */
+    { "gemma3_text", &attention_block, .windowing = &gemma3_window,
+      .usual =
+          USUAL({ "vocab_size", 262208 }, { "hidden_size", 2304 }, { "intermediate_size", 9216 },
+                { "num_hidden_layers", 26 }, { "num_attention_heads", 8 },
+                { "num_key_value_heads", 4 }, { "query_pre_attn_scalar", 256 }),
+      .score_scale = SCORES_BY_SCALAR, .norm_offset = 1,
+      .unimplemented = LIST("attn_logit_softcapping", "use_bidirectional_attention"),
+      GEMMA_TRAITS },
+    { "gemma4_text", &two_width_attention_block, &gemma4_mixture, &gemma4_window,
+      .usual = USUAL({ "hidden_size_per_layer_input", 256 }), .score_scale = SCORES_UNSCALED,
+      .must_state_rope = true, .has_value_norm = true, .has_layer_scalar = true,
+      .unimplemented = LIST("num_kv_shared_layers", "hidden_size_per_layer_input"), GEMMA_TRAITS },
     { 0 },
 };
 
-const struct family *family_named(const char *model_type)
+#define QWEN_MERGERS LIST("*visual.merger.linear_fc2", "*visual.deepstack_merger_list.*.linear_fc2")
+#define IDEFICS_CONNECTOR LIST("*connector.modality_projection.proj")
+
+/* Gemma's residual stream is never rotated, so its projectors need no name. */
+static const struct multimodal multimodals[] = {
+    { "idefics3", NULL, "model.text_model.", IDEFICS_CONNECTOR },
+    { "smolvlm", NULL, "model.text_model.", IDEFICS_CONNECTOR },
+    { "qwen3_vl", "qwen3_vl_text", "model.language_model.", QWEN_MERGERS },
+    { "qwen3_vl_moe", "qwen3_vl_moe_text", "model.language_model.", QWEN_MERGERS },
+    { "qwen3_5", "qwen3_5_text", "model.language_model.", QWEN_MERGERS },
+    { "qwen3_5_moe", "qwen3_5_moe_text", "model.language_model.", QWEN_MERGERS },
+    { "kimi_k25", "kimi_k2", "language_model.model.",
+      LIST("*mm_projector.proj.2", "*mm_projector.out_proj") },
+    { "gemma3", "gemma3_text", "language_model.model.", NULL },
+    { "gemma4", "gemma4_text", "model.language_model.", NULL },
+};
+
+const struct multimodal *multimodal_of(json_object *config)
 {
+    for (size_t i = 0; i < COUNT_OF(multimodals); i++)
+        if (text_is(config_model_type(config), multimodals[i].model_type))
+            return &multimodals[i];
+    return NULL;
+}
+
+const struct family *family_of(json_object *config)
+{
+    const struct multimodal *multimodal = multimodal_of(config);
+    const char *model_type = config_model_type(multimodal ? config_of_text_model(config) : config);
+
+    if (multimodal && multimodal->family)
+        model_type = multimodal->family;
     for (const struct family *family = families; family->model_type; family++)
         if (text_is(model_type, family->model_type))
             return family;
     return NULL;
+}
+
+const char *head_name_for(const char *prefix)
+{
+    return starts_with(prefix, "language_model.") ? "language_model.lm_head" : "lm_head";
 }
 
 const char *own_name(const struct rename *renames, const char *usual)

@@ -4,13 +4,26 @@
 
 #include "quant/routing.h"
 #include "src/model/blocks/block.h"
+#include "src/model/settings.h"
 
-/* Which layers have a sliding window. */
+/* Which layers are local: they have a sliding window, or linear attention. */
+enum local_layers {
+    LOCAL_ALL,
+    LOCAL_FROM_LIMIT, /* max_window_layers */
+    LOCAL_EVEN_BELOW_LIMIT,
+    LOCAL_PERIODIC, /* all but the last of each period */
+};
+
 struct windowing {
-    enum { WINDOW_ALL, WINDOW_FROM_LIMIT, WINDOW_EVEN_BELOW_LIMIT } layers; /* max_window_layers */
+    enum local_layers layers;
     bool has_switch;      /* use_sliding_window must be set */
     bool has_layer_types; /* which override `layers` */
     uint64_t usual_size;
+    const char *period_key; /* or NULL */
+    uint64_t usual_period;
+    bool is_linear;    /* they have linear attention, and no window */
+    bool has_own_rope; /* which is plain */
+    bool ends_full;    /* whatever the config says of the last layer */
 };
 
 /* What a family's config calls the settings of its mixtures. NULL for one that it lacks:
@@ -19,6 +32,8 @@ struct mixture_keys {
     const char *expert_width, *routed_scale, *least_sum;
     const char *shared_count, *gated_shared_width; /* the second has a gate of its own */
     const char *first_sparse, *last_sparse, *sparse_step, *dense_layers;
+    const char *layer_types; /* "dense" or "sparse" for each; overrides those */
+    const char *is_enabled;  /* a flag, in a family that has dense models too */
 };
 
 /* The layers that are a mixture of experts. */
@@ -27,6 +42,8 @@ struct mixture {
     struct routing routing;
     bool has_normalize_flag; /* norm_topk_prob counts */
     bool has_router_bias, has_f32_router;
+    bool has_biases;                /* on the router's logits, and on all linears of the experts */
+    const struct block_kind *block; /* NULL for mixture_block */
 };
 
 /* A component of a name as the blocks' tables have it, and as a family has. */
@@ -34,7 +51,21 @@ struct rename {
     const char *usual, *own;
 };
 
-enum { MAX_RENAMES = 4 };
+enum { MAX_RENAMES = 6 };
+
+/* What norms queries and keys, before RoPE. */
+enum qk_norms { QK_NORMS_NONE, QK_NORMS_BY_HEAD, QK_NORMS_IF_STATED, QK_NORMS_ACROSS_HEADS };
+
+/* What multiplies attention's scores. */
+enum score_scale {
+    SCORES_BY_HEAD_WIDTH, /* its inverse root */
+    SCORES_BY_SCALAR,     /* that of query_pre_attn_scalar */
+    SCORES_BY_MULTIPLIER, /* attention_multiplier */
+    SCORES_UNSCALED,
+};
+
+/* How an MLP's gate acts on the other half; see layer_math.h. */
+enum gating { GATING_SILU, GATING_GELU, GATING_CLAMPED };
 
 struct family {
     const char *model_type;
@@ -43,22 +74,56 @@ struct family {
     const struct windowing *windowing; /* or NULL */
     struct rename renames[MAX_RENAMES];
 
+    const struct usual_value *usual; /* or NULL */
+
     uint64_t head_width; /* 0 for hidden / heads */
     double rotary_share; /* 0 for all of a head */
     double theta;        /* 0 for 10000 */
     double epsilon;      /* 0 for 1e-6 */
-    bool has_head_norms, may_have_head_norms, is_interleaved;
+    enum qk_norms qk_norms;
+    enum score_scale score_scale;
+    bool is_interleaved;
+    bool must_state_rope; /* transformers' default for it is not plain */
+    bool has_output_gate; /* from q_proj, which has twice the rows */
+    bool has_value_norm;  /* on each head, with no weight */
+    bool has_sinks;       /* a logit for each head, which joins the softmax but has no value */
     bool has_qkv_biases, lacks_output_bias, has_dense_mtp;
 
-    /* Release 0.3.0 could not run it, and so took --method rtn for the default. */
+    enum gating gating;
+    float gate_offset; /* of GATING_CLAMPED */
+
+    float norm_offset;     /* norms multiply by this plus their weight */
+    bool has_output_norms; /* after each block too */
+    bool has_layer_scalar; /* multiplies the states after each layer */
+    bool has_multipliers;  /* Granite's, of the embedding, the blocks' outputs and the logits */
+    bool scales_embedding; /* by the root of its width */
+    bool caps_logits;
+
+    /* Settings that must be absent, 0 or false, for the forward pass lacks what they turn on. */
+    const char *const *unimplemented;
+
+    /* An earlier release could not run it, and so took --method rtn for the default. */
     bool was_only_rounded;
+};
+
+/* A model that puts towers, for images or sound, in front of a family's text model. That one has
+ * its settings in text_config. */
+struct multimodal {
+    const char *model_type;
+    const char *family;            /* NULL if text_config names it */
+    const char *prefix;            /* of the text model's names, as it is published */
+    const char *const *projectors; /* globs for the linears that write to the residual stream */
 };
 
 /* Ends in a row with no model_type. */
 extern const struct family families[];
 
-/* NULL if there is none. */
-const struct family *family_named(const char *model_type);
+/* Each gives NULL if there is none. */
+const struct family *family_of(json_object *config);
+const struct multimodal *multimodal_of(json_object *config);
+
+/* The head's name in a model whose text has this prefix. */
+const char *head_name_for(const char *prefix);
 
 /* `renames` has MAX_RENAMES entries, of which any may be empty. */
 const char *own_name(const struct rename *renames, const char *usual);

@@ -1,6 +1,7 @@
 #include "src/model/forward.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "quant/layer_math.h"
 
@@ -13,6 +14,7 @@ enum { BATCH_TOKENS = 2 * TILE_TOKENS };
 struct embedding {
     const struct tensor *table;
     const uint32_t *ids;
+    float scale;
     struct matrix out;
 };
 
@@ -23,6 +25,7 @@ struct transfer {
     struct matrix rows;
     float *energies;      /* to fill in, or NULL */
     const float *weights; /* of the rows to add; NULL for all ones */
+    float row_scale, sum_scale;
 };
 
 struct expert_job {
@@ -38,6 +41,12 @@ static size_t longest_of(const struct sample_set *samples)
     for (size_t i = 0; i < samples->all.count; i++)
         longest = MAX(longest, samples->all.items[i].length);
     return longest;
+}
+
+int forward_check_samples(const struct model *model, const struct sample_set *samples,
+                          struct error *err)
+{
+    return model_check_length(model, longest_of(samples), err);
 }
 
 /* Beside the block's own: the states, the normed ones, their transpose, and the output. A wider
@@ -56,16 +65,17 @@ struct forward_size forward_size_of(const struct model *model, const struct samp
     size_t widest = MAX(model_widest_input(model), sizes->kv_rank);
     struct forward_size size = {
         .scratch_values = MAX((size_t)LINEAR_SCRATCH, STAGED_TOKENS * widest),
-
-        .rope_values = rope_table_values(&sizes->rope, longest),
+        .rope_values = MAX(rope_table_values(&sizes->rope, longest),
+                           rope_table_values(&sizes->local_rope, longest)),
     };
 
     if (sizes->routing.experts) {
         struct block_sizes expert = routed_expert_block.measure(sizes);
         size.expert_pool_values = pool_values_for(&expert, sizes->hidden, tokens);
+        size_t copies = model->sublayers[MLP_SUBLAYER].routed_norm.weight ? 3 : 1;
         size.routing_bytes =
-            count * (sizes->routing.top_k * BYTES_PER_PICK + SPILLED_BYTES_PER_TOKEN);
-        size.normed_bytes = count * sizes->hidden * sizeof(float);
+            count * (sizes->routing.top_k * BYTES_PER_PICK + copies * SPILLED_BYTES_PER_TOKEN);
+        size.normed_bytes = copies * count * sizes->hidden * sizeof(float);
     }
     size.pool_values = size.expert_pool_values;
     for (size_t i = 0; i < model->sublayer_count; i++) {
@@ -140,8 +150,13 @@ void forward_free(struct forward *forward)
 static int embed_token(void *context, struct worker *worker, size_t token)
 {
     const struct embedding *job = context;
-    return reader_read_at(&worker->reader, job->table, job->ids[token] * job->out.cols,
-                          row_of(job->out, token), job->out.cols, &worker->err);
+    float *row = row_of(job->out, token);
+
+    if (reader_read_at(&worker->reader, job->table, job->ids[token] * job->out.cols, row,
+                       job->out.cols, &worker->err))
+        return -1;
+    scale_all(row, job->out.cols, job->scale);
+    return 0;
 }
 
 int forward_embed(struct forward *forward, const struct model *model, struct states *states,
@@ -152,6 +167,7 @@ int forward_embed(struct forward *forward, const struct model *model, struct sta
         pass_restart(&forward->pass);
         struct embedding job = { model->embedding.weight,
                                  forward->samples->ids.items + batch->first,
+                                 (float)model->architecture.embedding_scale,
                                  pass_take(&forward->pass, batch->tokens, states->width) };
         if (team_run(&forward->pass.team, batch->tokens, embed_token, &job, err) ||
             states_store(states, batch->first, job.out, err))
@@ -167,10 +183,12 @@ int forward_begin(struct forward *forward, const struct model *model,
     const struct architecture *architecture = &model->architecture;
     struct pass *pass = &forward->pass;
 
-    if (sublayer->block.kind == architecture->family->attention)
+    if (sublayer->rope)
         checkpoint_spare_cache(model->checkpoint);
-    if (pass->architecture != architecture)
-        rope_fill_table(&architecture->rope, pass->rope_table, forward->longest_sample);
+    if (sublayer->rope && sublayer->rope != pass->rope) {
+        pass->rope = sublayer->rope;
+        rope_fill_table(pass->rope, pass->rope_table, forward->longest_sample);
+    }
     pass->architecture = architecture;
     pass->sublayer = sublayer;
     pass->peak = 0;
@@ -178,7 +196,13 @@ int forward_begin(struct forward *forward, const struct model *model,
     if (!sublayer->expert_count)
         return 0;
     pass->picks = allocate(tokens * architecture->routing.top_k, sizeof *pass->picks);
-    return states_open(&forward->normed, tokens, states->width, forward->spill_folder, err);
+    if (states_open(&forward->normed, tokens, states->width, forward->spill_folder, err))
+        return -1;
+    if (!sublayer->routed_norm.weight)
+        return 0;
+    if (states_open(&forward->routed, tokens, states->width, forward->spill_folder, err))
+        return -1;
+    return states_open(&forward->held, tokens, states->width, forward->spill_folder, err);
 }
 
 void forward_end(struct forward *forward)
@@ -186,6 +210,8 @@ void forward_end(struct forward *forward)
     if (!forward->pass.picks)
         return;
     states_close(&forward->normed);
+    states_close(&forward->routed);
+    states_close(&forward->held);
     free(forward->pass.picks);
     forward->pass.picks = NULL;
 }
@@ -212,13 +238,13 @@ int forward_run_batch(struct forward *forward, const struct batch *batch, struct
     pass->batch = batch;
     pass->tokens = forward->tokens + batch->first;
     pass->out = pass_take(pass, batch->tokens, width);
-    struct matrix hidden = pass_take(pass, batch->tokens, width);
+    pass->hidden = pass_take(pass, batch->tokens, width);
     struct matrix x = pass_take(pass, batch->tokens, width);
-    struct transfer load = { forward->states, pass->tokens, hidden,
+    struct transfer load = { forward->states, pass->tokens, pass->hidden,
                              .energies = forward->energies + batch->first };
 
     if (team_run(&pass->team, batch->tokens, load_token, &load, err) ||
-        apply_norm(pass, &sublayer->norm, pass->architecture->epsilon, hidden, x, err) ||
+        apply_norm(pass, &sublayer->norm, pass->architecture->epsilon, pass->hidden, x, err) ||
         (sublayer->expert_count && states_store(&forward->normed, batch->first, x, err)))
         return -1;
     return sublayer->block.kind->run(pass, &sublayer->block, x, pass->out, err);
@@ -259,31 +285,100 @@ static int add_to_token(void *context, struct worker *worker, size_t row)
 
     if (states_load(job->states, job->tokens[row], state, &worker->err))
         return -1;
-    if (job->weights)
-        scale_all(sum.values, sum.cols, job->weights[row]);
+    scale_all(sum.values, sum.cols,
+              job->weights ? job->row_scale * job->weights[row] : job->row_scale);
     add_scaled(sum.values, state.values, sum.cols, 1);
+    scale_all(sum.values, sum.cols, job->sum_scale);
     return states_store(job->states, job->tokens[row], sum, &worker->err);
+}
+
+/* states = scalar * (states + output_scale * output_norm(out)) */
+static int add_block_output(struct forward *forward, struct pass *pass, struct error *err)
+{
+    const struct sublayer *sublayer = pass->sublayer;
+    const struct tensor *scalar = sublayer->scalar.weight;
+    struct transfer add = { forward->states, pass->tokens, pass->out,
+                            .row_scale = (float)pass->architecture->output_scale, .sum_scale = 1 };
+
+    if (scalar && reader_read_at(&pass->team.workers[0].reader, scalar, 0, &add.sum_scale, 1, err))
+        return -1;
+    if (sublayer->output_norm.weight &&
+        apply_norm(pass, &sublayer->output_norm, pass->architecture->epsilon, pass->out, pass->out,
+                   err))
+        return -1;
+    return team_run(&pass->team, add.rows.rows, add_to_token, &add, err);
+}
+
+static int add_expert_output(struct forward *forward, struct pass *pass, struct error *err)
+{
+    struct expert_queue *queue = &forward->queue;
+    size_t entry = pass->tokens - queue->tokens;
+    struct transfer add = { forward->states,
+                            pass->tokens,
+                            pass->out,
+                            .weights = queue->weights + entry,
+                            .row_scale = (float)pass->architecture->output_scale,
+                            .sum_scale = 1 };
+
+    if (pass->sublayer->routed_norm.weight)
+        add.states = &forward->routed;
+    if (!expert_queue_await(queue, entry))
+        return -1; /* an earlier expert has the error */
+    if (team_run(&pass->team, add.rows.rows, add_to_token, &add, err))
+        return -1;
+    expert_queue_advance(queue, add.rows.rows);
+    return 0;
+}
+
+/* Keeps the block's output until the experts' sum, which starts at zero, is whole. */
+static int hold_output(struct forward *forward, struct pass *pass, struct error *err)
+{
+    struct matrix out = pass->out;
+
+    if (states_store(&forward->held, pass->batch->first, out, err))
+        return -1;
+    memset(out.values, 0, out.rows * out.cols * sizeof(float));
+    return states_store(&forward->routed, pass->batch->first, out, err);
+}
+
+/* The block's output is then held + routed_norm(routed). */
+static int add_held_output(struct forward *forward, struct error *err)
+{
+    struct pass *pass = &forward->pass;
+    size_t tokens = forward->held.tokens, width = forward->held.width;
+
+    for (size_t first = 0; first < tokens; first += forward->batch_tokens) {
+        size_t count = MIN(tokens - first, forward->batch_tokens);
+        pass_restart(pass);
+        pass->tokens = forward->tokens + first;
+        pass->out = pass_take(pass, count, width);
+        struct matrix routed = pass_take(pass, count, width);
+        if (states_load(&forward->held, first, pass->out, err) ||
+            states_load(&forward->routed, first, routed, err) ||
+            apply_norm(pass, &pass->sublayer->routed_norm, pass->architecture->epsilon, routed,
+                       routed, err))
+            return -1;
+        add_scaled(pass->out.values, routed.values, count * width, 1);
+        if (add_block_output(forward, pass, err))
+            return -1;
+        pass_note_peak(pass, pass->out);
+    }
+    return 0;
 }
 
 int forward_add_output(struct forward *forward, struct pass *pass, struct error *err)
 {
-    struct expert_queue *queue = &forward->queue;
-    struct transfer add = { forward->states, pass->tokens, .rows = pass->out };
-    bool is_expert = !pass->batch;
+    int status;
 
     pass_note_peak(pass, pass->out);
-    if (is_expert) {
-        size_t entry = pass->tokens - queue->tokens;
-        add.weights = queue->weights + entry;
-        if (!expert_queue_await(queue, entry))
-            return -1; /* an earlier expert has the error */
-    }
-    if (team_run(&pass->team, add.rows.rows, add_to_token, &add, err))
-        return -1;
-    if (is_expert)
-        expert_queue_advance(queue, add.rows.rows);
+    if (!pass->batch)
+        status = add_expert_output(forward, pass, err);
+    else if (pass->sublayer->routed_norm.weight)
+        status = hold_output(forward, pass, err);
+    else
+        status = add_block_output(forward, pass, err);
     pass_note_peak(pass, pass->out);
-    return 0;
+    return status;
 }
 
 static void take_experts(const struct expert_job *job, struct pass *pass)
@@ -331,7 +426,9 @@ int forward_each_expert(struct forward *forward, expert_task *task, void *contex
         take_experts_in_parallel(&job, pass);
     else
         take_experts(&job, pass);
-    return expert_queue_close(&forward->queue);
+    if (expert_queue_close(&forward->queue))
+        return -1;
+    return pass->sublayer->routed_norm.weight ? add_held_output(forward, err) : 0;
 }
 
 static int run_and_add_expert(void *context, struct pass *pass, size_t expert, struct error *err)
@@ -368,7 +465,15 @@ int forward_logits(struct forward *forward, const struct model *model, const str
     pass_restart(pass);
     struct matrix x = pass_take(pass, logits.rows, states->width);
     if (states_load(states, first, x, err) ||
-        apply_norm(pass, &model->final_norm, model->architecture.epsilon, x, x, err))
+        apply_norm(pass, &model->final_norm, model->architecture.epsilon, x, x, err) ||
+        project_one(pass, &model->head, x, logits, err))
         return -1;
-    return project_one(pass, &model->head, x, logits, err);
+#pragma omp parallel for num_threads(pass->team.size)
+    for (size_t row = 0; row < logits.rows; row++) {
+        if (model->architecture.logit_scale != 1)
+            scale_all(row_of(logits, row), logits.cols, (float)model->architecture.logit_scale);
+        if (model->architecture.logit_cap != 0)
+            soft_cap(row_of(logits, row), logits.cols, (float)model->architecture.logit_cap);
+    }
+    return 0;
 }

@@ -37,7 +37,14 @@ struct forward {
     struct states *states;
     struct states normed; /* each token's input to the experts of a mixture */
     struct expert_queue queue;
+
+    /* Where the routed experts' sum is normed: that sum, and the block's own output. */
+    struct states routed, held;
 };
+
+/* Refuses samples that the model cannot be run on. */
+int forward_check_samples(const struct model *model, const struct sample_set *samples,
+                          struct error *err);
 
 struct forward_size forward_size_of(const struct model *model, const struct sample_set *samples);
 struct run_cost forward_cost(struct forward_size size, const struct sample_set *samples);

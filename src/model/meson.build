@@ -1,10 +1,13 @@
 job_sources += files(
   'architecture.c',
+  'binder.c',
   'blocks/attention.c',
+  'blocks/delta_net.c',
   'blocks/heads.c',
   'blocks/latent_attention.c',
   'blocks/mixture.c',
   'blocks/mlp.c',
+  'blocks/parallel_mixture.c',
   'expert_layouts.c',
   'expert_queue.c',
   'families.c',

@@ -10,6 +10,8 @@ struct module {
     const struct tensor *weight, *bias;
     const struct linear_input *output; /* that it is the producer of, or NULL */
 
+    float offset; /* of a norm, which multiplies by this plus its weight */
+
     /* Of a linear only. */
     const struct linear *linear;
     const struct linear_input *input; /* NULL if no server rounds it */
@@ -24,7 +26,7 @@ struct linear_input {
     size_t index;     /* among the model's */
     uint64_t width;
     enum space space;
-    const struct module *producer; /* a norm or a linear */
+    const struct module *producer; /* a norm or a linear; NULL if no channel can be rescaled */
     struct channel_map map;
     const struct module **consumers;
     size_t consumer_count;
@@ -34,7 +36,7 @@ struct linear_input {
 
 static inline bool is_normed(const struct linear_input *input)
 {
-    return !input->producer->linear;
+    return input->producer && !input->producer->linear;
 }
 
 struct block {
@@ -45,8 +47,10 @@ struct block {
 struct sublayer {
     const char *name;
     uint64_t window;
+    const struct rope *rope; /* or NULL */
     struct module norm;
     struct block block;
+    struct module output_norm, routed_norm, scalar; /* see struct sublayer_layout */
 
     /* Of a mixture. They read the norm's output, as the block does. */
     struct block shared_expert, *experts;
@@ -58,15 +62,17 @@ struct model {
     const struct checkpoint *checkpoint;
     struct architecture architecture;
     const char *prefix; /* of the names of its layers: "model." in most */
+    const char *head_name;
     struct linear_set linears;
     struct input_rounding *roundings; /* one for each linear; float unless simulated */
     struct module embedding;
     struct sublayer *sublayers;
     size_t sublayer_count;
     struct module final_norm;
-    struct module head;  /* with no weight if the model predicts no tokens */
-    struct module score; /* a classifier's; it is checked, but not run */
-    bool gives_states;   /* whether more than the head reads the final norm's output */
+    struct module head;              /* with no weight if the model predicts no tokens */
+    struct module score;             /* a classifier's; it is checked, but not run */
+    ARRAY(struct module) projectors; /* from towers to the residual stream; they are not run */
+    bool gives_states;               /* whether more than the head reads the final norm's output */
     ARRAY(const struct linear_input *) inputs; /* in the order of the statistics file */
     const struct tensor *unbound;              /* the first that has no part in all this, or NULL */
     struct name_list strays;      /* those of them that lie in a layer; none in an open model */
@@ -88,6 +94,9 @@ bool model_can_be_checked(const struct checkpoint *checkpoint);
  * run. One that cannot be checked passes. If the only finding is a tensor in a layer that is not
  * understood, err->is_unsupported is set: the model may well be sound. */
 int model_check(const struct checkpoint *checkpoint, struct error *err);
+
+/* Refuses samples of this many tokens, if the forward pass would get them wrong. */
+int model_check_length(const struct model *model, size_t tokens, struct error *err);
 
 /* From now on, the inputs of quantized linears are rounded as a server would round them. */
 int model_simulate(struct model *model, struct error *err);

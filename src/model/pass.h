@@ -34,13 +34,15 @@ struct pass {
 
     const struct architecture *architecture;
     const struct sublayer *sublayer;
-    float *rope_table;      /* filled for that architecture */
-    struct pick *picks;     /* of a mixture's router, for every token of the samples */
-    unsigned experts_ahead; /* after expert e, these threads expect to run e + this */
+    const struct rope *rope; /* of the last sublayer that had one */
+    float *rope_table;       /* filled for that */
+    struct pick *picks;      /* of a mixture's router, for every token of the samples */
+    unsigned experts_ahead;  /* after expert e, these threads expect to run e + this */
 
     const struct batch *batch; /* NULL for a routed expert */
     const uint32_t *tokens;    /* the index of each row's token */
-    struct matrix out;         /* what is to be added to their states */
+    struct matrix hidden;      /* their states; not for a routed expert */
+    struct matrix out;         /* what is to be added to them */
 
     /* They stay in the pool until the next run. */
     struct activations activations[MAX_PASS_INPUTS];

@@ -150,6 +150,15 @@ int project_to_stream(struct pass *pass, const struct module *module, struct mat
     return project_one(pass, module, x, out, err);
 }
 
+int read_norm(struct reader *reader, const struct module *norm, float *factors, struct error *err)
+{
+    if (reader_read_at(reader, norm->weight, 0, factors, norm->weight->cols, err))
+        return -1;
+    for (size_t i = 0; norm->offset != 0 && i < norm->weight->cols; i++)
+        factors[i] += norm->offset;
+    return 0;
+}
+
 static int normalize_tokens(void *context, struct worker *worker, size_t item)
 {
     const struct normalization *job = context;
@@ -157,7 +166,7 @@ static int normalize_tokens(void *context, struct worker *worker, size_t item)
     size_t width = norm->weight->cols, end = MIN((item + 1) * NORM_TOKENS, job->x.rows);
     float *weight = worker->scratch, *bias = weight + width;
 
-    if (reader_read_at(&worker->reader, norm->weight, 0, weight, width, &worker->err) ||
+    if (read_norm(&worker->reader, norm, weight, &worker->err) ||
         (norm->bias && reader_read_at(&worker->reader, norm->bias, 0, bias, width, &worker->err)))
         return -1;
     for (size_t token = item * NORM_TOKENS; token < end; token++)

@@ -36,6 +36,9 @@ static inline int project_one(struct pass *pass, const struct module *module, st
 int project_to_stream(struct pass *pass, const struct module *module, struct matrix x,
                       struct matrix out, struct error *err);
 
+/* What a norm multiplies each channel by. */
+int read_norm(struct reader *reader, const struct module *norm, float *factors, struct error *err);
+
 /* Norms each run of as many channels as the norm has; in place if out is x. If linears read the
  * result, it is recorded as their input, and x must stay as it is. */
 int apply_norm(struct pass *pass, const struct module *norm, double epsilon, struct matrix x,

@@ -4,9 +4,18 @@
 
 #include "formats/config.h"
 
+static double usual_for(const struct settings *settings, const char *key, double otherwise)
+{
+    for (const struct usual_value *usual = settings->usual; usual && usual->key; usual++)
+        if (text_is(key, usual->key))
+            return usual->value;
+    return otherwise;
+}
+
 uint64_t read_size(const struct settings *settings, const char *key, uint64_t otherwise,
                    int64_t most)
 {
+    otherwise = (uint64_t)usual_for(settings, key, (double)otherwise);
     int64_t value = json_member(settings->config, key) ? json_integer(settings->config, key, 0)
                                                        : (int64_t)otherwise;
 
@@ -24,6 +33,7 @@ uint64_t read_size(const struct settings *settings, const char *key, uint64_t ot
 double read_real(const struct settings *settings, json_object *object, const char *key,
                  double otherwise, double above)
 {
+    otherwise = usual_for(settings, key, otherwise);
     double value = json_member(object, key) ? json_number(object, key, NAN) : otherwise;
 
     if (isfinite(value) && value > above)
@@ -48,7 +58,8 @@ int64_t read_integer(const struct settings *settings, const char *key, int64_t o
 
     if (value && !json_object_is_type(value, json_type_int))
         bad_setting(settings, key, "a whole number");
-    return json_integer(settings->config, key, otherwise);
+    return json_integer(settings->config, key,
+                        (int64_t)usual_for(settings, key, (double)otherwise));
 }
 
 /* Python takes 0 and 1 as well. */
@@ -61,7 +72,7 @@ bool read_flag(const struct settings *settings, json_object *object, const char 
         return json_object_get_boolean(value);
     if (value)
         bad_setting(settings, key, "true or false");
-    return otherwise;
+    return usual_for(settings, key, otherwise) != 0;
 }
 
 json_object *read_list(const struct settings *settings, const char *key)
@@ -141,11 +152,20 @@ static void read_longrope(struct rope *rope, const struct settings *settings, js
     rope->amplitude = read_number(settings, scaling, "attention_factor", usual);
 }
 
-/* transformers 5 keeps all of these under rope_parameters. */
+static json_object *of_full_layers(json_object *config)
+{
+    return json_member(json_member(config, "rope_parameters"), "full_attention");
+}
+
+/* transformers 5 keeps all of these under rope_parameters, in some families by the type of layer.
+ */
 static json_object *scaling_of(json_object *config)
 {
     json_object *scaling = json_member(config, "rope_scaling");
-    return scaling ? scaling : json_member(config, "rope_parameters");
+
+    if (scaling)
+        return scaling;
+    return of_full_layers(config) ? of_full_layers(config) : json_member(config, "rope_parameters");
 }
 
 static const char *type_of(json_object *scaling)
@@ -188,10 +208,27 @@ double read_rope(struct rope *rope, const struct settings *settings, double usua
         rope->fast_turns = read_number(settings, scaling, "high_freq_factor", 4);
     } else if (text_is(type, "linear")) {
         rope->scaling = ROPE_LINEAR;
+    } else if (text_is(type, "proportional") && scaling == of_full_layers(config)) {
+        double share = read_real(settings, scaling, "partial_rotary_factor", 1, 0);
+        rope->scaling = ROPE_LINEAR;
+        rope->still_pairs = rope->width / 2 - (size_t)(fmin(share, 1) * (double)rope->width / 2);
     }
     return rope->scaling == ROPE_PLAIN
                ? 1
                : yarn_amplitude(rope->factor, json_number(scaling, "mscale_all_dim", 0));
+}
+
+void read_local_rope(struct rope *rope, const struct settings *settings)
+{
+    json_object *config = settings->config;
+    json_object *own = json_member(json_member(config, "rope_parameters"), "sliding_attention");
+    double stated = read_real(settings, config, "rope_local_base_freq", 10000, 1);
+
+    rope->theta = read_real(settings, own, "rope_theta", stated, 1);
+    rope->factor = 1;
+    rope->amplitude = 1;
+    if (type_of(own) && !text_is(type_of(own), "default"))
+        not_implemented(settings, "RoPE type in sliding layers", type_of(own));
 }
 
 void check_rope_implemented(const struct rope *rope, const struct settings *settings)

@@ -4,10 +4,17 @@
 #include "formats/json.h"
 #include "quant/rope.h"
 
+/* What transformers takes for a key that a family's config leaves out. */
+struct usual_value {
+    const char *key;
+    double value;
+};
+
 struct settings {
     json_object *config;
     const char *folder;
     struct error *err;
+    const struct usual_value *usual; /* ends in a row with no key; or NULL */
 };
 
 /* `otherwise` is 0 for a key that must be there. Leaving one out counts as unsupported, not as
@@ -27,6 +34,9 @@ const char *first_key(const struct settings *settings, const char *const *spelli
 /* Fills in all but the width and the pairing. Returns the factor by which latent attention scales
  * each of its queries and keys, over and above the rope's amplitude. */
 double read_rope(struct rope *rope, const struct settings *settings, double usual_theta);
+
+/* The same for the layers with a window, in a family where they have their own. */
+void read_local_rope(struct rope *rope, const struct settings *settings);
 void check_rope_implemented(const struct rope *rope, const struct settings *settings);
 
 /* In tokens; 0 if the config does not say. */

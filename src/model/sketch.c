@@ -12,6 +12,8 @@ struct sketch {
 
 static const char *join(const struct sketch *sketch, const char *parent, const char *child)
 {
+    if (!*child)
+        return parent;
     return arena_printf(&sketch->set->arena, "%s.%s", parent,
                         own_name(sketch->sizes->family->renames, child));
 }
@@ -39,11 +41,11 @@ static void add_part(const struct sketch *sketch, const char *parent, const stru
 {
     const char *name = join(sketch, parent, part->name);
     uint64_t rows = sizes->of[part->rows];
-    uint64_t cols = part->type == PART_LINEAR ? sizes->of[part->cols] : 0;
+    uint64_t cols = has_columns(part) ? sizes->of[part->cols] : 0;
     bool is_f32 = part->usage.role == ROLE_ROUTER && sketch->sizes->family->mixture->has_f32_router;
 
     if (part->type == PART_VECTOR)
-        add_tensor(sketch, name, DTYPE_F32, rows, 0);
+        add_tensor(sketch, name, part->is_16_bit ? sketch->dtype : DTYPE_F32, rows, 0);
     else
         add_tensor(sketch, join(sketch, name, "weight"), is_f32 ? DTYPE_F32 : sketch->dtype, rows,
                    cols);
@@ -67,7 +69,7 @@ static void add_layer(const struct sketch *sketch, const char *parent, struct la
         const char *name = join(sketch, parent, layout->name);
         add_weight(sketch, parent, layout->norm_name, sketch->sizes->hidden, 0);
         add_block(sketch, name, layout->block);
-        if (layout->block != &mixture_block)
+        if (!layout->block->has_experts)
             continue;
         add_block(sketch, join(sketch, name, "shared_experts"), &shared_expert_block);
         for (size_t i = 0; i < sketch->sizes->routing.experts; i++)
@@ -84,6 +86,9 @@ static void read_biases(struct sketch *sketch, json_object *config)
                                  json_flag(config, "attention_bias", false);
     sketch->has_bias[BIAS_OUTPUT] = sketch->has_bias[BIAS_QKV] && !family->lacks_output_bias;
     sketch->has_bias[BIAS_MLP] = json_flag(config, "mlp_bias", false);
+    sketch->has_bias[BIAS_ROUTER] = family->mixture && family->mixture->has_biases;
+    sketch->has_bias[BIAS_MLP] |= sketch->has_bias[BIAS_ROUTER];
+    sketch->has_bias[BIAS_ALWAYS] = true;
 }
 
 /* DeepSeek's layout, which has its own copies of the embedding and the head; or ERNIE's. */

@@ -21,6 +21,7 @@ static void fold_input(struct plan *plan, const struct linear_input *input,
         plan_linear(plan, input->consumers[i]->linear->name)->fold.columns = divisors;
     fold_vector(plan, input->producer->bias, producer);
     if (is_normed(input)) {
+        producer.offset = input->producer->offset;
         fold_vector(plan, input->producer->weight, producer);
     } else {
         struct fold *fold = &plan_linear(plan, input->producer->linear->name)->fold;
@@ -61,7 +62,7 @@ void assign_folds(struct plan *plan, struct reporter *reporter)
         struct range range = goal == GOAL_NONE ? statistics->summaries[i].plain[GOAL_DYNAMIC].range
                                                : outcomes_at(plan, i)[goal].range;
         const struct stored_tensor *stored = statistics->divisors[i]->data;
-        if (goal != GOAL_NONE && plan->options->method == METHOD_SMOOTH)
+        if (input->producer && goal != GOAL_NONE && plan->options->method == METHOD_SMOOTH)
             fold_input(plan, input,
                        (struct divisors){ stored->file,
                                           stored->offset + goal * input->width * sizeof(float),

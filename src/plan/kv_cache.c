@@ -250,7 +250,7 @@ int kv_cache_read(struct kv_cache *cache, const struct checkpoint *checkpoint, s
                   struct error *err)
 {
     json_object *config = config_of_text_model(checkpoint->config);
-    struct settings settings = { config, checkpoint->folder, err };
+    struct settings settings = { config, checkpoint->folder, err, NULL };
     const char *depth_key =
         first_key(&settings, LIST("num_hidden_layers", "num_layers", "n_layer", "n_layers"));
     struct architecture known;

@@ -42,6 +42,7 @@ struct fold {
     struct divisors columns; /* multiply them, to make up for the input having been divided */
     struct divisors rows;    /* divide them, through `map` */
     struct channel_map map;
+    float offset; /* of a norm, which multiplies by this plus its weight */
 };
 
 struct planned_linear {

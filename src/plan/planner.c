@@ -132,6 +132,8 @@ static void add_config(struct plan *plan)
     json_object *config = config_for_floats(plan->source->config, plan->dtype);
     bool is_quantized = plan->options->scheme;
 
+    if (plan->unties_head && config_ties_embeddings(config_of_text_model(config)))
+        json_set_flag(config_of_text_model(config), "tie_word_embeddings", false);
     if (plan->unties_head && config_ties_embeddings(config))
         json_set_flag(config, "tie_word_embeddings", false);
     /* Without the key, vLLM takes DeepSeek-V4's experts for FP4 and misnames their scales. */

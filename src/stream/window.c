@@ -215,7 +215,9 @@ static void fold_values(struct filler *filler, const struct piece *piece, struct
 
         if (fold->columns.file)
             multiply_each(values, values, filler->column_factors + col, n);
-        if (fold->rows.file && makes_channel(fold->map, row))
+        if (fold->offset != 0)
+            *values = (fold->offset + *values) / filler->row_divisors[row] - fold->offset;
+        else if (fold->rows.file && makes_channel(fold->map, row))
             scale_all(values, n, 1 / filler->row_divisors[channel_of(fold->map, row)]);
         done += n;
     }

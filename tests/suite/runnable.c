@@ -31,11 +31,11 @@ Test(runnable, an_unknown_family)
 {
     struct model *source = LLAMA(0);
 
-    set_config(source, "/model_type", "'gemma3_text'");
+    set_config(source, "/model_type", "'olmo2'");
     write_inputs(source);
     write_letter_tokenizer();
-    expect_refused_by_all("gemma3_text");
-    expect_fallback(source, "gemma3_text");
+    expect_refused_by_all("olmo2");
+    expect_fallback(source, "olmo2");
 }
 
 Test(runnable, a_missing_tokenizer)

@@ -30,10 +30,18 @@ struct usage {
 /* Where activations live. Each space but the first can be rotated. */
 enum space { SPACE_FIXED, SPACE_STREAM, SPACE_VALUES, SPACE_QUERY_LATENT, SPACE_COUNT };
 
-enum part_type { PART_LINEAR /* the default */, PART_NORM, PART_VECTOR };
+enum part_type { PART_LINEAR /* the default */, PART_NORM, PART_VECTOR, PART_CONVOLUTION };
 
 /* Which setting gives a linear a bias. Where there are files, they decide. */
-enum bias_setting { BIAS_NEVER, BIAS_QKV, BIAS_OUTPUT, BIAS_MLP, BIAS_COUNT };
+enum bias_setting {
+    BIAS_NEVER,
+    BIAS_QKV,
+    BIAS_OUTPUT,
+    BIAS_MLP,
+    BIAS_ROUTER,
+    BIAS_ALWAYS,
+    BIAS_COUNT
+};
 
 /* What a linear reads, if no other part of its block produces that. */
 enum {
@@ -52,6 +60,7 @@ struct block_part {
     enum bias_setting bias;
     bool has_long_tail;             /* its input has rare values far above the rest */
     const char *const *other_names; /* of a vector, in some releases */
+    bool is_16_bit;                 /* of a vector: stored as the weights are, and not in F32 */
 };
 
 /* Which channel of a linear's input a row of its producer makes. Rows come in groups of `period`,
@@ -70,18 +79,28 @@ static inline uint64_t channel_of(struct channel_map map, uint64_t row)
     return row / map.period * map.stride + row % map.period - map.skip;
 }
 
-enum { MAX_BLOCK_SIZES = 10, MAX_EXPERTS = 65536 };
+enum { MAX_BLOCK_SIZES = 16, MAX_EXPERTS = 65536 };
 
 struct block_sizes {
     uint64_t of[MAX_BLOCK_SIZES];
     struct channel_map values; /* of the part that writes SPACE_VALUES */
     uint64_t pool_width;       /* the values that a run takes from the pool, for each token */
     uint64_t scratch_rows;     /* of a worker's scratch, each as long as the longest sample */
+
+    /* A bit for each part whose output meets a norm, a clamp or the like before a linear reads it.
+     * Rescaling its rows would change the model. */
+    unsigned fixed_parts;
 };
+
+/* A convolution is depthwise: [channels, 1, taps]. */
+static inline bool has_columns(const struct block_part *part)
+{
+    return part->type == PART_LINEAR || part->type == PART_CONVOLUTION;
+}
 
 static inline bool has_part(const struct block_sizes *sizes, const struct block_part *part)
 {
-    return sizes->of[part->rows] && (part->type != PART_LINEAR || sizes->of[part->cols]);
+    return sizes->of[part->rows] && (!has_columns(part) || sizes->of[part->cols]);
 }
 
 struct architecture;
@@ -93,6 +112,11 @@ struct block_kind {
     const struct block_part *parts;
     size_t part_count;
     unsigned fingerprint; /* tells a family's kinds apart in statistics files; never changes */
+    const char *name;     /* in its layer, if not self_attn or mlp; "" for none */
+    bool has_experts;
+
+    /* For a kind that stands for several: the one that a layer has. Else NULL. */
+    const struct block_kind *(*for_layer)(const struct architecture *architecture, size_t layer);
 
     /* Reads its own settings from the config; NULL if it has none. */
     void (*read)(struct architecture *architecture, const struct settings *settings);
@@ -104,6 +128,8 @@ struct block_kind {
 };
 
 extern const struct block_kind attention_block, latent_attention_block, mlp_block, mixture_block;
+extern const struct block_kind indexed_attention_block, two_width_attention_block, delta_net_block,
+    packed_delta_net_block, parallel_mixture_block;
 
 /* The MLPs inside a mixture. */
 extern const struct block_kind routed_expert_block, shared_expert_block;

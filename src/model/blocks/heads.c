@@ -1,5 +1,6 @@
 #include "src/model/blocks/heads.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "quant/layer_math.h"
@@ -9,26 +10,31 @@ struct attention_job {
     const struct heads *heads;
 };
 
-uint64_t heads_pool_width(const struct architecture *sizes)
+struct head_shape usual_heads(const struct architecture *sizes)
 {
-    return (sizes->heads + sizes->kv_heads) * (sizes->head_width + sizes->value_width);
+    return (struct head_shape){ sizes->heads, sizes->kv_heads, sizes->head_width,
+                                sizes->value_width };
 }
 
-struct heads heads_take(struct pass *pass, size_t tokens)
+uint64_t heads_pool_width(struct head_shape shape)
 {
-    const struct architecture *sizes = pass->architecture;
-    struct heads heads;
+    return (shape.heads + shape.kv_heads) * (shape.width + shape.value_width);
+}
 
-    heads.mixed = pass_take(pass, tokens, sizes->heads * sizes->value_width);
-    heads.q = pass_take(pass, tokens, sizes->heads * sizes->head_width);
-    heads.k = pass_take(pass, tokens, sizes->kv_heads * sizes->head_width);
-    heads.v = pass_take(pass, tokens, sizes->kv_heads * sizes->value_width);
+struct heads heads_take(struct pass *pass, struct head_shape shape, size_t tokens)
+{
+    struct heads heads = { .shape = shape };
+
+    heads.mixed = pass_take(pass, tokens, shape.heads * shape.value_width);
+    heads.q = pass_take(pass, tokens, shape.heads * shape.width);
+    heads.k = pass_take(pass, tokens, shape.kv_heads * shape.width);
+    heads.v = pass_take(pass, tokens, shape.kv_heads * shape.value_width);
     return heads;
 }
 
 void apply_rope(const struct pass *pass, struct matrix x, size_t stride, size_t offset)
 {
-    const struct rope *rope = &pass->architecture->rope;
+    const struct rope *rope = pass->rope;
     const struct batch *batch = pass->batch;
 
 #pragma omp parallel num_threads(pass->team.size)
@@ -51,14 +57,16 @@ static struct matrix head_of(struct matrix x, size_t first_token, size_t tokens,
 
 /* `scores` is for queries from position `first_query` on, and keys from `first_key` on. */
 static void weigh_keys(struct matrix scores, size_t first_query, size_t first_key, uint64_t window,
-                       float scale)
+                       float scale, const float *sink)
 {
     for (size_t i = 0; i < scores.rows; i++) {
         float *row = row_of(scores, i);
         size_t end = first_query + i + 1 - first_key;
         size_t begin = window && end > window ? end - window : 0;
         memset(row, 0, begin * sizeof *row);
-        softmax(row + begin, end - begin, scale);
+        float log_total = softmax(row + begin, end - begin, scale);
+        if (sink)
+            scale_all(row + begin, end - begin, 1 / (1 + expf(*sink - log_total)));
         memset(row + end, 0, (scores.cols - end) * sizeof *row);
     }
 }
@@ -67,23 +75,26 @@ static int attend(void *context, struct worker *worker, size_t item)
 {
     const struct attention_job *job = context;
     const struct heads *heads = job->heads;
-    const struct architecture *sizes = job->pass->architecture;
+    struct head_shape shape = heads->shape;
+    float scale = (float)job->pass->architecture->attention_scale, sink;
     uint64_t window = job->pass->sublayer->window;
-    struct sample sample = job->pass->batch->samples[item / sizes->heads];
-    size_t head = item % sizes->heads, kv_head = head / (sizes->heads / sizes->kv_heads);
+    struct sample sample = job->pass->batch->samples[item / shape.heads];
+    size_t head = item % shape.heads, kv_head = head / (shape.heads / shape.kv_heads);
     size_t start = sample.first - job->pass->batch->first;
 
+    if (heads->sinks && reader_read_at(&worker->reader, heads->sinks, head, &sink, 1, &worker->err))
+        return -1;
     for (size_t query = 0; query < sample.length; query += QUERY_TILE) {
         size_t queries = MIN(sample.length - query, (size_t)QUERY_TILE);
         size_t key = window && query >= window ? query + 1 - window : 0;
         struct matrix scores = matrix_of(worker->scratch, queries, query + queries - key);
 
-        multiply_transposed(
-            scores, head_of(heads->q, start + query, queries, head, sizes->head_width),
-            head_of(heads->k, start + key, scores.cols, kv_head, sizes->head_width), false);
-        weigh_keys(scores, query, key, window, (float)sizes->attention_scale);
-        multiply(head_of(heads->mixed, start + query, queries, head, sizes->value_width), scores,
-                 head_of(heads->v, start + key, scores.cols, kv_head, sizes->value_width), false);
+        multiply_transposed(scores, head_of(heads->q, start + query, queries, head, shape.width),
+                            head_of(heads->k, start + key, scores.cols, kv_head, shape.width),
+                            false);
+        weigh_keys(scores, query, key, window, scale, heads->sinks ? &sink : NULL);
+        multiply(head_of(heads->mixed, start + query, queries, head, shape.value_width), scores,
+                 head_of(heads->v, start + key, scores.cols, kv_head, shape.value_width), false);
     }
     return 0;
 }
@@ -91,7 +102,7 @@ static int attend(void *context, struct worker *worker, size_t item)
 int heads_attend(struct pass *pass, const struct heads *heads, struct error *err)
 {
     struct attention_job job = { pass, heads };
-    size_t items = pass->batch->sample_count * pass->architecture->heads;
+    size_t items = pass->batch->sample_count * heads->shape.heads;
     int status = team_run(&pass->team, items, attend, &job, err);
 
     pass_drop(pass, heads->q);

@@ -6,17 +6,27 @@
 /* Queries attended at a time. */
 enum { QUERY_TILE = 128 };
 
-/* Each has a row for each token, and in it the heads side by side. */
+struct head_shape {
+    uint64_t heads, kv_heads;
+    uint64_t width, value_width; /* of a query or key head, and of a value head */
+};
+
+/* The one that most families have in every layer. */
+struct head_shape usual_heads(const struct architecture *architecture);
+
+/* Each matrix has a row for each token, and in it the heads side by side. */
 struct heads {
-    struct matrix mixed; /* [tokens, heads * value_width] */
-    struct matrix q;     /* [tokens, heads * head_width] */
-    struct matrix k;     /* [tokens, kv_heads * head_width] */
-    struct matrix v;     /* [tokens, kv_heads * value_width] */
+    struct head_shape shape;
+    struct matrix mixed;        /* [tokens, heads * value_width] */
+    struct matrix q;            /* [tokens, heads * width] */
+    struct matrix k;            /* [tokens, kv_heads * width] */
+    struct matrix v;            /* [tokens, kv_heads * value_width] */
+    const struct tensor *sinks; /* [heads], or NULL */
 };
 
 /* The values that they take from the pool, for each token. */
-uint64_t heads_pool_width(const struct architecture *architecture);
-struct heads heads_take(struct pass *pass, size_t tokens);
+uint64_t heads_pool_width(struct head_shape shape);
+struct heads heads_take(struct pass *pass, struct head_shape shape, size_t tokens);
 
 /* Applies RoPE to each run of `stride` channels, from its channel `offset` on. */
 void apply_rope(const struct pass *pass, struct matrix x, size_t stride, size_t offset);

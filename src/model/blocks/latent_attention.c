@@ -1,6 +1,9 @@
 /* Multi-head latent attention, or MLA (DeepSeek-V2, arXiv:2405.04434). Keys and values are expanded
  * from one narrow latent, and queries may be from another. A head is [plain channels, rotary ones],
- * and all heads share the rotary channels of their keys. */
+ * and all heads share the rotary channels of their keys.
+ *
+ * DeepSeek-V3.2 adds an indexer, which picks the keys that a query attends to. In a short sample it
+ * picks them all, so it is never run; but it reads the same inputs, and is rescaled with them. */
 #include <string.h>
 
 #include "src/model/blocks/heads.h"
@@ -11,7 +14,8 @@
 #define LATENT_EPSILON 1e-6
 
 enum { HIDDEN, Q_RANK, QUERIES, DIRECT_QUERIES, KV_RANK, KV_AND_ROTARY, EXPANDED, MIXED };
-enum { Q_A, Q_NORM, Q_B, Q, KV_A, KV_NORM, KV_B, O };
+enum { INDEX_QUERIES = MIXED + 1, INDEX_WIDTH, INDEX_HEADS };
+enum { Q_A, Q_NORM, Q_B, Q, KV_A, KV_NORM, KV_B, O, INDEX_Q, INDEX_K, INDEX_NORM, INDEX_WEIGHTS };
 
 // clang-format off
 static const struct block_part parts[] = {
@@ -30,6 +34,12 @@ static const struct block_part parts[] = {
                   .writes = SPACE_VALUES, .usage = { ROLE_READ_AS_FLOAT, .split = SPLIT_ROWS } },
     [O] =       { "o_proj", .rows = HIDDEN, .cols = MIXED, .reads = KV_B, .writes = SPACE_STREAM,
                   .bias = BIAS_OUTPUT, .usage = { ROLE_PROJECTION, .split = SPLIT_COLUMNS } },
+
+    [INDEX_Q] =       { "indexer.wq_b", .rows = INDEX_QUERIES, .cols = Q_RANK, .reads = Q_NORM },
+    [INDEX_K] =       { "indexer.wk", .rows = INDEX_WIDTH, .cols = HIDDEN, .reads = BLOCK_INPUT },
+    [INDEX_NORM] =    { "indexer.k_norm", PART_NORM, .rows = INDEX_WIDTH, .bias = BIAS_ALWAYS },
+    [INDEX_WEIGHTS] = { "indexer.weights_proj", .rows = INDEX_HEADS, .cols = HIDDEN,
+                        .reads = BLOCK_INPUT },
 };
 // clang-format on
 
@@ -60,8 +70,8 @@ static struct block_sizes measure(const struct architecture *sizes)
                 [MIXED] = sizes->heads * value },
         .values = { plain + value, plain, value },
         /* Each latent once more, for its transpose in a product. */
-        .pool_width = heads_pool_width(sizes) + 3 * sizes->q_rank + 2 * sizes->kv_rank +
-                      sizes->rope.width + expanded,
+        .pool_width = heads_pool_width(usual_heads(sizes)) + 3 * sizes->q_rank +
+                      2 * sizes->kv_rank + sizes->rope.width + expanded,
         .scratch_rows = QUERY_TILE,
     };
 }
@@ -109,7 +119,7 @@ static int run(struct pass *pass, const struct block *block, struct matrix x, st
     const struct module *modules = block->modules;
     struct matrix q_latent = pass_take(pass, x.rows, sizes->q_rank);
     struct matrix q_normed = pass_take(pass, x.rows, sizes->q_rank);
-    struct heads heads = heads_take(pass, x.rows);
+    struct heads heads = heads_take(pass, usual_heads(sizes), x.rows);
     struct matrix kv = pass_take(pass, x.rows, sizes->kv_rank + sizes->rope.width);
     struct projection first[] = { { &modules[Q], heads.q }, { &modules[KV_A], kv } };
 
@@ -132,3 +142,57 @@ static int run(struct pass *pass, const struct block *block, struct matrix x, st
 const struct block_kind latent_attention_block = {
     parts, COUNT_OF(parts), .fingerprint = 0, .read = read_heads, .measure = measure, .run = run
 };
+
+/* ---- With an indexer ---- */
+
+static void read_indexer(struct architecture *out, const struct settings *settings)
+{
+    read_heads(out, settings);
+    out->indexer = (struct indexer){
+        .heads = read_size(settings, "index_n_heads", 0, MAX_WIDTH),
+        .width = read_size(settings, "index_head_dim", 0, MAX_WIDTH),
+        .reach = read_size(settings, "index_topk", 0, INT32_MAX),
+        .types = json_member(settings->config,
+                             first_key(settings, LIST("indexer_types", "index_topk_pattern"))),
+        .period = read_size(settings, "index_topk_freq", 1, MAX_DEPTH),
+        .offset = read_integer(settings, "index_skip_topk_offset", 2),
+    };
+}
+
+/* A list has "full" or "shared" for each layer, and a string F or S. An MTP layer has its own. */
+static bool has_indexer(const struct architecture *sizes, size_t layer)
+{
+    const struct indexer *indexer = &sizes->indexer;
+    const char *pattern = json_text(indexer->types);
+
+    if (layer >= sizes->depth)
+        return true;
+    if (layer < json_length(indexer->types))
+        return !text_is(json_text(json_object_array_get_idx(indexer->types, layer)), "shared");
+    if (pattern && layer < strnlen(pattern, MAX_DEPTH))
+        return pattern[layer] != 'S';
+    return layer < indexer->offset || (layer + 1 - indexer->offset) % indexer->period == 0;
+}
+
+static const struct block_kind *kind_for_layer(const struct architecture *sizes, size_t layer)
+{
+    return has_indexer(sizes, layer) ? &indexed_attention_block : &latent_attention_block;
+}
+
+static struct block_sizes measure_indexed(const struct architecture *sizes)
+{
+    struct block_sizes block = measure(sizes);
+
+    block.of[INDEX_QUERIES] = sizes->indexer.heads * sizes->indexer.width;
+    block.of[INDEX_WIDTH] = sizes->indexer.width;
+    block.of[INDEX_HEADS] = sizes->indexer.heads;
+    return block;
+}
+
+const struct block_kind indexed_attention_block = { parts,
+                                                    COUNT_OF(parts),
+                                                    .fingerprint = 4,
+                                                    .for_layer = kind_for_layer,
+                                                    .read = read_indexer,
+                                                    .measure = measure_indexed,
+                                                    .run = run };

@@ -1,5 +1,7 @@
 /* A mixture of experts. Its run picks each token's experts, and gives the shared expert's output.
  * forward.c then hands each routed expert all of its tokens, so that its weights are read once. */
+#include "src/model/blocks/mixture.h"
+
 #include <math.h>
 #include <string.h>
 
@@ -15,9 +17,10 @@ enum { ROUTER, ROUTER_BIAS, SHARED_GATE };
 // clang-format off
 static const struct block_part parts[] = {
     [ROUTER] =      { "gate", .rows = EXPERTS, .cols = HIDDEN, .reads = BLOCK_INPUT,
-                      .usage.role = ROLE_ROUTER },
+                      .bias = BIAS_ROUTER, .usage.role = ROLE_ROUTER },
     [ROUTER_BIAS] = { "gate.e_score_correction_bias", PART_VECTOR, .rows = BIASED_EXPERTS,
-                      .other_names = LIST("moe_statics.e_score_correction_bias",
+                      .other_names = LIST("e_score_correction_bias",
+                                          "moe_statics.e_score_correction_bias",
                                           "gate.moe_statics.e_score_correction_bias") },
     [SHARED_GATE] = { "shared_expert_gate", .rows = SHARED_GATES, .cols = HIDDEN,
                       .reads = BLOCK_INPUT, .usage.role = ROLE_ROUTER },
@@ -40,8 +43,9 @@ static void read_routing(struct routing *out, const struct mixture *mixture,
 
     *out = mixture->routing;
     out->experts = read_size(settings, count, 0, MAX_EXPERTS);
-    out->top_k = read_size(settings, first_key(settings, LIST("num_experts_per_tok", "moe_k")), 0,
-                           (int64_t)out->experts);
+    out->top_k = read_size(
+        settings, first_key(settings, LIST("num_experts_per_tok", "moe_k", "top_k_experts")), 0,
+        (int64_t)out->experts);
     out->scale = (float)read_real(settings, config, mixture->keys.routed_scale, 1, 0);
     out->least_sum =
         (float)read_real(settings, config, mixture->keys.least_sum, out->least_sum, -1);
@@ -75,6 +79,7 @@ static void read_mixture(struct architecture *out, const struct settings *settin
     out->last_sparse = read_integer(settings, keys->last_sparse, -1); /* -1 wraps to no end */
     out->sparse_step = read_size(settings, keys->sparse_step, 1, MAX_DEPTH);
     out->dense_layers = read_list(settings, keys->dense_layers);
+    out->mlp_types = read_list(settings, keys->layer_types);
     if (json_length(out->dense_layers) > MAX_DEPTH)
         bad_setting(settings, keys->dense_layers, "no longer than the model");
 }
@@ -106,6 +111,18 @@ static int route_tokens(void *context, struct worker *worker, size_t item)
     return 0;
 }
 
+int route_batch(struct pass *pass, const struct module *router, const struct tensor *bias,
+                struct matrix x, struct error *err)
+{
+    const struct routing *routing = &pass->architecture->routing;
+    struct router_job job = { routing, bias, pass_take(pass, x.rows, routing->experts),
+                              picks_of_batch(pass) };
+
+    if (project_one(pass, router, x, job.logits, err))
+        return -1;
+    return team_run(&pass->team, divide_up(x.rows, ROUTED_TOKENS), route_tokens, &job, err);
+}
+
 /* out *= sigmoid(gate(x)) */
 static int gate_shared_expert(struct pass *pass, const struct module *gate, struct matrix x,
                               struct matrix out, struct error *err)
@@ -122,15 +139,10 @@ static int gate_shared_expert(struct pass *pass, const struct module *gate, stru
 static int run(struct pass *pass, const struct block *block, struct matrix x, struct matrix out,
                struct error *err)
 {
-    const struct routing *routing = &pass->architecture->routing;
     const struct module *modules = block->modules;
     const struct block *shared = &pass->sublayer->shared_expert;
-    struct router_job job = { routing, modules[ROUTER_BIAS].weight,
-                              pass_take(pass, x.rows, routing->experts),
-                              pass->picks + pass->batch->first * routing->top_k };
 
-    if (project_one(pass, &modules[ROUTER], x, job.logits, err) ||
-        team_run(&pass->team, divide_up(x.rows, ROUTED_TOKENS), route_tokens, &job, err))
+    if (route_batch(pass, &modules[ROUTER], modules[ROUTER_BIAS].weight, x, err))
         return -1;
     if (!shared->kind) {
         memset(out.values, 0, out.rows * out.cols * sizeof(float));
@@ -144,6 +156,10 @@ static int run(struct pass *pass, const struct block *block, struct matrix x, st
     return gate_shared_expert(pass, &modules[SHARED_GATE], x, out, err);
 }
 
-const struct block_kind mixture_block = {
-    parts, COUNT_OF(parts), .fingerprint = 2, .read = read_mixture, .measure = measure, .run = run
-};
+const struct block_kind mixture_block = { parts,
+                                          COUNT_OF(parts),
+                                          .fingerprint = 2,
+                                          .has_experts = true,
+                                          .read = read_mixture,
+                                          .measure = measure,
+                                          .run = run };

@@ -1,4 +1,4 @@
-/* The gated MLP, down(silu(gate(x)) * up(x)): a dense layer's, and an expert's. */
+/* The gated MLP, down(activation(gate(x)) * up(x)): a dense layer's, and an expert's. */
 #include "quant/layer_math.h"
 #include "src/model/products.h"
 
@@ -20,7 +20,9 @@ static const struct block_part parts[] = {
 static struct block_sizes sizes_with(const struct architecture *sizes, uint64_t inner)
 {
     return (struct block_sizes){ { [HIDDEN] = sizes->hidden, [INNER] = inner },
-                                 .pool_width = 2 * inner };
+                                 .pool_width = 2 * inner,
+                                 .fixed_parts =
+                                     sizes->family->gating == GATING_CLAMPED ? 1u << UP : 0 };
 }
 
 static struct block_sizes measure_dense(const struct architecture *sizes)
@@ -38,6 +40,16 @@ static struct block_sizes measure_shared(const struct architecture *sizes)
     return sizes_with(sizes, sizes->shared_width);
 }
 
+static void apply_gate(const struct architecture *sizes, float *gate, const float *up, size_t n)
+{
+    if (sizes->family->gating == GATING_CLAMPED)
+        gate_clamped(gate, up, n, sizes->clamped);
+    else if (sizes->family->gating == GATING_GELU)
+        gate_by_gelu(gate, up, n);
+    else
+        gate_by_silu(gate, up, n);
+}
+
 static int run(struct pass *pass, const struct block *block, struct matrix x, struct matrix out,
                struct error *err)
 {
@@ -50,7 +62,7 @@ static int run(struct pass *pass, const struct block *block, struct matrix x, st
         return -1;
 #pragma omp parallel for num_threads(pass->team.size)
     for (size_t token = 0; token < x.rows; token++)
-        gate_by_silu(row_of(gate, token), row_of(up, token), gate.cols);
+        apply_gate(pass->architecture, row_of(gate, token), row_of(up, token), gate.cols);
     pass_drop(pass, up);
     return project_to_stream(pass, &modules[DOWN], gate, out, err);
 }
