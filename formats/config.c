@@ -108,8 +108,7 @@ static int rewrite(json_object *object, int flags, json_object *parent, const ch
     json_object_object_del(object, "compression_config");
     for (size_t k = 0; k < COUNT_OF(ascend_keys) && !parent; k++)
         json_object_object_del(object, ascend_keys[k]);
-    if (text_is(json_string(object, "expert_dtype"), "fp8"))
-        json_object_object_del(object, "expert_dtype");
+    json_object_object_del(object, "expert_dtype");
 
     bool has_dtype = false;
     for (size_t k = 0; k < COUNT_OF(dtype_keys); k++)

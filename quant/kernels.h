@@ -13,6 +13,15 @@ typedef void dequantize_kernel(float *out, const void *in, size_t n, float scale
 /* out[i] = the code nearest to in[i] / scale, clamped. The inputs are finite. */
 typedef void quantize_kernel(uint8_t *out, const float *in, size_t n, float scale);
 
+/* Each `width` values share a scale and a zero point. The last group may be short. */
+struct scale_groups {
+    size_t width;
+    const float *scales, *zero_points;
+};
+
+/* out[i] = (value(in[i]) - zero point) * scale */
+typedef void group_kernel(float *out, const void *in, size_t n, struct scale_groups groups);
+
 typedef void widen_kernel(float *out, const void *in, size_t n);
 typedef void narrow_kernel(void *out, const float *in, size_t n);
 
@@ -22,6 +31,10 @@ struct kernels {
     quantize_kernel *to_e4m3, *to_i8; /* the second from -127 to 127 */
     widen_kernel *from_bf16, *from_f16;
     narrow_kernel *to_bf16, *to_f16;
+    group_kernel *from_i8_groups, *from_e5m2_groups;
+
+    /* out[i] = table[nibble i], of `n` nibbles. A byte's low nibble comes first. */
+    void (*look_up_nibbles)(uint8_t *out, const void *in, size_t n, const uint8_t table[16]);
 
     /* The largest magnitude; not finite if any value is not. */
     float (*max_magnitude)(const float *in, size_t n);
@@ -32,6 +45,12 @@ struct kernels {
 static inline void fetch_ahead(const void *in, size_t byte)
 {
     __builtin_prefetch((const char *)in + byte + 2048);
+}
+
+/* The groups from the one with this index on. */
+static inline struct scale_groups groups_from(struct scale_groups groups, size_t index)
+{
+    return (struct scale_groups){ groups.width, groups.scales + index, groups.zero_points + index };
 }
 
 /* What this processor can run. */

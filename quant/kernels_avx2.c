@@ -78,6 +78,62 @@ static void from_u8_avx2(float *out, const void *in, size_t n, float scale)
     kernels_c.from_u8(out + i, (const uint8_t *)in + i, n - i, scale);
 }
 
+static __m256 load_i8(const uint8_t *in)
+{
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)in)));
+}
+
+static __m256 load_e5m2(const uint8_t *in)
+{
+    __m128i codes = _mm_loadl_epi64((const __m128i *)in);
+    return _mm256_cvtph_ps(_mm_unpacklo_epi8(_mm_setzero_si128(), codes));
+}
+
+/* Inlined, so that `load` is too. `rest` does what is left of a group after its last vector. */
+static inline __attribute__((always_inline)) void from_groups(float *out, const uint8_t *in,
+                                                              size_t n, struct scale_groups groups,
+                                                              __m256 (*load)(const uint8_t *),
+                                                              group_kernel *rest)
+{
+    for (size_t group = 0, i = 0; i < n; group++) {
+        size_t end = n - i < groups.width ? n : i + groups.width;
+        __m256 scale = _mm256_set1_ps(groups.scales[group]);
+        __m256 zero_point = _mm256_set1_ps(groups.zero_points[group]);
+
+        for (; i + 8 <= end; i += 8)
+            _mm256_storeu_ps(out + i,
+                             _mm256_mul_ps(_mm256_sub_ps(load(in + i), zero_point), scale));
+        if (i < end)
+            rest(out + i, in + i, end - i, groups_from(groups, group));
+        i = end;
+    }
+}
+
+static void from_i8_groups_avx2(float *out, const void *in, size_t n, struct scale_groups groups)
+{
+    from_groups(out, in, n, groups, load_i8, kernels_c.from_i8_groups);
+}
+
+static void from_e5m2_groups_avx2(float *out, const void *in, size_t n, struct scale_groups groups)
+{
+    from_groups(out, in, n, groups, load_e5m2, kernels_c.from_e5m2_groups);
+}
+
+static void look_up_nibbles_avx2(uint8_t *out, const void *in, size_t n, const uint8_t table[16])
+{
+    __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
+    size_t i = 0;
+
+    for (; i + 32 <= n; i += 32) {
+        __m256i wide = _mm256_cvtepu8_epi16(load_128(in, i / 2));
+        __m256i spread = _mm256_or_si256(wide, _mm256_slli_epi16(wide, 4));
+        __m256i nibbles = _mm256_and_si256(spread, _mm256_set1_epi8(15));
+        store_256(out, i, _mm256_shuffle_epi8(entries, nibbles));
+    }
+    if (i < n)
+        kernels_c.look_up_nibbles(out + i, (const uint8_t *)in + i / 2, n - i, table);
+}
+
 static __m256 clamped_quotient(const float *in, float scale, float limit)
 {
     __m256 quotient = _mm256_div_ps(_mm256_loadu_ps(in), _mm256_set1_ps(scale));
@@ -216,5 +272,8 @@ const struct kernels kernels_avx2 = {
     .from_f16 = from_f16_avx2,
     .to_bf16 = to_bf16_avx2,
     .to_f16 = to_f16_avx2,
+    .from_i8_groups = from_i8_groups_avx2,
+    .from_e5m2_groups = from_e5m2_groups_avx2,
+    .look_up_nibbles = look_up_nibbles_avx2,
     .max_magnitude = max_magnitude_avx2,
 };

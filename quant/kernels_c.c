@@ -42,6 +42,28 @@ static void from_u8_c(float *out, const void *in, size_t n, float scale)
         out[i] = (float)(((const uint8_t *)in)[i] - 128) * scale;
 }
 
+static void from_i8_groups_c(float *out, const void *in, size_t n, struct scale_groups groups)
+{
+    for (size_t group = 0, i = 0; i < n; group++)
+        for (size_t end = i + groups.width; i < end && i < n; i++)
+            out[i] =
+                ((float)((const int8_t *)in)[i] - groups.zero_points[group]) * groups.scales[group];
+}
+
+static void from_e5m2_groups_c(float *out, const void *in, size_t n, struct scale_groups groups)
+{
+    for (size_t group = 0, i = 0; i < n; group++)
+        for (size_t end = i + groups.width; i < end && i < n; i++)
+            out[i] = (e5m2_to_f32(((const uint8_t *)in)[i]) - groups.zero_points[group]) *
+                     groups.scales[group];
+}
+
+static void look_up_nibbles_c(uint8_t *out, const void *in, size_t n, const uint8_t table[16])
+{
+    for (size_t i = 0; i < n; i++)
+        out[i] = table[((const uint8_t *)in)[i / 2] >> i % 2 * 4 & 15];
+}
+
 static void to_e4m3_c(uint8_t *out, const float *in, size_t n, float scale)
 {
     for (size_t i = 0; i < n; i++)
@@ -101,5 +123,8 @@ const struct kernels kernels_c = {
     .from_f16 = from_f16_c,
     .to_bf16 = to_bf16_c,
     .to_f16 = to_f16_c,
+    .from_i8_groups = from_i8_groups_c,
+    .from_e5m2_groups = from_e5m2_groups_c,
+    .look_up_nibbles = look_up_nibbles_c,
     .max_magnitude = max_magnitude_c,
 };

@@ -73,6 +73,67 @@ static void from_u8_neon(float *out, const void *in, size_t n, float scale)
     kernels_c.from_u8(out + i, (const uint8_t *)in + i, n - i, scale);
 }
 
+static float32x4x2_t load_i8(const uint8_t *in)
+{
+    int16x8_t wide = vmovl_s8(vld1_s8((const int8_t *)in));
+
+    return (float32x4x2_t){ { vcvtq_f32_s32(vmovl_s16(vget_low_s16(wide))),
+                              vcvtq_f32_s32(vmovl_high_s16(wide)) } };
+}
+
+static float32x4x2_t load_e5m2(const uint8_t *in)
+{
+    float16x8_t halves = vreinterpretq_f16_u16(vshll_n_u8(vld1_u8(in), 8));
+
+    return (float32x4x2_t){ { vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves) } };
+}
+
+/* Inlined, so that `load` is too. `rest` does what is left of a group after its last vector. */
+static inline __attribute__((always_inline)) void
+from_groups(float *out, const uint8_t *in, size_t n, struct scale_groups groups,
+            float32x4x2_t (*load)(const uint8_t *), group_kernel *rest)
+{
+    for (size_t group = 0, i = 0; i < n; group++) {
+        size_t end = n - i < groups.width ? n : i + groups.width;
+        float32x4_t scale = vdupq_n_f32(groups.scales[group]);
+        float32x4_t zero_point = vdupq_n_f32(groups.zero_points[group]);
+
+        for (; i + 8 <= end; i += 8) {
+            float32x4x2_t values = load(in + i);
+            vst1q_f32(out + i, vmulq_f32(vsubq_f32(values.val[0], zero_point), scale));
+            vst1q_f32(out + i + 4, vmulq_f32(vsubq_f32(values.val[1], zero_point), scale));
+        }
+        if (i < end)
+            rest(out + i, in + i, end - i, groups_from(groups, group));
+        i = end;
+    }
+}
+
+static void from_i8_groups_neon(float *out, const void *in, size_t n, struct scale_groups groups)
+{
+    from_groups(out, in, n, groups, load_i8, kernels_c.from_i8_groups);
+}
+
+static void from_e5m2_groups_neon(float *out, const void *in, size_t n, struct scale_groups groups)
+{
+    from_groups(out, in, n, groups, load_e5m2, kernels_c.from_e5m2_groups);
+}
+
+static void look_up_nibbles_neon(uint8_t *out, const void *in, size_t n, const uint8_t table[16])
+{
+    uint8x16_t entries = vld1q_u8(table);
+    size_t i = 0;
+
+    for (; i + 32 <= n; i += 32) {
+        uint8x16_t pairs = vld1q_u8((const uint8_t *)in + i / 2);
+        uint8x16x2_t found = { { vqtbl1q_u8(entries, vandq_u8(pairs, vdupq_n_u8(15))),
+                                 vqtbl1q_u8(entries, vshrq_n_u8(pairs, 4)) } };
+        vst2q_u8(out + i, found);
+    }
+    if (i < n)
+        kernels_c.look_up_nibbles(out + i, (const uint8_t *)in + i / 2, n - i, table);
+}
+
 static float32x4_t clamped_quotient(const float *in, float scale, float limit)
 {
     float32x4_t quotient = vdivq_f32(vld1q_f32(in), vdupq_n_f32(scale));
@@ -207,5 +268,8 @@ const struct kernels kernels_neon = {
     .from_f16 = from_f16_neon,
     .to_bf16 = to_bf16_neon,
     .to_f16 = to_f16_neon,
+    .from_i8_groups = from_i8_groups_neon,
+    .from_e5m2_groups = from_e5m2_groups_neon,
+    .look_up_nibbles = look_up_nibbles_neon,
     .max_magnitude = max_magnitude_neon,
 };

@@ -2,21 +2,28 @@
 
 #include <string.h>
 
-#include "formats/dialects/pairing.h"
+#include "formats/dialects/packed.h"
 
 static const struct type {
     const char *name, *in_config;
     enum code weights, inputs;
     bool is_static;
+    bool is_int4; /* `weights` is then the nearest of our codes */
 } types[] = {
-    { "FLOAT", "float", CODE_FLOAT, CODE_FLOAT, false },
-    { "W8A8_DYNAMIC", "w8a8_dynamic", CODE_INT8, CODE_INT8, false },
-    { "W8A8", "w8a8", CODE_INT8, CODE_INT8, true },
-    { "W8A16", "w8a16", CODE_INT8, CODE_FLOAT, false },
+    { "FLOAT", "float", CODE_FLOAT, CODE_FLOAT, .is_static = false },
+    { "W8A8_DYNAMIC", "w8a8_dynamic", CODE_INT8, CODE_INT8, .is_static = false },
+    { "W8A8", "w8a8", CODE_INT8, CODE_INT8, .is_static = true },
+    { "W8A16", "w8a16", CODE_INT8, CODE_FLOAT, .is_static = false },
     /* Read only. MIX has the tensors of both, and is dynamic but for decode-only servers. */
-    { "W8A8_MIX", "w8a8_mix", CODE_INT8, CODE_INT8, false },
-    { "W8A8S", "w8a8s", CODE_INT8, CODE_INT8, true },
+    { "W8A8_MIX", "w8a8_mix", CODE_INT8, CODE_INT8, .is_static = false },
+    { "W8A8S", "w8a8s", CODE_INT8, CODE_INT8, .is_static = true },
+    { "W4A8_DYNAMIC", "w4a8_dynamic", CODE_INT8, CODE_INT8, .is_int4 = true },
+    { "W4A16", "w4a16", CODE_INT8, CODE_FLOAT, .is_int4 = true },
 };
+
+static const struct packing int4_in_bytes = { "INT4", 8, ORDER_ROWS, .reading = READ_SIGNED };
+static const struct packing int4_row_pairs = { "INT4", 4, ORDER_ROW_PAIRS, .reading = READ_SIGNED };
+static const struct packing int4_column_pairs = { "INT4", 4, ORDER_ROWS, .reading = READ_SIGNED };
 
 static const struct scheme *scheme_of(const struct type *type)
 {
@@ -55,6 +62,7 @@ static int read_type(struct dialect *dialect, const char *tensor, const char *na
         return dialect_refuse(
             dialect, arena_printf(&dialect->arena, "type %s (%s)", name ? name : "null", tensor),
             err);
+    dialect->has_packed_codes |= type->is_int4;
     const char *kept = arena_copy(&dialect->arena, tensor, strlen(tensor));
     if (!table_add(&dialect->types, kept, type))
         array_push(&dialect->described, kept);
@@ -129,7 +137,8 @@ static struct claim claim_of(const struct dialect *dialect, const char *module)
                            .scheme = scheme_of(type),
                            .inputs = { type->inputs, { 1, 0 }, .has_zero = type->is_static },
                            .is_static = type->is_static,
-                           .is_per_channel = true };
+                           .is_per_channel = true,
+                           .is_packed = type->is_int4 };
 }
 
 /* Whole names. msModelSlim may add a bias to a norm, and cancel it inside quant_bias. */
@@ -160,24 +169,115 @@ static int pair_packed(struct pairing *pairing, struct tensor *tensor)
     return offset ? unsupported_tensor(pairing, offset, UNKNOWN_ZERO_POINT) : 0;
 }
 
+/* W4A8 in groups has a scale for each row and a second one for each group. Servers multiply the
+ * two, and have no use for the rows' offsets. */
+static int take_int4_scales(struct pairing *pairing, struct tensor *tensor, const char *module)
+{
+    const struct stored_tensor *second = take_part(pairing, module, ".weight_scale_second");
+
+    take_part(pairing, module, ".scale_bias"); /* follows from the codes and the scales */
+    tensor->scale = need_part(pairing, tensor, module, ".weight_scale");
+    tensor->zero_point = take_part(pairing, module, ".weight_offset");
+    if (!tensor->scale || !second)
+        return tensor->scale ? 0 : -1;
+
+    int is_symmetric = tensor->zero_point ? is_all_zeros(tensor->zero_point, pairing->err) : true;
+    if (is_symmetric <= 0)
+        return is_symmetric
+                   ? -1
+                   : unsupported_tensor(pairing, tensor->zero_point,
+                                        "is not zero, though there are two levels of scales");
+    tensor->scale_factor = tensor->scale;
+    tensor->scale = second;
+    tensor->zero_point = take_part(pairing, module, ".weight_offset_second");
+    return 0;
+}
+
+/* Before version 1.0.0 a byte has one code. Since then it has two rows, or with W4A16's scale for
+ * each row, two columns. */
+static const struct packing *int4_packing(const struct dialect *dialect,
+                                          const struct tensor *tensor, struct claim claim)
+{
+    const char *version = json_string(dialect->rules, "version");
+    const uint64_t *scales = tensor->scale->shape.dims;
+
+    if (scales[0] == 2 * tensor->rows)
+        return &int4_row_pairs;
+    if (version && !text_is(version, "0.0.0") && is_weight_only(claim.scheme) && scales[1] == 1)
+        return &int4_column_pairs;
+    return &int4_in_bytes;
+}
+
+/* msModelSlim's groups are all whole, and its older descriptions do not give their size. */
+static int fit_int4_groups(struct pairing *pairing, struct tensor *tensor)
+{
+    int64_t stated = json_integer(pairing->dialect->rules, "group_size", 0);
+    uint64_t groups = tensor->scale->shape.dims[1];
+
+    if (groups > 1 && stated > 0)
+        set_groups(tensor, stated);
+    else
+        set_groups(tensor,
+                   groups && tensor->cols % groups == 0 ? tensor->cols / groups : tensor->cols);
+    const struct stored_tensor *parts[] = { tensor->scale, tensor->zero_point,
+                                            tensor->scale_factor };
+
+    for (size_t i = 0; i < COUNT_OF(parts); i++) {
+        uint64_t dims[] = { tensor->rows,
+                            parts[i] == tensor->scale_factor ? 1 : tensor->grid.cols };
+        if (!parts[i])
+            continue;
+        if (!is_plain_float(parts[i]->dtype) &&
+            !(parts[i] == tensor->zero_point && parts[i]->dtype == DTYPE_I8))
+            return unsupported_tensor(pairing, parts[i],
+                                      "is a scale or an offset of an unknown dtype");
+        if (check_part_shape(pairing, tensor, parts[i], (struct shape){ 2, dims }))
+            return -1;
+    }
+    return 0;
+}
+
+static int pair_int4(struct pairing *pairing, struct tensor *tensor, const char *module,
+                     struct claim claim)
+{
+    if (tensor->data->dtype != DTYPE_I8 || tensor->shape.rank != 2)
+        return unsupported_tensor(pairing, tensor->data,
+                                  "is described as 4-bit, but is no I8 matrix");
+    if (take_int4_scales(pairing, tensor, module))
+        return -1;
+    if (tensor->scale->shape.rank != 2)
+        return unsupported_tensor(pairing, tensor->scale,
+                                  "is a scale of 4-bit codes, but is no matrix");
+    const struct packing *packing = int4_packing(pairing->dialect, tensor, claim);
+
+    if (make_packed(pairing, tensor, packing, module,
+                    tensor->rows * (packing == &int4_row_pairs ? 2 : 1),
+                    tensor->cols * (packing == &int4_column_pairs ? 2 : 1)))
+        return -1;
+    return fit_int4_groups(pairing, tensor);
+}
+
 static int pair(struct pairing *pairing, struct tensor *tensor)
 {
     if (matches_any(tensor->name, shifted_norm_parts))
         return unsupported_tensor(
             pairing, tensor->data,
             "comes of asymmetric smoothing, whose shift no other format can hold");
-    if (text_is(last_part(tensor->name, '.'), "deq_scale"))
-        return 0;
     if (ends_with(tensor->name, ".weight_packed"))
         return pair_packed(pairing, tensor);
     int is_coded = holds_byte_codes(pairing, tensor->data);
 
     if (is_coded <= 0)
         return is_coded;
+    struct stem module = stem_of(tensor);
+    struct claim claim = claim_of(pairing->dialect, module.text);
+
+    if (claim.is_packed)
+        return pair_int4(pairing, tensor, module.text, claim);
     if (take_scale(pairing, tensor))
         return -1;
-    take_static_parts(pairing, tensor, stem_of(tensor).text);
-    tensor->zero_point = take_part(pairing, stem_of(tensor).text, ".weight_offset");
+    take_static_parts(pairing, tensor, module.text);
+    tensor->zero_point = take_part(pairing, module.text, ".weight_offset");
     return finish_byte_codes(pairing, tensor, true);
 }
 

@@ -3,9 +3,16 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "formats/dialects/pairing.h"
+#include "formats/dialects/fp4.h"
+#include "formats/dialects/packed.h"
+#include "formats/dialects/scale_grid.h"
 
 enum { MAX_REGEXES = 100000 };
+
+static const struct packing int4 = { "INT4", 4, ORDER_ROWS, .reading = READ_OFFSET };
+static const struct packing int_in_bytes = { "unpacked integers", 8, ORDER_ROWS,
+                                             .reading = READ_SIGNED };
+static const struct packing reordered_int8 = { "INT8", 8, ORDER_ROWS, .reading = READ_OFFSET };
 
 static int add_regex(struct dialect *dialect, const char *regex, struct claim claim,
                      struct error *err)
@@ -36,11 +43,30 @@ static int add_selectors(struct dialect *dialect, json_object *entries, struct c
     return 0;
 }
 
+static int64_t bits_of(json_object *values)
+{
+    return json_integer(values, "num_bits", 8);
+}
+
+static bool has_group_index(json_object *weights)
+{
+    const char *order = json_string(weights, "actorder");
+
+    return json_flag(weights, "actorder", false) || text_is(order, "group") ||
+           text_is(order, "dynamic");
+}
+
 static struct claim claim_of_group(json_object *group)
 {
-    json_object *inputs = json_member(group, "input_activations");
-    struct claim claim = { .is_listed = true };
+    json_object *weights = json_member(group, "weights"),
+                *inputs = json_member(group, "input_activations");
+    struct claim claim = { .is_listed = true,
+                           .is_packed = bits_of(weights) == 4 || has_group_index(weights),
+                           .has_zero_points = !json_flag(weights, "symmetric", true),
+                           .has_group_index = has_group_index(weights) };
 
+    if (bits_of(inputs) != 8)
+        inputs = NULL;
     if (inputs)
         claim.inputs = (struct encoding){
             text_is(json_string(inputs, "type"), "float") ? CODE_E4M3 : CODE_INT8,
@@ -48,8 +74,7 @@ static struct claim claim_of_group(json_object *group)
             .has_zero = !json_flag(inputs, "symmetric", true),
         };
     claim.is_static = inputs && !json_flag(inputs, "dynamic", false);
-    claim.is_per_channel =
-        text_is(json_string(json_member(group, "weights"), "strategy"), "channel");
+    claim.is_per_channel = text_is(json_string(weights, "strategy"), "channel");
     claim.scheme = claim.inputs.code == CODE_E4M3
                        ? scheme_with(CODE_E4M3, CODE_E4M3, false)
                        : scheme_with(CODE_INT8, claim.inputs.code, claim.is_static);
@@ -77,23 +102,32 @@ static struct claim claim_of(const struct dialect *dialect, const char *module)
     return by_class ? *by_class : (struct claim){ 0 };
 }
 
+/* `values` describes inputs of 4 bits. */
+static const char *narrow_name(json_object *values)
+{
+    if (!text_is(json_string(values, "type"), "float"))
+        return "INT4";
+    return json_integer(values, "group_size", 0) == 16 ? "NVFP4" : "MXFP4";
+}
+
 static int read_group(struct dialect *dialect, json_object *group, struct error *err)
 {
-    json_object *weights = json_member(group, "weights");
+    json_object *weights = json_member(group, "weights"),
+                *inputs = json_member(group, "input_activations");
     const char *strategy = json_string(weights, "strategy");
-    int64_t bits = json_integer(weights, "num_bits", 8);
     int64_t group_size = json_integer(weights, "group_size", 0);
+    struct claim claim = claim_of_group(group);
 
-    if (bits != 8) {
-        const char *format = json_string(dialect->rules, "format");
-        char what[128];
-        snprintf(what, sizeof what, "%" PRId64 "-bit weights (%.64s)", bits,
-                 format ? format : "no format");
-        return dialect_refuse(dialect, what, err);
-    }
-    if (json_integer(json_member(group, "input_activations"), "num_bits", 8) != 8)
+    if (bits_of(weights) != 4 && bits_of(weights) != 8)
+        return dialect_refuse(
+            dialect, arena_printf(&dialect->arena, "%" PRId64 "-bit weights", bits_of(weights)),
+            err);
+    if (bits_of(inputs) == 4 && bits_of(weights) == 4)
+        dialect->narrow_inputs = narrow_name(inputs);
+    else if (bits_of(inputs) != 8)
         return dialect_refuse(dialect, "activations of other than 8 bits", err);
-    if (add_selectors(dialect, json_member(group, "targets"), claim_of_group(group), err))
+    dialect->has_packed_codes |= claim.is_packed;
+    if (add_selectors(dialect, json_member(group, "targets"), claim, err))
         return -1;
     if (text_is(strategy, "block"))
         return dialect_add_block_from(dialect, weights, "block_structure", err);
@@ -108,6 +142,8 @@ static int read_rules(struct dialect *dialect, struct error *err)
     /* Weights that expect a rotation at run time mean nothing without it. */
     if (json_member(json_member(rules, "transform_config"), "config_groups"))
         return dialect_refuse(dialect, "a transform_config", err);
+    if (text_is(json_string(rules, "format"), "marlin-24"))
+        return dialect_refuse_setting(dialect, rules, "format", err);
     if (sparsity && !text_is(sparsity, "dense"))
         return dialect_refuse(dialect, sparsity, err);
     dialect->format = FORMAT_COMPRESSED_TENSORS;
@@ -120,55 +156,144 @@ static int read_rules(struct dialect *dialect, struct error *err)
     return 0;
 }
 
-/* A packed row is padded to whole words; weight_shape has the true width. */
-static int unpack_shape(struct pairing *pairing, struct tensor *tensor)
+/* Regexes are slow, and only the codes that we only read need them. */
+static struct claim packed_claim(const struct pairing *pairing, const char *module)
 {
-    const struct stored_tensor *data = tensor->data;
-    const char *name =
-        arena_copy(pairing->arena, data->name, strlen(data->name) - strlen("_packed"));
-    const struct stored_tensor *stated = take_part(pairing, name, "_shape");
-    uint64_t dims[2] = { 0, 0 };
+    return pairing->dialect->has_packed_codes ? dialect_claim(pairing->dialect, module)
+                                              : (struct claim){ 0 };
+}
 
-    if (stated && (stated->dtype == DTYPE_I64 || stated->dtype == DTYPE_I32) &&
-        shape_elements(stated->shape) == 2)
-        for (size_t i = 0, width = dtype_bytes(stated->dtype); i < 2; i++)
-            if (input_read(stated->file, stated->offset + i * width, &dims[i], width, pairing->err))
-                return -1;
-    if (data->shape.rank != 2 || dims[0] != tensor->rows || divide_up(dims[1], 4) != tensor->cols)
-        return unsupported_tensor(pairing, data, NOT_PACKED_AS_INT8);
-    if (shards_find(pairing->shards, name, ""))
-        return unsupported_tensor(pairing, data, "is also stored unpacked");
-    tensor->name = name;
-    tensor->shape = shape_make(pairing->arena, 2, dims);
-    tensor->cols = dims[1];
-    tensor->storage = STORAGE_INT8_IN_I32;
+static int read_weight_shape(struct pairing *pairing, const struct tensor *tensor,
+                             const char *module, uint64_t dims[2])
+{
+    const struct stored_tensor *stated = need_part(pairing, tensor, module, ".weight_shape");
+
+    if (!stated)
+        return -1;
+    if ((stated->dtype != DTYPE_I64 && stated->dtype != DTYPE_I32) ||
+        shape_elements(stated->shape) != 2)
+        return unsupported_tensor(pairing, stated, "is not two integers");
+    for (size_t i = 0, width = dtype_bytes(stated->dtype); i < 2; i++)
+        if (input_read(stated->file, stated->offset + i * width, &dims[i], width, pairing->err))
+            return -1;
     return 0;
 }
 
-/* Each word has the zero points of four rows. */
-static bool packed_zero_point_fits(const struct tensor *tensor)
+/* A packed row is padded to whole words; weight_shape has the true width. */
+static int unpack_shape(struct pairing *pairing, struct tensor *tensor, const char *module,
+                        struct claim claim)
 {
-    struct shape scale = tensor->scale->shape;
+    const struct stored_tensor *data = tensor->data;
+    uint64_t dims[2] = { 0, 0 };
 
-    if (scale.rank != 2 || scale.dims[0] != tensor->rows)
-        return false;
-    uint64_t dims[] = { divide_up(tensor->rows, 4), scale.dims[1] };
-    return shape_equal(tensor->zero_point->shape, (struct shape){ 2, dims });
+    if (read_weight_shape(pairing, tensor, module, dims))
+        return -1;
+    bool has_rows = data->shape.rank == 2 && dims[0] == tensor->rows;
+    bool fits_int8 = has_rows && divide_up(dims[1], 4) == tensor->cols;
+    bool fits_int4 =
+        has_rows && divide_up(dims[1], 8) == tensor->cols && pairing->dialect->has_packed_codes;
+
+    if (fits_int4 && (claim.is_packed || !fits_int8))
+        return make_packed(pairing, tensor, &int4, module, dims[0], dims[1]);
+    if (!fits_int8 || (claim.is_packed && !claim.has_group_index))
+        return unsupported_tensor(
+            pairing, data, "is packed, but not as its weight_shape and the config's num_bits say");
+    if (make_packed(pairing, tensor, &reordered_int8, module, dims[0], dims[1]))
+        return -1;
+    if (!shards_find(pairing->shards, module, ".weight_g_idx") && !claim.has_group_index) {
+        tensor->storage = STORAGE_INT8_IN_I32;
+        tensor->packing = NULL;
+    }
+    return 0;
+}
+
+/* Each word has the zero points of several rows. Early releases stored them like the scales. */
+static int check_zero_points(const struct pairing *pairing, const struct tensor *tensor)
+{
+    const struct stored_tensor *zero = tensor->zero_point;
+    struct shape scale = tensor->scale->shape;
+    unsigned bits = tensor->packing ? tensor->packing->bits : 8;
+
+    if (!zero || (tensor->packing && zero->dtype == DTYPE_I8 && shape_equal(zero->shape, scale)))
+        return 0;
+    if (zero->dtype == DTYPE_I32 && tensor->data->dtype == DTYPE_I32 && scale.rank == 2 &&
+        scale.dims[0] == tensor->rows &&
+        shape_equal(
+            zero->shape,
+            (struct shape){ 2, (uint64_t[]){ divide_up(tensor->rows, 32 / bits), scale.dims[1] } }))
+        return 0;
+    return unsupported_tensor(pairing, zero, UNKNOWN_ZERO_POINT);
+}
+
+/* For integers that have their packing. */
+static int finish_packed(struct pairing *pairing, struct tensor *tensor, const char *module,
+                         struct claim claim)
+{
+    tensor->scale = need_part(pairing, tensor, module, ".weight_scale");
+    if (!tensor->scale)
+        return -1;
+    if (!is_plain_float(tensor->scale->dtype))
+        return unsupported_tensor(pairing, tensor->scale, "is a scale of an unknown dtype");
+    if (claim.has_zero_points && !need_part(pairing, tensor, module, ".weight_zero_point"))
+        return -1;
+    if (claim.has_group_index && !need_part(pairing, tensor, module, ".weight_g_idx"))
+        return -1;
+    tensor->zero_point = take_part(pairing, module, ".weight_zero_point");
+    if (scale_grid_fit(tensor, pairing->dialect, pairing->err) ||
+        check_zero_points(pairing, tensor))
+        return -1;
+    const struct stored_tensor *index = take_part(pairing, module, ".weight_g_idx");
+    return index ? take_group_index(pairing, tensor, index) : 0;
+}
+
+static int pair_words(struct pairing *pairing, struct tensor *tensor, const char *module)
+{
+    struct claim claim = packed_claim(pairing, module);
+
+    if (unpack_shape(pairing, tensor, module, claim))
+        return -1;
+    if (tensor->packing)
+        return finish_packed(pairing, tensor, module, claim);
+    if (take_scale(pairing, tensor) || finish_byte_codes(pairing, tensor, true))
+        return -1;
+    return check_zero_points(pairing, tensor);
+}
+
+static int pair_weight_packed(struct pairing *pairing, struct tensor *tensor)
+{
+    const struct stored_tensor *data = tensor->data;
+    const char *module =
+        arena_copy(pairing->arena, data->name, strlen(data->name) - strlen(".weight_packed"));
+
+    if (data->dtype == DTYPE_I32)
+        return pair_words(pairing, tensor, module);
+    if (data->dtype != DTYPE_U8 || !pairing->dialect->has_packed_codes)
+        return unsupported_tensor(pairing, data, "is packed, but not as the config says");
+    if (shards_find(pairing->shards, module, ".weight"))
+        return unsupported_tensor(pairing, data, "is also stored unpacked");
+    tensor->name = arena_printf(pairing->arena, "%s.weight", module);
+    tensor->scale = need_part(pairing, tensor, module, ".weight_scale");
+    return tensor->scale ? pair_fp4(pairing, tensor) : -1;
 }
 
 static int pair(struct pairing *pairing, struct tensor *tensor)
 {
-    bool is_packed = ends_with(tensor->name, ".weight_packed") && tensor->data->dtype == DTYPE_I32;
-    int is_coded = is_packed ? true : holds_byte_codes(pairing, tensor->data);
+    if (ends_with(tensor->name, ".weight_packed"))
+        return pair_weight_packed(pairing, tensor);
+    int is_coded = holds_byte_codes(pairing, tensor->data);
 
     if (is_coded <= 0)
         return is_coded;
-    if ((is_packed && unpack_shape(pairing, tensor)) || take_scale(pairing, tensor) ||
-        finish_byte_codes(pairing, tensor, true))
-        return -1;
-    if (is_packed && tensor->zero_point && !packed_zero_point_fits(tensor))
-        return unsupported_tensor(pairing, tensor->zero_point, UNKNOWN_ZERO_POINT);
-    return 0;
+    struct stem module = stem_of(tensor);
+    struct claim claim = packed_claim(pairing, module.text);
+
+    if (claim.is_packed && tensor->data->dtype == DTYPE_I8 && tensor->shape.rank == 2 &&
+        ends_with(tensor->name, ".weight")) {
+        if (make_packed(pairing, tensor, &int_in_bytes, module.text, tensor->rows, tensor->cols))
+            return -1;
+        return finish_packed(pairing, tensor, module.text, claim);
+    }
+    return take_scale(pairing, tensor) ? -1 : finish_byte_codes(pairing, tensor, true);
 }
 
 const struct dialect_kind compressed_tensors_dialect = { "compressed-tensors", read_rules, pair,

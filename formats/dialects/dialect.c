@@ -1,6 +1,7 @@
 #include "formats/dialects/dialect.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <strings.h>
 
 #include "base/file.h"
@@ -10,13 +11,20 @@ static const struct dialect_kind *const dialects[] = {
     &fp8_dialect,      &fbgemm_dialect,   &mxfp8_dialect,
     &modelopt_dialect, &row_int8_dialect, &block_int8_dialect,
     &gptq_dialect,     &quark_dialect,    &compressed_tensors_dialect,
-    &ascend_dialect,
+    &ascend_dialect,   &awq_dialect,      &mxfp4_dialect,
 };
 
 int dialect_refuse(const struct dialect *dialect, const char *what, struct error *err)
 {
     return unsupported_input(err, "%s: %s quantization%s%s is not supported; " DECODE_REMEDY,
                              dialect->path, dialect->name, what ? " with " : "", what ? what : "");
+}
+
+int dialect_refuse_setting(struct dialect *dialect, json_object *settings, const char *key,
+                           struct error *err)
+{
+    const char *value = json_compact(json_member(settings, key));
+    return dialect_refuse(dialect, arena_printf(&dialect->arena, "%s %.100s", key, value), err);
 }
 
 int dialect_add_block(struct dialect *dialect, uint64_t rows, uint64_t cols, struct error *err)
@@ -62,6 +70,20 @@ static int find_description(struct dialect *dialect, const char *folder, struct 
     return names ? 0 : -1;
 }
 
+/* For a dialect that only a file beside the config names. Several tools use each such name. */
+static int load_description(struct dialect *dialect, struct error *err)
+{
+    json_object *rules = dialect->rules = json_load(dialect->path, err);
+    const char *method = json_string(rules, "quant_method");
+
+    if (method)
+        dialect->name = method;
+    else if (text_is(dialect->name, "awq") && !json_member(rules, "w_bit") &&
+             !json_member(rules, "bits"))
+        dialect->name = NULL;
+    return rules ? 0 : -1;
+}
+
 static int find_dialect(struct dialect *dialect, const char *folder, json_object *config,
                         struct error *err)
 {
@@ -80,11 +102,34 @@ static int find_dialect(struct dialect *dialect, const char *folder, json_object
         dialect->path = config_path;
         dialect->rules = json_object_get(rules);
     }
+    if (dialect->name && !dialect->rules && !text_is(dialect->name, "ascend") &&
+        load_description(dialect, err))
+        return -1;
     if (!dialect->name && json_members(rules))
         return refuse(err,
                       "%s: quantization_config names no quant_method (%.100s); remove it if the "
                       "weights are floats, or else " DECODE_REMEDY,
                       config_path, json_compact(rules));
+    return 0;
+}
+
+/* By a key such as attention_bias. */
+static bool states_biases(json_object *config)
+{
+    for (struct lh_entry *at = json_members(config); at; at = at->next)
+        if (strstr(lh_entry_k(at), "bias") && json_flag(config, lh_entry_k(at), false))
+            return true;
+    return false;
+}
+
+/* DeepSeek V4 has the key beside its quantization_config, and V4.1 inside it. */
+static int read_expert_dtype(struct dialect *dialect, json_object *settings, struct error *err)
+{
+    const char *dtype = json_string(settings, "expert_dtype");
+
+    dialect->has_packed_codes |= text_is(dtype, "fp4");
+    if (dtype && !matches_any(dtype, LIST("fp4", "fp8", "bf16")))
+        return dialect_refuse_setting(dialect, settings, "expert_dtype", err);
     return 0;
 }
 
@@ -96,14 +141,16 @@ int dialect_read(struct dialect *dialect, const char *folder, json_object *confi
     if (!dialect->name)
         return 0;
     dialect->scheme = scheme_with(CODE_E4M3, CODE_E4M3, false);
-    if (text_is(json_string(config, "expert_dtype"), "fp4") ||
-        text_is(json_string(dialect->rules, "expert_dtype"), "fp4"))
-        return dialect_refuse(dialect, "4-bit experts (expert_dtype fp4)", err);
-
+    dialect->may_have_zero_biases = states_biases(config_of_text_model(config));
     for (size_t i = 0; i < COUNT_OF(dialects); i++)
-        if (dialects[i]->read && strcasecmp(dialect->name, dialects[i]->quant_method) == 0)
+        if (strcasecmp(dialect->name, dialects[i]->quant_method) == 0)
             dialect->kind = dialects[i];
-    return dialect->kind ? dialect->kind->read(dialect, err) : dialect_refuse(dialect, NULL, err);
+    if (!dialect->kind)
+        return dialect_refuse(dialect, NULL, err);
+    if (dialect->kind == &fp8_dialect && (read_expert_dtype(dialect, config, err) ||
+                                          read_expert_dtype(dialect, dialect->rules, err)))
+        return -1;
+    return dialect->kind->read(dialect, err);
 }
 
 void dialect_close(struct dialect *dialect)

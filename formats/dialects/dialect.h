@@ -21,6 +21,9 @@ struct claim {
     struct encoding inputs;
     bool is_static;      /* the inputs' scale */
     bool is_per_channel; /* the weights' scales */
+
+    /* Of weights that we only read: those of 4 bits, or with a group index. */
+    bool is_packed, has_zero_points, has_group_index;
 };
 
 /* A regex in compressed-tensors' `ignore`, or in a group's `targets`. */
@@ -39,6 +42,9 @@ struct dialect {
     struct scale_block blocks[MAX_BLOCK_SHAPES];
     size_t block_count;
     const struct scheme *scheme; /* of all its quantized linears, if it has a name and no format */
+    bool has_packed_codes;       /* whether it announces an encoding that we only read */
+    const char *narrow_inputs;   /* "NVFP4", if servers round some inputs to 4 bits */
+    bool may_have_zero_biases;   /* as parameters of the model itself */
 
     /* The formats that we write too describe each linear. */
     enum format format;
@@ -55,12 +61,12 @@ struct dialect_kind {
     const char *quant_method;
 
     /* Reads dialect->rules: declares the sizes of scale blocks, and refuses what we cannot decode.
-     * If this is NULL, the whole dialect is refused. */
+     */
     int (*read)(struct dialect *dialect, struct error *err);
 
     /* Takes each stored tensor as a plain one, and gives those that hold codes their parts and
-     * their storage. It may leave the grid to follow from the shapes. NULL reads FP8 or SGLang's
-     * INT8. */
+     * their storage. It may leave the grid to follow from the shapes. NULL stands for
+     * pair_usually(). */
     int (*pair)(struct pairing *pairing, struct tensor *tensor);
 
     struct claim (*claim)(const struct dialect *dialect,
@@ -69,8 +75,8 @@ struct dialect_kind {
 };
 
 extern const struct dialect_kind fp8_dialect, fbgemm_dialect, mxfp8_dialect, modelopt_dialect,
-    row_int8_dialect, block_int8_dialect, gptq_dialect, quark_dialect, compressed_tensors_dialect,
-    ascend_dialect;
+    row_int8_dialect, block_int8_dialect, mxfp4_dialect, awq_dialect, gptq_dialect, quark_dialect,
+    compressed_tensors_dialect, ascend_dialect;
 
 /* Reads the dialect from `config` and the files beside it, or refuses it by name. `folder` and
  * `config` may be NULL. Close the dialect even after a failure. */
@@ -89,3 +95,5 @@ int dialect_add_block(struct dialect *dialect, uint64_t rows, uint64_t cols, str
 int dialect_add_block_from(struct dialect *dialect, json_object *rules, const char *key,
                            struct error *err);
 int dialect_refuse(const struct dialect *dialect, const char *what, struct error *err);
+int dialect_refuse_setting(struct dialect *dialect, json_object *settings, const char *key,
+                           struct error *err);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "formats/dialects/fp4.h"
 #include "formats/dialects/scale_grid.h"
 
 /* All of these lists hold last components of names: a model's own parameters may end in "scale". */
@@ -34,9 +35,12 @@ static const char *const activation_scales[] = { "input_scale",
                                                  "prob_output_scale",
                                                  NULL };
 
-/* Parts of encodings that are not read here, for checkpoints whose config does not name theirs. */
+/* Parts of encodings that are not read, or that the checkpoint's config does not name. */
 static const char *const foreign_parts[] = { "qweight",
                                              "qzeros",
+                                             "weight_packed",
+                                             "weight_scale_second",
+                                             "svdquant_lora_[ab]",
                                              "weight_g_idx",
                                              "weight_scale_2",
                                              "weight_global_scale",
@@ -78,9 +82,8 @@ int holds_byte_codes(const struct pairing *pairing, const struct stored_tensor *
 {
     const char *leaf = last_part(stored->name, '.');
 
-    if (matches_any(leaf, foreign_parts))
-        return unsupported_tensor(pairing, stored, "belongs to a 4-bit or unknown quantization");
-    if (matches_any(leaf, weight_parts) || matches_any(leaf, activation_scales))
+    if (matches_any(leaf, foreign_parts) || matches_any(leaf, weight_parts) ||
+        matches_any(leaf, activation_scales))
         return false;
     switch (stored->dtype) {
     case DTYPE_E4M3FNUZ:
@@ -91,8 +94,6 @@ int holds_byte_codes(const struct pairing *pairing, const struct stored_tensor *
     case DTYPE_F6_E3M2:
         return unsupported_tensor(pairing, stored, "holds 4-bit or 6-bit values");
     default:
-        if (text_is(leaf, "weight_packed"))
-            return unsupported_tensor(pairing, stored, NOT_PACKED_AS_INT8);
         return is_fp8(stored->dtype) || stored->dtype == DTYPE_I8 || stored->dtype == DTYPE_U8;
     }
 }
@@ -149,14 +150,14 @@ static int check_parts(const struct pairing *pairing, const struct tensor *tenso
 {
     const struct stored_tensor *data = tensor->data, *scale = tensor->scale;
     const struct stored_tensor *zero = tensor->zero_point;
-    bool is_exponent = scale->dtype == DTYPE_E8M0 || scale->dtype == DTYPE_U8;
 
-    if (data->dtype == DTYPE_U8 || (data->dtype == DTYPE_I8 && is_exponent))
-        return unsupported_tensor(pairing, data, "holds 4-bit (FP4) values");
+    if (data->dtype == DTYPE_U8 || (data->dtype == DTYPE_I8 && is_exponent(scale->dtype)))
+        return unsupported_tensor(pairing, data,
+                                  "may hold 4-bit values that the config does not announce");
     if (!is_fp8(data->dtype) && !takes_int8)
         return unsupported_tensor(
             pairing, data, "is INT8 outside the compressed-tensors, Ascend and SGLang formats");
-    if (!is_plain_float(scale->dtype) && !is_exponent &&
+    if (!is_plain_float(scale->dtype) && !is_exponent(scale->dtype) &&
         !(tensor->scale_divisor && scale->dtype == DTYPE_I64))
         return unsupported_tensor(pairing, scale, "is a scale of an unknown dtype");
     if (!zero)
@@ -212,8 +213,17 @@ static bool is_sglang_int8(const struct pairing *pairing, const struct tensor *t
             shape_elements(scale) == tensor->rows);
 }
 
-/* For a checkpoint with no dialect, and for the dialects that have no way of their own. */
-static int pair_usually(struct pairing *pairing, struct tensor *tensor)
+/* DeepSeek V4 calls the bytes I8. Its experts are FP4 unless the config says otherwise. */
+static bool holds_fp4(const struct pairing *pairing, const struct tensor *tensor)
+{
+    const struct dialect *dialect = pairing->dialect;
+    enum dtype dtype = tensor->data->dtype;
+
+    return tensor->scale && (dialect->has_packed_codes || dialect->kind == &fp8_dialect) &&
+           (dtype == DTYPE_U8 || (dtype == DTYPE_I8 && is_exponent(tensor->scale->dtype)));
+}
+
+int pair_usually(struct pairing *pairing, struct tensor *tensor)
 {
     int is_coded = holds_byte_codes(pairing, tensor->data);
 
@@ -221,6 +231,8 @@ static int pair_usually(struct pairing *pairing, struct tensor *tensor)
         return is_coded;
     if (take_scale(pairing, tensor))
         return -1;
+    if (holds_fp4(pairing, tensor))
+        return pair_fp4(pairing, tensor);
     return finish_byte_codes(pairing, tensor, is_sglang_int8(pairing, tensor));
 }
 
@@ -247,6 +259,20 @@ static int pair_tensor(struct pairing *pairing, struct tensor *tensor)
     if (!tensor->scale || tensor->grid.cols)
         return 0;
     return scale_grid_fit(tensor, pairing->dialect, pairing->err);
+}
+
+static int refuse_foreign_parts(const struct pairing *pairing, const tensor_list *tensors)
+{
+    int status = 0;
+
+    for (size_t i = 0; i < tensors->count; i++) {
+        const struct tensor *tensor = &tensors->items[i];
+        if (!pairing->is_part[i] && !tensor->scale &&
+            matches_any(last_part(tensor->name, '.'), foreign_parts))
+            status = unsupported_tensor(pairing, tensor->data,
+                                        "belongs to no quantization that the config announces");
+    }
+    return status;
 }
 
 /* Removes the tensors that are not parameters. */
@@ -286,6 +312,8 @@ int pair_tensors(tensor_list *tensors, const struct shard_set *shards,
         status |= pair_tensor(&pairing, tensor);
         is_quantized |= tensor->scale != NULL;
     }
+    if (!status)
+        status = refuse_foreign_parts(&pairing, tensors);
     if (!status)
         status = keep_parameters(&pairing, tensors, is_quantized);
     free(pairing.is_part);

@@ -21,10 +21,15 @@ const struct stored_tensor *take_part(struct pairing *pairing, const char *stem,
                                       const char *suffix);
 
 /* `what` follows the tensor's name: "holds 4-bit values". */
-#define NOT_PACKED_AS_INT8 "is packed, as 4-bit weights are, but not as INT8"
 #define UNKNOWN_ZERO_POINT "is a zero point in an unknown layout"
 int unsupported_tensor(const struct pairing *pairing, const struct stored_tensor *stored,
                        const char *what);
+
+/* Whether scales of this dtype are powers of two. */
+static inline bool is_exponent(enum dtype dtype)
+{
+    return dtype == DTYPE_E8M0 || dtype == DTYPE_U8;
+}
 
 /* Whether it may be FP8 or INT8 codes; or -1, if it belongs to an encoding that is not read. */
 int holds_byte_codes(const struct pairing *pairing, const struct stored_tensor *stored);
@@ -41,3 +46,7 @@ int take_scale(struct pairing *pairing, struct tensor *tensor);
 /* Takes the zero point, checks the parts, and sets the code and the storage. Integers with no scale
  * may stay plain. */
 int finish_byte_codes(struct pairing *pairing, struct tensor *tensor, bool takes_int8);
+
+/* For FP8, SGLang's INT8, and FP4 in a "weight": all that a dialect with no way of its own holds.
+ */
+int pair_usually(struct pairing *pairing, struct tensor *tensor);

@@ -1,13 +1,6 @@
 /* AMD Quark's quantization_config. Only its FP8 is read. */
 #include "formats/dialects/dialect.h"
 
-static int refuse_setting(struct dialect *dialect, json_object *settings, const char *key,
-                          struct error *err)
-{
-    const char *value = json_compact(json_member(settings, key));
-    return dialect_refuse(dialect, arena_printf(&dialect->arena, "%s %.100s", key, value), err);
-}
-
 /* The rules for some linears. Those for their inputs and outputs do not touch the weights. */
 static int read_layer_rules(struct dialect *dialect, json_object *rules, struct error *err)
 {
@@ -21,15 +14,17 @@ static int read_layer_rules(struct dialect *dialect, json_object *rules, struct 
     if (json_length(weight))
         return dialect_refuse(dialect, "weights in several stages", err);
     if (!text_is(dtype, "fp8_e4m3") && !text_is(dtype, "fp8_e5m2"))
-        return refuse_setting(dialect, weight, "dtype", err);
+        return dialect_refuse_setting(dialect, weight, "dtype", err);
     if (text_is(qscheme, "per_block"))
         return dialect_add_block_from(dialect, weight, "block_size", err);
     if (text_is(qscheme, "per_tensor"))
         return 0;
     if (!text_is(qscheme, "per_channel"))
-        return refuse_setting(dialect, weight, "qscheme", err);
+        return dialect_refuse_setting(dialect, weight, "qscheme", err);
     /* The scales of a square matrix's columns would pass for those of its rows. */
-    return json_integer(weight, "ch_axis", 0) ? refuse_setting(dialect, weight, "ch_axis", err) : 0;
+    return json_integer(weight, "ch_axis", 0)
+               ? dialect_refuse_setting(dialect, weight, "ch_axis", err)
+               : 0;
 }
 
 /* A rotated weight may be right only for a loader that rotates its input. */
@@ -56,7 +51,7 @@ static int read_rules(struct dialect *dialect, struct error *err)
     if (!global)
         return dialect_refuse(dialect, "no global_quant_config", err);
     if (text_is(json_string(export, "weight_format"), "fake_quantized"))
-        return refuse_setting(dialect, export, "weight_format", err);
+        return dialect_refuse_setting(dialect, export, "weight_format", err);
     if (has_rotation(json_member(dialect->rules, "algo_config")))
         return dialect_refuse(dialect, "rotation", err);
     for (size_t i = 0; i < COUNT_OF(overrides); i++)

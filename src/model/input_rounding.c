@@ -34,7 +34,7 @@ int input_rounding_read(struct input_rounding *rounding, const struct linear *li
         return 0;
     if (!checkpoint->dialect.format) {
         /* SGLang scales an input for each token, and for each block of the weight's columns. */
-        if (linear->tensor->data->dtype == DTYPE_I8)
+        if (linear->tensor->data->dtype == DTYPE_I8 && !linear->tensor->packing)
             rounding->encoding =
                 (struct encoding){ CODE_INT8, .block = { 1, linear->tensor->grid.block.cols } };
         return 0;

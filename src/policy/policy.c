@@ -101,6 +101,8 @@ static int follow_source(struct policy *policy, size_t index, struct error *err)
         policy->intents[index] = (struct decision){ NULL, REASON_SOURCE };
         return 0;
     }
+    if (linear->tensor->packing)
+        return 0; /* its codes are not kept, so it gets the default scheme */
     if (input_rounding_read(&rounding, linear, policy->source, err))
         return -1;
     if (rounding.encoding.code == CODE_INT8 && rounding.is_static)

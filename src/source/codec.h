@@ -11,8 +11,9 @@ struct tile {
     uint64_t row, col, rows, cols;
 };
 
-/* The stored tensors that a codec views side by side. */
-enum tensor_part { PART_DATA, PART_SCALE, PART_ZERO_POINT, PART_COUNT };
+/* The stored tensors that a codec views side by side. The extra one is a tensor's scale_divisor,
+ * scale_factor or group_index. */
+enum tensor_part { PART_DATA, PART_SCALE, PART_ZERO_POINT, PART_EXTRA, PART_COUNT };
 
 /* The most bytes in one view of the data, and of each other part. */
 #define DATA_SPAN (2 * MIB)
@@ -36,6 +37,17 @@ struct panel {
     bool unpacks;
 };
 
+/* Some rows of a tensor with transposed codes, put in row order but not decoded. A reader has
+ * them in place of most of its view of the data, and only while it reads such tensors. */
+#define BAND_BYTES (MIB + 512 * KIB)
+#define BAND_DATA_SPAN (DATA_SPAN - BAND_BYTES)
+
+struct band {
+    uint8_t *bytes;
+    const struct tensor *tensor;
+    struct tile tile;
+};
+
 struct decoding {
     const struct tensor *tensor;
     struct tile tile;
@@ -46,6 +58,7 @@ struct decoding {
     struct mapping *views; /* one for each part */
     uint64_t data_end;     /* of the range that this read and the next ones need */
     struct panel *panel;
+    struct band *band;
     struct error *err;
 };
 
@@ -56,11 +69,11 @@ struct codec {
 
     int (*read)(const struct decoding *job);
 
-    /* The struct affine of the tile's first element. NULL if there are no codes. */
+    /* The struct affine of the tile's first element. NULL unless it has codes that we write. */
     int (*read_grid)(const struct decoding *job);
 };
 
-extern const struct codec plain_codec, byte_codec, view_codec;
+extern const struct codec plain_codec, byte_codec, packed_codec, view_codec;
 
 const struct codec *codec_of(const struct tensor *tensor);
 
@@ -79,4 +92,20 @@ static inline const uint8_t *view_part(const struct decoding *job, enum tensor_p
 
     return mapping_view(&job->views[part], stored->file, stored->offset + begin, size,
                         stored->offset + end, job->err);
+}
+
+/* The same, counted in elements. */
+static inline const uint8_t *view_numbers(const struct decoding *job, enum tensor_part part,
+                                          const struct stored_tensor *stored, uint64_t first,
+                                          size_t count)
+{
+    size_t width = dtype_bytes(stored->dtype);
+    return view_part(job, part, stored, first * width, count * width);
+}
+
+static inline struct byte_range range_in(const struct stored_tensor *stored, uint64_t first,
+                                         uint64_t last)
+{
+    uint64_t width = dtype_bytes(stored->dtype);
+    return (struct byte_range){ stored, first * width, (last + 1) * width };
 }

@@ -2,10 +2,8 @@
  *
  * In STORAGE_INT8_IN_I32 each byte is 128 above its value, and a row is padded to whole words.
  * There a word of zero points holds those of four rows. */
-#include <inttypes.h>
 #include <math.h>
 
-#include "formats/download.h"
 #include "src/source/codec.h"
 #include "src/source/numbers.h"
 
@@ -23,24 +21,9 @@ static uint64_t code_index(const struct tensor *tensor, uint64_t row, uint64_t c
     return row * (is_packed(tensor) ? round_up(tensor->cols, 4) : tensor->cols) + col;
 }
 
-static uint64_t scale_index(const struct tensor *tensor, uint64_t row, uint64_t col)
-{
-    const struct scale_grid *grid = &tensor->grid;
-    uint64_t slab = row / grid->slab_rows, row_in_slab = row % grid->slab_rows;
-
-    return (slab * grid->rows + row_in_slab / grid->block.rows) * grid->cols +
-           col / grid->block.cols;
-}
-
 static uint64_t zero_index(const struct tensor *tensor, uint64_t row, uint64_t col)
 {
     return scale_index(tensor, is_packed(tensor) ? row / 4 : row, col);
-}
-
-static struct byte_range range_in(const struct stored_tensor *stored, uint64_t first, uint64_t last)
-{
-    uint64_t width = dtype_bytes(stored->dtype);
-    return (struct byte_range){ stored, first * width, (last + 1) * width };
 }
 
 static void locate(const struct tensor *tensor, struct tile tile, struct byte_range *ranges)
@@ -63,13 +46,6 @@ struct grids {
     const uint8_t *scales, *zeros;
     float divisor;
 };
-
-static const uint8_t *view_numbers(const struct decoding *job, enum tensor_part part,
-                                   const struct stored_tensor *stored, uint64_t first, size_t count)
-{
-    size_t width = dtype_bytes(stored->dtype);
-    return view_part(job, part, stored, first * width, count * width);
-}
 
 static int view_grids(const struct decoding *job, uint64_t row, uint64_t col, size_t blocks,
                       struct grids *grids)
@@ -102,11 +78,9 @@ static inline int grid_at(const struct decoding *job, const struct grids *grids,
         grid->zero_point = is_packed(tensor)
                                ? (float)(grids->zeros[4 * block + grids->row % 4] - 128)
                                : number_at(tensor->zero_point->dtype, grids->zeros, block);
-    if (!isfinite(grid->scale))
-        return refuse(job->err,
-                      "%s: scale %s holds NaN or infinity (element %" PRIu64 ")" DAMAGE_REMEDY,
-                      tensor->scale->file->path, tensor->scale->name, grids->first_scale + block);
-    return 0;
+    return isfinite(grid->scale)
+               ? 0
+               : scale_not_finite(tensor->scale, grids->first_scale + block, job->err);
 }
 
 static int read_grid(const struct decoding *job)

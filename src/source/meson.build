@@ -1,5 +1,7 @@
 job_sources += files(
+  'band.c',
   'codec_bytes.c',
+  'codec_packed.c',
   'codec_plain.c',
   'codec_view.c',
   'numbers.c',

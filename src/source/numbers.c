@@ -44,6 +44,12 @@ int check_row(const struct tensor *tensor, uint64_t row, float magnitude, enum d
     return 0;
 }
 
+int scale_not_finite(const struct stored_tensor *scale, uint64_t element, struct error *err)
+{
+    return refuse(err, "%s: scale %s holds NaN or infinity (element %" PRIu64 ")" DAMAGE_REMEDY,
+                  scale->file->path, scale->name, element);
+}
+
 float number_at(enum dtype dtype, const uint8_t *bytes, size_t i)
 {
     float single;
@@ -74,6 +80,21 @@ float number_at(enum dtype dtype, const uint8_t *bytes, size_t i)
     default:
         return NAN;
     }
+}
+
+void widen_numbers(const struct kernels *kernels, enum dtype dtype, float *out, const uint8_t *in,
+                   size_t n)
+{
+    if (is_plain_float(dtype))
+        widen(kernels, dtype, out, in, n);
+    else if (dtype == DTYPE_E4M3)
+        kernels->from_e4m3(out, in, n, 1);
+    else if (dtype == DTYPE_E8M0 || dtype == DTYPE_U8)
+        for (size_t i = 0; i < n; i++)
+            out[i] = e8m0_to_f32(in[i]);
+    else
+        for (size_t i = 0; i < n; i++)
+            out[i] = number_at(dtype, in, i);
 }
 
 int read_numbers(const struct stored_tensor *stored, uint64_t first, float *out, size_t count,

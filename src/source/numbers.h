@@ -15,9 +15,15 @@ int overflows_f16(const struct tensor *tensor, float magnitude, struct error *er
 int check_row(const struct tensor *tensor, uint64_t row, float magnitude, enum dtype dtype,
               struct error *err);
 
+int scale_not_finite(const struct stored_tensor *scale, uint64_t element, struct error *err);
+
 /* Element `i` of scales, zero points or the like. I64 holds the bits of an F32, as in Ascend's
  * deq_scale, and U8 an exponent. */
 float number_at(enum dtype dtype, const uint8_t *bytes, size_t i);
+
+/* The first `n` of them. */
+void widen_numbers(const struct kernels *kernels, enum dtype dtype, float *out, const uint8_t *in,
+                   size_t n);
 
 /* Reads such numbers without a mapping. */
 int read_numbers(const struct stored_tensor *stored, uint64_t first, float *out, size_t count,

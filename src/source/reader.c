@@ -1,9 +1,11 @@
 #include "src/source/reader.h"
 
+#include <fcntl.h>
+#include <stdlib.h>
+
 static const struct codec *const codecs[STORAGE_COUNT] = {
-    [STORAGE_PLAIN] = &plain_codec,
-    [STORAGE_BYTES] = &byte_codec,
-    [STORAGE_INT8_IN_I32] = &byte_codec,
+    [STORAGE_PLAIN] = &plain_codec,      [STORAGE_BYTES] = &byte_codec,
+    [STORAGE_INT8_IN_I32] = &byte_codec, [STORAGE_PACKED] = &packed_codec,
     [STORAGE_VIEW] = &view_codec,
 };
 
@@ -25,8 +27,28 @@ struct reader reader_make(const struct kernels *kernels)
     return reader;
 }
 
+static void release_band(struct reader *reader)
+{
+    free(reader->band.bytes);
+    reader->band = (struct band){ 0 };
+    reader->views[PART_DATA].span = DATA_SPAN;
+}
+
+/* Divides the reader's memory as the tensor needs it. */
+static void prepare_band(struct reader *reader, const struct tensor *tensor)
+{
+    if (!is_transposed_packing(tensor->packing)) {
+        release_band(reader);
+    } else if (!reader->band.bytes) {
+        mapping_release(&reader->views[PART_DATA]);
+        reader->views[PART_DATA].span = BAND_DATA_SPAN;
+        reader->band.bytes = (uint8_t *)allocate_floats(BAND_BYTES / sizeof(float));
+    }
+}
+
 void reader_release(struct reader *reader)
 {
+    release_band(reader);
     for (enum tensor_part part = 0; part < PART_COUNT; part++)
         mapping_release(&reader->views[part]);
 }
@@ -66,6 +88,10 @@ void advise_elements(const struct tensor *tensor, uint64_t first, uint64_t count
 
     if (count && tensor->storage == STORAGE_VIEW)
         tensor = view_advice(tensor, &first, &count, advice);
+    /* Any row of transposed codes needs all of them, so the first fetches and the last drops. */
+    if (count && is_transposed_packing(tensor->packing) &&
+        (advice == POSIX_FADV_WILLNEED ? first > 0 : first + count < tensor->rows * tensor->cols))
+        return;
     locate_elements(tensor, first, count, ranges);
     for (const struct byte_range *range = ranges; range < ranges + PART_COUNT; range++)
         if (range->stored)
@@ -102,6 +128,8 @@ static int run_guarded(void *context)
 
 static int run(struct reader *reader, struct request *request, struct error *err)
 {
+    prepare_band(reader, request->job.tensor);
+    request->job.band = &reader->band;
     request->job.kernels = reader->kernels;
     request->job.views = reader->views;
     request->job.data_end = reader->expected.data_end;

@@ -15,6 +15,7 @@ struct reader {
         uint64_t data_end;   /* bytes */
     } expected;
     struct panel panel;
+    struct band band;
 };
 
 /* The most memory that a reader holds, without a panel. */
@@ -32,11 +33,11 @@ int reader_read_at(struct reader *reader, const struct tensor *tensor, uint64_t 
                    size_t count, struct error *err);
 
 /* The same elements undecoded: in their own dtype, or if they are codes, a byte each, and integer
- * ones in two's complement. */
+ * ones in two's complement. Not for a tensor with a `packing`. */
 int reader_unpack(struct reader *reader, const struct tensor *tensor, uint64_t first, void *out,
                   size_t count, struct error *err);
 
-/* The scale and zero point of an element of a quantized tensor. */
+/* The scale and zero point of an element of a quantized tensor that has no `packing`. */
 int reader_read_grid(struct reader *reader, const struct tensor *tensor, uint64_t row, uint64_t col,
                      struct affine *grid, struct error *err);
 

@@ -112,8 +112,10 @@ static void check_linears(const struct folder_view *view, struct survey *survey)
             format->check_stack(view, tensor);
         if (!as_linear(view, tensor, &survey->arena, &linear))
             continue;
-        format->check_linear(view, &linear);
         check_group(view, survey, &linear);
+        if (linear.is_quantized && linear.claim.is_packed)
+            continue; /* pairing checks its parts */
+        format->check_linear(view, &linear);
         note_features(view, survey, &linear);
         if (!view->is_family_known && !linear.is_quantized && has_unknown_fusion(linear.name))
             table_add(&survey->parents, sibling_of(linear.name, "", &survey->arena), view);
@@ -192,7 +194,11 @@ unsigned check_rules(const struct folder_view *view)
 
     struct folder_traits traits = { view->config, format, survey.features | check_loadable(view) };
     struct target serving = target_serving_folder(*view->target, traits);
-    if (server_of(&serving)->check_tensors)
+    if (view->dialect->has_packed_codes)
+        unchecked(view->findings,
+                  "whether the server and the device run the layers that are 4-bit or have a group "
+                  "index or GPTQ's layout: requant has rules only for encodings that it writes");
+    else if (server_of(&serving)->check_tensors)
         server_of(&serving)->check_tensors(view, survey.schemes);
     /* Whichever server takes an Ascend folder, it is one on Ascend. */
     if (!serving.engine && is_ascend_format(format) && (survey.features & HAS_QUANTIZED_KV_B))

@@ -27,7 +27,7 @@ static int pass_on(const struct value_check *check, struct worker *worker)
 }
 
 static int check_scale(const struct value_check *check, const struct stored_tensor *scale,
-                       struct worker *worker)
+                       bool must_be_positive, struct worker *worker)
 {
     uint64_t count = scale ? shape_elements(scale->shape) : 0;
 
@@ -36,11 +36,12 @@ static int check_scale(const struct value_check *check, const struct stored_tens
         if (read_numbers(scale, first, worker->scratch, n, &worker->err))
             break;
         for (size_t i = 0; i < n && !has_error(&worker->err); i++)
-            if (!(isfinite(worker->scratch[i]) && worker->scratch[i] > 0))
+            if (!(isfinite(worker->scratch[i]) && (worker->scratch[i] > 0 || !must_be_positive)))
                 error_add(&worker->err, BLAME_INPUT,
                           "%s: %s holds %g at element %" PRIu64
-                          ", and a scale must be finite and positive" REQUANTIZE,
-                          scale->file->path, scale->name, worker->scratch[i], first + i);
+                          ", and a scale must be finite%s" REQUANTIZE,
+                          scale->file->path, scale->name, worker->scratch[i], first + i,
+                          must_be_positive ? " and positive" : "");
     }
     return pass_on(check, worker);
 }
@@ -48,7 +49,14 @@ static int check_scale(const struct value_check *check, const struct stored_tens
 static int check_paired_scale(void *context, struct worker *worker, size_t index)
 {
     const struct value_check *check = context;
-    return check_scale(check, check->checkpoint->tensors.items[index].scale, worker);
+    const struct tensor *tensor = &check->checkpoint->tensors.items[index];
+
+    /* NVFP4 has scales of 0, and some makers of INT4 use negative ones. */
+    if (!tensor->packing)
+        return check_scale(check, tensor->scale, true, worker);
+    check_scale(check, tensor->scale_divisor, true, worker);
+    check_scale(check, tensor->scale_factor, false, worker);
+    return check_scale(check, tensor->scale, false, worker);
 }
 
 static int check_named_scale(void *context, struct worker *worker, size_t index)
@@ -59,7 +67,9 @@ static int check_named_scale(void *context, struct worker *worker, size_t index)
     const struct stored_tensor *tensor = &check->checkpoint->shards.tensors.items[index];
     bool is_readable = is_plain_float(tensor->dtype) || tensor->dtype == DTYPE_I64;
 
-    return is_readable && matches_any(tensor->name, names) ? check_scale(check, tensor, worker) : 0;
+    return is_readable && matches_any(tensor->name, names)
+               ? check_scale(check, tensor, !check->checkpoint->dialect.has_packed_codes, worker)
+               : 0;
 }
 
 /* The tensors of a static Ascend linear that say the same thing twice. */
@@ -119,7 +129,7 @@ static int check_static_linear(void *context, struct worker *worker, size_t inde
     /* The rules report parts that are missing or misshapen. */
     if (!check->roundings[index].is_static || !has_rows(parts.deq_scale, linear->rows) ||
         !has_rows(parts.quant_bias, linear->rows) || parts.quant_bias->dtype != DTYPE_I32 ||
-        linear->cols > VERIFY_SCRATCH)
+        linear->tensor->packing || linear->cols > VERIFY_SCRATCH)
         return 0;
     parts.weight_scale = has_rows(parts.weight_scale, linear->rows) ? parts.weight_scale : NULL;
     reader_expect(&worker->reader, linear->tensor, 0, linear->rows * linear->cols);

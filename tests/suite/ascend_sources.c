@@ -62,7 +62,7 @@ Test(ascend_sources, weight_offsets_are_subtracted)
 
 Test(ascend_sources, other_types_are_refused)
 {
-    static const char *const types[] = { "W4A8_DYNAMIC", "W4A16", "W8A8SC", "W8A8_MXFP8" };
+    static const char *const types[] = { "W4A4_DYNAMIC", "W4A8_MXFP", "W8A8SC", "W8A8_MXFP8" };
 
     EACH (type, types) {
         struct foreign source = make_source(BF16, "W8A8_DYNAMIC");

@@ -338,10 +338,10 @@ Test(fit, refusals)
     struct model *source = LLAMA(0);
 
     EXPECT_REFUSAL(REQUANT(FIT("--device", "910B")), "no such folder");
-    set_config(source, "/quantization_config", "{'quant_method': 'awq', 'bits': 4}");
+    set_config(source, "/quantization_config", "{'quant_method': 'hqq', 'bits': 4}");
     write_model(source, "src");
     EXPECT_REFUSAL(REQUANT(FIT("--count", "2")), "--device NAME", "--device-memory SIZE");
-    EXPECT_REFUSAL(REQUANT(FIT("--device", "910B")), "awq quantization is not supported");
+    EXPECT_REFUSAL(REQUANT(FIT("--device", "910B")), "hqq quantization is not supported");
     write_config("{'model_type': 'llama'}");
     EXPECT_REFUSAL(REQUANT(FIT("--device", "910B")), "num_hidden_layers");
 }

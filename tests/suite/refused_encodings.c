@@ -7,6 +7,7 @@
 #define WEIGHT MODULE ".weight"
 #define QUARK(weight, rest) \
     "{'quant_method': 'quark', 'global_quant_config': {'weight': " weight "}" rest "}"
+#define GPTQ(settings) "{'quant_method': 'gptq', 'group_size': 32, " settings "}"
 #define QUARK_FP8(qscheme) "{'dtype': 'fp8_e4m3', 'qscheme': " qscheme "}"
 
 SUITE(refused_encodings);
@@ -16,16 +17,25 @@ Test(refused_encodings, dialects_by_name)
     static const struct {
         const char *rules, *phrase;
     } cases[] = {
-        { "{'quant_method': 'awq', 'bits': 4}", "awq" },
-        { "{'quant_method': 'gptq', 'bits': 4}", "gptq" },
-        { "{'quant_method': 'mxfp4'}", "mxfp4" },
+        { "{'quant_method': 'awq', 'bits': 4}", "awq quantization with group_size null" },
+        { "{'quant_method': 'awq', 'bits': 8, 'group_size': 64}", "bits 8" },
+        { "{'quant_method': 'awq', 'bits': 4, 'group_size': 64, 'version': 'gemv'}", "gemv" },
+        { "{'quant_method': 'awq', 'bits': 4, 'group_size': 64, 'backend': 'llm-awq'}", "llm-awq" },
+        { GPTQ("'bits': 3"), "bits 3" },
+        { GPTQ("'bits': 4, 'checkpoint_format': 'marlin'"), "marlin" },
+        { GPTQ("'bits': 4, 'is_marlin_format': true"), "is_marlin_format" },
+        { GPTQ("'bits': 4, 'rotation': 'hadamard'"), "rotation" },
+        { GPTQ("'bits': 4, 'dynamic': {'+:.*': {'bits': 2}}"), "bits 2" },
         { "{'quant_method': 'bitsandbytes'}", "bitsandbytes" },
         { "{'quant_method': 'never-heard-of'}", "never-heard-of" },
-        { "{'quant_method': 'modelopt', 'quant_algo': 'NVFP4'}", "NVFP4" },
-        { "{'quant_method': 'fp8', 'expert_dtype': 'fp4'}", "4-bit experts" },
+        { "{'quant_method': 'modelopt', 'quant_algo': 'NVFP4_AWQ'}", "NVFP4_AWQ" },
+        { "{'quant_method': 'modelopt', 'quant_algo': 'MIXED_PRECISION', "
+          "'quantized_layers': {'a': {'quant_algo': 'FP8'}, 'b': {'quant_algo': 'W4A8_AWQ'}}}",
+          "W4A8_AWQ" },
+        { "{'quant_method': 'fp8', 'expert_dtype': 'int4'}", "expert_dtype \"int4\"" },
         { "{'quant_method': 'compressed-tensors', 'format': 'pack-quantized', "
-          "'config_groups': {'g': {'weights': {'num_bits': 4}}}}",
-          "4-bit weights (pack-quantized)" },
+          "'config_groups': {'g': {'weights': {'num_bits': 3}}}}",
+          "3-bit weights" },
         { "{'quant_method': 'compressed-tensors', 'transform_config': {'config_groups': {}}}",
           "transform_config" },
         { "{'quant_method': 'compressed-tensors', 'sparsity_config': {'format': 'sparse-24'}}",
@@ -60,13 +70,13 @@ Test(refused_encodings, dialects_by_name)
 Test(refused_encodings, dialects_described_beside_the_config)
 {
     static const char *const cases[][2] = { { "quantize_config.json", "gptq" },
-                                            { "hf_quant_config.json", "NVFP4" } };
+                                            { "hf_quant_config.json", "NVFP4_SVD" } };
 
     EACH (item, cases) {
         start_case((*item)[0]);
         write_model(LLAMA(0), "src");
         write_text(text("src/%s", (*item)[0]),
-                   requoted("{'quantization': {'quant_algo': 'NVFP4'}}"));
+                   requoted("{'quantization': {'quant_algo': 'NVFP4_SVD'}}"));
         EXPECT_EARLY_REFUSAL(CONVERT(), (*item)[0], (*item)[1]);
     }
 }
@@ -89,9 +99,9 @@ Test(refused_encodings, foreign_tensors_that_no_config_announces)
     }
 }
 
-Test(refused_encodings, fp4_in_bytes)
+Test(refused_encodings, fp4_that_no_config_announces)
 {
-    struct model *source = new_model(BLOCK_FP8_RULES);
+    struct model *source = new_model(NULL);
 
     add_encoded(source, WEIGHT, (struct encoding){ I8, E8M0, 1, 16, "scale" }, SHAPE(4, 32));
     write_model(source, "src");
