@@ -73,6 +73,10 @@ static bool fit_undeclared(struct tensor *tensor, const struct dialect *dialect)
     }
     if (try_grid(tensor, row) || scale_ends_in(tensor, 1, &slab_rows))
         return true;
+    /* Transposed experts have their output channels in columns. */
+    if (matches_any(tensor->name, LIST("*.experts.*gate_up_proj*", "*.experts.*down_proj*")) &&
+        slab_rows > 1 && tensor->cols > 1 && try_grid(tensor, (struct scale_block){ slab_rows, 1 }))
+        return true;
     if (dtype_bytes(scale->dtype) == 1 && try_grid(tensor, microscaling_block))
         return true;
     /* Beside a block size in the config, a 1 x 1 grid is a wrong grid. */

@@ -23,7 +23,9 @@ static enum layer_kind kind_of(const char *tensor, struct shape shape, json_obje
         return KIND_TOWER;
     if (is_mtp(tensor, config))
         return KIND_PREDICTOR;
-    if (experts_prefix(tensor) || stacks_experts(tensor, shape))
+    /* The scales of a stack have its rank. */
+    if (experts_prefix(tensor) || stacks_experts(module.text, shape) ||
+        stacks_experts(tensor, shape))
         return KIND_EXPERTS;
     if (role == ROLE_EMBEDDING || role == ROLE_HEAD)
         return role == ROLE_HEAD ? KIND_HEAD : KIND_EMBEDDING;

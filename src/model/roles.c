@@ -35,12 +35,13 @@ static const char *const towers[] = { "visual",
                                       "resampler",
                                       "resampler_model",
                                       "mlp1",
+                                      "vit_large_projector",
                                       NULL };
 
 /* Each glob below is for the last components of a name, as many as it has itself. */
 static const char *const *const read_as_float =
-    LIST("indexer.wk", "indexer.weights_proj", "compressor.*", "wo_a", "eh_proj", "mtp.fc",
-         "mtp_linear_proj.*", "in_proj_a", "in_proj_b", "in_proj_ba", "*_latent_proj");
+    LIST("indexer.wk", "indexer.weights_proj", "compressor.*", "wo_a", "eh_proj", "[eh]_proj",
+         "mtp.fc", "mtp_linear_proj.*", "in_proj_a", "in_proj_b", "in_proj_ba", "*_latent_proj");
 
 /* What no block's table has. The first rule that matches wins. */
 static const struct {
@@ -49,17 +50,18 @@ static const struct {
 } rules[] = {
     { { ROLE_PROJECTION, SPLIT_ROWS, NULL },
       LIST("qkv_proj", "gate_up_proj", "wq_b", "wqkv", "W_pack", "query_key_value", "dense_h_to_4h",
-           "in_proj_qkvz") },
+           "in_proj_qkvz", "fc1", "fc_in", "shared_mlp.input_linear") },
     { { ROLE_PROJECTION, SPLIT_ROWS, "in_proj_qkvz" }, LIST("in_proj_qkv", "in_proj_z") },
     { { ROLE_PROJECTION, SPLIT_NONE, "fused_wqa_wkv" }, LIST("wq_a", "wkv") },
     { { ROLE_PROJECTION, SPLIT_COLUMNS, NULL },
-      LIST("wo_b", "attention.wo", "*attention.dense", "dense_4h_to_h", "linear_attn.out_proj") },
+      LIST("wo_b", "attention.wo", "*attention.dense", "dense_4h_to_h", "self_attn.dense",
+           "self_attn.out_proj", "attn.out_proj", "fc2", "fc_out", "shared_mlp.output_linear") },
     { { ROLE_ROUTER, SPLIT_NONE, NULL }, LIST("router", "router.*", "moe_statics") },
     { { ROLE_HEAD, SPLIT_ROWS, NULL },
       LIST("lm_head", "head", "output", "output_layer", "embed_out", "score") },
     { { ROLE_EMBEDDING, SPLIT_ROWS, NULL },
       LIST("embed", "embed_tokens*", "embed_positions", "*embedding", "*embeddings", "embed_in",
-           "wte", "wpe") },
+           "wte", "wpe", "tok_emb") },
 };
 
 /* Families whose servers fuse more than that. */

@@ -9,6 +9,7 @@ struct stored_linear {
     const char *name;
     const struct stored_tensor *weight;
     bool is_quantized;
+    bool is_slab; /* of a stack of experts, and so [in, out] */
     struct claim claim;
 };
 

@@ -153,6 +153,26 @@ static const char *with_either_block_name(const char *entry, struct arena *arena
     return arena_printf(arena, "%.*s(%s|mlp)%s", (int)(at - entry), entry, own, at + strlen(own));
 }
 
+/* Servers translate a literal entry to their own names for these modules, but not a regex. */
+static const char *with_served_names(const char *entry, json_object *config, struct arena *arena)
+{
+    static const struct {
+        const char *family, *stored, *served;
+    } renames[] = {
+        { "gpt_oss", "self_attn", "attn" },    { "deepseek_v4*", "attn", "self_attn" },
+        { "deepseek_v4*", "ffn", "mlp" },      { "deepseek_v4*", "w1", "gate_proj" },
+        { "deepseek_v4*", "w2", "down_proj" }, { "deepseek_v4*", "w3", "up_proj" },
+    };
+
+    for (size_t i = 0; i < COUNT_OF(renames); i++) {
+        const char *stored = renames[i].stored, *at = strstr(entry, stored);
+        if (at && config_is_family(config, LIST(renames[i].family)))
+            entry = arena_printf(arena, "%.*s(%s|%s)%s", (int)(at - entry), entry, stored,
+                                 renames[i].served, at + strlen(stored));
+    }
+    return entry;
+}
+
 static const char *whole_entry(struct others *others, const struct linear *linear,
                                const struct scheme *scheme)
 {
@@ -184,7 +204,8 @@ static void add_name_patterns(json_object *entries, const struct plan *plan,
         if (plan->linears[i].scheme != scheme || linears[i].role == ROLE_EMBEDDING ||
             text_is(linears[i].name, "lm_head"))
             continue;
-        const char *entry = whole_entry(&others, &linears[i], scheme);
+        const char *entry = with_served_names(whole_entry(&others, &linears[i], scheme),
+                                              plan->source->config, &others.arena);
         if (!table_add(&written, entry, entry))
             json_object_array_add(entries, json_object_new_string(entry));
     }
@@ -275,7 +296,7 @@ static void check_linear(const struct folder_view *view, const struct stored_lin
 {
     const struct claim *claim = &linear->claim;
     const struct stored_tensor *weight = linear->weight;
-    uint64_t column[] = { weight->shape.dims[0], 1 };
+    uint64_t column[] = { weight->shape.dims[0], 1 }, row[] = { 1, weight->shape.dims[1] };
 
     if (!linear->is_quantized) {
         check_float_linear(view, linear);
@@ -292,10 +313,10 @@ static void check_linear(const struct folder_view *view, const struct stored_lin
         problem(view->findings,
                 "%s is stored as %s, but described as %s; correct quantization_config",
                 linear->name, dtype_name(weight->dtype), scheme_name(claim->scheme));
-    expect_part(view, linear, ".weight_scale",
-                claim->is_per_channel ? (struct shape){ 2, column } : UNCHECKED,
-                FLOAT_DTYPES |
-                    (claim->is_per_channel ? 0 : DTYPE_BIT(DTYPE_U8) | DTYPE_BIT(DTYPE_E8M0)));
+    expect_part(
+        view, linear, ".weight_scale",
+        claim->is_per_channel ? (struct shape){ 2, linear->is_slab ? row : column } : UNCHECKED,
+        FLOAT_DTYPES | (claim->is_per_channel ? 0 : DTYPE_BIT(DTYPE_U8) | DTYPE_BIT(DTYPE_E8M0)));
     if (claim->is_static)
         expect_part(view, linear, ".input_scale", UNCHECKED, FLOAT_DTYPES);
     if (claim->is_static && claim->inputs.has_zero)

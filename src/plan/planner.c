@@ -111,6 +111,28 @@ static void add_tied_head(struct plan *plan, const struct tensor *embedding,
                     size_text(shape_elements(embedding->shape) * dtype_bytes(dtype)).text);
 }
 
+/* vllm-ascend gives DeepSeek-V4's MTP layer the model's embedding and head only if the folder is
+ * FP8. DSpark's draft layers, which have no e_proj, need no copies. */
+static void add_mtp_copies(struct plan *plan)
+{
+    static const char *const copies[][2] = { { "embed.weight", "mtp.0.emb.tok_emb.weight" },
+                                             { "head.weight", "mtp.0.head.weight" } };
+    const struct checkpoint *source = plan->source;
+    struct target serving = target_serving(plan->options->target, source->config);
+
+    if ((serving.engine != ENGINE_VLLM_ASCEND && !is_ascend_format(plan->options->format)) ||
+        !table_get(&source->by_name, "mtp.0.e_proj.weight"))
+        return;
+    for (size_t i = 0; i < COUNT_OF(copies); i++) {
+        const struct tensor *tensor = table_get(&source->by_name, copies[i][0]);
+        if (!tensor || table_get(&source->by_name, copies[i][1]))
+            continue;
+        enum dtype dtype = output_dtype(plan, tensor, checkpoint_dtype(source) == DTYPE_F32);
+        add_unquantized(plan, piece_of(tensor, dtype, NULL));
+        plan->tensors.items[plan->tensors.count - 1].name = copies[i][1];
+    }
+}
+
 static int check_names(const struct plan *plan, struct error *err)
 {
     struct table names = { 0 };
@@ -275,6 +297,7 @@ static int build(struct plan *plan, const struct side_files *side, struct report
     if (format_of(plan)->stores_tied_head || plan->unties_head)
         for (size_t i = 0; i < plan->source->tensors.count; i++)
             add_tied_head(plan, &plan->source->tensors.items[i], reporter);
+    add_mtp_copies(plan);
     plan->shard_stem = format_of(plan)->shard_stem ? format_of(plan)->shard_stem(plan) : "model";
     if (!plan->tensors.count)
         return refuse(err, "%s: holds no weights; check the path", plan->source->path);

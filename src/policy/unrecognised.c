@@ -83,8 +83,8 @@ static int report_remainder(const struct checkpoint *source, const struct remain
                       "use `requant convert`, or to keep those float and quantize the rest add%s",
                       source->path, share,
                       remainder->has_stacks
-                          ? "stacks of experts that are transposed or named in a way "
-                            "that is not known for this model_type"
+                          ? "stacks of experts that are transposed (as in Llama-4) or have other "
+                            "names (as in Granite), under a model_type that is not known for it"
                           : "unrecognised layers",
                       remainder->names.text, remainder->skips);
     if (remainder->parameters)

@@ -16,6 +16,12 @@ struct survey {
     const struct scheme *unknown; /* one that no server is known to load */
 };
 
+static bool is_slab(const struct folder_view *view, const char *module)
+{
+    return experts_prefix(module) && is_expert_slab(expert_layout_of(view->config), module) &&
+           shards_find(view->stored, module_of(module).text, ".gate_up_proj.weight");
+}
+
 /* False if the tensor is not a weight matrix. */
 static bool as_linear(const struct folder_view *view, const struct stored_tensor *tensor,
                       struct arena *arena, struct stored_linear *linear)
@@ -28,6 +34,7 @@ static bool as_linear(const struct folder_view *view, const struct stored_tensor
     linear->name = arena_copy(arena, tensor->name, leaf - 1 - tensor->name);
     linear->weight = tensor;
     linear->is_quantized = is_packed || dtype_bits(tensor->dtype) == 8;
+    linear->is_slab = is_slab(view, linear->name);
     linear->claim = dialect_claim(view->dialect, linear->name);
     return true;
 }
@@ -142,11 +149,49 @@ static void check_stacks(const struct folder_view *view)
     if (stacks.count && server_needs_split_experts(view->target, view->config))
         problem(view->findings,
                 "%s needs a tensor for each expert, and these stack them: %s; use `requant "
-                "convert --engine %s`, which splits transformers' usual layout",
+                "convert --engine %s`, which splits them",
                 server->title, stacks.text, server->name);
+    else if (stacks.count && view->target->engine == ENGINE_MINDIE && view->dialect->format)
+        problem(
+            view->findings,
+            "in a quantized folder MindIE needs a tensor for each expert, and these stack them: "
+            "%s" REQUANTIZE,
+            stacks.text);
     if (quantized.count)
         unchecked(view->findings, "whether the description fits these stacks of experts: %s",
                   quantized.text);
+}
+
+/* In a family that is published in stacks of its own, not every loader takes single experts. */
+static void check_single_experts(const struct folder_view *view)
+{
+    const struct expert_layout *layout = expert_layout_of(view->config);
+    const char *single = NULL, *quantized_slab = NULL;
+
+    for (size_t i = 0; i < view->stored->tensors.count && layout != &usual_expert_layout; i++) {
+        const struct stored_tensor *tensor = &view->stored->tensors.items[i];
+        if (matches_any(tensor->name, LIST("*.experts.0.gate_proj.weight*")))
+            single = tensor->name;
+        if (ends_with(tensor->name, ".experts.0.gate_up_proj.weight") &&
+            !is_plain_float(tensor->dtype))
+            quantized_slab = tensor->name;
+    }
+    if (single && layout->is_served_as_slabs)
+        problem(view->findings,
+                "vLLM skips this family's experts under names like %s; run `requant quantize` or "
+                "`requant convert` on the folder, which join gate and up",
+                single);
+    else if (single && !view->dialect->name)
+        findings_add(
+            view->findings, view->target->engine == ENGINE_MINDIE ? FINDING_PROBLEM : FINDING_DOUBT,
+            "transformers and MindIE take this family's float experts only in stacks, not as "
+            "%s; `requant convert` stacks them",
+            single);
+    if (quantized_slab && layout->has_biases && view->target->engine == ENGINE_VLLM_ASCEND)
+        problem(view->findings,
+                "%s is quantized, and vllm-ascend has no biases for such experts; use `requant "
+                "convert`",
+                quantized_slab);
 }
 
 /* Loaders would cast the codes to floats, and never apply their scales. */
@@ -191,6 +236,7 @@ unsigned check_rules(const struct folder_view *view)
     else
         check_undescribed(view);
     check_stacks(view);
+    check_single_experts(view);
 
     struct folder_traits traits = { view->config, format, survey.features | check_loadable(view) };
     struct target serving = target_serving_folder(*view->target, traits);

@@ -91,30 +91,43 @@ Test(unrecognised, a_matrix_keeps_those_beside_it_float)
     EXPECT_DOUBT(VERIFY("out"), "beside an unrecognised", Q_PROJ);
 }
 
-/* As in Phi: most of the parameters have names that no rule covers. */
+/* Most of the parameters have names that no rule covers. */
 static struct model *with_plain_mlp(const char *attention_linear)
 {
     struct model *source = of_family(new_model(NULL), "other");
 
     add_random(source, Q_PROJ ".weight", BF16, SHAPE(64, 64));
     add_random(source, text(LAYER ".%s.weight", attention_linear), BF16, SHAPE(64, 64));
-    add_random(source, LAYER ".mlp.fc1.weight", BF16, SHAPE(256, 64));
+    add_random(source, LAYER ".mlp.widen.weight", BF16, SHAPE(256, 64));
     write_model(source, "src");
     return source;
 }
 
 Test(unrecognised, an_output_projection_keeps_nothing_beside_it_float)
 {
-    for (const char *const *name = LIST("self_attn.dense", "self_attn.out_proj"); *name; name++) {
+    for (const char *const *name = LIST("cross_attn.dense", "cross_attn.out_proj"); *name; name++) {
         start_case(*name);
         struct model *source = with_plain_mlp(*name);
         const char *skip = text("*%s", *name);
-        EXPECT_EARLY_REFUSAL(QUANTIZE(), "--skip '*mlp.fc1'", text("--skip '%s'", skip));
-        struct run *run = expect_success(REQUANT(QUANTIZE("--skip", "*mlp.fc1", "--skip", skip)));
+        EXPECT_EARLY_REFUSAL(QUANTIZE(), "--skip '*mlp.widen'", text("--skip '%s'", skip));
+        struct run *run = expect_success(REQUANT(QUANTIZE("--skip", "*mlp.widen", "--skip", skip)));
         expect_no_text(run->err, "fuse");
         expect_quantized(source, "out", "w8a8", BF16, "*.q_proj");
         EXPECT_SOUND(VERIFY("out"));
     }
+}
+
+Test(unrecognised, the_linears_of_phi_opt_and_gpt_j_need_no_flags)
+{
+    struct model *source = of_family(new_model(NULL), "other");
+
+    for (const char *const *name = LIST("self_attn.dense", "self_attn.out_proj", "attn.out_proj",
+                                        "mlp.fc1", "fc2", "mlp.fc_in", "mlp.fc_out");
+         *name; name++)
+        add_random(source, text(LAYER ".%s.weight", *name), BF16, SHAPE(16, 64));
+    write_model(source, "src");
+    expect_no_text(expect_success(REQUANT(QUANTIZE()))->err, "warning");
+    expect_quantized(source, "out", "w8a8", BF16, "*");
 }
 
 Test(unrecognised, skipping_is_not_advised_if_it_would_leave_nothing_to_quantize)
