@@ -26,6 +26,7 @@ formats = declare_dependency(
     'dtype.c',
     'json.c',
     'manifest.c',
+    'pooling.c',
     'record_file.c',
     'run_folder.c',
     'safetensors.c',

@@ -360,3 +360,9 @@ uint32_t tokenizer_added_id(const struct tokenizer *tokenizer, const char *text)
 {
     return vocabulary_get(&tokenizer->added_ids, span_of(text));
 }
+
+uint32_t tokenizer_id(const struct tokenizer *tokenizer, const char *text)
+{
+    uint32_t id = tokenizer_added_id(tokenizer, text);
+    return id == NO_TOKEN ? vocabulary_get(&tokenizer->bpe.vocabulary, span_of(text)) : id;
+}

@@ -25,5 +25,8 @@ int tokenizer_encode(struct tokenizer *tokenizer, struct span text, id_list *ids
 
 const struct post_processor *tokenizer_post_processor(const struct tokenizer *tokenizer);
 
-/* The id of an added token, or NO_TOKEN. */
+/* The id of any token as the file spells it, or NO_TOKEN. */
+uint32_t tokenizer_id(const struct tokenizer *tokenizer, const char *text);
+
+/* The same for added tokens only. */
 uint32_t tokenizer_added_id(const struct tokenizer *tokenizer, const char *text);

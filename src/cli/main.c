@@ -43,7 +43,8 @@ static const struct command {
     [COMMAND_EVAL] = { "eval", "SRC [OTHER]...",
                        "Measure perplexity, and how far other folders are from SRC",
                        "Quantized arithmetic is simulated from the stored tensors. The tokenizer "
-                       "is SRC's.\n\n"
+                       "is SRC's.\nFor an embedding model or a reranker, vectors or scores are "
+                       "compared.\n\n"
                        "Examples:\n"
                        "  requant eval QwQ-32B QwQ-32B-w8a8\n"
                        "  requant eval QwQ-32B ours theirs --text wiki.txt --samples 16 --max-kl "

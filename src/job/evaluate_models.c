@@ -21,6 +21,7 @@ struct subject {
     struct model *model;
     struct states states;
     double log_loss, kl, agreements;
+    struct pooled_error pooled;
 
     /* For each sublayer: the RMS error of its output, relative, when it gets the first model's
      * input. NULL if the hidden states of the two cannot be compared. */
@@ -32,6 +33,7 @@ struct evaluator {
     struct arena *arena;
     struct subject *subjects;
     size_t count;
+    struct pooling pooling;
     struct sample_set samples;
     struct forward forward;
     struct batch probe;
@@ -40,6 +42,11 @@ struct evaluator {
     bool *is_last;    /* for each token: whether it ends its sample, and so predicts nothing */
     struct progress progress;
 };
+
+static bool predicts_tokens(const struct evaluator *evaluator)
+{
+    return evaluator->subjects[0].model->head.linear;
+}
 
 static int open_subject(struct evaluator *evaluator, struct subject *subject, const char *path,
                         struct error *err)
@@ -52,11 +59,10 @@ static int open_subject(struct evaluator *evaluator, struct subject *subject, co
     if (!subject->model || model_simulate(subject->model, err))
         return -1;
     shards_report(&subject->checkpoint->shards, reporter);
-    if (!subject->model->head.linear)
-        return refuse(err,
-                      "%s: is an embedding model or a classifier, and eval measures only how a "
-                      "model predicts tokens; compare its outputs in the server instead",
-                      subject->checkpoint->path);
+    if ((subject == first &&
+         pooled_outputs_choose(&evaluator->pooling, first->model, reporter, err)) ||
+        pooled_outputs_check(&evaluator->pooling, first->model, subject->model, err))
+        return -1;
     json_object *rules = subject->checkpoint->dialect.rules;
     if (json_member(rules, "kv_cache_scheme") || json_member(rules, "kv_cache_type"))
         report_warning(reporter, "%s: its KV cache is quantized too, which is not simulated",
@@ -92,7 +98,8 @@ static int allocate_buffers(struct evaluator *evaluator, struct error *err)
     const struct architecture *first = &evaluator->subjects[0].model->architecture;
     const struct sample_set *samples = &evaluator->samples;
     const char *temporary = getenv("TMPDIR");
-    size_t tokens = samples->ids.count, logit_values = LOGIT_TOKENS * first->vocabulary;
+    size_t tokens = samples->ids.count;
+    size_t logit_values = predicts_tokens(evaluator) ? LOGIT_TOKENS * first->vocabulary : 0;
     size_t probe_tokens = samples->all.items[0].length;
     struct forward_size size = size_for_all(evaluator);
     struct run_cost cost = forward_cost(size, samples);
@@ -100,7 +107,8 @@ static int allocate_buffers(struct evaluator *evaluator, struct error *err)
     uint64_t peak;
 
     need.fixed += (2 * logit_values + PROBE_COUNT * probe_tokens * first->hidden) * sizeof(float) +
-                  tokens * (sizeof(bool) + evaluator->count * SPILLED_BYTES_PER_TOKEN);
+                  tokens * (sizeof(bool) + evaluator->count * SPILLED_BYTES_PER_TOKEN) +
+                  pooled_outputs_bytes(&evaluator->pooling, evaluator->subjects[0].model);
     for (size_t i = 0; i < evaluator->count; i++)
         cost.state_bytes +=
             tokens * evaluator->subjects[i].model->architecture.hidden * sizeof(float);
@@ -257,6 +265,20 @@ static int score_all(struct evaluator *evaluator, struct error *err)
     return 0;
 }
 
+static int compare_pooled(struct evaluator *evaluator, struct error *err)
+{
+    struct subject *first = evaluator->subjects;
+
+    for (struct subject *subject = first; subject < first + evaluator->count; subject++) {
+        struct finished_run runs[] = { { first->model, &first->states },
+                                       { subject->model, &subject->states } };
+        if (pooled_outputs_compare(&evaluator->pooling, &evaluator->forward,
+                                   &evaluator->resources->kernels, runs, &subject->pooled, err))
+            return -1;
+    }
+    return 0;
+}
+
 static int run_all(struct evaluator *evaluator, struct error *err)
 {
     const struct subject *subjects = evaluator->subjects;
@@ -295,9 +317,12 @@ static struct model_result result_of(const struct evaluator *evaluator,
         .perplexity = exp(subject->log_loss / (tokens - (double)evaluator->samples.all.count)),
         .kl = subject->kl < 0 ? 0 : subject->kl / tokens, /* below 0 only by rounding */
         .top1 = subject->agreements / tokens,
+        .pooled = subject->pooled,
         .block_count = subject->sublayer_errors ? model->sublayer_count : 0,
     };
 
+    if (!predicts_tokens(evaluator))
+        result.perplexity = result.kl = result.top1 = NAN;
     result.blocks = arena_allocate(evaluator->arena, result.block_count, sizeof *result.blocks);
     for (size_t i = 0; i < result.block_count; i++)
         result.blocks[i] =
@@ -311,15 +336,25 @@ static int evaluate(struct evaluator *evaluator, const struct evaluate_request *
                     struct evaluate_result *result, struct error *err)
 {
     const struct subject *first = evaluator->subjects;
+    struct text_request text = request->text;
 
     for (size_t i = 0; i < evaluator->count; i++)
         if (open_subject(evaluator, &evaluator->subjects[i], request->paths[i], err))
             return -1;
-    if (samples_load(&evaluator->samples, &request->text, TEXT_FOR_EVALUATION,
-                     first->checkpoint->folder, first->model->architecture.vocabulary,
-                     evaluator->resources->reporter, err) ||
+    result->predicts_tokens = predicts_tokens(evaluator);
+    result->pooled = evaluator->pooling.output;
+    if (request->needs_kl && !result->predicts_tokens)
+        return refuse(err,
+                      "%s: is an embedding model or a classifier, which has no KL; leave out "
+                      "--max-kl, and go by the verdict",
+                      first->checkpoint->path);
+    text.keeps_closing_tokens = !result->predicts_tokens;
+    if (samples_load(&evaluator->samples, &text, TEXT_FOR_EVALUATION, first->checkpoint->folder,
+                     first->model->architecture.vocabulary, evaluator->resources->reporter, err) ||
         forward_check_samples(first->model, &evaluator->samples, err) ||
-        allocate_buffers(evaluator, err) || run_all(evaluator, err) || score_all(evaluator, err))
+        allocate_buffers(evaluator, err) || run_all(evaluator, err) ||
+        (result->predicts_tokens && score_all(evaluator, err)) ||
+        (result->pooled && compare_pooled(evaluator, err)))
         return -1;
     result->samples = evaluator->samples.all.count;
     result->tokens = evaluator->samples.ids.count;

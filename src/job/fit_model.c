@@ -3,6 +3,7 @@
 #include <libgen.h>
 #include <string.h>
 
+#include "formats/pooling.h"
 #include "src/model/sketch.h"
 #include "src/plan/planner.h"
 #include "src/verify/verify.h"
@@ -177,7 +178,8 @@ static int review_option(struct job *job, struct fit_option *option, const struc
                              { job->source->config, plan->options->format, 0 },
                              plan->dtype,
                              result->parallelism,
-                             within_longest(&job->deployment.cache, result->context) };
+                             within_longest(&job->deployment.cache, result->context),
+                             is_embedding_model(job->source) };
 
     int status = review_plan(plan, NULL, &findings, &launch.traits.features, err);
     option->obstacle = first_finding(job, &findings, FINDING_PROBLEM);

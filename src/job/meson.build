@@ -5,6 +5,7 @@ job_sources += files(
   'evaluate_models.c',
   'fit_model.c',
   'inspect_model.c',
+  'pooled_outputs.c',
   'resources.c',
   'serving.c',
   'verify_folder.c',

@@ -1,5 +1,6 @@
 #include "src/job/serving.h"
 
+#include "formats/pooling.h"
 #include "src/plan/footprint.h"
 
 /* Tensor parallelism alone, unless the heads allow too few devices. */
@@ -36,7 +37,8 @@ void describe_serving(struct write_result *result, const struct plan *plan, cons
 {
     struct launch launch = { .path = folder,
                              .traits = { plan->source->config, plan->options->format, features },
-                             .dtype = plan->dtype };
+                             .dtype = plan->dtype,
+                             .gives_vectors = is_embedding_model(plan->source) };
     struct target target = target_serving_folder(plan->options->target, launch.traits);
     /* Where only the format implies the server, its stand-in is as likely to be meant. */
     enum engine second =

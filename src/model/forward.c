@@ -457,6 +457,16 @@ int forward_sublayer(struct forward *forward, const struct model *model,
     return failed ? -1 : 0;
 }
 
+int forward_final_states(struct forward *forward, const struct model *model,
+                         const struct states *states, size_t first, struct matrix out,
+                         struct error *err)
+{
+    if (states_load(states, first, out, err))
+        return -1;
+    return apply_norm(&forward->pass, &model->final_norm, model->architecture.epsilon, out, out,
+                      err);
+}
+
 int forward_logits(struct forward *forward, const struct model *model, const struct states *states,
                    size_t first, struct matrix logits, struct error *err)
 {
@@ -464,8 +474,7 @@ int forward_logits(struct forward *forward, const struct model *model, const str
 
     pass_restart(pass);
     struct matrix x = pass_take(pass, logits.rows, states->width);
-    if (states_load(states, first, x, err) ||
-        apply_norm(pass, &model->final_norm, model->architecture.epsilon, x, x, err) ||
+    if (forward_final_states(forward, model, states, first, x, err) ||
         project_one(pass, &model->head, x, logits, err))
         return -1;
 #pragma omp parallel for num_threads(pass->team.size)

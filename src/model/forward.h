@@ -65,6 +65,11 @@ int forward_sublayer(struct forward *forward, const struct model *model,
                      const struct sublayer *sublayer, const struct batch *batches, size_t count,
                      struct states *states, struct error *err);
 
+/* What the head reads, for as many tokens from `first` on as `out` has rows. */
+int forward_final_states(struct forward *forward, const struct model *model,
+                         const struct states *states, size_t first, struct matrix out,
+                         struct error *err);
+
 /* The logits of as many tokens from `first` on as `logits` has rows: at most a batch. */
 int forward_logits(struct forward *forward, const struct model *model, const struct states *states,
                    size_t first, struct matrix logits, struct error *err);

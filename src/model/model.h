@@ -70,7 +70,7 @@ struct model {
     size_t sublayer_count;
     struct module final_norm;
     struct module head;              /* with no weight if the model predicts no tokens */
-    struct module score;             /* a classifier's; it is checked, but not run */
+    struct module score;             /* a classifier's */
     ARRAY(struct module) projectors; /* from towers to the residual stream; they are not run */
     bool gives_states;               /* whether more than the head reads the final norm's output */
     ARRAY(const struct linear_input *) inputs; /* in the order of the statistics file */

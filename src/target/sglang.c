@@ -24,6 +24,8 @@ static void print_command(FILE *out, const struct target *target, const struct l
 
     fprintf(out, "python -m sglang.launch_server --model-path %s --dtype %s", launch->path,
             torch_dtype_name(launch->dtype));
+    if (launch->gives_vectors)
+        fputs(" --is-embedding", out);
     /* On a GPU its compressed-tensors loader refuses INT8 experts, and w8a8_int8 takes the same
      * tensors. On Ascend it is the other way round. */
     if (is_ascend_format(launch->traits.format))

@@ -184,6 +184,7 @@ struct launch {
     enum dtype dtype;
     struct parallelism parallelism; /* zeros if it is not known */
     uint64_t context;               /* in tokens; 0 for all that the model allows */
+    bool gives_vectors;             /* it is an embedding model */
 };
 
 /* A server is a file that defines one of these, a constant in `enum engine` and a row in `servers`.

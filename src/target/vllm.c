@@ -6,6 +6,8 @@
 static void print_command(FILE *out, const struct target *target, const struct launch *launch)
 {
     fprintf(out, "vllm serve %s --dtype %s", launch->path, torch_dtype_name(launch->dtype));
+    if (launch->gives_vectors)
+        fputs(" --runner pooling", out);
     if (is_ascend_format(launch->traits.format))
         fputs(" --quantization ascend", out);
     else if (has_chip(target, BIT(CHIP_BW1000) | BIT(CHIP_BW1100)) &&

@@ -27,11 +27,11 @@ def prepare(scratch):
     os.environ.update(ENVIRONMENT, VLLM_CACHE_ROOT=str(scratch))
 
 
-def serve(engine, folder, tokens):
+def serve(engine, folder, tokens, arguments):
     serving = import_module("serving")
     module = import_module(f"engine_{engine.replace('-', '_')}")
     try:
-        return serving.serve(module, folder, tokens)
+        return serving.serve(module, folder, tokens, **arguments)
     except Exception as error:  # Not all of them can be pickled.
         raise LoadError(f"{type(error).__name__}: {error}") from error
 
@@ -41,7 +41,8 @@ class Server(ProcessPoolExecutor):
         super().__init__(1, get_context("spawn"), prepare, (scratch,))
         self.engine = engine
 
-    def run(self, folder, tokens):
+    def run(self, folder, tokens, **arguments):
         """The scheme of each of the engine's projections, and the logits."""
-        schemes, logits = self.submit(serve, self.engine, folder, tokens.tolist()).result()
+        served = self.submit(serve, self.engine, folder, tokens.tolist(), arguments)
+        schemes, logits = served.result()
         return schemes, torch.from_numpy(logits)

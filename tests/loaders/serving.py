@@ -26,7 +26,7 @@ import stand_ins
 CACHE_SCALES = re.compile(r".*attn\.([qkv]|prob)_(scale|zero_point)")
 
 
-def engine_config(folder, quantization):
+def engine_config(folder, quantization, **arguments):
     CpuPlatform.check_and_update_config = lambda *_: None  # It wants triton-cpu.
     registry._run_in_subprocess = lambda inspect: inspect()  # Saves an import for each family.
     return EngineArgs(
@@ -36,6 +36,7 @@ def engine_config(folder, quantization):
         enforce_eager=True,
         use_tqdm_on_load=False,
         compilation_config={"custom_ops": ["none"]},
+        **arguments,
     ).create_engine_config()
 
 
@@ -78,10 +79,10 @@ def projections(model):
 
 
 @torch.no_grad()
-def serve(engine, folder, tokens):
-    """The scheme of each projection, and the logits."""
+def serve(engine, folder, tokens, **arguments):
+    """The scheme of each projection, and the logits; or a pooling model's final states."""
     gc.collect()
-    config = engine_config(folder, engine.quantization_of(folder))
+    config = engine_config(folder, engine.quantization_of(folder), **arguments)
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         start_one_rank()
         model = load_strictly(config, engine)
@@ -90,4 +91,6 @@ def serve(engine, folder, tokens):
         stand_ins.install(model)
         with set_forward_context(None, config):
             states = model(torch.tensor(tokens), torch.arange(len(tokens)))
+    if config.model_config.runner_type == "pooling":
+        return schemes, states.float().numpy()
     return schemes, (states.float() @ model.lm_head.weight.float().T).numpy()

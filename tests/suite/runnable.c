@@ -322,7 +322,10 @@ Test(runnable, models_without_a_head_are_calibrated_and_keep_their_outputs)
         start_case(text("model %td", source - sources));
         expect_ends_are_kept(*source, "smooth");
         expect_ends_are_kept(*source, "best");
-        EXPECT_REFUSAL(REQUANT(EVAL("out")), "embedding model or a classifier");
+        EXPECT_REFUSAL(REQUANT(EVAL("out", "--max-kl", "1")), "embedding model or a classifier",
+                       "leave out --max-kl");
+        json_object *result = json_result(REQUANT(EVAL("out", "--json")));
+        cr_assert_str_eq(string_at(result, "/models/1/verdict"), "excellent");
         get_tensor(*source, source < sources + 2 ? "norm.weight" : "model.norm.weight")->name =
             "other";
         expect_verify_to_find(*source, "norm.weight is missing");
