@@ -67,6 +67,13 @@ bool config_is_family(json_object *config, const char *const *globs)
     return model_type && matches_any(model_type, globs);
 }
 
+bool config_is_class(json_object *config, const char *const *globs)
+{
+    const char *name = json_text(json_element(json_member(config, "architectures"), 0));
+
+    return name && matches_any(name, globs);
+}
+
 bool config_ties_embeddings(json_object *config)
 {
     static const char key[] = "tie_word_embeddings";

@@ -13,6 +13,9 @@
 const char *config_model_type(json_object *config);
 bool config_is_family(json_object *config, const char *const *globs);
 
+/* By the first of its `architectures`. */
+bool config_is_class(json_object *config, const char *const *globs);
+
 /* Where a multimodal model has the sizes of its text model; otherwise the config itself. */
 json_object *config_of_text_model(json_object *config);
 

@@ -114,8 +114,10 @@ static void describe(json_object *out, const struct fit_request *request, struct
 {
     json_set_count(out, "parameters", result->parameters);
     json_set_flag(out, "from_weights", result->has_weights);
-    json_set_count(out, "tensors", result->tensors);
-    json_set_count(out, "bytes", result->bytes);
+    if (result->stored.tensors) {
+        json_set_count(out, "tensors", result->stored.tensors);
+        json_set_count(out, "bytes", result->stored.bytes);
+    }
     describe_parallelism(out, result->parallelism);
     json_set_count(out, "device_bytes", result->device_memory);
     json_set_count(out, "allowance_bytes", result->allowance);
@@ -137,8 +139,9 @@ static void print_question(const struct fit_request *request, const struct fit_r
     print_lines(stdout, "", request->source);
     print_field("parameters", "%s, by its %s", count_text(result->parameters).text,
                 result->has_weights ? "tensors" : "config");
-    print_field("stored", "%s in %" PRIu64 " tensors", size_text(result->bytes).text,
-                result->tensors);
+    if (result->stored.tensors)
+        print_field("stored", "%s in %" PRIu64 " tensors", size_text(result->stored.bytes).text,
+                    result->stored.tensors);
     print_field("devices", "%u x %s%s%s%s", devices_of(split),
                 size_text(result->device_memory).text, request->target.device ? " " : "",
                 request->target.device ? request->target.device->name : "",

@@ -47,12 +47,17 @@ static int open_config(struct job *job, struct error *err)
     return source->config ? 0 : -1;
 }
 
-/* No command could make anything of a 4-bit release. */
-static int check_dialect(json_object *config, struct error *err)
+/* Refuses an encoding of which no command could make anything. */
+static int sketch_source(struct job *job, struct error *err)
 {
     struct dialect dialect = { 0 };
-    int status = dialect_read(&dialect, NULL, config, err);
+    int status = dialect_read(&dialect, NULL, job->source->config, err);
 
+    if (!status && checkpoint_sketch(job->source, err))
+        status = refuse(err, "without its weights, only a model whose tensors requant knows can be "
+                             "sized; download it first");
+    if (!status)
+        job->result->stored = stored_size_of(job->source, &dialect);
     dialect_close(&dialect);
     return status;
 }
@@ -73,17 +78,14 @@ static int open_source(struct job *job, struct error *err)
         job->source = whole;
         job->deployment.config = config_of_text_model(whole->config);
         job->result->has_weights = true;
+        job->result->stored =
+            (struct stored_size){ whole->shards.tensors.count, checkpoint_bytes(whole) };
         shards_report(&whole->shards, job->reporter);
         return 0;
     }
-    if (check_dialect(job->source->config, err))
-        return -1;
     if (has_error(&why))
         report_note(job->reporter, "going by " CONFIG_NAME " alone: %s", why.first.text);
-    if (checkpoint_sketch(job->source, err))
-        return refuse(err, "without its weights, only a model that requant can run can be sized; "
-                           "download it first");
-    return 0;
+    return sketch_source(job, err);
 }
 
 /* Without a remedy of the kind "use --flag", which names another command's flags. */
@@ -390,8 +392,6 @@ static void describe_source(const struct job *job)
     result->is_quantized = is_int8_source(job->source);
     result->device_has_fp8 = has_fp8(job->request->target, &result->arena);
     result->parameters = checkpoint_parameters(job->source);
-    result->tensors = job->source->shards.tensors.count;
-    result->bytes = checkpoint_bytes(job->source);
     for (size_t i = 0; i < job->source->tensors.count; i++)
         result->has_experts |= experts_prefix(job->source->tensors.items[i].name) > 0;
 }

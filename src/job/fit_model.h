@@ -2,6 +2,7 @@
 #pragma once
 
 #include "src/job/resources.h"
+#include "src/model/stored_size.h"
 #include "src/plan/footprint.h"
 
 struct fit_request {
@@ -42,9 +43,9 @@ struct fit_result {
     const char *folder; /* of the model; NULL if only its config was given */
     bool has_weights, has_experts;
     bool is_fp8, device_has_fp8;
-    bool is_quantized;                   /* to INT8, so that `quantize` would keep its schemes */
-    uint64_t parameters, tensors, bytes; /* of the source, as it is stored */
-    uint64_t device_memory, allowance, context;
+    bool is_quantized;         /* to INT8, so that `quantize` would keep its schemes */
+    struct stored_size stored; /* of the source; zeros if it is not known */
+    uint64_t parameters, device_memory, allowance, context;
     struct parallelism parallelism;
     struct target server; /* that the figures are for */
     struct fit_option options[OPTION_COUNT];

@@ -288,6 +288,20 @@ static void check_layer_types(const struct architecture *architecture,
     }
 }
 
+void check_variant(const struct family *family, const struct settings *settings)
+{
+    json_object *config = settings->config;
+
+    for (const char *const *key = family->unimplemented; key && *key; key++) {
+        json_object *value = json_member(config, *key);
+        if (value ? json_object_get_boolean(value) : read_flag(settings, config, *key, false))
+            not_implemented(settings, *key, value ? json_compact(value) : "not stated as 0");
+    }
+    if (family->must_state_rope &&
+        !json_member(config, first_key(settings, LIST("rope_parameters", "rope_scaling"))))
+        not_implemented(settings, "rope_parameters", "left out");
+}
+
 static void check_implemented(const struct architecture *architecture,
                               const struct settings *settings)
 {
@@ -298,14 +312,7 @@ static void check_implemented(const struct architecture *architecture,
         not_implemented(settings, "is_causal", "false");
     if (text_is(json_string(config, "use_bidirectional_attention"), "all"))
         not_implemented(settings, "use_bidirectional_attention", "all");
-    for (const char *const *key = architecture->family->unimplemented; key && *key; key++) {
-        json_object *value = json_member(config, *key);
-        if (value ? json_object_get_boolean(value) : read_flag(settings, config, *key, false))
-            not_implemented(settings, *key, value ? json_compact(value) : "not stated as 0");
-    }
-    if (architecture->family->must_state_rope &&
-        !json_member(config, first_key(settings, LIST("rope_parameters", "rope_scaling"))))
-        not_implemented(settings, "rope_parameters", "left out");
+    check_variant(architecture->family, settings);
     check_rope_implemented(&architecture->rope, settings);
     check_layer_types(architecture, settings);
 }

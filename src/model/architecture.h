@@ -71,6 +71,9 @@ int architecture_read_shapes(struct architecture *architecture, const struct che
 int architecture_read_arithmetic(struct architecture *architecture,
                                  const struct checkpoint *checkpoint, struct error *err);
 
+/* Refuses the settings that the family's row calls unimplemented. Most of them add tensors. */
+void check_variant(const struct family *family, const struct settings *settings);
+
 /* The text model's settings, with its family's defaults. */
 struct settings settings_of(const struct checkpoint *checkpoint, struct error *err);
 

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "formats/config.h"
+#include "src/model/towers.h"
 
 static const struct block_kind *const block_kinds[] = { &attention_block, &latent_attention_block,
                                                         &mlp_block, &mixture_block, NULL };
@@ -71,7 +72,6 @@ static const struct mixture ernie_mixture = {
               .sparse_step = "moe_layer_interval" },
     .routing = { .normalizes = true, .least_sum = 1e-12f },
     .has_router_bias = true,
-    .has_f32_router = true,
 };
 static const struct mixture qwen3_vl_mixture = {
     .keys = { QWEN_KEYS },
@@ -95,7 +95,6 @@ static const struct mixture minimax_mixture = {
     .keys = { .expert_width = "intermediate_size" },
     .routing = { .is_sigmoid = true, .normalizes = true, .least_sum = 1e-20f },
     .has_router_bias = true,
-    .has_f32_router = true,
 };
 static const struct mixture gpt_oss_mixture = {
     .keys = { .expert_width = "intermediate_size" },
@@ -121,6 +120,8 @@ static const struct mixture gemma4_mixture = {
     .head_width = 256, .rotary_share = 0.25, .qk_norms = QK_NORMS_BY_HEAD,                 \
     .has_output_gate = true, .norm_offset = 1, .was_only_rounded = true
 
+#define QWEN3_5_IN_F32 LIST("*.A_log", "*.linear_attn.norm.weight")
+
 #define GEMMA_TRAITS                                                                      \
     .head_width = 256, .theta = 1e6, .qk_norms = QK_NORMS_BY_HEAD, .gating = GATING_GELU, \
     .has_output_norms = true, .scales_embedding = true, .caps_logits = true,              \
@@ -143,19 +144,23 @@ const struct family families[] = {
     { "qwen3_vl_text", &attention_block, .head_width = 128, .theta = 500000,
       .qk_norms = QK_NORMS_BY_HEAD, .was_only_rounded = true },
     { "qwen3_vl_moe_text", &attention_block, &qwen3_vl_mixture, .theta = 500000,
-      .qk_norms = QK_NORMS_BY_HEAD, .was_only_rounded = true },
+      .release.stacks_experts = true, .qk_norms = QK_NORMS_BY_HEAD, .was_only_rounded = true },
     { "qwen3_next", &packed_delta_net_block, &qwen2_mixture,
-      .usual = USUAL({ "norm_topk_prob", true }), QWEN3_NEXT_TRAITS },
-    { "qwen3_5_text", &delta_net_block, QWEN3_NEXT_TRAITS },
-    { "qwen3_5_moe_text", &delta_net_block, &qwen3_5_mixture, QWEN3_NEXT_TRAITS },
+      .usual = USUAL({ "norm_topk_prob", true }, { "num_nextn_predict_layers", 1 }),
+      .release.mtp = MTP_QWEN, QWEN3_NEXT_TRAITS },
+    { "qwen3_5_text", &delta_net_block, .release = { MTP_QWEN, .f32_tensors = QWEN3_5_IN_F32 },
+      QWEN3_NEXT_TRAITS },
+    { "qwen3_5_moe_text", &delta_net_block, &qwen3_5_mixture,
+      .release = { MTP_QWEN, .stacks_experts = true, .f32_tensors = QWEN3_5_IN_F32 },
+      QWEN3_NEXT_TRAITS },
     { "deepseek_v2", &latent_attention_block, &deepseek_v2_mixture, .is_interleaved = true },
     { "deepseek_v3", &latent_attention_block, &deepseek_v3_mixture, .is_interleaved = true },
     { "deepseek_v32", &indexed_attention_block, &glm5_mixture,
       .usual = USUAL({ "first_k_dense_replace", 3 }), .is_interleaved = true,
-      .was_only_rounded = true },
+      .release.f32_tensors = LIST("*norm.*"), .was_only_rounded = true },
     { "kimi_k2", &latent_attention_block, &deepseek_v3_mixture, .is_interleaved = true },
     { "ernie4_5_moe", &attention_block, &ernie_mixture, .theta = 500000, .is_interleaved = true,
-      .has_dense_mtp = true },
+      .release = { MTP_ERNIE, .f32_tensors = LIST("*.gate.weight") } },
     { "glm4_moe", &attention_block, &deepseek_v3_mixture, .rotary_share = 0.5,
       .qk_norms = QK_NORMS_IF_STATED, .lacks_output_bias = true },
     { "glm4_moe_lite", &latent_attention_block, &glm5_mixture,
@@ -163,22 +168,24 @@ const struct family families[] = {
       .was_only_rounded = true },
     { "glm_moe_dsa", &indexed_attention_block, &glm5_mixture,
       .usual = USUAL({ "first_k_dense_replace", 3 }), .epsilon = 1e-5, .is_interleaved = true,
-      .was_only_rounded = true },
+      .release.mtp = MTP_GLM_5, .was_only_rounded = true },
     { "granitemoe", &attention_block, &mixtral_mixture,
       .renames = { { "mlp", "block_sparse_moe" },
                    { "gate", "router.layer" },
                    { "gate", "router" } },
-      .score_scale = SCORES_BY_MULTIPLIER, .has_multipliers = true, .was_only_rounded = true },
+      .score_scale = SCORES_BY_MULTIPLIER, .has_multipliers = true, .release.stacks_experts = true,
+      .was_only_rounded = true },
     { "minimax_m2", &attention_block, &minimax_mixture,
       .renames = { MIXTRAL_NAMES, { "gate.e_score_correction_bias", "e_score_correction_bias" } },
       .head_width = 128, .rotary_share = 1, .theta = 5e6, .qk_norms = QK_NORMS_ACROSS_HEADS,
-      .unimplemented = LIST("shared_intermediate_size"), .was_only_rounded = true },
+      .unimplemented = LIST("shared_intermediate_size"),
+      .release.f32_tensors = LIST("*.gate.weight"), .was_only_rounded = true },
     { "gpt_oss", &attention_block, &gpt_oss_mixture, &gpt_oss_window,
       .renames = { { "gate", "router" } },
       .usual = USUAL({ "swiglu_limit", 7 }, { "swiglu_alpha", 1.702 }), .head_width = 64,
       .theta = 150000, .epsilon = 1e-5, .must_state_rope = true, .has_sinks = true,
       .has_qkv_biases = true, .gating = GATING_CLAMPED, .gate_offset = 1,
-      .was_only_rounded = true },
+      .release.stacks_experts = true, .was_only_rounded = true },
     /* Gemma 3's configs leave out every size that is the default. */
     { "gemma3_text", &attention_block, .windowing = &gemma3_window,
       .usual =
@@ -191,6 +198,7 @@ const struct family families[] = {
     { "gemma4_text", &two_width_attention_block, &gemma4_mixture, &gemma4_window,
       .usual = USUAL({ "hidden_size_per_layer_input", 256 }), .score_scale = SCORES_UNSCALED,
       .must_state_rope = true, .has_value_norm = true, .has_layer_scalar = true,
+      .release.stacks_experts = true,
       .unimplemented = LIST("num_kv_shared_layers", "hidden_size_per_layer_input"), GEMMA_TRAITS },
     { 0 },
 };
@@ -200,16 +208,16 @@ const struct family families[] = {
 
 /* Gemma's residual stream is never rotated, so its projectors need no name. */
 static const struct multimodal multimodals[] = {
-    { "idefics3", NULL, "model.text_model.", IDEFICS_CONNECTOR },
-    { "smolvlm", NULL, "model.text_model.", IDEFICS_CONNECTOR },
-    { "qwen3_vl", "qwen3_vl_text", "model.language_model.", QWEN_MERGERS },
-    { "qwen3_vl_moe", "qwen3_vl_moe_text", "model.language_model.", QWEN_MERGERS },
-    { "qwen3_5", "qwen3_5_text", "model.language_model.", QWEN_MERGERS },
-    { "qwen3_5_moe", "qwen3_5_moe_text", "model.language_model.", QWEN_MERGERS },
-    { "kimi_k25", "kimi_k2", "language_model.model.",
+    { "idefics3", NULL, "model.text_model.", &idefics_tower, IDEFICS_CONNECTOR },
+    { "smolvlm", NULL, "model.text_model.", &idefics_tower, IDEFICS_CONNECTOR },
+    { "qwen3_vl", "qwen3_vl_text", "model.language_model.", &qwen_tower, QWEN_MERGERS },
+    { "qwen3_vl_moe", "qwen3_vl_moe_text", "model.language_model.", &qwen_tower, QWEN_MERGERS },
+    { "qwen3_5", "qwen3_5_text", "model.language_model.", &qwen_tower, QWEN_MERGERS },
+    { "qwen3_5_moe", "qwen3_5_moe_text", "model.language_model.", &qwen_tower, QWEN_MERGERS },
+    { "kimi_k25", "kimi_k2", "language_model.model.", &kimi_tower,
       LIST("*mm_projector.proj.2", "*mm_projector.out_proj") },
-    { "gemma3", "gemma3_text", "language_model.model.", NULL },
-    { "gemma4", "gemma4_text", "model.language_model.", NULL },
+    { "gemma3", "gemma3_text", "language_model.model.", &gemma3_tower, NULL },
+    { "gemma4", "gemma4_text", "model.language_model.", &gemma4_tower, NULL },
 };
 
 const struct multimodal *multimodal_of(json_object *config)

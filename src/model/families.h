@@ -41,7 +41,7 @@ struct mixture {
     struct mixture_keys keys;
     struct routing routing;
     bool has_normalize_flag; /* norm_topk_prob counts */
-    bool has_router_bias, has_f32_router;
+    bool has_router_bias;
     bool has_biases;                /* on the router's logits, and on all linears of the experts */
     const struct block_kind *block; /* NULL for mixture_block */
 };
@@ -67,6 +67,21 @@ enum score_scale {
 /* How an MLP's gate acts on the other half; see layer_math.h. */
 enum gating { GATING_SILU, GATING_GELU, GATING_CLAMPED };
 
+/* Where a release has its MTP layers. */
+enum mtp_layout {
+    MTP_DEEPSEEK, /* numbered like the others, each with a copy of the embedding and the head */
+    MTP_GLM_5,    /* the same, without the copies */
+    MTP_ERNIE,    /* dense, under model.mtp_* */
+    MTP_QWEN,     /* under mtp.* */
+};
+
+/* What a config does not tell of the published files. Where there are files, they decide. */
+struct release {
+    enum mtp_layout mtp;
+    bool stacks_experts;            /* as expert_layouts.h says */
+    const char *const *f32_tensors; /* globs, beside the blocks' vectors; or NULL */
+};
+
 struct family {
     const char *model_type;
     const struct block_kind *attention;
@@ -87,7 +102,7 @@ struct family {
     bool has_output_gate; /* from q_proj, which has twice the rows */
     bool has_value_norm;  /* on each head, with no weight */
     bool has_sinks;       /* a logit for each head, which joins the softmax but has no value */
-    bool has_qkv_biases, lacks_output_bias, has_dense_mtp;
+    bool has_qkv_biases, lacks_output_bias;
 
     enum gating gating;
     float gate_offset; /* of GATING_CLAMPED */
@@ -102,6 +117,8 @@ struct family {
     /* Settings that must be absent, 0 or false, for the forward pass lacks what they turn on. */
     const char *const *unimplemented;
 
+    struct release release;
+
     /* An earlier release could not run it, and so took --method rtn for the default. */
     bool was_only_rounded;
 };
@@ -110,8 +127,9 @@ struct family {
  * its settings in text_config. */
 struct multimodal {
     const char *model_type;
-    const char *family;            /* NULL if text_config names it */
-    const char *prefix;            /* of the text model's names, as it is published */
+    const char *family; /* NULL if text_config names it */
+    const char *prefix; /* of the text model's names, as it is published */
+    const struct tower *tower;
     const char *const *projectors; /* globs for the linears that write to the residual stream */
 };
 

@@ -21,5 +21,7 @@ job_sources += files(
   'settings.c',
   'sketch.c',
   'states.c',
+  'stored_size.c',
   'team.c',
+  'towers.c',
 )

@@ -26,22 +26,13 @@ static const char *find_prefix(const struct checkpoint *checkpoint)
     return multimodal ? multimodal->prefix : "model.";
 }
 
-static bool is_of_class(json_object *config, const char *const *globs)
-{
-    json_object *classes = json_member(config, "architectures");
-    const char *name =
-        json_length(classes) ? json_text(json_object_array_get_idx(classes, 0)) : NULL;
-
-    return name && matches_any(name, globs);
-}
-
 /* A model's own code may name its classifier otherwise, and vLLM can make one from lm_head. */
 static void bind_score(struct binder *binder)
 {
     struct model *model = binder->model;
     json_object *config = model->checkpoint->config;
     const struct linear *score = table_get(&model->linears.by_name, "score");
-    bool is_required = is_of_class(config, LIST("*Classification")) &&
+    bool is_required = config_is_class(config, LIST("*Classification")) &&
                        !json_member(config, "auto_map") &&
                        !json_member(config, "classifier_from_token");
     struct lh_table *labels = json_object_get_object(json_member(config, "id2label"));
@@ -59,10 +50,10 @@ static void bind_head(struct binder *binder)
     struct model *model = binder->model;
     const struct architecture *sizes = binder->architecture;
     const struct checkpoint *checkpoint = model->checkpoint;
-    bool is_causal =
-        !matches_any(model->prefix, LIST("", "transformer.", "language_model.")) &&
-        !model->score.linear &&
-        !is_of_class(checkpoint->config, LIST("*Classification", "*QuestionAnswering", "*Model"));
+    bool is_causal = !matches_any(model->prefix, LIST("", "transformer.", "language_model.")) &&
+                     !model->score.linear &&
+                     !config_is_class(checkpoint->config,
+                                      LIST("*Classification", "*QuestionAnswering", "*Model"));
 
     if (table_get(&model->linears.by_name, model->head_name) || (is_causal && !sizes->is_tied))
         model->head = bind_linear(binder, model->head_name, sizes->vocabulary, sizes->hidden);

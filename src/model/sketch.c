@@ -1,12 +1,20 @@
 #include "src/model/sketch.h"
 
+#include <string.h>
+
 #include "src/model/architecture.h"
+#include "src/model/expert_layouts.h"
+#include "src/model/towers.h"
+
+enum { MOST_MTP_LAYERS = 16 };
 
 struct sketch {
     struct shard_set *set;
+    struct arena *arena;
     const struct architecture *sizes;
-    const struct input_file *file;
-    enum dtype dtype;
+    const struct release *release;
+    const struct expert_layout *stacks; /* NULL if each expert has its own tensors */
+    const char *prefix;                 /* of the text model's names */
     bool has_bias[BIAS_COUNT];
 };
 
@@ -14,43 +22,56 @@ static const char *join(const struct sketch *sketch, const char *parent, const c
 {
     if (!*child)
         return parent;
-    return arena_printf(&sketch->set->arena, "%s.%s", parent,
+    return arena_printf(sketch->arena, "%s.%s", parent,
                         own_name(sketch->sizes->family->renames, child));
 }
 
-/* A vector has no `cols`. */
-static void add_tensor(const struct sketch *sketch, const char *name, enum dtype dtype,
-                       uint64_t rows, uint64_t cols)
+/* Its dtype is the model's, unless the caller sets another. */
+static struct stored_tensor *add_tensor(const struct sketch *sketch, const char *name,
+                                        struct shape shape)
 {
-    struct shape shape = shape_make(&sketch->set->arena, cols ? 2 : 1, (uint64_t[]){ rows, cols });
-
-    array_push(&sketch->set->tensors,
-               (struct stored_tensor){ name, dtype, shape, 0,
-                                       shape_elements(shape) * dtype_bytes(dtype), sketch->file });
+    array_push(&sketch->set->tensors, (struct stored_tensor){ name, .shape = shape });
+    return &sketch->set->tensors.items[sketch->set->tensors.count - 1];
 }
 
-static void add_weight(const struct sketch *sketch, const char *parent, const char *module,
-                       uint64_t rows, uint64_t cols)
+static void add_norm(const struct sketch *sketch, const char *parent, const char *name)
 {
-    add_tensor(sketch, join(sketch, join(sketch, parent, module), "weight"), sketch->dtype, rows,
-               cols);
+    if (name)
+        add_tensor(sketch, join(sketch, join(sketch, parent, name), "weight"),
+                   SHAPE(sketch->arena, sketch->sizes->hidden));
 }
+
+static void add_linear(const struct sketch *sketch, const char *module, uint64_t rows,
+                       uint64_t cols)
+{
+    add_tensor(sketch, join(sketch, module, "weight"), SHAPE(sketch->arena, rows, cols));
+}
+
+static void add_vocabulary_table(const struct sketch *sketch, const char *module)
+{
+    add_linear(sketch, module, sketch->sizes->vocabulary, sketch->sizes->hidden);
+}
+
+/* ---- A layer ---- */
 
 static void add_part(const struct sketch *sketch, const char *parent, const struct block_part *part,
                      const struct block_sizes *sizes)
 {
     const char *name = join(sketch, parent, part->name);
-    uint64_t rows = sizes->of[part->rows];
-    uint64_t cols = has_columns(part) ? sizes->of[part->cols] : 0;
-    bool is_f32 = part->usage.role == ROLE_ROUTER && sketch->sizes->family->mixture->has_f32_router;
+    uint64_t rows = sizes->of[part->rows], cols = sizes->of[part->cols];
+    struct arena *arena = sketch->arena;
 
-    if (part->type == PART_VECTOR)
-        add_tensor(sketch, name, part->is_16_bit ? sketch->dtype : DTYPE_F32, rows, 0);
+    if (part->type == PART_LINEAR)
+        add_linear(sketch, name, rows, cols);
+    else if (part->type == PART_CONVOLUTION)
+        add_tensor(sketch, join(sketch, name, "weight"), SHAPE(arena, rows, 1, cols));
+    else if (part->type == PART_NORM)
+        add_tensor(sketch, join(sketch, name, "weight"), SHAPE(arena, rows));
     else
-        add_tensor(sketch, join(sketch, name, "weight"), is_f32 ? DTYPE_F32 : sketch->dtype, rows,
-                   cols);
+        add_tensor(sketch, name, SHAPE(arena, rows))->dtype =
+            part->is_16_bit ? DTYPE_NONE : DTYPE_F32;
     if (sketch->has_bias[part->bias])
-        add_tensor(sketch, join(sketch, name, "bias"), sketch->dtype, rows, 0);
+        add_tensor(sketch, join(sketch, name, "bias"), SHAPE(arena, rows));
 }
 
 static void add_block(const struct sketch *sketch, const char *name, const struct block_kind *kind)
@@ -62,21 +83,137 @@ static void add_block(const struct sketch *sketch, const char *name, const struc
             add_part(sketch, name, &kind->parts[i], &sizes);
 }
 
+static void add_stack(const struct sketch *sketch, const char *mixture, enum expert_part part,
+                      uint64_t rows, uint64_t cols)
+{
+    struct arena *arena = sketch->arena;
+    const char *name = arena_printf(arena, "%s%s", mixture, sketch->stacks->stacks[part]);
+    uint64_t experts = sketch->sizes->routing.experts;
+
+    add_tensor(sketch, name,
+               sketch->stacks->is_transposed ? SHAPE(arena, experts, cols, rows)
+                                             : SHAPE(arena, experts, rows, cols));
+    if (sketch->stacks->has_biases)
+        add_tensor(sketch, arena_printf(arena, "%s_bias", name), SHAPE(arena, experts, rows));
+}
+
+static void add_experts(const struct sketch *sketch, const char *mixture)
+{
+    uint64_t hidden = sketch->sizes->hidden, width = sketch->sizes->expert_width;
+
+    add_block(sketch, join(sketch, mixture, "shared_experts"), &shared_expert_block);
+    if (!sketch->stacks) {
+        for (size_t i = 0; i < sketch->sizes->routing.experts; i++)
+            add_block(sketch, arena_printf(sketch->arena, "%s.experts.%zu", mixture, i),
+                      &routed_expert_block);
+        return;
+    }
+    bool is_fused = fuses_gate_and_up(sketch->stacks);
+    add_stack(sketch, mixture, STACK_GATE, is_fused ? 2 * width : width, hidden);
+    if (!is_fused)
+        add_stack(sketch, mixture, STACK_UP, width, hidden);
+    add_stack(sketch, mixture, STACK_DOWN, hidden, width);
+}
+
 static void add_layer(const struct sketch *sketch, const char *parent, struct layer_layout layer)
 {
     for (size_t which = 0; which < SUBLAYERS_PER_LAYER; which++) {
         const struct sublayer_layout *layout = &layer.sublayers[which];
         const char *name = join(sketch, parent, layout->name);
-        add_weight(sketch, parent, layout->norm_name, sketch->sizes->hidden, 0);
+        add_norm(sketch, parent, layout->norm_name);
+        add_norm(sketch, parent, layout->output_norm_name);
+        add_norm(sketch, parent, layout->routed_norm_name);
+        if (layout->scalar_name)
+            add_tensor(sketch, join(sketch, parent, layout->scalar_name), SHAPE(sketch->arena, 1));
         add_block(sketch, name, layout->block);
-        if (!layout->block->has_experts)
-            continue;
-        add_block(sketch, join(sketch, name, "shared_experts"), &shared_expert_block);
-        for (size_t i = 0; i < sketch->sizes->routing.experts; i++)
-            add_block(sketch, arena_printf(&sketch->set->arena, "%s.experts.%zu", name, i),
-                      &routed_expert_block);
+        if (layout->block->has_experts)
+            add_experts(sketch, name);
     }
 }
+
+static const char *layer_name(const struct sketch *sketch, size_t number)
+{
+    return arena_printf(sketch->arena, "%slayers.%zu", sketch->prefix, number);
+}
+
+/* ---- MTP layers ---- */
+
+/* The linear that joins the next token's embedding and the hidden state, and their two norms. */
+static void add_joiner(const struct sketch *sketch, const char *parent, const char *linear,
+                       const char *embedding_norm, const char *state_norm)
+{
+    add_norm(sketch, parent, embedding_norm);
+    add_norm(sketch, parent, state_norm);
+    add_linear(sketch, join(sketch, parent, linear), sketch->sizes->hidden,
+               2 * sketch->sizes->hidden);
+}
+
+static struct layer_layout mtp_layout_with(const struct sketch *sketch, size_t number,
+                                           bool is_sparse)
+{
+    struct layer_layout layer = layer_layout_of(sketch->sizes, sketch->sizes->depth + number);
+
+    layer.sublayers[MLP_SUBLAYER].block = is_sparse ? &mixture_block : &mlp_block;
+    return layer;
+}
+
+static void add_deepseek_mtp(const struct sketch *sketch, size_t number)
+{
+    const char *name = layer_name(sketch, sketch->sizes->depth + number);
+
+    add_layer(sketch, name, mtp_layout_with(sketch, number, sketch->sizes->routing.experts));
+    add_joiner(sketch, name, "eh_proj", "enorm", "hnorm");
+    add_norm(sketch, name, "shared_head.norm");
+    if (sketch->release->mtp == MTP_DEEPSEEK) {
+        add_vocabulary_table(sketch, join(sketch, name, "embed_tokens"));
+        add_vocabulary_table(sketch, join(sketch, name, "shared_head.head"));
+    }
+}
+
+static void add_ernie_mtp(const struct sketch *sketch, size_t number)
+{
+    struct arena *arena = sketch->arena;
+
+    add_layer(sketch, arena_printf(arena, "model.mtp_block.%zu", number),
+              mtp_layout_with(sketch, number, false));
+    add_joiner(sketch, "model", arena_printf(arena, "mtp_linear_proj.%zu", number),
+               arena_printf(arena, "mtp_emb_norm.%zu", number),
+               arena_printf(arena, "mtp_hidden_norm.%zu", number));
+}
+
+/* Its attention is full, and its experts are separate even where the model's are stacked. */
+static void add_qwen_mtp(const struct sketch *sketch, size_t number)
+{
+    struct sketch unstacked = *sketch;
+    struct layer_layout layer = mtp_layout_with(sketch, number, sketch->sizes->routing.experts);
+
+    unstacked.stacks = NULL;
+    layer.sublayers[ATTENTION_SUBLAYER].name = "self_attn";
+    layer.sublayers[ATTENTION_SUBLAYER].block = &attention_block;
+    add_layer(&unstacked, arena_printf(sketch->arena, "mtp.layers.%zu", number), layer);
+    if (number == 0) {
+        add_joiner(sketch, "mtp", "fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden");
+        add_norm(sketch, "mtp", "norm");
+    }
+}
+
+static void (*const add_mtp_layer[])(const struct sketch *sketch, size_t number) = {
+    [MTP_DEEPSEEK] = add_deepseek_mtp,
+    [MTP_GLM_5] = add_deepseek_mtp,
+    [MTP_ERNIE] = add_ernie_mtp,
+    [MTP_QWEN] = add_qwen_mtp,
+};
+
+static size_t read_mtp_count(const struct settings *settings)
+{
+    const char *key =
+        first_key(settings, LIST("num_nextn_predict_layers", "mtp_num_hidden_layers"));
+    int64_t count = read_integer(settings, key, 0);
+
+    return MIN(MAX(count, 0), MOST_MTP_LAYERS);
+}
+
+/* ---- The model ---- */
 
 static void read_biases(struct sketch *sketch, json_object *config)
 {
@@ -85,68 +222,93 @@ static void read_biases(struct sketch *sketch, json_object *config)
     sketch->has_bias[BIAS_QKV] = json_flag(config, "qkv_bias", family->has_qkv_biases) ||
                                  json_flag(config, "attention_bias", false);
     sketch->has_bias[BIAS_OUTPUT] = sketch->has_bias[BIAS_QKV] && !family->lacks_output_bias;
-    sketch->has_bias[BIAS_MLP] = json_flag(config, "mlp_bias", false);
     sketch->has_bias[BIAS_ROUTER] = family->mixture && family->mixture->has_biases;
-    sketch->has_bias[BIAS_MLP] |= sketch->has_bias[BIAS_ROUTER];
+    sketch->has_bias[BIAS_MLP] =
+        sketch->has_bias[BIAS_ROUTER] || json_flag(config, "mlp_bias", false);
     sketch->has_bias[BIAS_ALWAYS] = true;
 }
 
-/* DeepSeek's layout, which has its own copies of the embedding and the head; or ERNIE's. */
-static void add_mtp_layer(const struct sketch *sketch, size_t number)
+/* An embedding model's config may name the causal class; sentence-transformers' list of modules
+ * then tells. */
+static bool is_headless(const struct checkpoint *checkpoint, struct arena *arena)
+{
+    return config_is_class(checkpoint->config, LIST("*Model")) ||
+           path_exists(arena_printf(arena, "%s/modules.json", checkpoint->folder));
+}
+
+static void add_head(const struct sketch *sketch, json_object *config)
+{
+    json_object *labels = json_member(config, "id2label");
+
+    if (config_is_class(config, LIST("*Classification")))
+        add_linear(sketch, "score", json_members(labels) ? json_object_object_length(labels) : 2,
+                   sketch->sizes->hidden);
+    else if (*sketch->prefix && !sketch->sizes->is_tied)
+        add_vocabulary_table(sketch, head_name_for(sketch->prefix));
+}
+
+static void add_text_model(const struct sketch *sketch, json_object *config, size_t mtp_layers)
 {
     const struct architecture *sizes = sketch->sizes;
-    struct arena *arena = &sketch->set->arena;
-    uint64_t hidden = sizes->hidden;
-    struct layer_layout layer = layer_layout_of(sizes, 0);
-    bool is_sparse = sizes->family->mixture && !sizes->family->has_dense_mtp;
 
-    layer.sublayers[MLP_SUBLAYER].block = is_sparse ? &mixture_block : &mlp_block;
-    if (sizes->family->has_dense_mtp) {
-        const char *index = arena_printf(arena, "%zu", number);
-        add_layer(sketch, join(sketch, "model.mtp_block", index), layer);
-        add_weight(sketch, "model.mtp_emb_norm", index, hidden, 0);
-        add_weight(sketch, "model.mtp_hidden_norm", index, hidden, 0);
-        add_weight(sketch, "model.mtp_linear_proj", index, hidden, 2 * hidden);
-        return;
+    add_vocabulary_table(sketch, arena_printf(sketch->arena, "%sembed_tokens", sketch->prefix));
+    for (size_t i = 0; i < sizes->depth; i++)
+        add_layer(sketch, layer_name(sketch, i), layer_layout_of(sizes, i));
+    for (size_t i = 0; i < mtp_layers; i++)
+        add_mtp_layer[sketch->release->mtp](sketch, i);
+    add_tensor(sketch, arena_printf(sketch->arena, "%snorm.weight", sketch->prefix),
+               SHAPE(sketch->arena, sizes->hidden));
+    add_head(sketch, config);
+}
+
+/* Gives each tensor its dtype, its size and a file that stands for the config. */
+static void finish_tensors(const struct sketch *sketch, const struct checkpoint *checkpoint)
+{
+    struct input_file config = { .path = checkpoint->path, .fd = -1 };
+    const struct input_file *file = arena_copy(sketch->arena, &config, sizeof config);
+    const char *const *in_f32 = sketch->release->f32_tensors;
+    enum dtype stated = config_dtype(checkpoint->config);
+
+    for (size_t i = 0; i < sketch->set->tensors.count; i++) {
+        struct stored_tensor *tensor = &sketch->set->tensors.items[i];
+        if (in_f32 && matches_any(tensor->name, in_f32))
+            tensor->dtype = DTYPE_F32;
+        if (!tensor->dtype)
+            tensor->dtype = stated ? stated : DTYPE_BF16;
+        tensor->size = shape_elements(tensor->shape) * dtype_bytes(tensor->dtype);
+        tensor->file = file;
+        table_add(&sketch->set->by_name, tensor->name, tensor);
     }
-    const char *name = arena_printf(arena, "model.layers.%zu", (size_t)sizes->depth + number);
-    add_layer(sketch, name, layer);
-    add_weight(sketch, name, "embed_tokens", sizes->vocabulary, hidden);
-    add_weight(sketch, name, "enorm", hidden, 0);
-    add_weight(sketch, name, "hnorm", hidden, 0);
-    add_weight(sketch, name, "eh_proj", hidden, 2 * hidden);
-    add_weight(sketch, name, "shared_head.norm", hidden, 0);
-    add_weight(sketch, name, "shared_head.head", sizes->vocabulary, hidden);
 }
 
 int checkpoint_sketch(struct checkpoint *checkpoint, struct error *err)
 {
-    enum { MOST_MTP_LAYERS = 16 };
-    struct shard_set *set = &checkpoint->shards;
+    const struct multimodal *multimodal = multimodal_of(checkpoint->config);
+    struct settings text = settings_of(checkpoint, err);
     struct architecture sizes;
-    struct input_file file = { .path = checkpoint->path, .fd = -1 };
-    enum dtype stated = config_dtype(checkpoint->config);
-    struct sketch sketch = { set, &sizes, arena_copy(&set->arena, &file, sizeof file),
-                             .dtype = stated ? stated : DTYPE_BF16 };
-    size_t mtp_layers = MIN(MAX(json_integer(checkpoint->config, "num_nextn_predict_layers", 0), 0),
-                            MOST_MTP_LAYERS);
+    struct sketch sketch = { &checkpoint->shards, &checkpoint->shards.arena, .sizes = &sizes };
 
-    if (architecture_read(&sizes, checkpoint, err))
+    if (architecture_read_shapes(&sizes, checkpoint, err))
+        return -1;
+    check_variant(sizes.family, &text);
+    size_t mtp_layers = read_mtp_count(&text);
+    if (has_error(err))
         return -1;
     if ((sizes.depth + mtp_layers) * sizes.routing.experts * 3 > MAX_TENSORS)
         return refuse(err, "%s: calls for over the limit of %d tensors", checkpoint->path,
                       MAX_TENSORS);
-    read_biases(&sketch, checkpoint->config);
-    add_weight(&sketch, "model", "embed_tokens", sizes.vocabulary, sizes.hidden);
-    for (size_t i = 0; i < sizes.depth; i++)
-        add_layer(&sketch, arena_printf(&set->arena, "model.layers.%zu", i),
-                  layer_layout_of(&sizes, i));
-    for (size_t i = 0; i < mtp_layers; i++)
-        add_mtp_layer(&sketch, i);
-    add_weight(&sketch, "model", "norm", sizes.hidden, 0);
-    if (!sizes.is_tied)
-        add_tensor(&sketch, "lm_head.weight", sketch.dtype, sizes.vocabulary, sizes.hidden);
-    for (size_t i = 0; i < set->tensors.count; i++)
-        table_add(&set->by_name, set->tensors.items[i].name, &set->tensors.items[i]);
-    return checkpoint_assemble(checkpoint, err);
+
+    sketch.release = &sizes.family->release;
+    sketch.stacks = sketch.release->stacks_experts ? expert_layout_of(checkpoint->config) : NULL;
+    sketch.prefix = is_headless(checkpoint, sketch.arena) ? "" : "model.";
+    if (multimodal) {
+        sketch.prefix = multimodal->prefix;
+        tower_sketch(multimodal->tower,
+                     &(struct settings){ checkpoint->config, checkpoint->folder, .err = err },
+                     sizes.hidden, sketch.set);
+    }
+    read_biases(&sketch, text.config);
+    add_text_model(&sketch, checkpoint->config, mtp_layers);
+    finish_tensors(&sketch, checkpoint);
+    return has_error(err) ? -1 : checkpoint_assemble(checkpoint, err);
 }
