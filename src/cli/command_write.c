@@ -7,6 +7,7 @@
 #include "src/cli/commands.h"
 #include "src/job/calibrate_model.h"
 
+#define BY_RECIPE "projections that the vendor's recipe leaves float"
 #define OTHER_TENSORS "norms, biases and other tensors"
 
 static void describe_calibration(json_object *out, const struct calibration_report *report)
@@ -42,6 +43,8 @@ static void describe_parameters(json_object *out, const struct write_result *res
     for (enum role role = 0; role < ROLE_COUNT; role++)
         if (result->float_by_role[role].linears)
             json_set_count(roles, role_names[role], result->float_by_role[role].parameters);
+    if (result->float_by_recipe.linears)
+        json_set_count(roles, BY_RECIPE, result->float_by_recipe.parameters);
     if (result->other_tensors.linears)
         json_set_count(roles, OTHER_TENSORS, result->other_tensors.parameters);
 }
@@ -100,9 +103,18 @@ static double percent_of(const struct write_result *result, const struct linear_
     return 100.0 * (double)tally->parameters / (double)result->parameters;
 }
 
+/* Returns the label for the next line. */
+static const char *print_floats(const struct write_result *result, const char *label,
+                                const char *kind, const struct linear_tally *tally)
+{
+    if (!tally->linears)
+        return label;
+    print_field(label, "%s: %" PRIu64 ", %.1f%%", kind, tally->linears, percent_of(result, tally));
+    return "";
+}
+
 static void print_linears(const struct write_result *result)
 {
-    const struct linear_tally *others = &result->other_tensors;
     const char *label = "float";
 
     for (const struct scheme *scheme = schemes; scheme->name; scheme++) {
@@ -111,17 +123,10 @@ static void print_linears(const struct write_result *result)
             print_field(scheme->name, "%" PRIu64 " layers, %.1f%% of the parameters",
                         tally->linears, percent_of(result, tally));
     }
-    for (enum role role = 0; role < ROLE_COUNT; role++) {
-        const struct linear_tally *tally = &result->float_by_role[role];
-        if (!tally->linears)
-            continue;
-        print_field(label, "%s: %" PRIu64 ", %.1f%%", role_names[role], tally->linears,
-                    percent_of(result, tally));
-        label = "";
-    }
-    if (others->linears)
-        print_field(label, OTHER_TENSORS ": %" PRIu64 ", %.1f%%", others->linears,
-                    percent_of(result, others));
+    label = print_floats(result, label, BY_RECIPE, &result->float_by_recipe);
+    for (enum role role = 0; role < ROLE_COUNT; role++)
+        label = print_floats(result, label, role_names[role], &result->float_by_role[role]);
+    print_floats(result, label, OTHER_TENSORS, &result->other_tensors);
 }
 
 /* Few enough are named whole. More are grouped: "down_proj in layers 1, 2, 7". */

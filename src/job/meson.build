@@ -2,6 +2,7 @@ job_sources += files(
   'calibrate_model.c',
   'calibration.c',
   'calibration_step.c',
+  'defaults.c',
   'evaluate_models.c',
   'fit_model.c',
   'inspect_model.c',

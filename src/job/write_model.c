@@ -7,8 +7,8 @@
 #include <sys/stat.h>
 
 #include "base/host.h"
-#include "formats/tokenizer/tokenizer.h"
 #include "src/calibrate/work_file.h"
+#include "src/job/defaults.h"
 #include "src/job/serving.h"
 #include "src/plan/planner.h"
 #include "src/stream/executor.h"
@@ -81,63 +81,6 @@ static int open_source(struct job *job, struct error *err)
                        job->source->folder);
     return side_files_open(&job->side, job->source->folder, &job->source->shards, job->reporter,
                            err);
-}
-
-/* Release 0.3.0 kept BF16 where the server runs FP16, and such a run goes on so. */
-static void keep_old_default_dtype(struct job *job)
-{
-    struct plan_options *options = &job->options;
-
-    if (!options->dtype && !job->request->force &&
-        server_forces_f16(&options->target, job->source->config) &&
-        run_has_option(job->request->destination, "dtype", torch_dtype_name(DTYPE_BF16)))
-        options->dtype = DTYPE_BF16;
-}
-
-static void choose_scheme(struct job *job)
-{
-    const struct calibration_request *calibration = &job->request->calibration;
-    struct plan_options *options = &job->options;
-    bool has_samples = calibration->statistics_path || calibration->text.path;
-
-    if (!options->scheme || options->has_scheme || is_int8_source(job->source))
-        return;
-    /* A run that an earlier release or --part began as w8a8 goes on so. */
-    if (!job->request->force && run_has_option(job->request->destination, "scheme", "w8a8"))
-        return;
-    options->scheme = default_scheme(options, job->source, true);
-    if (is_static(options->scheme) && ((calibration->is_split && !calibration->statistics_path) ||
-                                       !can_calibrate(job->source, has_samples)))
-        options->scheme = default_scheme(options, job->source, false);
-    if (options->scheme != DEFAULT_SCHEME)
-        report_note(job->reporter, "using --scheme %s, which suits this server and device",
-                    scheme_name(options->scheme));
-}
-
-/* Commands that took rounding for the default, before requant could run the family or read its
- * tokenizer, still do. */
-static void keep_old_default_method(struct job *job)
-{
-    const struct write_request *request = job->request;
-    json_object *config = job->source->config;
-    const struct family *family = family_of(config);
-    struct plan_options *options = &job->options;
-    const char *reason = NULL;
-    bool was_only_rounded = family && (family->was_only_rounded || multimodal_of(config) ||
-                                       has_only_tiktoken(job->source->folder));
-
-    if (!was_only_rounded || !options->scheme || options->method ||
-        request->calibration.statistics_path || request->calibration.text.path)
-        return;
-    if (!request->force && run_has_option(request->destination, "method", method_names[METHOD_RTN]))
-        reason = "the folder was begun so; --force starts it again";
-    else if (request->calibration.is_split)
-        reason = "calibration cannot be split by --part; run `requant calibrate SRC STATS` once, "
-                 "and give every part --stats STATS";
-    if (!reason)
-        return;
-    options->method = METHOD_RTN;
-    report_note(job->reporter, "using --method rtn, not smooth: %s", reason);
 }
 
 static bool awaits_calibration(const struct job *job)
@@ -359,9 +302,7 @@ static int prepare(struct job *job, struct error *err)
         check_outside_output(request->calibration.statistics_path, request->destination, err) ||
         check_outside_output(request->calibration.text.path, request->destination, err))
         return -1;
-    keep_old_default_dtype(job);
-    choose_scheme(job);
-    keep_old_default_method(job);
+    choose_defaults(&job->options, request, job->source, job->reporter);
 
     if (prepare_calibration(job, err))
         return -1;

@@ -37,7 +37,9 @@ void write_result_describe(struct write_result *result, const struct plan *plan,
         result->by_scheme[scheme_number(scheme)].scheme = scheme;
         result->has_static |= is_static(scheme);
         add_to_tally(&result->by_scheme[scheme_number(scheme)], linear);
-        if (!plan->linears[i].scheme)
+        if (plan->linears[i].reason == REASON_RECIPE && linear->role == ROLE_PROJECTION)
+            add_to_tally(&result->float_by_recipe, linear);
+        else if (!scheme)
             add_to_tally(&result->float_by_role[linear->role], linear);
         if (is_demoted(plan->linears[i].reason) && !plan->awaits_statistics)
             array_push(&result->demoted, arena_printf(&result->arena, "%s", linear->name));

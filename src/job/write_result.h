@@ -22,9 +22,10 @@ struct write_result {
     uint64_t tensors, shards, side_files, parameters;
     struct linear_tally by_scheme[MAX_SCHEMES]; /* by scheme_number() */
     struct linear_tally float_by_role[ROLE_COUNT];
-    struct linear_tally other_tensors; /* that are no matrix: norms, biases and the like */
-    ARRAY(const char *) demoted;       /* from static */
-    const char *serving[2];            /* commands for servers that load it; or NULL */
+    struct linear_tally float_by_recipe; /* projections, which are not counted above */
+    struct linear_tally other_tensors;   /* that are no matrix: norms, biases and the like */
+    ARRAY(const char *) demoted;         /* from static */
+    const char *serving[2];              /* commands for servers that load it; or NULL */
     struct arena arena;
     struct calibration_report calibration; /* no tokens if the job has no calibration of its own */
     bool was_finished;

@@ -82,6 +82,13 @@ struct release {
     const char *const *f32_tensors; /* globs, beside the blocks' vectors; or NULL */
 };
 
+/* How a vendor quantizes a family, where that is not dynamic W8A8 in every projection. */
+struct vendor_recipe {
+    const char *const *floats; /* globs for the linears that stay float; or NULL */
+    bool spares_dense_layers;  /* those before the first mixture stay float */
+    bool is_static;            /* as far as the model can be */
+};
+
 struct family {
     const char *model_type;
     const struct block_kind *attention;
@@ -119,6 +126,10 @@ struct family {
 
     struct release release;
 
+    /* From msModelSlim's lab_practice, and from llm-compressor's INT8 example or, where it has
+     * none for the family, its FP8 example. */
+    struct vendor_recipe modelslim, compressor;
+
     /* An earlier release could not run it, and so took --method rtn for the default. */
     bool was_only_rounded;
 };
@@ -131,6 +142,7 @@ struct multimodal {
     const char *prefix; /* of the text model's names, as it is published */
     const struct tower *tower;
     const char *const *projectors; /* globs for the linears that write to the residual stream */
+    const struct vendor_recipe *modelslim; /* NULL for the family's */
 };
 
 /* Ends in a row with no model_type. */

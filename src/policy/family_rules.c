@@ -1,36 +1,5 @@
 #include "src/policy/family_rules.h"
 
-/* From the recipes of msModelSlim and vllm-ascend, and llm-compressor's examples. */
-static const struct {
-    const char *const *families, *const *floats;
-} recipes[] = {
-    { LIST("deepseek_v4*"), LIST("*.attn.wq_a", "*.attn.wkv", "*.attn.wo_b", "*.attn.indexer.*") },
-    { LIST("llama4*"), LIST("*.self_attn.*") },
-    { LIST("step3p[57]*"), LIST("*.self_attn.*", "*.mlp.*", "*.share_expert.*") },
-};
-
-void follow_vendors(struct policy *policy, struct reporter *reporter)
-{
-    const char *const *floats = NULL;
-    struct name_list kept = { 0 };
-
-    for (size_t i = 0; i < COUNT_OF(recipes); i++)
-        if (config_is_family(policy->source->config, recipes[i].families))
-            floats = recipes[i].floats;
-    for (size_t i = 0; i < policy->linears.all.count && floats; i++) {
-        const struct linear *linear = &policy->linears.all.items[i];
-        if (!matches_any(linear->name, floats) || experts_prefix(linear->name))
-            continue;
-        if (policy->intents[i].scheme)
-            name_list_add(&kept, linear->name);
-        policy->intents[i] = (struct decision){ NULL, REASON_RECIPE };
-    }
-    if (kept.count)
-        report_note(reporter,
-                    "these stay float, as in the vendors' recipes, unless --layer names them: %s",
-                    kept.text);
-}
-
 void keep_slabs_loadable(struct policy *policy, struct reporter *reporter)
 {
     const struct plan_options *options = policy->options;

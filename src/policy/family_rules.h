@@ -3,8 +3,5 @@
 
 #include "src/policy/policy.h"
 
-/* Leaves float what the vendors' recipes for the family do. */
-void follow_vendors(struct policy *policy, struct reporter *reporter);
-
 /* Experts that are served as slabs load only as dynamic W8A8, and only in vLLM. */
 void keep_slabs_loadable(struct policy *policy, struct reporter *reporter);

@@ -19,8 +19,9 @@ struct plan_options {
     enum dtype dtype;            /* DTYPE_NONE: the source's */
     const struct scheme *scheme; /* NULL converts */
     enum method method;
-    bool has_scheme;    /* whether the user gave it */
-    enum format format; /* FORMAT_NONE converts */
+    bool has_scheme;     /* whether the user gave it */
+    bool ignores_recipe; /* the vendor's: the run was begun without it */
+    enum format format;  /* FORMAT_NONE converts */
     struct target target;
     ARRAY(struct choice) choices;
     uint64_t max_shard_size; /* 0: a shard for each of the source's */

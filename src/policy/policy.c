@@ -8,6 +8,7 @@
 #include "src/model/input_rounding.h"
 #include "src/model/model.h"
 #include "src/policy/family_rules.h"
+#include "src/policy/recipes.h"
 #include "src/policy/unrecognised.h"
 #include "src/text/samples.h"
 
@@ -40,16 +41,16 @@ const struct scheme *default_scheme(const struct plan_options *options,
 {
     struct target target = target_serving(options->target, source->config);
     unsigned features = model_features(source->config, output_dtype_for(options, source));
+    bool wants_static = may_be_static && recipe_for(source->config, options->format).is_static;
 
-    return target_best_scheme(&target,
-                              (struct folder_traits){ source->config, options->format, features },
-                              may_be_static);
+    return target_best_scheme(
+        &target, (struct folder_traits){ source->config, options->format, features },
+        wants_static ? scheme_with(CODE_INT8, CODE_INT8, true) : DEFAULT_SCHEME, may_be_static);
 }
 
 struct affine input_grid_for(const struct policy *policy, struct range range)
 {
-    struct encoding inputs = { CODE_INT8,
-                               .has_zero = target_takes_zero_points(&policy->options->target) };
+    struct encoding inputs = { CODE_INT8, .has_zero = target_takes_zero_points(&policy->target) };
 
     return grid_for(&inputs, range, scale_precision(policy));
 }
@@ -86,7 +87,7 @@ static struct affine carried_grid(const struct policy *policy, struct affine gri
     struct range covered = { (INT8_MIN - grid.zero_point) * grid.scale,
                              (INT8_MAX - grid.zero_point) * grid.scale };
 
-    if (grid.zero_point != 0 && !target_takes_zero_points(&policy->options->target))
+    if (grid.zero_point != 0 && !target_takes_zero_points(&policy->target))
         return input_grid_for(policy, covered);
     grid.scale = symmetric_scale(grid.scale, 1, scale_precision(policy));
     return grid;
@@ -155,7 +156,7 @@ static bool skips_all_experts(const struct policy *policy)
     for (size_t i = 0; i < count; i++)
         skips_all &= is_skipped[i] || !experts_prefix(policy->linears.all.items[i].name);
     free(is_skipped);
-    return skips_all;
+    return skips_all && config_experts(policy->source->config);
 }
 
 /* `groups` has each linear's fused group, or NULL. Returns whether the pattern matched a linear. */
@@ -258,7 +259,7 @@ static int check_intents(const struct policy *policy, struct error *err)
 static void apply_moe_recipe(struct policy *policy, struct reporter *reporter)
 {
     const struct plan_options *options = policy->options;
-    const struct server *server = server_of(&options->target);
+    const struct server *server = server_of(&policy->target);
     bool wants_float_mtp =
         !server->mixes_schemes && is_static(options->scheme) && !policy->is_repack;
     bool has_float_mtp = false;
@@ -283,7 +284,7 @@ static void apply_moe_recipe(struct policy *policy, struct reporter *reporter)
 
 static void keep_float_for_server(struct policy *policy, struct reporter *reporter)
 {
-    const struct server *server = server_of(&policy->options->target);
+    const struct server *server = server_of(&policy->target);
     struct name_list kept = { 0 };
 
     for (size_t i = 0; i < policy->linears.all.count && server->needs_float; i++) {
@@ -316,7 +317,7 @@ static int form_intents(struct policy *policy, struct reporter *reporter, struct
             example = linear->name;
     }
     if (!policy->is_repack && !skips_all_experts(policy))
-        follow_vendors(policy, reporter);
+        follow_recipe(policy, reporter);
     if (!policy->is_repack)
         keep_neighbours_float(policy->source, &policy->linears, policy->intents, reporter);
     keep_float_for_server(policy, reporter);
@@ -352,6 +353,7 @@ struct policy *policy_make(const struct plan_options *options, const struct chec
 
     policy->options = options;
     policy->source = source;
+    policy->target = target_serving(options->target, source->config);
     policy->dtype = output_dtype_for(options, source);
     policy->is_repack = options->method == METHOD_RTN && is_int8_source(source);
     if (options->scheme || may_move_experts(policy))
@@ -401,14 +403,14 @@ static bool is_error_too_high(const char *linear_name, const struct input_errors
 
 static bool is_pinned(const struct policy *policy, const char *linear_name)
 {
-    const struct server *server = server_of(&policy->options->target);
+    const struct server *server = server_of(&policy->target);
 
     return server->needs_static && server->needs_static(policy->source->config, linear_name);
 }
 
 static struct decision give_way(const struct policy *policy, enum reason reason)
 {
-    bool can_mix = target_mixes_schemes(&policy->options->target);
+    bool can_mix = target_mixes_schemes(&policy->target);
 
     return (struct decision){ can_mix ? DEFAULT_SCHEME : NULL, reason };
 }
@@ -440,7 +442,6 @@ struct decision guess_decision(const struct policy *policy, const char *linear_n
     if (is_mtp(linear_name, policy->source->config))
         return decide(policy, linear_name, NULL);
     /* Static takes more bytes than dynamic, and fewer than float. */
-    bool may_be_float =
-        has_long_tail(linear_name) && !target_mixes_schemes(&policy->options->target);
+    bool may_be_float = has_long_tail(linear_name) && !target_mixes_schemes(&policy->target);
     return decide(policy, linear_name, may_be_float ? &high : &none);
 }

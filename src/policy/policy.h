@@ -12,8 +12,10 @@
 struct policy {
     const struct plan_options *options;
     const struct checkpoint *source;
+    struct target target;      /* the options', or its stand-in if that is to serve the family */
     enum dtype dtype;          /* that the output will run in */
     bool is_repack;            /* an INT8 source keeps its codes, and by default its schemes */
+    bool follows_recipe;       /* the vendor's recipe leaves some projection float */
     struct linear_set linears; /* empty for a conversion, unless it splits experts */
 
     /* For each linear. */
@@ -59,6 +61,7 @@ bool has_static_layers(const struct checkpoint *source);
 /* Whether the model can be run: on the user's samples, or else on the built-in text. */
 bool can_calibrate(const struct checkpoint *source, bool has_samples);
 
-/* Where the user gives no --scheme: the one that runs on the options' target, which is resolved. */
+/* Where the user gives no --scheme: one that runs on the options' target, which is resolved. If
+ * several do, the vendor's. */
 const struct scheme *default_scheme(const struct plan_options *options,
                                     const struct checkpoint *source, bool may_be_static);

@@ -26,6 +26,8 @@ static void add_options(json_object *out, const struct plan *plan)
     json_set_string(out, "format", format_name(options->format));
     if (plan->policy->is_repack && !options->has_scheme)
         json_set_string(out, "scheme", "as in the source");
+    if (plan->policy->follows_recipe)
+        json_set_string(out, "recipe", RECIPE_FOLLOWED);
 
     json_object *choices = options->choices.count ? json_set_array(out, "layer") : NULL;
     for (size_t i = 0; i < options->choices.count; i++) {

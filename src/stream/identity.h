@@ -9,6 +9,9 @@
  * folder changes its meaning. */
 #define RUN_VERSION 2
 
+/* The value of the option "recipe". A run without it quantizes what the vendor leaves float. */
+#define RECIPE_FOLLOWED "vendor"
+
 /* An object of "format_version", "options", "source" and "copies", which the caller releases.
  * `calibration` is a hash of the calibration text or the statistics, or 0. */
 json_object *identity_make(const struct plan *plan, const struct side_files *side,

@@ -242,11 +242,13 @@ const char *target_objection(const struct target *target, struct folder_traits t
     return first;
 }
 
-/* Any problem outweighs all doubts. */
-static size_t objections(const struct target *target, struct folder_traits traits)
+/* To a model with that scheme. Any problem outweighs all doubts. */
+static size_t objections(const struct target *target, struct folder_traits traits,
+                         const struct scheme *scheme)
 {
     size_t weight = 0;
 
+    traits.features |= linear_features(scheme, false, true);
     for (const struct limit *limit = limits; limit < limits + COUNT_OF(limits); limit++)
         if (applies(limit, target, traits))
             weight += limit->is_doubt ? 1 : COUNT_OF(limits);
@@ -254,19 +256,13 @@ static size_t objections(const struct target *target, struct folder_traits trait
 }
 
 const struct scheme *target_best_scheme(const struct target *target, struct folder_traits traits,
-                                        bool may_be_static)
+                                        const struct scheme *preferred, bool may_be_static)
 {
-    const struct scheme *best = DEFAULT_SCHEME;
-    size_t least = SIZE_MAX;
+    const struct scheme *best = preferred;
 
-    for (const struct scheme *scheme = schemes; scheme->name; scheme++) {
-        struct folder_traits quantized = traits;
-        quantized.features |= linear_features(scheme, false, true);
+    for (const struct scheme *scheme = schemes; scheme->name; scheme++)
         if ((scheme_feature(scheme) & (DYNAMIC | FP8 | (may_be_static ? STATIC : 0))) &&
-            objections(target, quantized) < least) {
-            least = objections(target, quantized);
+            objections(target, traits, scheme) < objections(target, traits, best))
             best = scheme;
-        }
-    }
     return best;
 }

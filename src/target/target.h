@@ -136,9 +136,10 @@ void target_check(const struct target *target, struct folder_traits traits,
 const char *target_objection(const struct target *target, struct folder_traits traits,
                              enum finding_kind kind, struct arena *arena);
 
-/* The scheme against which the least is known, for a float model of these traits. */
+/* The scheme against which the least is known, for a float model of these traits. A tie goes to
+ * `preferred`. */
 const struct scheme *target_best_scheme(const struct target *target, struct folder_traits traits,
-                                        bool may_be_static);
+                                        const struct scheme *preferred, bool may_be_static);
 
 /* The schemes of a folder's linears, as a bit for each scheme_number(). Starts zeroed. */
 struct scheme_use {
