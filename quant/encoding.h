@@ -33,10 +33,6 @@ struct range {
     float low, high;
 };
 
-struct affine {
-    float scale, zero_point;
-};
-
 /* Loaders cast scales to the model's dtype. A scale is therefore rounded to that dtype before
  * any code is computed from it, so that they multiply by exactly what we divided by. */
 enum precision { PRECISION_BF16, PRECISION_F16, PRECISION_F32 };

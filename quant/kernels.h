@@ -4,6 +4,7 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 enum { CPU_AVX2 = 1 << 0 /* with F16C */, CPU_NEON = 1 << 1 };
 
@@ -12,6 +13,10 @@ typedef void dequantize_kernel(float *out, const void *in, size_t n, float scale
 
 /* out[i] = the code nearest to in[i] / scale, clamped. The inputs are finite. */
 typedef void quantize_kernel(uint8_t *out, const float *in, size_t n, float scale);
+
+struct affine {
+    float scale, zero_point;
+};
 
 /* Each `width` values share a scale and a zero point. The last group may be short. */
 struct scale_groups {
@@ -33,6 +38,15 @@ struct kernels {
     narrow_kernel *to_bf16, *to_f16;
     group_kernel *from_i8_groups, *from_e5m2_groups;
 
+    /* Value i takes the grid that I32 number i of `index` gives. One that is not below `count`
+     * stands for the last. */
+    void (*from_indexed_i8)(float *out, const void *in, size_t n, const void *index,
+                            const struct affine *grids, size_t count);
+
+    /* Of 32-bit elements: out[col][row] = in[row][col]. Strides count elements. */
+    void (*transpose)(float *out, size_t out_stride, const float *in, size_t in_stride, size_t rows,
+                      size_t cols);
+
     /* out[i] = table[nibble i], of `n` nibbles. A byte's low nibble comes first. */
     void (*look_up_nibbles)(uint8_t *out, const void *in, size_t n, const uint8_t table[16]);
 
@@ -47,10 +61,28 @@ static inline void fetch_ahead(const void *in, size_t byte)
     __builtin_prefetch((const char *)in + byte + 2048);
 }
 
+/* For a transposition that writes four rows at a time, each far from the last. */
+static inline void fetch_rows_ahead(float *out, size_t stride, size_t width)
+{
+    enum { ROWS_AHEAD = 8, LINE = 16 };
+
+    for (size_t row = ROWS_AHEAD; row < ROWS_AHEAD + 4; row++)
+        for (size_t col = 0; col < width; col += LINE)
+            __builtin_prefetch(out + row * stride + col, 1);
+}
+
 /* The groups from the one with this index on. */
 static inline struct scale_groups groups_from(struct scale_groups groups, size_t index)
 {
     return (struct scale_groups){ groups.width, groups.scales + index, groups.zero_points + index };
+}
+
+static inline size_t group_at(const void *index, size_t i, size_t count)
+{
+    uint32_t group;
+
+    memcpy(&group, (const uint8_t *)index + i * sizeof group, sizeof group);
+    return group < count ? group : count - 1;
 }
 
 /* What this processor can run. */

@@ -89,24 +89,37 @@ static __m256 load_e5m2(const uint8_t *in)
     return _mm256_cvtph_ps(_mm_unpacklo_epi8(_mm_setzero_si128(), codes));
 }
 
-/* Inlined, so that `load` is too. `rest` does what is left of a group after its last vector. */
-static inline __attribute__((always_inline)) void from_groups(float *out, const uint8_t *in,
-                                                              size_t n, struct scale_groups groups,
-                                                              __m256 (*load)(const uint8_t *),
-                                                              group_kernel *rest)
-{
-    for (size_t group = 0, i = 0; i < n; group++) {
-        size_t end = n - i < groups.width ? n : i + groups.width;
-        __m256 scale = _mm256_set1_ps(groups.scales[group]);
-        __m256 zero_point = _mm256_set1_ps(groups.zero_points[group]);
+#define INLINED static inline __attribute__((always_inline)) /* so that `load` is too */
 
-        for (; i + 8 <= end; i += 8)
-            _mm256_storeu_ps(out + i,
-                             _mm256_mul_ps(_mm256_sub_ps(load(in + i), zero_point), scale));
-        if (i < end)
-            rest(out + i, in + i, end - i, groups_from(groups, group));
-        i = end;
+/* `n` is at least 8. The last vector may overlap the one before. */
+INLINED void from_group(float *out, const uint8_t *in, size_t n, struct scale_groups group,
+                        __m256 (*load)(const uint8_t *))
+{
+    __m256 scale = _mm256_set1_ps(*group.scales), zero_point = _mm256_set1_ps(*group.zero_points);
+
+    for (size_t i = 0; i < n - 8; i += 8)
+        _mm256_storeu_ps(out + i, _mm256_mul_ps(_mm256_sub_ps(load(in + i), zero_point), scale));
+    _mm256_storeu_ps(out + n - 8,
+                     _mm256_mul_ps(_mm256_sub_ps(load(in + n - 8), zero_point), scale));
+}
+
+INLINED void from_groups(float *out, const uint8_t *in, size_t n, struct scale_groups groups,
+                         __m256 (*load)(const uint8_t *), group_kernel *rest)
+{
+    size_t i = 0;
+
+    /* With a constant width, a short group needs no loop of its own. */
+    for (; groups.width == 16 && i + 16 <= n; i += 16, groups = groups_from(groups, 1))
+        from_group(out + i, in + i, 16, groups, load);
+    for (; groups.width == 32 && i + 32 <= n; i += 32, groups = groups_from(groups, 1))
+        from_group(out + i, in + i, 32, groups, load);
+    for (size_t count; groups.width >= 8 && i + 8 <= n;
+         i += count, groups = groups_from(groups, 1)) {
+        count = n - i < groups.width ? n - i : groups.width;
+        from_group(out + i, in + i, count, groups, load);
     }
+    if (i < n)
+        rest(out + i, in + i, n - i, groups);
 }
 
 static void from_i8_groups_avx2(float *out, const void *in, size_t n, struct scale_groups groups)
@@ -119,19 +132,97 @@ static void from_e5m2_groups_avx2(float *out, const void *in, size_t n, struct s
     from_groups(out, in, n, groups, load_e5m2, kernels_c.from_e5m2_groups);
 }
 
+static __m256 broadcast_grid(const struct affine *grid)
+{
+    double both;
+
+    memcpy(&both, grid, sizeof both);
+    return _mm256_castpd_ps(_mm256_set1_pd(both));
+}
+
+/* Those of groups 0, 1, 4 and 5. The gather instruction is several times slower on many CPUs. */
+static __m256 load_grids(const struct affine *grids, const uint32_t *groups)
+{
+    __m256 low =
+        _mm256_blend_ps(broadcast_grid(grids + groups[0]), broadcast_grid(grids + groups[1]), 0xcc);
+    __m256 high =
+        _mm256_blend_ps(broadcast_grid(grids + groups[4]), broadcast_grid(grids + groups[5]), 0xcc);
+
+    return _mm256_blend_ps(low, high, 0xf0);
+}
+
+static void from_indexed_i8_avx2(float *out, const void *in, size_t n, const void *index,
+                                 const struct affine *grids, size_t count)
+{
+    const uint8_t *codes = in, *indices = index;
+    size_t i = 0;
+
+    for (; i + 8 <= n; i += 8) {
+        __m256i stated = _mm256_loadu_si256((const __m256i *)(indices + 4 * i));
+        __m256i group = _mm256_min_epu32(stated, _mm256_set1_epi32((int)count - 1));
+        uint32_t groups[8];
+        store_256(groups, 0, group);
+        __m256 first = load_grids(grids, groups), second = load_grids(grids, groups + 2);
+        __m256 shifted = _mm256_sub_ps(load_i8(codes + i), _mm256_shuffle_ps(first, second, 0xdd));
+        _mm256_storeu_ps(out + i, _mm256_mul_ps(shifted, _mm256_shuffle_ps(first, second, 0x88)));
+    }
+    kernels_c.from_indexed_i8(out + i, codes + i, n - i, indices + 4 * i, grids, count);
+}
+
+/* Four columns of eight rows: each lane transposes a square. */
+static void transpose_two_squares(float *out, size_t out_stride, const float *in, size_t in_stride)
+{
+    __m256 rows[4], pairs[4];
+
+    for (size_t i = 0; i < 4; i++)
+        rows[i] = _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(in + i * in_stride)),
+                                       _mm_loadu_ps(in + (i + 4) * in_stride), 1);
+    for (size_t i = 0; i < 4; i += 2) {
+        pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
+        pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+    }
+    for (size_t i = 0; i < 2; i++) {
+        _mm256_storeu_ps(out + 2 * i * out_stride, _mm256_shuffle_ps(pairs[i], pairs[i + 2], 0x44));
+        _mm256_storeu_ps(out + (2 * i + 1) * out_stride,
+                         _mm256_shuffle_ps(pairs[i], pairs[i + 2], 0xee));
+    }
+}
+
+static void transpose_avx2(float *out, size_t out_stride, const float *in, size_t in_stride,
+                           size_t rows, size_t cols)
+{
+    size_t whole_rows = rows - rows % 8, whole_cols = cols - cols % 4;
+
+    for (size_t col = 0; col < whole_cols; col += 4) {
+        fetch_rows_ahead(out + col * out_stride, out_stride, rows);
+        for (size_t row = 0; row < whole_rows; row += 8)
+            transpose_two_squares(out + col * out_stride + row, out_stride,
+                                  in + row * in_stride + col, in_stride);
+    }
+    kernels_c.transpose(out + whole_rows, out_stride, in + whole_rows * in_stride, in_stride,
+                        rows - whole_rows, whole_cols);
+    kernels_c.transpose(out + whole_cols * out_stride, out_stride, in + whole_cols, in_stride, rows,
+                        cols - whole_cols);
+}
+
+static void look_up_32_nibbles(uint8_t *out, const void *in, size_t i, __m256i entries)
+{
+    __m256i wide = _mm256_cvtepu8_epi16(load_128(in, i / 2));
+    __m256i spread = _mm256_or_si256(wide, _mm256_slli_epi16(wide, 4));
+
+    store_256(out, i, _mm256_shuffle_epi8(entries, _mm256_and_si256(spread, _mm256_set1_epi8(15))));
+}
+
 static void look_up_nibbles_avx2(uint8_t *out, const void *in, size_t n, const uint8_t table[16])
 {
     __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
-    size_t i = 0;
+    size_t done = n < 32 ? 0 : n - n % 2;
 
-    for (; i + 32 <= n; i += 32) {
-        __m256i wide = _mm256_cvtepu8_epi16(load_128(in, i / 2));
-        __m256i spread = _mm256_or_si256(wide, _mm256_slli_epi16(wide, 4));
-        __m256i nibbles = _mm256_and_si256(spread, _mm256_set1_epi8(15));
-        store_256(out, i, _mm256_shuffle_epi8(entries, nibbles));
-    }
-    if (i < n)
-        kernels_c.look_up_nibbles(out + i, (const uint8_t *)in + i / 2, n - i, table);
+    /* The last vector may overlap the one before. */
+    for (size_t i = 0; i < done; i += 32)
+        look_up_32_nibbles(out, in, i + 32 <= done ? i : done - 32, entries);
+    if (done < n)
+        kernels_c.look_up_nibbles(out + done, (const uint8_t *)in + done / 2, n - done, table);
 }
 
 static __m256 clamped_quotient(const float *in, float scale, float limit)
@@ -274,6 +365,8 @@ const struct kernels kernels_avx2 = {
     .to_f16 = to_f16_avx2,
     .from_i8_groups = from_i8_groups_avx2,
     .from_e5m2_groups = from_e5m2_groups_avx2,
+    .from_indexed_i8 = from_indexed_i8_avx2,
+    .transpose = transpose_avx2,
     .look_up_nibbles = look_up_nibbles_avx2,
     .max_magnitude = max_magnitude_avx2,
 };

@@ -58,6 +58,23 @@ static void from_e5m2_groups_c(float *out, const void *in, size_t n, struct scal
                      groups.scales[group];
 }
 
+static void from_indexed_i8_c(float *out, const void *in, size_t n, const void *index,
+                              const struct affine *grids, size_t count)
+{
+    for (size_t i = 0; i < n; i++) {
+        struct affine grid = grids[group_at(index, i, count)];
+        out[i] = ((float)((const int8_t *)in)[i] - grid.zero_point) * grid.scale;
+    }
+}
+
+static void transpose_c(float *out, size_t out_stride, const float *in, size_t in_stride,
+                        size_t rows, size_t cols)
+{
+    for (size_t col = 0; col < cols; col++)
+        for (size_t row = 0; row < rows; row++)
+            memcpy(out + col * out_stride + row, in + row * in_stride + col, sizeof *out);
+}
+
 static void look_up_nibbles_c(uint8_t *out, const void *in, size_t n, const uint8_t table[16])
 {
     for (size_t i = 0; i < n; i++)
@@ -125,6 +142,8 @@ const struct kernels kernels_c = {
     .to_f16 = to_f16_c,
     .from_i8_groups = from_i8_groups_c,
     .from_e5m2_groups = from_e5m2_groups_c,
+    .from_indexed_i8 = from_indexed_i8_c,
+    .transpose = transpose_c,
     .look_up_nibbles = look_up_nibbles_c,
     .max_magnitude = max_magnitude_c,
 };

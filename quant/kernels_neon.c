@@ -119,6 +119,57 @@ static void from_e5m2_groups_neon(float *out, const void *in, size_t n, struct s
     from_groups(out, in, n, groups, load_e5m2, kernels_c.from_e5m2_groups);
 }
 
+static void from_indexed_i8_neon(float *out, const void *in, size_t n, const void *index,
+                                 const struct affine *grids, size_t count)
+{
+    const uint8_t *codes = in, *indices = index;
+    size_t i = 0;
+
+    for (; i + 8 <= n; i += 8) {
+        float32x4x2_t values = load_i8(codes + i);
+        for (size_t half = 0; half < 2; half++) {
+            float32x4_t scale = vdupq_n_f32(0), zero_point = scale;
+            for (size_t lane = 0; lane < 4; lane++) {
+                size_t group = group_at(index, i + 4 * half + lane, count);
+                scale[lane] = grids[group].scale;
+                zero_point[lane] = grids[group].zero_point;
+            }
+            vst1q_f32(out + i + 4 * half,
+                      vmulq_f32(vsubq_f32(values.val[half], zero_point), scale));
+        }
+    }
+    kernels_c.from_indexed_i8(out + i, codes + i, n - i, indices + 4 * i, grids, count);
+}
+
+static void transpose_square(float *out, size_t out_stride, const float *in, size_t in_stride)
+{
+    float32x4x2_t even = vzipq_f32(vld1q_f32(in), vld1q_f32(in + 2 * in_stride));
+    float32x4x2_t odd = vzipq_f32(vld1q_f32(in + in_stride), vld1q_f32(in + 3 * in_stride));
+
+    for (size_t i = 0; i < 2; i++) {
+        float32x4x2_t cols = vzipq_f32(even.val[i], odd.val[i]);
+        vst1q_f32(out + 2 * i * out_stride, cols.val[0]);
+        vst1q_f32(out + (2 * i + 1) * out_stride, cols.val[1]);
+    }
+}
+
+static void transpose_neon(float *out, size_t out_stride, const float *in, size_t in_stride,
+                           size_t rows, size_t cols)
+{
+    size_t whole_rows = rows - rows % 4, whole_cols = cols - cols % 4;
+
+    for (size_t col = 0; col < whole_cols; col += 4) {
+        fetch_rows_ahead(out + col * out_stride, out_stride, rows);
+        for (size_t row = 0; row < whole_rows; row += 4)
+            transpose_square(out + col * out_stride + row, out_stride, in + row * in_stride + col,
+                             in_stride);
+    }
+    kernels_c.transpose(out + whole_rows, out_stride, in + whole_rows * in_stride, in_stride,
+                        rows - whole_rows, whole_cols);
+    kernels_c.transpose(out + whole_cols * out_stride, out_stride, in + whole_cols, in_stride, rows,
+                        cols - whole_cols);
+}
+
 static void look_up_nibbles_neon(uint8_t *out, const void *in, size_t n, const uint8_t table[16])
 {
     uint8x16_t entries = vld1q_u8(table);
@@ -270,6 +321,8 @@ const struct kernels kernels_neon = {
     .to_f16 = to_f16_neon,
     .from_i8_groups = from_i8_groups_neon,
     .from_e5m2_groups = from_e5m2_groups_neon,
+    .from_indexed_i8 = from_indexed_i8_neon,
+    .transpose = transpose_neon,
     .look_up_nibbles = look_up_nibbles_neon,
     .max_magnitude = max_magnitude_neon,
 };

@@ -2,6 +2,7 @@ check_kernels = executable(
   'check-kernels',
   'kernels/check.c',
   'kernels/inputs.c',
+  'kernels/packed.c',
   'kernels/scales.c',
   'kernels/table.c',
   'support/numbers.c',

@@ -12,7 +12,7 @@
 enum { SIDE = 8, FEWEST_ROWS = 64, MOST_ROWS = 1024, CACHE_LINE = 64 };
 
 /* With stored rows this long, a system call for each costs less than mapping all of their pages. */
-#define FAR_APART (16 * KIB)
+#define FAR_APART (8 * KIB)
 
 _Static_assert(SIDE *(MAX_TRANSPOSED_COLS + 2 * sizeof(float) * MAX_ROW_GROUPS +
                       (size_t)3 * CACHE_LINE) <= BAND_BYTES,
@@ -77,7 +77,6 @@ static inline void swap_fields(uint32_t *a, uint32_t *b, unsigned shift, uint32_
  * then eighths transposes it. */
 static void transpose_nibbles(uint32_t (*words)[MOST_ROWS], size_t count)
 {
-#pragma omp simd
     for (size_t col = 0; col < count; col++) {
 #pragma GCC unroll 4
         for (size_t i = 0; i < 4; i++)

@@ -9,7 +9,7 @@
 #include "src/source/band.h"
 #include "src/source/numbers.h"
 
-enum { MAX_RUN = 4096 };
+enum { MAX_RUN = 4096, ROWS_AHEAD = 8, CACHE_LINE = 64, PREFETCHED_BYTES = 256 };
 _Static_assert((int)MAX_ROW_GROUPS <= MAX_RUN, "a run has room for all of its row's scales");
 
 static const uint8_t nibble_values[][16] = {
@@ -26,8 +26,13 @@ static const float no_zero_points[MAX_RUN];
 struct run {
     uint64_t row, col;
     size_t count;
+
+    /* Divisions are slow beside a short run, so its columns are worked out once for all rows. */
+    uint64_t first_group, into_group, group_count; /* with a group_index, all of the row's */
+    uint64_t row_bytes;
+
     const uint8_t *codes;       /* a byte each */
-    struct scale_groups groups; /* from its first column's on; with a group_index, all the row's */
+    struct scale_groups groups; /* from first_group on */
     struct {
         uint8_t codes[MAX_RUN + 1]; /* a run may start in the middle of a byte */
         float scales[MAX_RUN], zero_points[MAX_RUN];
@@ -35,18 +40,25 @@ struct run {
 };
 
 /* The byte that has a code, in the orders that are not transposed. */
-static uint64_t code_byte(const struct tensor *tensor, uint64_t row, uint64_t col)
+static uint64_t code_byte(const struct tensor *tensor, uint64_t row_bytes, uint64_t row,
+                          uint64_t col)
 {
     if (tensor->packing->order == ORDER_ROW_PAIRS)
         return row / 2 * tensor->cols + col;
-    return row * (tensor->data->size / tensor->rows) + col * tensor->packing->bits / 8;
+    return row * row_bytes + col * tensor->packing->bits / 8;
 }
 
-static uint64_t zero_index(const struct tensor *tensor, uint64_t row, uint64_t col)
+/* Where a row's scales and zero points begin. */
+static uint64_t first_scale(const struct tensor *tensor, uint64_t row)
+{
+    return tensor->grid.block.rows == 1 ? row * tensor->grid.cols : scale_index(tensor, row, 0);
+}
+
+static uint64_t first_zero_point(const struct tensor *tensor, uint64_t row)
 {
     bool is_packed = tensor->zero_point->dtype == DTYPE_I32;
 
-    return scale_index(tensor, is_packed ? row * tensor->packing->bits / 32 : row, col);
+    return first_scale(tensor, is_packed ? row * tensor->packing->bits / 32 : row);
 }
 
 static struct byte_range all_of(const struct stored_tensor *stored)
@@ -56,7 +68,8 @@ static struct byte_range all_of(const struct stored_tensor *stored)
 
 static void locate(const struct tensor *tensor, struct tile tile, struct byte_range *ranges)
 {
-    uint64_t last_row = tile.row + tile.rows - 1, last_col = tensor->cols - 1;
+    uint64_t last_row = tile.row + tile.rows - 1, last_group = tensor->grid.cols - 1;
+    uint64_t row_bytes = tensor->data->size / tensor->rows;
 
     if (is_transposed_packing(tensor->packing)) {
         ranges[PART_DATA] = all_of(tensor->data);
@@ -64,13 +77,14 @@ static void locate(const struct tensor *tensor, struct tile tile, struct byte_ra
         ranges[PART_ZERO_POINT] = all_of(tensor->zero_point);
         return;
     }
-    ranges[PART_DATA] = (struct byte_range){ tensor->data, code_byte(tensor, tile.row, 0),
-                                             code_byte(tensor, last_row, last_col) + 1 };
-    ranges[PART_SCALE] = range_in(tensor->scale, scale_index(tensor, tile.row, 0),
-                                  scale_index(tensor, last_row, last_col));
+    ranges[PART_DATA] =
+        (struct byte_range){ tensor->data, code_byte(tensor, row_bytes, tile.row, 0),
+                             code_byte(tensor, row_bytes, last_row, tensor->cols - 1) + 1 };
+    ranges[PART_SCALE] = range_in(tensor->scale, first_scale(tensor, tile.row),
+                                  first_scale(tensor, last_row) + last_group);
     if (tensor->zero_point)
-        ranges[PART_ZERO_POINT] = range_in(tensor->zero_point, zero_index(tensor, tile.row, 0),
-                                           zero_index(tensor, last_row, last_col));
+        ranges[PART_ZERO_POINT] = range_in(tensor->zero_point, first_zero_point(tensor, tile.row),
+                                           first_zero_point(tensor, last_row) + last_group);
 }
 
 /* `bytes` starts with the byte that has the run's first code. */
@@ -84,13 +98,11 @@ static void spread_codes(const struct decoding *job, const uint8_t *bytes, struc
     run->codes = codes;
     if (packing->bits == 8) {
         uint8_t flip = packing->reading == READ_OFFSET ? 0x80 : 0;
-#pragma omp simd
         for (size_t i = 0; i < count; i++)
             codes[i] = bytes[i] ^ flip;
     } else if (packing->order == ORDER_ROW_PAIRS) {
         unsigned shift = run->row % 2 ? 0 : 4;
         assert(packing->reading == READ_SIGNED);
-#pragma omp simd
         for (size_t i = 0; i < count; i++)
             codes[i] = (uint8_t)((int8_t)(bytes[i] << shift) >> 4);
     } else {
@@ -109,12 +121,11 @@ static int load_from_band(const struct decoding *job, struct run *run)
     spread_codes(job, row.codes + (run->col - job->band->tile.col) * tensor->packing->bits / 8,
                  run);
     run->groups = (struct scale_groups){ tensor->grid.block.cols, row.scales, row.zero_points };
-    if (!tensor->group_index)
-        run->groups = groups_from(run->groups, run->col / run->groups.width);
+    run->groups = groups_from(run->groups, run->first_group);
     return 0;
 }
 
-static int apply_second_scale(const struct decoding *job, struct run *run, size_t count)
+static int apply_second_scale(const struct decoding *job, struct run *run)
 {
     const struct tensor *tensor = job->tensor;
     const struct stored_tensor *second =
@@ -130,25 +141,28 @@ static int apply_second_scale(const struct decoding *job, struct run *run, size_
     float number = number_at(second->dtype, bytes, 0);
     if (!isfinite(number))
         return scale_not_finite(second, index, job->err);
-    bool divides = tensor->scale_divisor;
-#pragma omp simd
-    for (size_t i = 0; i < count; i++)
-        scales[i] = divides ? scales[i] / number : scales[i] * number;
+    if (tensor->scale_divisor)
+        for (size_t i = 0, count = run->group_count; i < count; i++)
+            scales[i] /= number;
+    else
+        for (size_t i = 0, count = run->group_count; i < count; i++)
+            scales[i] *= number;
     return 0;
 }
 
-/* Both load `count` groups, from that of column `col` on. */
-static int load_scales(const struct decoding *job, struct run *run, uint64_t col, size_t count)
+static int load_scales(const struct decoding *job, struct run *run)
 {
     const struct stored_tensor *stored = job->tensor->scale;
-    uint64_t first = scale_index(job->tensor, run->row, col);
+    uint64_t first = first_scale(job->tensor, run->row) + run->first_group,
+             count = run->group_count;
     const uint8_t *bytes = view_numbers(job, PART_SCALE, stored, first, count);
     float *scales = run->room.scales;
 
     if (!bytes)
         return -1;
+    __builtin_prefetch(bytes + ROWS_AHEAD * job->tensor->grid.cols * dtype_bytes(stored->dtype));
     widen_numbers(job->kernels, stored->dtype, scales, bytes, count);
-    if (apply_second_scale(job, run, count))
+    if (apply_second_scale(job, run))
         return -1;
     if (isfinite(job->kernels->max_magnitude(scales, count)))
         return 0;
@@ -157,12 +171,13 @@ static int load_scales(const struct decoding *job, struct run *run, uint64_t col
     return scale_not_finite(stored, first + (uint64_t)(scales - run->room.scales), job->err);
 }
 
-static int load_zero_points(const struct decoding *job, struct run *run, uint64_t col, size_t count)
+static int load_zero_points(const struct decoding *job, struct run *run)
 {
     const struct tensor *tensor = job->tensor;
     const struct stored_tensor *stored = tensor->zero_point;
-    const uint8_t *bytes =
-        view_numbers(job, PART_ZERO_POINT, stored, zero_index(tensor, run->row, col), count);
+    uint64_t first = first_zero_point(tensor, run->row) + run->first_group,
+             count = run->group_count;
+    const uint8_t *bytes = view_numbers(job, PART_ZERO_POINT, stored, first, count);
     unsigned place = run->row % (32 / tensor->packing->bits);
 
     if (!bytes)
@@ -183,20 +198,22 @@ static int load_zero_points(const struct decoding *job, struct run *run, uint64_
 static int load_from_rows(const struct decoding *job, struct run *run)
 {
     const struct tensor *tensor = job->tensor;
-    uint64_t first = code_byte(tensor, run->row, run->col);
-    uint64_t last = code_byte(tensor, run->row, run->col + run->count - 1);
-    const uint8_t *bytes = view_part(job, PART_DATA, tensor->data, first, last + 1 - first);
-    uint64_t width = tensor->grid.block.cols, col = tensor->group_index ? 0 : run->col;
-    size_t groups =
-        tensor->group_index ? tensor->grid.cols : divide_up(col % width + run->count, width);
+    uint64_t first = code_byte(tensor, run->row_bytes, run->row, run->col);
+    uint64_t size =
+        code_byte(tensor, run->row_bytes, run->row, run->col + run->count - 1) + 1 - first;
+    const uint8_t *bytes = view_part(job, PART_DATA, tensor->data, first, size);
 
     if (!bytes)
         return -1;
+    /* The hardware does not foresee the rows of a narrow tile. */
+    for (size_t at = 0; at < MIN(size, PREFETCHED_BYTES) + CACHE_LINE; at += CACHE_LINE)
+        __builtin_prefetch(bytes + ROWS_AHEAD * run->row_bytes + at);
     spread_codes(job, bytes, run);
-    run->groups = (struct scale_groups){ width, run->room.scales, no_zero_points };
-    if (load_scales(job, run, col, groups))
+    run->groups =
+        (struct scale_groups){ tensor->grid.block.cols, run->room.scales, no_zero_points };
+    if (load_scales(job, run))
         return -1;
-    return tensor->zero_point ? load_zero_points(job, run, col, groups) : 0;
+    return tensor->zero_point ? load_zero_points(job, run) : 0;
 }
 
 static void scale_in_order(const struct decoding *job, const struct run *run, float *out)
@@ -204,8 +221,7 @@ static void scale_in_order(const struct decoding *job, const struct run *run, fl
     group_kernel *kernel = job->tensor->packing->reading == READ_E2M1
                                ? job->kernels->from_e5m2_groups
                                : job->kernels->from_i8_groups;
-    size_t into_group = run->col % run->groups.width;
-    size_t head = into_group ? MIN(run->groups.width - into_group, run->count) : 0;
+    size_t head = run->into_group ? MIN(run->groups.width - run->into_group, run->count) : 0;
 
     if (head)
         kernel(out, run->codes, head, run->groups);
@@ -216,22 +232,26 @@ static int scale_by_index(const struct decoding *job, const struct run *run, flo
 {
     const struct stored_tensor *stored = job->tensor->group_index;
     const uint8_t *indices = view_numbers(job, PART_EXTRA, stored, run->col, run->count);
-    const int8_t *codes = (const int8_t *)run->codes;
-    struct scale_groups groups = run->groups;
-    uint64_t group_count = job->tensor->grid.cols;
+    struct affine grids[MAX_ROW_GROUPS];
 
     if (!indices)
         return -1;
-    for (size_t i = 0, count = run->count; i < count; i++) {
-        uint32_t group;
-        memcpy(&group, indices + i * sizeof group, sizeof group);
-        /* All were in range when the checkpoint was opened. */
-        if (group >= group_count)
-            return fail(job->err, "%s: %s changed while it was read; run the command again",
-                        stored->file->path, stored->name);
-        out[i] = ((float)codes[i] - groups.zero_points[group]) * groups.scales[group];
-    }
+    for (size_t i = 0; i < run->group_count; i++)
+        grids[i] = (struct affine){ run->groups.scales[i], run->groups.zero_points[i] };
+    job->kernels->from_indexed_i8(out, run->codes, run->count, indices, grids, run->group_count);
     return 0;
+}
+
+static void set_columns(const struct tensor *tensor, struct run *run, uint64_t col, size_t count)
+{
+    uint64_t width = tensor->grid.block.cols;
+
+    run->col = col;
+    run->count = count;
+    run->first_group = tensor->group_index ? 0 : col / width;
+    run->into_group = col % width;
+    run->group_count =
+        tensor->group_index ? tensor->grid.cols : divide_up(run->into_group + count, width);
 }
 
 static int decode_run(const struct decoding *job, struct run *run, float *out)
@@ -251,11 +271,12 @@ static int read_tile(const struct decoding *job)
     struct run run;
 
     assert(!job->unpacks);
+    run.row_bytes = job->tensor->data->size / job->tensor->rows;
     for (uint64_t row = 0; row < tile.rows; row++) {
         for (uint64_t col = 0; col < tile.cols; col += MAX_RUN) {
             run.row = tile.row + row;
-            run.col = tile.col + col;
-            run.count = MIN(tile.cols - col, (uint64_t)MAX_RUN);
+            if (row == 0 || tile.cols > MAX_RUN)
+                set_columns(job->tensor, &run, tile.col + col, MIN(tile.cols - col, MAX_RUN));
             if (decode_run(job, &run, (float *)job->out + row * job->stride + col))
                 return -1;
         }

@@ -100,15 +100,20 @@ static inline void transpose_strip(struct block out, const uint8_t *strip, size_
 }
 
 /* Inlined for each width, so that every memcpy() is one move. */
-static inline __attribute__((always_inline)) void
-arrange(struct block out, uint8_t *strip, struct selection part, bool transposes, size_t width)
+static inline __attribute__((always_inline)) void arrange(struct block out, uint8_t *strip,
+                                                          struct selection part, bool transposes,
+                                                          size_t width,
+                                                          const struct kernels *kernels)
 {
     for (size_t row = 0; part.cols.step > 1 && row < part.rows.count; row++) {
         uint8_t *bytes = strip + row * STRIP_PITCH;
         for (size_t col = 1; col < part.cols.count; col++)
             memcpy(bytes + col * width, bytes + col * part.cols.step * width, width);
     }
-    if (transposes)
+    if (transposes && width == sizeof(float) && (uintptr_t)out.bytes % width == 0)
+        kernels->transpose((float *)out.bytes, out.pitch / width, (const float *)strip,
+                           STRIP_PITCH / width, out.cols, out.rows);
+    else if (transposes)
         transpose_strip(out, strip, width);
     for (size_t row = 0; !transposes && row < out.rows; row++)
         memcpy(out.bytes + row * out.pitch, strip + row * STRIP_PITCH, out.cols * width);
@@ -142,11 +147,11 @@ static int read_strip(const struct decoding *job, struct selection part, struct 
     if (read_base(job, part, strip, STRIP_PITCH, width))
         return -1;
     if (width == 1)
-        arrange(out, strip, part, transposes, 1);
+        arrange(out, strip, part, transposes, 1, job->kernels);
     else if (width == 2)
-        arrange(out, strip, part, transposes, 2);
+        arrange(out, strip, part, transposes, 2, job->kernels);
     else
-        arrange(out, strip, part, transposes, 4);
+        arrange(out, strip, part, transposes, 4, job->kernels);
     return 0;
 }
 

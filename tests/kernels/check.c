@@ -109,8 +109,7 @@ static void compare_placed(struct trial trial, const uint8_t *in, size_t n, cons
                        trial.scale, n, shift, overruns ? "overruns" : "differs from plain C");
 }
 
-/* Plain C, and then each feature with all those below it. */
-static bool next_level(unsigned *cpu)
+bool next_level(unsigned *cpu)
 {
     unsigned rest = cpu_features() & ~*cpu;
 
@@ -194,11 +193,13 @@ int main(void)
 
     if (host_has_simd() && !levels)
         report_failure("this processor has SIMD, but only plain C was chosen");
-    if (kernel_count != sizeof(struct kernels) / sizeof(void (*)(void)))
+    if (kernel_count + PACKED_KERNELS != sizeof(struct kernels) / sizeof(void (*)(void)))
         report_failure("a member of struct kernels has no row in table.c");
     for (size_t i = 0; i < kernel_count; i++)
         check_kernel(&all_kernels[i]);
+    check_packed_kernels();
     check_scales();
-    printf("Kernels: %zu | SIMD levels: %u | Failures: %u\n", kernel_count, levels, failures);
+    printf("Kernels: %zu | SIMD levels: %u | Failures: %u\n", kernel_count + PACKED_KERNELS, levels,
+           failures);
     return failures ? EXIT_FAILURE : EXIT_SUCCESS;
 }

@@ -32,10 +32,17 @@ struct array {
 struct array inputs_for(const struct kernel *kernel, float scale);
 
 /* `size` bytes that lie `gap` bytes from a page that cannot be touched: before it, or with
- * `at_start` after it. There are two such places, 0 and 1. */
+ * `at_start` after it. There are four such places, from 0. */
 uint8_t *fenced(int place, size_t size, size_t gap, bool at_start);
 
 /* Prints the first few failures, and counts them all. */
 void report_failure(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Plain C, and then each feature with all those below it. */
+bool next_level(unsigned *cpu);
+
+/* The members of struct kernels that fit no row of the table have a check each. */
+enum { PACKED_KERNELS = 5 };
+void check_packed_kernels(void);
 
 void check_scales(void);

@@ -80,7 +80,7 @@ struct array inputs_for(const struct kernel *kernel, float scale)
 uint8_t *fenced(int place, size_t size, size_t gap, bool at_start)
 {
     const size_t fence = 1 << 16, room = 2 * sizeof(float) * MOST_VALUES;
-    static uint8_t *places[2];
+    static uint8_t *places[4];
 
     if (!places[place]) {
         uint8_t *all = mmap(NULL, room + 2 * fence, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
