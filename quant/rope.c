@@ -76,15 +76,25 @@ const float *rope_angles(const struct rope *rope, const float *table, size_t len
     return table + first_row_for(rope, length) * rope->width;
 }
 
-void rope_apply(const struct rope *rope, float *x, const float *angles)
+static inline void turn(const struct rope *rope, float *x, const float *angles, float direction)
 {
     size_t pairs = rope->width / 2, step = rope->is_interleaved ? 2 : 1;
     float *partners = x + (rope->is_interleaved ? 1 : pairs);
 
 #pragma omp simd
     for (size_t i = 0; i < pairs; i++) {
-        float a = x[i * step], b = partners[i * step];
-        x[i * step] = a * angles[i] - b * angles[pairs + i];
-        partners[i * step] = b * angles[i] + a * angles[pairs + i];
+        float a = x[i * step], b = partners[i * step], sine = direction * angles[pairs + i];
+        x[i * step] = a * angles[i] - b * sine;
+        partners[i * step] = b * angles[i] + a * sine;
     }
+}
+
+void rope_apply(const struct rope *rope, float *x, const float *angles)
+{
+    turn(rope, x, angles, 1);
+}
+
+void rope_undo(const struct rope *rope, float *x, const float *angles)
+{
+    turn(rope, x, angles, -1);
 }

@@ -35,3 +35,4 @@ const float *rope_angles(const struct rope *rope, const float *table, size_t len
 
 /* Rotates the first `width` channels of x by a position's row of the table. */
 void rope_apply(const struct rope *rope, float *x, const float *angles);
+void rope_undo(const struct rope *rope, float *x, const float *angles); /* the other way */

@@ -36,26 +36,68 @@ static void drop_groups(const struct routing *routing, float *choice_scores, flo
             choice_scores[expert] = -INFINITY;
 }
 
+static void score_experts(const struct routing *routing, float *logits)
+{
+    if (!routing->is_sigmoid && !routing->is_root_softplus) {
+        softmax(logits, routing->experts, 1);
+        return;
+    }
+    for (float *x = logits; x < logits + routing->experts; x++)
+        *x = routing->is_sigmoid ? 1 / (1 + expf(-*x))
+                                 : sqrtf(fmaxf(*x, 0) + log1pf(expf(-fabsf(*x))));
+}
+
+static void weigh_by_scores(const struct routing *routing, const float *scores, struct pick *picks)
+{
+    float sum = 0;
+
+    for (size_t i = 0; i < routing->top_k; i++)
+        sum += scores[picks[i].expert];
+    float factor = routing->scale / (routing->normalizes ? fmaxf(sum, routing->least_sum) : 1);
+    for (size_t i = 0; i < routing->top_k; i++)
+        picks[i].weight = scores[picks[i].expert] * factor;
+}
+
 void route_token(const struct routing *routing, float *logits, const float *bias, float *scratch,
                  struct pick *picks)
 {
-    float *scores = logits, *choice_scores = scratch, sum = 0;
+    float *scores = logits, *choice_scores = scratch;
 
-    if (!routing->is_sigmoid)
-        softmax(scores, routing->experts, 1);
-    for (size_t i = 0; i < routing->experts; i++) {
-        scores[i] = routing->is_sigmoid ? 1 / (1 + expf(-logits[i])) : scores[i];
+    score_experts(routing, scores);
+    for (size_t i = 0; i < routing->experts; i++)
         choice_scores[i] = scores[i] + (bias ? bias[i] : 0);
-    }
     if (routing->group_score != GROUPS_NONE)
         drop_groups(routing, choice_scores, scratch + routing->experts);
     for (size_t i = 0; i < routing->top_k; i++) {
-        size_t expert = index_of_best(choice_scores, routing->experts);
-        picks[i] = (struct pick){ (uint32_t)expert, scores[expert] };
-        choice_scores[expert] = -INFINITY;
-        sum += scores[expert];
+        picks[i].expert = (uint32_t)index_of_best(choice_scores, routing->experts);
+        choice_scores[picks[i].expert] = -INFINITY;
     }
-    for (size_t i = 0; i < routing->top_k; i++)
-        picks[i].weight *=
-            routing->scale / (routing->normalizes ? fmaxf(sum, routing->least_sum) : 1);
+    weigh_by_scores(routing, scores, picks);
+}
+
+/* The first pick of this expert, or `count`. */
+static size_t place_of(const struct pick *picks, size_t count, uint32_t expert)
+{
+    size_t place = 0;
+
+    while (place < count && picks[place].expert != expert)
+        place++;
+    return place;
+}
+
+void weigh_picks(const struct routing *routing, float *logits, struct pick *picks)
+{
+    uint32_t unused = 0;
+
+    score_experts(routing, logits);
+    weigh_by_scores(routing, logits, picks);
+    for (size_t i = 1; i < routing->top_k; i++) {
+        size_t first = place_of(picks, i, picks[i].expert);
+        if (first == i)
+            continue;
+        picks[first].weight += picks[i].weight;
+        while (place_of(picks, routing->top_k, unused) < routing->top_k)
+            unused++;
+        picks[i] = (struct pick){ unused, 0 };
+    }
 }

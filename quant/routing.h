@@ -15,6 +15,7 @@ struct routing {
     size_t groups, kept_groups;
     bool normalizes; /* the picked weights, by their sum or by `least_sum` */
     float least_sum, scale;
+    bool is_root_softplus; /* scores are sqrt(log(1 + exp(logit))), in place of softmax */
 };
 
 struct pick {
@@ -26,3 +27,7 @@ struct pick {
  * `scratch` holds twice as many values as there are experts. */
 void route_token(const struct routing *routing, float *logits, const float *bias, float *scratch,
                  struct pick *picks);
+
+/* For picks that have their experts already. Overwrites `logits`. An expert that is there twice
+ * gets both weights, and one that is not there takes the other place, with none. */
+void weigh_picks(const struct routing *routing, float *logits, struct pick *picks);

@@ -178,6 +178,7 @@ static int calibrate_sublayer(struct calibrator *calibrator, const struct sublay
             return -1;
     }
     if (search_input(calibrator, pass, input, err) ||
+        encode_connection(&calibrator->encoder, pass, &sublayer->connection, err) ||
         finish_block(calibrator, pass, &sublayer->block, err) ||
         (shared->kind && finish_block(calibrator, pass, shared, err)) ||
         forward_each_expert(forward, calibrate_expert, calibrator, err))
@@ -228,6 +229,16 @@ static const char *find_unusable(const struct calibrator *calibrator, struct res
     return NULL;
 }
 
+static int begin_encoding(struct calibrator *calibrator, struct error *err)
+{
+    struct weight_encoder *encoder = &calibrator->encoder;
+    const struct pass *pass = &calibrator->forward.pass;
+
+    if (encode_ends(encoder, pass, err))
+        return -1;
+    return encode_connection(encoder, pass, &encoder->model->head_connection, err);
+}
+
 /* Returns the first layer that is still to be run, with the states and the work file ready for it.
  */
 static ssize_t resume_or_begin(struct calibrator *calibrator, struct error *err)
@@ -254,7 +265,7 @@ static ssize_t resume_or_begin(struct calibrator *calibrator, struct error *err)
         return -1;
     if (calibrator->is_best &&
         (work_writer_open(&calibrator->encoder.work, setup->work_path, point.work, err) ||
-         (!layers && encode_ends(&calibrator->encoder, &calibrator->forward.pass, err))))
+         (!layers && begin_encoding(calibrator, err))))
         return -1;
     return (ssize_t)layers;
 }
@@ -343,8 +354,8 @@ int calibration_run(const struct calibration_setup *setup, struct error *err)
     calibrator_open(&calibrator, setup, &arena);
     bool failed =
         statistics_create(&calibrator.writer, setup->path, model, &setup->provenance, err) ||
-        states_open(&calibrator.states, setup->samples->ids.count, model->architecture.hidden,
-                    setup->spill_folder, err) ||
+        states_open(&calibrator.states, setup->samples->ids.count,
+                    state_width(&model->architecture), setup->spill_folder, err) ||
         calibrate_layers(&calibrator, err) || checkpoint_check_unchanged(model->checkpoint, err) ||
         statistics_commit(&calibrator.writer, err);
 

@@ -7,6 +7,7 @@
 #include "quant/gptq.h"
 #include "quant/layer_math.h"
 #include "src/calibrate/goals.h"
+#include "src/model/hyper_connections.h"
 #include "src/model/products.h"
 
 enum { READ_ROWS = 32, MOST_LANES = 32 };
@@ -227,6 +228,19 @@ static int store_linear(struct chunk chunk, const struct pass *pass, const char 
             return -1;
     }
     return 0;
+}
+
+int encode_connection(struct weight_encoder *encoder, const struct pass *pass,
+                      const struct block *connection, struct error *err)
+{
+    struct transform input = { .basis.rotation = rotation_of(encoder->rotations, SPACE_STREAM) };
+
+    if (!connection->kind || !input.basis.rotation)
+        return 0;
+    const struct tensor *tensor = hyper_projection(connection);
+    struct linear linear = { .tensor = tensor, .rows = tensor->rows, .cols = tensor->cols };
+    return store_linear(chunk_of(encoder, pass, &linear, &input, DTYPE_F32), pass, tensor->name,
+                        err);
 }
 
 /* How a scheme's weights are encoded here, or NULL: FP8 is left for the stream to round. */

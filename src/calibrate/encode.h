@@ -44,6 +44,10 @@ int encoder_settle_input(struct weight_encoder *encoder, const struct pass *pass
                          const struct linear_input *input, const struct search_result *found,
                          struct error *err);
 
+/* A hyper-connection reads the streams, and so turns with them. It may have no kind. */
+int encode_connection(struct weight_encoder *encoder, const struct pass *pass,
+                      const struct block *connection, struct error *err);
+
 /* Every input that the block reads or produces must be settled. */
 int encode_block(struct weight_encoder *encoder, const struct pass *pass, const struct block *block,
                  struct error *err);

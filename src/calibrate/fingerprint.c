@@ -108,6 +108,7 @@ static struct routing cover_routing(uint64_t *hash, const struct routing *routin
         cover(hash, "normalizes", routing->normalizes),
         (float)cover(hash, "least sum", routing->least_sum),
         (float)cover(hash, "routed scale", routing->scale),
+        cover(hash, "root of softplus", routing->is_root_softplus),
     };
     return covered;
 }
@@ -161,6 +162,13 @@ static struct architecture cover_architecture(uint64_t *hash, const struct archi
         cover(hash, "output scale", sizes->output_scale - 1),
         cover(hash, "logit scale", sizes->logit_scale - 1),
         cover(hash, "logit cap", sizes->logit_cap),
+        { cover(hash, "streams", (double)sizes->hyper.streams),
+          cover(hash, "sinkhorn steps", (double)sizes->hyper.steps),
+          (float)cover(hash, "stream epsilon", sizes->hyper.epsilon) },
+        NULL, /* pools: the sublayers have the outcome */
+        cover(hash, "output groups", (double)sizes->output_groups),
+        cover(hash, "output rank", (double)sizes->output_rank),
+        0, /* hashed_layers: the same */
     };
     return covered;
 }

@@ -89,7 +89,7 @@ struct run_cost calibration_cost_of(const struct calibration_setup *setup, unsig
     cost.fixed_bytes += held_values(setup, experts_at_once) * sizeof(float) +
                         tokens * BYTES_PER_TOKEN + setup->model->inputs.count * BYTES_PER_INPUT;
     cost.worker_bytes += search_values_per_thread() * sizeof(float);
-    cost.state_bytes += tokens * setup->model->architecture.hidden * sizeof(float);
+    cost.state_bytes += tokens * state_width(&setup->model->architecture) * sizeof(float);
     cost.operations = 2 * count_products(setup);
     return cost;
 }

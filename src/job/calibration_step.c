@@ -18,7 +18,7 @@ static int budget(struct calibration_step *step, const struct resources *resourc
     struct run_cost cost = calibration_cost_of(setup, 1);
     struct memory_need need = { cost.fixed_bytes, cost.worker_bytes, .uses_blas = true };
     uint64_t resume_bytes =
-        setup->samples->ids.count * setup->model->architecture.hidden * sizeof(float);
+        setup->samples->ids.count * state_width(&setup->model->architecture) * sizeof(float);
 
     step->spills = !add_if_it_fits(resources, &need, cost.state_bytes);
     setup->has_parallel_experts =

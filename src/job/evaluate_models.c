@@ -106,12 +106,13 @@ static int allocate_buffers(struct evaluator *evaluator, struct error *err)
     struct memory_need need = { cost.fixed_bytes, cost.worker_bytes, .uses_blas = true };
     uint64_t peak;
 
-    need.fixed += (2 * logit_values + PROBE_COUNT * probe_tokens * first->hidden) * sizeof(float) +
-                  tokens * (sizeof(bool) + evaluator->count * SPILLED_BYTES_PER_TOKEN) +
-                  pooled_outputs_bytes(&evaluator->pooling, evaluator->subjects[0].model);
+    need.fixed +=
+        (2 * logit_values + PROBE_COUNT * probe_tokens * state_width(first)) * sizeof(float) +
+        tokens * (sizeof(bool) + evaluator->count * SPILLED_BYTES_PER_TOKEN) +
+        pooled_outputs_bytes(&evaluator->pooling, evaluator->subjects[0].model);
     for (size_t i = 0; i < evaluator->count; i++)
         cost.state_bytes +=
-            tokens * evaluator->subjects[i].model->architecture.hidden * sizeof(float);
+            tokens * state_width(&evaluator->subjects[i].model->architecture) * sizeof(float);
     bool spills = !add_if_it_fits(evaluator->resources, &need, cost.state_bytes);
     unsigned workers = workers_within(evaluator->resources, need, &peak, err);
     if (!workers)
@@ -127,7 +128,7 @@ static int allocate_buffers(struct evaluator *evaluator, struct error *err)
         evaluator->is_last[samples->all.items[i].first + samples->all.items[i].length - 1] = true;
     evaluator->probe = (struct batch){ samples->all.items, 1, 0, probe_tokens };
     for (size_t i = 0; i < PROBE_COUNT; i++)
-        if (states_open(&evaluator->probes[i], probe_tokens, first->hidden, NULL, err))
+        if (states_open(&evaluator->probes[i], probe_tokens, state_width(first), NULL, err))
             return -1;
     return 0;
 }
@@ -170,12 +171,12 @@ static int embed(struct evaluator *evaluator, size_t index, struct error *err)
     struct states *states = &evaluator->subjects[index].states;
     struct subject *subject = &evaluator->subjects[index];
 
-    if (states_open(states, evaluator->samples.ids.count, model->architecture.hidden,
+    if (states_open(states, evaluator->samples.ids.count, state_width(&model->architecture),
                     evaluator->forward.spill_folder, err) ||
         forward_embed(&evaluator->forward, model, states, err))
         return -1;
     bool is_alike = model->sublayer_count == first->sublayer_count &&
-                    states->width == first->architecture.hidden;
+                    states->width == state_width(&first->architecture);
     if (is_alike &&
         states_load(states, 0, probe_of(evaluator, index ? PROBE_TRIAL : PROBE_AFTER), err))
         return -1;

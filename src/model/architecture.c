@@ -110,9 +110,11 @@ static struct sublayer_layout attention_of(const struct architecture *architectu
         layout.output_norm_name = "post_attention_layernorm";
     if (is_local_layer(architecture, layer)) {
         layout.window = architecture->window;
-        if (family->windowing->has_own_rope)
+        if (family->windowing->has_own_rope && !layout.block->has_pools)
             layout.rope = &architecture->local_rope;
     }
+    if (architecture->hyper.streams)
+        layout.connection = &attention_connection;
     return layout;
 }
 
@@ -134,6 +136,8 @@ static struct sublayer_layout mlp_of(const struct architecture *architecture, si
     }
     if (family->has_layer_scalar)
         layout.scalar_name = "layer_scalar";
+    if (architecture->hyper.streams)
+        layout.connection = &mlp_connection;
     return layout;
 }
 
@@ -166,10 +170,22 @@ static void read_window(struct architecture *architecture, const struct windowin
 
 static bool has_dense_mlp(const struct architecture *architecture)
 {
-    for (size_t layer = 0; layer < architecture->depth; layer++)
-        if (mlp_of(architecture, layer).block != &mixture_block)
+    for (size_t layer = 0; layer < architecture->depth; layer++) {
+        const struct block_kind *kind = mlp_of(architecture, layer).block;
+        if (kind == &mlp_block || kind == &parallel_mixture_block)
             return true;
+    }
     return false;
+}
+
+static struct hyper_connections read_hyper_connections(const struct settings *settings)
+{
+    enum { MOST_STEPS = 1000 };
+    struct hyper_connections hyper = { .streams = read_size(settings, "hc_mult", 4, MAX_STREAMS) };
+
+    hyper.steps = read_size(settings, "hc_sinkhorn_iters", 20, MOST_STEPS);
+    hyper.epsilon = (float)read_real(settings, settings->config, "hc_eps", 1e-6, 0);
+    return hyper;
 }
 
 int architecture_read_shapes(struct architecture *architecture, const struct checkpoint *checkpoint,
@@ -190,6 +206,8 @@ int architecture_read_shapes(struct architecture *architecture, const struct che
     architecture->heads = read_size(&settings, "num_attention_heads", 0, MAX_WIDTH);
     if (family->windowing)
         read_window(architecture, family->windowing, &settings);
+    if (family->has_hyper_connections)
+        architecture->hyper = read_hyper_connections(&settings);
     family->attention->read(architecture, &settings);
     if (family->mixture &&
         (!family->mixture->keys.is_enabled ||
@@ -254,7 +272,9 @@ int architecture_read_arithmetic(struct architecture *out, const struct checkpoi
 
     double boost = read_rope(&out->rope, &settings, family->theta ? family->theta : 10000);
     out->attention_scale = read_attention_scale(out, &settings, boost);
-    if (family->windowing && family->windowing->has_own_rope) {
+    if (out->pools) {
+        read_pooled_ropes(&out->rope, &out->local_rope, &settings);
+    } else if (family->windowing && family->windowing->has_own_rope) {
         out->local_rope.width = out->head_width;
         read_local_rope(&out->local_rope, &settings);
     }

@@ -6,7 +6,7 @@
 #include "quant/rope.h"
 #include "src/model/families.h"
 
-enum { MAX_WIDTH = 1 << 19, MAX_DEPTH = 4096 };
+enum { MAX_WIDTH = 1 << 19, MAX_DEPTH = 4096, MAX_STREAMS = 16 };
 
 /* Linear attention by the gated delta rule. Several value heads may share a key head. */
 struct delta_heads {
@@ -22,6 +22,13 @@ struct indexer {
     /* Which layers have one; the others take the picks of the layer before. */
     json_object *types; /* the config's list or string, or NULL */
     uint64_t period, offset;
+};
+
+/* See hyper_connections.h. */
+struct hyper_connections {
+    uint64_t streams; /* 0 for a plain residual stream */
+    uint64_t steps;   /* of Sinkhorn's iteration */
+    float epsilon;
 };
 
 struct architecture {
@@ -58,7 +65,19 @@ struct architecture {
     struct clamped_gating clamped;
     double embedding_scale, output_scale, logit_scale; /* the second, of each block */
     double logit_cap;                                  /* or 0 */
+
+    /* DeepSeek-V4's. */
+    struct hyper_connections hyper;
+    json_object *pools; /* the config's list of how each layer pools its keys, or NULL */
+    uint64_t output_groups, output_rank; /* of attention's first output projection */
+    uint64_t hashed_layers;              /* the first ones route by a token's id */
 };
+
+/* Of a token's state between sublayers. */
+static inline uint64_t state_width(const struct architecture *architecture)
+{
+    return MAX(architecture->hyper.streams, 1) * architecture->hidden;
+}
 
 /* Refuses, by name, a family or a setting that the forward pass does not implement. */
 int architecture_read(struct architecture *architecture, const struct checkpoint *checkpoint,
@@ -88,7 +107,8 @@ struct sublayer_layout {
     uint64_t window;         /* how many tokens back, itself included, a token attends; 0 for all */
     const struct rope *rope; /* or NULL */
     const char *output_norm_name, *scalar_name;
-    const char *routed_norm_name; /* of the sum of a mixture's routed experts */
+    const char *routed_norm_name;        /* of the sum of a mixture's routed experts */
+    const struct block_kind *connection; /* in place of the sum, with several streams */
 };
 
 enum { ATTENTION_SUBLAYER, MLP_SUBLAYER, SUBLAYERS_PER_LAYER };

@@ -5,19 +5,20 @@
 
 static const char *join(const struct binder *binder, const char *parent, const char *child)
 {
-    if (!*child)
-        return parent;
+    if (!*child || !*parent)
+        return *child ? child : parent;
     return arena_printf(binder->arena, "%s.%s", parent, own_name(binder->renames, child));
 }
 
 static void mismatch(const struct binder *binder, const char *name, const char *found,
-                     struct shape wanted)
+                     struct shape wanted, bool has_indices)
 {
     error_add(binder->err, BLAME_INPUT,
               "%s: %s is %s, but " CONFIG_NAME
-              " calls for floats of shape %s; check that the config and all the shards are of one "
+              " calls for %s of shape %s; check that the config and all the shards are of one "
               "release",
-              binder->model->checkpoint->path, name, found, shape_text(wanted).text);
+              binder->model->checkpoint->path, name, found, has_indices ? "integers" : "floats",
+              shape_text(wanted).text);
 }
 
 static const struct tensor *bind_vector(struct binder *binder, const char *name, uint64_t length,
@@ -30,7 +31,7 @@ static const struct tensor *bind_vector(struct binder *binder, const char *name,
     if (tensor ? tensor->rows != 1 || tensor->cols != length || !is_plain_float(tensor->data->dtype)
                : is_required)
         mismatch(binder, name, tensor ? shape_text(tensor->shape).text : "missing",
-                 (struct shape){ 1, &length });
+                 (struct shape){ 1, &length }, false);
     return tensor;
 }
 
@@ -52,7 +53,7 @@ struct module bind_linear(struct binder *binder, const char *name, uint64_t rows
         mismatch(binder, join(binder, name, "weight"),
                  linear ? shape_text(SHAPE(binder->arena, linear->rows, linear->cols)).text
                         : "missing",
-                 SHAPE(binder->arena, rows, cols));
+                 SHAPE(binder->arena, rows, cols), false);
     if (!linear)
         return (struct module){ 0 };
     table_add(&binder->bound, linear->whole->name, linear);
@@ -65,17 +66,20 @@ struct module bind_linear(struct binder *binder, const char *name, uint64_t rows
                             .rounding = &model->roundings[linear - model->linears.all.items] };
 }
 
-static struct module bind_convolution(struct binder *binder, const char *module, uint64_t channels,
-                                      uint64_t taps)
+static struct module bind_tensor(struct binder *binder, const char *name, struct shape wanted,
+                                 bool has_indices)
 {
-    const char *name = join(binder, module, "weight");
     const struct tensor *tensor = table_get(&binder->model->checkpoint->by_name, name);
-    struct shape wanted = SHAPE(binder->arena, channels, 1, taps);
 
-    if (tensor)
-        table_add(&binder->bound, tensor->name, tensor);
-    if (!tensor || !shape_equal(tensor->shape, wanted) || !is_plain_float(tensor->data->dtype))
-        mismatch(binder, name, tensor ? shape_text(tensor->shape).text : "missing", wanted);
+    if (!tensor) {
+        mismatch(binder, name, "missing", wanted, has_indices);
+        return (struct module){ 0 };
+    }
+    enum dtype dtype = tensor->data->dtype;
+    table_add(&binder->bound, tensor->name, tensor);
+    if (!shape_equal(tensor->shape, wanted) ||
+        !(has_indices ? dtype == DTYPE_I32 || dtype == DTYPE_I64 : is_plain_float(dtype)))
+        mismatch(binder, name, shape_text(tensor->shape).text, wanted, has_indices);
     return (struct module){ .weight = tensor };
 }
 
@@ -83,12 +87,16 @@ static struct module bind_part(struct binder *binder, const char *parent,
                                const struct block_part *part, const struct block_sizes *sizes)
 {
     const char *name = join(binder, parent, part->name);
-    uint64_t rows = sizes->of[part->rows];
+    uint64_t rows = sizes->of[part->rows], cols = sizes->of[part->cols];
 
     if (part->type == PART_LINEAR)
-        return bind_linear(binder, name, rows, sizes->of[part->cols]);
+        return bind_linear(binder, name, rows, cols);
     if (part->type == PART_CONVOLUTION)
-        return bind_convolution(binder, name, rows, sizes->of[part->cols]);
+        return bind_tensor(binder, join(binder, name, "weight"),
+                           SHAPE(binder->arena, rows, 1, cols), false);
+    if (has_columns(part))
+        return bind_tensor(binder, name, SHAPE(binder->arena, rows, cols),
+                           part->type == PART_INDICES);
     if (part->type == PART_NORM)
         return bind_norm(binder, name, rows);
     for (const char *const *other = part->other_names; other && *other; other++) {
@@ -148,8 +156,7 @@ static void connect(struct binder *binder, const struct block *block, size_t fir
     free(consumers);
 }
 
-static struct block bind_block(struct binder *binder, const char *name,
-                               const struct block_kind *kind)
+struct block bind_block(struct binder *binder, const char *parent, const struct block_kind *kind)
 {
     struct block_sizes sizes = kind->measure(binder->architecture);
     struct block block = { kind,
@@ -157,7 +164,7 @@ static struct block bind_block(struct binder *binder, const char *name,
 
     for (size_t i = 0; i < kind->part_count; i++) {
         if (has_part(&sizes, &kind->parts[i]))
-            block.modules[i] = bind_part(binder, name, &kind->parts[i], &sizes);
+            block.modules[i] = bind_part(binder, parent, &kind->parts[i], &sizes);
         block.modules[i].part = &kind->parts[i];
     }
     for (size_t i = 0; i < kind->part_count; i++) {
@@ -216,6 +223,8 @@ static struct linear_input *bind_sublayer(struct binder *binder, struct sublayer
     if (layout->scalar_name)
         sublayer->scalar.weight =
             bind_vector(binder, join(binder, layer, layout->scalar_name), 1, true);
+    if (layout->connection)
+        sublayer->connection = bind_block(binder, layer, layout->connection);
     if (is_input_first)
         input = add_input(binder, &sublayer->norm, SPACE_STREAM, hidden);
     if (layout->block->has_experts)

@@ -21,5 +21,8 @@ void binder_free(struct binder *binder);
 struct module bind_norm(struct binder *binder, const char *name, uint64_t width);
 struct module bind_linear(struct binder *binder, const char *name, uint64_t rows, uint64_t cols);
 
+/* `parent` may be empty. */
+struct block bind_block(struct binder *binder, const char *parent, const struct block_kind *kind);
+
 /* Fills in both sublayers of the layer of this name and number. */
 void bind_layer(struct binder *binder, struct sublayer *sublayers, const char *name, size_t number);

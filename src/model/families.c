@@ -29,6 +29,8 @@ static const struct windowing gemma4_window = { LOCAL_PERIODIC,       .has_layer
                                                 .usual_size = 512,    .usual_period = 6,
                                                 .has_own_rope = true, .ends_full = true };
 
+static const struct windowing deepseek_v4_window = { .usual_size = 128, .has_own_rope = true };
+
 #define QWEN_KEYS                                                                  \
     .expert_width = "moe_intermediate_size", .sparse_step = "decoder_sparse_step", \
     .dense_layers = "mlp_only_layers"
@@ -62,6 +64,14 @@ static const struct mixture deepseek_v3_mixture = {
                  .least_sum = 1e-20f },
     .has_normalize_flag = true,
     .has_router_bias = true,
+};
+static const struct mixture deepseek_v4_mixture = {
+    .keys = { .expert_width = "moe_intermediate_size",
+              .routed_scale = "routed_scaling_factor",
+              .shared_count = "n_shared_experts" },
+    .routing = { .normalizes = true, .least_sum = 1e-20f, .is_root_softplus = true },
+    .has_normalize_flag = true,
+    .block = &hashed_mixture_block,
 };
 static const struct mixture ernie_mixture = {
     .keys = { .expert_width = "moe_intermediate_size",
@@ -165,6 +175,17 @@ const struct family families[] = {
       .usual = USUAL({ "first_k_dense_replace", 3 }), .is_interleaved = true,
       .release.f32_tensors = LIST("*norm.*"),
       .modelslim = { LIST("*.indexer.wq_b"), .is_static = true }, .was_only_rounded = true },
+    { "deepseek_v4", &pooled_attention_block, &deepseek_v4_mixture, &deepseek_v4_window,
+      .renames = { { "input_layernorm", "attn_norm" },
+                   { "post_attention_layernorm", "ffn_norm" },
+                   { "gate_proj", "w1" },
+                   { "up_proj", "w3" },
+                   { "down_proj", "w2" } },
+      .usual = USUAL({ "swiglu_limit", 10 }, { "routed_scaling_factor", 1.5 },
+                     { "n_shared_experts", 1 }),
+      .is_interleaved = true, .gating = GATING_CLAMPED, .has_hyper_connections = true,
+      .has_bare_names = true, .release.mtp = MTP_DEEPSEEK_V4,
+      .unimplemented = LIST("tie_word_embeddings"), .was_only_rounded = true },
     { "kimi_k2", &latent_attention_block, &deepseek_v3_mixture, .is_interleaved = true },
     { "ernie4_5_moe", &attention_block, &ernie_mixture, .theta = 500000, .is_interleaved = true,
       .release = { MTP_ERNIE, .f32_tensors = LIST("*.gate.weight") } },
@@ -253,8 +274,16 @@ const struct family *family_of(json_object *config)
     return NULL;
 }
 
-const char *head_name_for(const char *prefix)
+const char *embedding_name_for(const struct family *family, const char *prefix, struct arena *arena)
 {
+    return family->has_bare_names ? "embed" : arena_printf(arena, "%sembed_tokens", prefix);
+}
+
+const char *head_name_for(const struct family *family, const char *prefix)
+{
+    if (family->has_bare_names)
+        return "head";
+
     return starts_with(prefix, "language_model.") ? "language_model.lm_head" : "lm_head";
 }
 

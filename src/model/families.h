@@ -69,10 +69,11 @@ enum gating { GATING_SILU, GATING_GELU, GATING_CLAMPED };
 
 /* Where a release has its MTP layers. */
 enum mtp_layout {
-    MTP_DEEPSEEK, /* numbered like the others, each with a copy of the embedding and the head */
-    MTP_GLM_5,    /* the same, without the copies */
-    MTP_ERNIE,    /* dense, under model.mtp_* */
-    MTP_QWEN,     /* under mtp.* */
+    MTP_DEEPSEEK,    /* numbered like the others, each with a copy of the embedding and the head */
+    MTP_GLM_5,       /* the same, without the copies */
+    MTP_ERNIE,       /* dense, under model.mtp_* */
+    MTP_QWEN,        /* under mtp.* */
+    MTP_DEEPSEEK_V4, /* under mtp.0, with a linear for the embedding and one for the states */
 };
 
 /* What a config does not tell of the published files. Where there are files, they decide. */
@@ -120,6 +121,8 @@ struct family {
     bool has_multipliers;  /* Granite's, of the embedding, the blocks' outputs and the logits */
     bool scales_embedding; /* by the root of its width */
     bool caps_logits;
+    bool has_hyper_connections;
+    bool has_bare_names; /* embed, layers, norm and head, with nothing in front */
 
     /* Settings that must be absent, 0 or false, for the forward pass lacks what they turn on. */
     const char *const *unimplemented;
@@ -152,8 +155,10 @@ extern const struct family families[];
 const struct family *family_of(json_object *config);
 const struct multimodal *multimodal_of(json_object *config);
 
-/* The head's name in a model whose text has this prefix. */
-const char *head_name_for(const char *prefix);
+/* Their names in a model whose text has this prefix. */
+const char *embedding_name_for(const struct family *family, const char *prefix,
+                               struct arena *arena);
+const char *head_name_for(const struct family *family, const char *prefix);
 
 /* `renames` has MAX_RENAMES entries, of which any may be empty. */
 const char *own_name(const struct rename *renames, const char *usual);

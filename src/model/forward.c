@@ -5,6 +5,7 @@
 
 #include "quant/layer_math.h"
 
+#include "src/model/hyper_connections.h"
 #include "src/model/products.h"
 
 /* A little over 2,048, so that a few short samples do not cost a pass of their own. A longer sample
@@ -15,7 +16,7 @@ struct embedding {
     const struct tensor *table;
     const uint32_t *ids;
     float scale;
-    struct matrix out;
+    struct matrix out; /* each stream starts as the embedding */
 };
 
 /* Rows of a pass, on their way from or to the states of their tokens. */
@@ -49,6 +50,12 @@ int forward_check_samples(const struct model *model, const struct sample_set *sa
     return model_check_length(model, longest_of(samples), err);
 }
 
+/* Whether the routed experts' sum meets a norm or a hyper-connection on its way to the states. */
+static bool sums_experts_first(const struct sublayer *sublayer)
+{
+    return sublayer->expert_count && (sublayer->routed_norm.weight || sublayer->connection.kind);
+}
+
 /* Beside the block's own: the states, the normed ones, their transpose, and the output. A wider
  * input is transposed in the room of matrices that are dropped by then. */
 static size_t pool_values_for(const struct block_sizes *block, size_t hidden, size_t tokens)
@@ -69,10 +76,11 @@ struct forward_size forward_size_of(const struct model *model, const struct samp
                            rope_table_values(&sizes->local_rope, longest)),
     };
 
+    size.scratch_values = MAX(size.scratch_values, hyper_scratch_values(sizes));
     if (sizes->routing.experts) {
         struct block_sizes expert = routed_expert_block.measure(sizes);
         size.expert_pool_values = pool_values_for(&expert, sizes->hidden, tokens);
-        size_t copies = model->sublayers[MLP_SUBLAYER].routed_norm.weight ? 3 : 1;
+        size_t copies = sums_experts_first(&model->sublayers[MLP_SUBLAYER]) ? 3 : 1;
         size.routing_bytes =
             count * (sizes->routing.top_k * BYTES_PER_PICK + copies * SPILLED_BYTES_PER_TOKEN);
         size.normed_bytes = copies * count * sizes->hidden * sizeof(float);
@@ -83,6 +91,7 @@ struct forward_size forward_size_of(const struct model *model, const struct samp
         size.pool_values = MAX(size.pool_values, pool_values_for(&block, sizes->hidden, tokens));
         size.scratch_values = MAX(size.scratch_values, block.scratch_rows * longest);
     }
+    size.pool_values = MAX(size.pool_values, round_up(tokens * state_width(sizes), POOL_ALIGNMENT));
     return size;
 }
 
@@ -114,7 +123,8 @@ struct forward forward_make(struct forward_size size, const struct sample_set *s
                   .pool = allocate_floats(size.pool_values),
                   .pool_size = size.pool_values,
                   .rope_table = allocate_floats(size.rope_values),
-                  .experts_ahead = 1 },
+                  .experts_ahead = 1,
+                  .ids = samples->ids.items },
         .samples = samples,
         .longest_sample = longest_of(samples),
         .tokens = allocate(samples->ids.count, sizeof(uint32_t)),
@@ -151,11 +161,14 @@ static int embed_token(void *context, struct worker *worker, size_t token)
 {
     const struct embedding *job = context;
     float *row = row_of(job->out, token);
+    size_t width = job->table->cols;
 
-    if (reader_read_at(&worker->reader, job->table, job->ids[token] * job->out.cols, row,
-                       job->out.cols, &worker->err))
+    if (reader_read_at(&worker->reader, job->table, job->ids[token] * width, row, width,
+                       &worker->err))
         return -1;
-    scale_all(row, job->out.cols, job->scale);
+    scale_all(row, width, job->scale);
+    for (size_t at = width; at < job->out.cols; at += width)
+        memcpy(row + at, row, width * sizeof *row);
     return 0;
 }
 
@@ -196,13 +209,13 @@ int forward_begin(struct forward *forward, const struct model *model,
     if (!sublayer->expert_count)
         return 0;
     pass->picks = allocate(tokens * architecture->routing.top_k, sizeof *pass->picks);
-    if (states_open(&forward->normed, tokens, states->width, forward->spill_folder, err))
+    if (states_open(&forward->normed, tokens, architecture->hidden, forward->spill_folder, err))
         return -1;
-    if (!sublayer->routed_norm.weight)
+    if (!sums_experts_first(sublayer))
         return 0;
-    if (states_open(&forward->routed, tokens, states->width, forward->spill_folder, err))
+    if (states_open(&forward->routed, tokens, architecture->hidden, forward->spill_folder, err))
         return -1;
-    return states_open(&forward->held, tokens, states->width, forward->spill_folder, err);
+    return states_open(&forward->held, tokens, architecture->hidden, forward->spill_folder, err);
 }
 
 void forward_end(struct forward *forward)
@@ -228,11 +241,24 @@ static int load_token(void *context, struct worker *worker, size_t row)
     return 0;
 }
 
+/* Fills pass->hidden, and the energies of the batch's tokens. */
+static int load_batch(struct forward *forward, struct pass *pass, struct error *err)
+{
+    const struct block *connection = &pass->sublayer->connection;
+    size_t first = pass->batch->first;
+    struct transfer load = { forward->states, pass->tokens, pass->hidden,
+                             .energies = forward->energies + first };
+
+    if (connection->kind)
+        return hyper_read(pass, connection, load.states, first, load.rows, load.energies, err);
+    return team_run(&pass->team, load.rows.rows, load_token, &load, err);
+}
+
 int forward_run_batch(struct forward *forward, const struct batch *batch, struct error *err)
 {
     struct pass *pass = &forward->pass;
     const struct sublayer *sublayer = pass->sublayer;
-    size_t width = forward->states->width;
+    size_t width = pass->architecture->hidden;
 
     pass_restart(pass);
     pass->batch = batch;
@@ -240,10 +266,8 @@ int forward_run_batch(struct forward *forward, const struct batch *batch, struct
     pass->out = pass_take(pass, batch->tokens, width);
     pass->hidden = pass_take(pass, batch->tokens, width);
     struct matrix x = pass_take(pass, batch->tokens, width);
-    struct transfer load = { forward->states, pass->tokens, pass->hidden,
-                             .energies = forward->energies + batch->first };
 
-    if (team_run(&pass->team, batch->tokens, load_token, &load, err) ||
+    if (load_batch(forward, pass, err) ||
         apply_norm(pass, &sublayer->norm, pass->architecture->epsilon, pass->hidden, x, err) ||
         (sublayer->expert_count && states_store(&forward->normed, batch->first, x, err)))
         return -1;
@@ -268,9 +292,9 @@ int forward_run_expert(struct forward *forward, struct pass *pass, size_t expert
     pass_restart(pass);
     pass->batch = NULL;
     pass->tokens = queue->tokens + first;
-    pass->out = pass_take(pass, count, forward->states->width);
+    pass->out = pass_take(pass, count, forward->normed.width);
     struct transfer load = { &forward->normed, pass->tokens,
-                             .rows = pass_take(pass, count, forward->states->width) };
+                             .rows = pass_take(pass, count, forward->normed.width) };
 
     if (team_run(&pass->team, count, load_token, &load, err))
         return -1;
@@ -306,6 +330,8 @@ static int add_block_output(struct forward *forward, struct pass *pass, struct e
         apply_norm(pass, &sublayer->output_norm, pass->architecture->epsilon, pass->out, pass->out,
                    err))
         return -1;
+    if (sublayer->connection.kind)
+        return hyper_write(pass, &sublayer->connection, add.states, pass->tokens[0], add.rows, err);
     return team_run(&pass->team, add.rows.rows, add_to_token, &add, err);
 }
 
@@ -320,7 +346,7 @@ static int add_expert_output(struct forward *forward, struct pass *pass, struct 
                             .row_scale = (float)pass->architecture->output_scale,
                             .sum_scale = 1 };
 
-    if (pass->sublayer->routed_norm.weight)
+    if (sums_experts_first(pass->sublayer))
         add.states = &forward->routed;
     if (!expert_queue_await(queue, entry))
         return -1; /* an earlier expert has the error */
@@ -341,10 +367,11 @@ static int hold_output(struct forward *forward, struct pass *pass, struct error 
     return states_store(&forward->routed, pass->batch->first, out, err);
 }
 
-/* The block's output is then held + routed_norm(routed). */
+/* The block's output is then held + routed_norm(routed), if there is such a norm. */
 static int add_held_output(struct forward *forward, struct error *err)
 {
     struct pass *pass = &forward->pass;
+    const struct module *norm = &pass->sublayer->routed_norm;
     size_t tokens = forward->held.tokens, width = forward->held.width;
 
     for (size_t first = 0; first < tokens; first += forward->batch_tokens) {
@@ -355,8 +382,8 @@ static int add_held_output(struct forward *forward, struct error *err)
         struct matrix routed = pass_take(pass, count, width);
         if (states_load(&forward->held, first, pass->out, err) ||
             states_load(&forward->routed, first, routed, err) ||
-            apply_norm(pass, &pass->sublayer->routed_norm, pass->architecture->epsilon, routed,
-                       routed, err))
+            (norm->weight &&
+             apply_norm(pass, norm, pass->architecture->epsilon, routed, routed, err)))
             return -1;
         add_scaled(pass->out.values, routed.values, count * width, 1);
         if (add_block_output(forward, pass, err))
@@ -373,7 +400,7 @@ int forward_add_output(struct forward *forward, struct pass *pass, struct error 
     pass_note_peak(pass, pass->out);
     if (!pass->batch)
         status = add_expert_output(forward, pass, err);
-    else if (pass->sublayer->routed_norm.weight)
+    else if (sums_experts_first(pass->sublayer))
         status = hold_output(forward, pass, err);
     else
         status = add_block_output(forward, pass, err);
@@ -428,7 +455,7 @@ int forward_each_expert(struct forward *forward, expert_task *task, void *contex
         take_experts(&job, pass);
     if (expert_queue_close(&forward->queue))
         return -1;
-    return pass->sublayer->routed_norm.weight ? add_held_output(forward, err) : 0;
+    return sums_experts_first(pass->sublayer) ? add_held_output(forward, err) : 0;
 }
 
 static int run_and_add_expert(void *context, struct pass *pass, size_t expert, struct error *err)
@@ -461,10 +488,14 @@ int forward_final_states(struct forward *forward, const struct model *model,
                          const struct states *states, size_t first, struct matrix out,
                          struct error *err)
 {
-    if (states_load(states, first, out, err))
+    struct pass *pass = &forward->pass;
+    const struct block *connection = &model->head_connection;
+
+    pass->architecture = &model->architecture;
+    if (connection->kind ? hyper_read(pass, connection, states, first, out, NULL, err)
+                         : states_load(states, first, out, err))
         return -1;
-    return apply_norm(&forward->pass, &model->final_norm, model->architecture.epsilon, out, out,
-                      err);
+    return apply_norm(pass, &model->final_norm, model->architecture.epsilon, out, out, err);
 }
 
 int forward_logits(struct forward *forward, const struct model *model, const struct states *states,
@@ -473,7 +504,7 @@ int forward_logits(struct forward *forward, const struct model *model, const str
     struct pass *pass = &forward->pass;
 
     pass_restart(pass);
-    struct matrix x = pass_take(pass, logits.rows, states->width);
+    struct matrix x = pass_take(pass, logits.rows, model->architecture.hidden);
     if (forward_final_states(forward, model, states, first, x, err) ||
         project_one(pass, &model->head, x, logits, err))
         return -1;

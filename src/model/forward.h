@@ -38,7 +38,8 @@ struct forward {
     struct states normed; /* each token's input to the experts of a mixture */
     struct expert_queue queue;
 
-    /* Where the routed experts' sum is normed: that sum, and the block's own output. */
+    /* Where the routed experts' sum must be whole before it is added: that sum, and the block's own
+     * output. */
     struct states routed, held;
 };
 

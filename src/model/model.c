@@ -50,7 +50,8 @@ static void bind_head(struct binder *binder)
     struct model *model = binder->model;
     const struct architecture *sizes = binder->architecture;
     const struct checkpoint *checkpoint = model->checkpoint;
-    bool is_causal = !matches_any(model->prefix, LIST("", "transformer.", "language_model.")) &&
+    bool is_causal = (sizes->family->has_bare_names ||
+                      !matches_any(model->prefix, LIST("", "transformer.", "language_model."))) &&
                      !model->score.linear &&
                      !config_is_class(checkpoint->config,
                                       LIST("*Classification", "*QuestionAnswering", "*Model"));
@@ -83,8 +84,10 @@ static void bind_ends(struct binder *binder)
     const struct architecture *sizes = binder->architecture;
 
     model->embedding =
-        bind_linear(binder, arena_printf(binder->arena, "%sembed_tokens", model->prefix),
+        bind_linear(binder, embedding_name_for(sizes->family, model->prefix, binder->arena),
                     sizes->vocabulary, sizes->hidden);
+    if (sizes->hyper.streams)
+        model->head_connection = bind_block(binder, "", &head_connection);
     model->final_norm =
         bind_norm(binder, arena_printf(binder->arena, "%snorm", model->prefix), sizes->hidden);
     bind_score(binder);
@@ -150,14 +153,26 @@ int model_check_depth(const struct model *model, struct error *err)
                   model->checkpoint->path, model->surplus->name, model->architecture.depth);
 }
 
+static int check_names(const struct model *model, struct error *err)
+{
+    const struct family *family = model->architecture.family;
+
+    if (!family->has_bare_names || !*find_prefix(model->checkpoint))
+        return 0;
+    return unsupported_input(err,
+                             "%s: requant runs a %s model only under the names of its release, "
+                             "which begin with embed, layers and head",
+                             model->checkpoint->path, family->model_type);
+}
+
 static int bind_model(struct model *model, struct error *err)
 {
-    if (linears_find(&model->linears, model->checkpoint, err))
+    if (check_names(model, err) || linears_find(&model->linears, model->checkpoint, err))
         return -1;
     struct binder binder = binder_make(model, err);
 
     model->prefix = find_prefix(model->checkpoint);
-    model->head_name = head_name_for(model->prefix);
+    model->head_name = head_name_for(model->architecture.family, model->prefix);
     model->roundings =
         arena_allocate(&model->arena, model->linears.all.count, sizeof *model->roundings);
     model->sublayer_count = SUBLAYERS_PER_LAYER * model->architecture.depth;

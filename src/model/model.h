@@ -51,6 +51,7 @@ struct sublayer {
     struct module norm;
     struct block block;
     struct module output_norm, routed_norm, scalar; /* see struct sublayer_layout */
+    struct block connection;                        /* see hyper_connections.h */
 
     /* Of a mixture. They read the norm's output, as the block does. */
     struct block shared_expert, *experts;
@@ -68,6 +69,7 @@ struct model {
     struct module embedding;
     struct sublayer *sublayers;
     size_t sublayer_count;
+    struct block head_connection; /* joins several streams for the final norm */
     struct module final_norm;
     struct module head;              /* with no weight if the model predicts no tokens */
     struct module score;             /* a classifier's */

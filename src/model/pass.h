@@ -40,8 +40,9 @@ struct pass {
     unsigned experts_ahead;  /* after expert e, these threads expect to run e + this */
 
     const struct batch *batch; /* NULL for a routed expert */
+    const uint32_t *ids;       /* of all tokens, by their index */
     const uint32_t *tokens;    /* the index of each row's token */
-    struct matrix hidden;      /* their states; not for a routed expert */
+    struct matrix hidden;      /* their states, as one stream; not for a routed expert */
     struct matrix out;         /* what is to be added to them */
 
     /* They stay in the pool until the next run. */

@@ -154,7 +154,9 @@ static void read_longrope(struct rope *rope, const struct settings *settings, js
 
 static json_object *of_full_layers(json_object *config)
 {
-    return json_member(json_member(config, "rope_parameters"), "full_attention");
+    json_object *all = json_member(config, "rope_parameters");
+
+    return json_member(all, json_member(all, "compress") ? "compress" : "full_attention");
 }
 
 /* transformers 5 keeps all of these under rope_parameters, in some families by the type of layer.
@@ -229,6 +231,22 @@ void read_local_rope(struct rope *rope, const struct settings *settings)
     rope->amplitude = 1;
     if (type_of(own) && !text_is(type_of(own), "default"))
         not_implemented(settings, "RoPE type in sliding layers", type_of(own));
+}
+
+void read_pooled_ropes(struct rope *rope, struct rope *local, const struct settings *settings)
+{
+    json_object *config = settings->config;
+    json_object *own = json_member(json_member(config, "rope_parameters"), "main");
+    double plain = read_real(settings, config, "rope_theta", 10000, 1);
+    double pooled = read_real(settings, config, "compress_rope_theta", 160000, 1);
+
+    *local = (struct rope){ .width = rope->width,
+                            .is_interleaved = rope->is_interleaved,
+                            .theta = read_real(settings, own, "rope_theta", plain, 1),
+                            .factor = 1,
+                            .amplitude = 1 };
+    rope->theta = read_real(settings, of_full_layers(config), "rope_theta", pooled, 1);
+    rope->amplitude = read_number(settings, scaling_of(config), "attention_factor", 1);
 }
 
 void check_rope_implemented(const struct rope *rope, const struct settings *settings)

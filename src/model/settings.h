@@ -37,6 +37,11 @@ double read_rope(struct rope *rope, const struct settings *settings, double usua
 
 /* The same for the layers with a window, in a family where they have their own. */
 void read_local_rope(struct rope *rope, const struct settings *settings);
+
+/* DeepSeek-V4 scales RoPE only in the layers with pools, which have their own base. `rope` has
+ * been through read_rope(). */
+void read_pooled_ropes(struct rope *rope, struct rope *local, const struct settings *settings);
+
 void check_rope_implemented(const struct rope *rope, const struct settings *settings);
 
 /* In tokens; 0 if the config does not say. */

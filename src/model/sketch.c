@@ -20,8 +20,8 @@ struct sketch {
 
 static const char *join(const struct sketch *sketch, const char *parent, const char *child)
 {
-    if (!*child)
-        return parent;
+    if (!*child || !*parent)
+        return *child ? child : parent;
     return arena_printf(sketch->arena, "%s.%s", parent,
                         own_name(sketch->sizes->family->renames, child));
 }
@@ -65,6 +65,9 @@ static void add_part(const struct sketch *sketch, const char *parent, const stru
         add_linear(sketch, name, rows, cols);
     else if (part->type == PART_CONVOLUTION)
         add_tensor(sketch, join(sketch, name, "weight"), SHAPE(arena, rows, 1, cols));
+    else if (has_columns(part))
+        add_tensor(sketch, name, SHAPE(arena, rows, cols))->dtype =
+            part->type == PART_INDICES ? DTYPE_I64 : DTYPE_F32;
     else if (part->type == PART_NORM)
         add_tensor(sketch, join(sketch, name, "weight"), SHAPE(arena, rows));
     else
@@ -125,6 +128,8 @@ static void add_layer(const struct sketch *sketch, const char *parent, struct la
         add_norm(sketch, parent, layout->routed_norm_name);
         if (layout->scalar_name)
             add_tensor(sketch, join(sketch, parent, layout->scalar_name), SHAPE(sketch->arena, 1));
+        if (layout->connection)
+            add_block(sketch, parent, layout->connection);
         add_block(sketch, name, layout->block);
         if (layout->block->has_experts)
             add_experts(sketch, name);
@@ -197,11 +202,26 @@ static void add_qwen_mtp(const struct sketch *sketch, size_t number)
     }
 }
 
+static void add_deepseek_v4_mtp(const struct sketch *sketch, size_t number)
+{
+    const char *name = arena_printf(sketch->arena, "mtp.%zu", number);
+    uint64_t hidden = sketch->sizes->hidden;
+
+    add_layer(sketch, name, layer_layout_of(sketch->sizes, sketch->sizes->depth + number));
+    add_norm(sketch, name, "enorm");
+    add_norm(sketch, name, "hnorm");
+    add_linear(sketch, join(sketch, name, "e_proj"), hidden, hidden);
+    add_linear(sketch, join(sketch, name, "h_proj"), hidden, hidden);
+    add_block(sketch, name, &head_connection);
+    add_norm(sketch, name, "norm");
+}
+
 static void (*const add_mtp_layer[])(const struct sketch *sketch, size_t number) = {
     [MTP_DEEPSEEK] = add_deepseek_mtp,
     [MTP_GLM_5] = add_deepseek_mtp,
     [MTP_ERNIE] = add_ernie_mtp,
     [MTP_QWEN] = add_qwen_mtp,
+    [MTP_DEEPSEEK_V4] = add_deepseek_v4_mtp,
 };
 
 static size_t read_mtp_count(const struct settings *settings)
@@ -243,15 +263,17 @@ static void add_head(const struct sketch *sketch, json_object *config)
     if (config_is_class(config, LIST("*Classification")))
         add_linear(sketch, "score", json_members(labels) ? json_object_object_length(labels) : 2,
                    sketch->sizes->hidden);
-    else if (*sketch->prefix && !sketch->sizes->is_tied)
-        add_vocabulary_table(sketch, head_name_for(sketch->prefix));
+    else if (sketch->sizes->family->has_bare_names || (*sketch->prefix && !sketch->sizes->is_tied))
+        add_vocabulary_table(sketch, head_name_for(sketch->sizes->family, sketch->prefix));
 }
 
 static void add_text_model(const struct sketch *sketch, json_object *config, size_t mtp_layers)
 {
     const struct architecture *sizes = sketch->sizes;
 
-    add_vocabulary_table(sketch, arena_printf(sketch->arena, "%sembed_tokens", sketch->prefix));
+    add_vocabulary_table(sketch, embedding_name_for(sizes->family, sketch->prefix, sketch->arena));
+    if (sizes->hyper.streams)
+        add_block(sketch, "", &head_connection);
     for (size_t i = 0; i < sizes->depth; i++)
         add_layer(sketch, layer_name(sketch, i), layer_layout_of(sizes, i));
     for (size_t i = 0; i < mtp_layers; i++)
@@ -300,7 +322,8 @@ int checkpoint_sketch(struct checkpoint *checkpoint, struct error *err)
 
     sketch.release = &sizes.family->release;
     sketch.stacks = sketch.release->stacks_experts ? expert_layout_of(checkpoint->config) : NULL;
-    sketch.prefix = is_headless(checkpoint, sketch.arena) ? "" : "model.";
+    sketch.prefix =
+        sizes.family->has_bare_names || is_headless(checkpoint, sketch.arena) ? "" : "model.";
     if (multimodal) {
         sketch.prefix = multimodal->prefix;
         tower_sketch(multimodal->tower,

@@ -30,7 +30,14 @@ struct usage {
 /* Where activations live. Each space but the first can be rotated. */
 enum space { SPACE_FIXED, SPACE_STREAM, SPACE_VALUES, SPACE_QUERY_LATENT, SPACE_COUNT };
 
-enum part_type { PART_LINEAR /* the default */, PART_NORM, PART_VECTOR, PART_CONVOLUTION };
+enum part_type {
+    PART_LINEAR, /* the default */
+    PART_NORM,
+    PART_VECTOR,
+    PART_CONVOLUTION,
+    PART_MATRIX,  /* of floats, and no linear's */
+    PART_INDICES, /* a matrix of integers */
+};
 
 /* Which setting gives a linear a bias. Where there are files, they decide. */
 enum bias_setting {
@@ -95,7 +102,7 @@ struct block_sizes {
 /* A convolution is depthwise: [channels, 1, taps]. */
 static inline bool has_columns(const struct block_part *part)
 {
-    return part->type == PART_LINEAR || part->type == PART_CONVOLUTION;
+    return part->type != PART_NORM && part->type != PART_VECTOR;
 }
 
 static inline bool has_part(const struct block_sizes *sizes, const struct block_part *part)
@@ -114,6 +121,7 @@ struct block_kind {
     unsigned fingerprint; /* tells a family's kinds apart in statistics files; never changes */
     const char *name;     /* in its layer, if not self_attn or mlp; "" for none */
     bool has_experts;
+    bool has_pools; /* it attends beyond its window, to entries that are pooled from tokens */
 
     /* For a kind that stands for several: the one that a layer has. Else NULL. */
     const struct block_kind *(*for_layer)(const struct architecture *architecture, size_t layer);
@@ -129,7 +137,10 @@ struct block_kind {
 
 extern const struct block_kind attention_block, latent_attention_block, mlp_block, mixture_block;
 extern const struct block_kind indexed_attention_block, two_width_attention_block, delta_net_block,
-    packed_delta_net_block, parallel_mixture_block;
+    packed_delta_net_block, parallel_mixture_block, pooled_attention_block, hashed_mixture_block;
 
 /* The MLPs inside a mixture. */
 extern const struct block_kind routed_expert_block, shared_expert_block;
+
+/* These have only a table and sizes; see hyper_connections.h. */
+extern const struct block_kind attention_connection, mlp_connection, head_connection;

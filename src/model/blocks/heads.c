@@ -32,7 +32,8 @@ struct heads heads_take(struct pass *pass, struct head_shape shape, size_t token
     return heads;
 }
 
-void apply_rope(const struct pass *pass, struct matrix x, size_t stride, size_t offset)
+static void turn_heads(const struct pass *pass, struct matrix x, size_t stride, size_t offset,
+                       void (*turn)(const struct rope *, float *, const float *))
 {
     const struct rope *rope = pass->rope;
     const struct batch *batch = pass->batch;
@@ -44,9 +45,19 @@ void apply_rope(const struct pass *pass, struct matrix x, size_t stride, size_t 
 #pragma omp for nowait
         for (size_t position = 0; position < sample.length; position++)
             for (size_t at = offset; at < x.cols; at += stride)
-                rope_apply(rope, row_of(x, sample.first - batch->first + position) + at,
-                           angles + position * rope->width);
+                turn(rope, row_of(x, sample.first - batch->first + position) + at,
+                     angles + position * rope->width);
     }
+}
+
+void apply_rope(const struct pass *pass, struct matrix x, size_t stride, size_t offset)
+{
+    turn_heads(pass, x, stride, offset, rope_apply);
+}
+
+void undo_rope(const struct pass *pass, struct matrix x, size_t stride, size_t offset)
+{
+    turn_heads(pass, x, stride, offset, rope_undo);
 }
 
 static struct matrix head_of(struct matrix x, size_t first_token, size_t tokens, size_t head,
@@ -55,20 +66,37 @@ static struct matrix head_of(struct matrix x, size_t first_token, size_t tokens,
     return cols_of(rows_of(x, first_token, tokens), head * width, width);
 }
 
-/* `scores` is for queries from position `first_query` on, and keys from `first_key` on. */
-static void weigh_keys(struct matrix scores, size_t first_query, size_t first_key, uint64_t window,
-                       float scale, const float *sink)
+/* Of some queries, from position `first_query` on. */
+struct scores {
+    size_t first_query, first_key;
+    struct matrix of_keys; /* from `first_key` on */
+    struct matrix of_entries;
+};
+
+/* One softmax over keys, entries and the sink. It is taken for each part, and a part then gets its
+ * share by the logarithm of its denominator. */
+static void weigh_keys(const struct attention_job *job, const struct scores *scores, size_t query,
+                       const float *sink)
 {
-    for (size_t i = 0; i < scores.rows; i++) {
-        float *row = row_of(scores, i);
-        size_t end = first_query + i + 1 - first_key;
-        size_t begin = window && end > window ? end - window : 0;
-        memset(row, 0, begin * sizeof *row);
-        float log_total = softmax(row + begin, end - begin, scale);
-        if (sink)
-            scale_all(row + begin, end - begin, 1 / (1 + expf(*sink - log_total)));
-        memset(row + end, 0, (scores.cols - end) * sizeof *row);
-    }
+    float scale = (float)job->pass->architecture->attention_scale;
+    uint64_t window = job->pass->sublayer->window;
+    float *keys = row_of(scores->of_keys, query), *entries = row_of(scores->of_entries, query);
+    size_t seen = scores->first_query + query + 1, end = seen - scores->first_key;
+    size_t begin = window && end > window ? end - window : 0;
+    size_t whole = job->heads->pool ? seen / job->heads->pool : 0;
+    float of_keys = softmax(keys + begin, end - begin, scale);
+    float of_entries = whole ? softmax(entries, whole, scale) : -INFINITY;
+    float of_sink = sink ? *sink : -INFINITY;
+
+    if (sink || whole)
+        scale_all(keys + begin, end - begin,
+                  1 / (1 + expf(of_sink - of_keys) + expf(of_entries - of_keys)));
+    if (whole)
+        scale_all(entries, whole,
+                  1 / (1 + expf(of_sink - of_entries) + expf(of_keys - of_entries)));
+    memset(keys, 0, begin * sizeof *keys);
+    memset(keys + end, 0, (scores->of_keys.cols - end) * sizeof *keys);
+    memset(entries + whole, 0, (scores->of_entries.cols - whole) * sizeof *entries);
 }
 
 static int attend(void *context, struct worker *worker, size_t item)
@@ -76,7 +104,7 @@ static int attend(void *context, struct worker *worker, size_t item)
     const struct attention_job *job = context;
     const struct heads *heads = job->heads;
     struct head_shape shape = heads->shape;
-    float scale = (float)job->pass->architecture->attention_scale, sink;
+    float sink;
     uint64_t window = job->pass->sublayer->window;
     struct sample sample = job->pass->batch->samples[item / shape.heads];
     size_t head = item % shape.heads, kv_head = head / (shape.heads / shape.kv_heads);
@@ -87,14 +115,26 @@ static int attend(void *context, struct worker *worker, size_t item)
     for (size_t query = 0; query < sample.length; query += QUERY_TILE) {
         size_t queries = MIN(sample.length - query, (size_t)QUERY_TILE);
         size_t key = window && query >= window ? query + 1 - window : 0;
-        struct matrix scores = matrix_of(worker->scratch, queries, query + queries - key);
+        size_t keys = query + queries - key;
+        struct matrix q = head_of(heads->q, start + query, queries, head, shape.width);
+        struct matrix mixed =
+            head_of(heads->mixed, start + query, queries, head, shape.value_width);
+        struct matrix entries =
+            heads->pool ? pooled_entries(heads, start, query + queries) : (struct matrix){ 0 };
+        struct scores scores = { query, key, matrix_of(worker->scratch, queries, keys),
+                                 matrix_of(worker->scratch + queries * keys, queries,
+                                           entries.rows) };
 
-        multiply_transposed(scores, head_of(heads->q, start + query, queries, head, shape.width),
-                            head_of(heads->k, start + key, scores.cols, kv_head, shape.width),
-                            false);
-        weigh_keys(scores, query, key, window, scale, heads->sinks ? &sink : NULL);
-        multiply(head_of(heads->mixed, start + query, queries, head, shape.value_width), scores,
-                 head_of(heads->v, start + key, scores.cols, kv_head, shape.value_width), false);
+        multiply_transposed(scores.of_keys, q,
+                            head_of(heads->k, start + key, keys, kv_head, shape.width), false);
+        if (entries.rows)
+            multiply_transposed(scores.of_entries, q, entries, false);
+        for (size_t i = 0; i < queries; i++)
+            weigh_keys(job, &scores, i, heads->sinks ? &sink : NULL);
+        multiply(mixed, scores.of_keys,
+                 head_of(heads->v, start + key, keys, kv_head, shape.value_width), false);
+        if (entries.rows)
+            multiply(mixed, scores.of_entries, entries, true);
     }
     return 0;
 }
@@ -105,6 +145,6 @@ int heads_attend(struct pass *pass, const struct heads *heads, struct error *err
     size_t items = pass->batch->sample_count * heads->shape.heads;
     int status = team_run(&pass->team, items, attend, &job, err);
 
-    pass_drop(pass, heads->q);
+    pass_drop(pass, heads->q.values == heads->mixed.values ? heads->k : heads->q);
     return status;
 }

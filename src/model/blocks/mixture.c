@@ -123,6 +123,16 @@ int route_batch(struct pass *pass, const struct module *router, const struct ten
     return team_run(&pass->team, divide_up(x.rows, ROUTED_TOKENS), route_tokens, &job, err);
 }
 
+int run_shared_expert(struct pass *pass, struct matrix x, struct matrix out, struct error *err)
+{
+    const struct block *shared = &pass->sublayer->shared_expert;
+
+    if (shared->kind)
+        return shared->kind->run(pass, shared, x, out, err);
+    memset(out.values, 0, out.rows * out.cols * sizeof(float));
+    return 0;
+}
+
 /* out *= sigmoid(gate(x)) */
 static int gate_shared_expert(struct pass *pass, const struct module *gate, struct matrix x,
                               struct matrix out, struct error *err)
@@ -140,15 +150,9 @@ static int run(struct pass *pass, const struct block *block, struct matrix x, st
                struct error *err)
 {
     const struct module *modules = block->modules;
-    const struct block *shared = &pass->sublayer->shared_expert;
 
-    if (route_batch(pass, &modules[ROUTER], modules[ROUTER_BIAS].weight, x, err))
-        return -1;
-    if (!shared->kind) {
-        memset(out.values, 0, out.rows * out.cols * sizeof(float));
-        return 0;
-    }
-    if (shared->kind->run(pass, shared, x, out, err))
+    if (route_batch(pass, &modules[ROUTER], modules[ROUTER_BIAS].weight, x, err) ||
+        run_shared_expert(pass, x, out, err))
         return -1;
     if (!modules[SHARED_GATE].weight)
         return 0;

@@ -8,7 +8,10 @@
 int route_batch(struct pass *pass, const struct module *router, const struct tensor *bias,
                 struct matrix x, struct error *err);
 
-/* Those picks: top_k for each token. */
+/* Fills `out` with the shared expert's output, or with zeros if there is none. */
+int run_shared_expert(struct pass *pass, struct matrix x, struct matrix out, struct error *err);
+
+/* The batch's picks: top_k for each token. */
 static inline struct pick *picks_of_batch(const struct pass *pass)
 {
     return pass->picks + pass->batch->first * pass->architecture->routing.top_k;
