@@ -1,0 +1,73 @@
+"""Each server makes the same parameters of our folder as of the release that it came from."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from benchmarks.program import requant
+from folders import problems_of
+from parameters import parameters_in
+from release_folders import write_release
+from releases import RELEASES
+from stacked_releases import STACKED
+
+MODELS = STACKED | {
+    "kimi-k2.5": RELEASES["kimi-k2.5"],
+    # vLLM takes only the release's head sizes.
+    "deepseek-v4": RELEASES["deepseek-v4"].changed(head_dim=512, qk_rope_head_dim=64, index_head_dim=128),
+}
+EXPERTS = {"w13_weight", "w2_weight"}
+MLP = {"gate_up_proj", "down_proj"}
+ATTENTION = {"qkv_proj", "o_proj"}
+# The kinds of parameter that are INT8 by default, under the server's names.
+QUANTIZED = {
+    "llama4": EXPERTS | MLP,
+    "step": EXPERTS,
+    "granite": EXPERTS | ATTENTION,
+    "qwen3-vl-moe": EXPERTS | ATTENTION,
+    "gpt-oss": EXPERTS | ATTENTION,
+    "gemma4-moe": EXPERTS | ATTENTION | MLP,
+    "kimi-k2.5": EXPERTS | MLP | {"fused_qkv_a_proj", "q_b_proj", "o_proj"},
+    "deepseek-v4": EXPERTS | MLP | {"wq_b"},
+}
+CASES = [(engine, name) for engine in ("vllm", "vllm-ascend") for name in MODELS]
+
+
+@pytest.fixture(scope="module")
+def release_of(tmp_path_factory):
+    return cache(lambda name: write_release(tmp_path_factory.mktemp("release"), MODELS[name]))
+
+
+def quantized_kinds(server, source, output):
+    """Also checks every value."""
+    expected, _ = parameters_in(server, source)
+    actual, quantized = parameters_in(server, output)
+    # The Ascend format stores a tied head.
+    assert all(name.endswith("lm_head.weight") for name in actual.keys() ^ expected.keys())
+    for name, tensor in expected.items():
+        error = (actual[name] - tensor).norm() / tensor.norm()
+        assert error < 0.01 if name in quantized else torch.equal(actual[name], tensor), name
+    return {name.removesuffix(".weight").rpartition(".")[2] for name in quantized}
+
+
+@pytest.mark.parametrize(("engine", "name"), CASES)
+def test_defaults(tmp_path, servers, release_of, engine, name):
+    source, output = release_of(name), tmp_path / "output"
+
+    requant("quantize", source, output, "--method", "rtn", "--engine", engine)
+
+    # vllm-ascend's INT8 experts have no biases.
+    floats = EXPERTS if (engine, name) == ("vllm-ascend", "gpt-oss") else set()
+    assert quantized_kinds(servers[engine], source, output) == QUANTIZED[name] - floats
+    assert problems_of(output, engine) == []
+
+
+@pytest.mark.parametrize("name", STACKED)
+def test_float_layers_beside_quantized_ones(tmp_path, servers, release_of, name):
+    source, output = release_of(name), tmp_path / "output"
+    skips = ["--skip", "*.layers.1.*experts.*", "--skip", "*.self_attn.*"]
+
+    requant("quantize", source, output, "--method", "rtn", "--engine", "vllm", *skips)
+
+    assert quantized_kinds(servers["vllm"], source, output) == QUANTIZED[name] - ATTENTION
