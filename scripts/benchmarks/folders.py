@@ -42,7 +42,12 @@ def write_sparse_shard(path: Path, entries: list[Entry]) -> None:
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
-        file.truncate(file.tell() + end)
+        start = file.tell()
+        file.truncate(start + end)
+        for entry in entries:
+            if entry.data:
+                file.seek(start + header[entry.name]["data_offsets"][0])
+                file.write(entry.data)
 
 
 def start_folder(folder: Path, count: int) -> list[Path]:

@@ -54,6 +54,7 @@ class Job:
     model: str  # A key of sources.SLICES.
     verb: str
     flags: tuple[str, ...] = ()
+    has_peer: bool = True
 
     def command(self, source: Path, output: Path) -> Command:
         return requant_command(self.verb, source, output, *self.flags)
@@ -67,6 +68,14 @@ JOBS = {
     "fp8-bf16": Job("FP8 to BF16", "r1", "convert"),
     "fp8-w8a8": Job("FP8 to W8A8", "r1", "quantize", W8A8),
     "bf16-w8a8": Job("BF16 to W8A8", "qwq", "quantize", W8A8),
+    "int4-bf16": Job("Kimi's INT4 to BF16", "kimi", "convert"),
+    "int4-w8a8": Job("Kimi's INT4 to W8A8", "kimi", "quantize", W8A8),
+    # compressed-tensors has no converter for these.
+    "fp4-bf16": Job("V4's FP4 and FP8 to BF16", "v4", "convert", has_peer=False),
+    "fp4-w8a8": Job("V4's FP4 and FP8 to W8A8", "v4", "quantize", W8A8, has_peer=False),
+    "transposed-w8a8": Job("Transposed BF16 to W8A8", "qwen3-vl", "quantize", W8A8, has_peer=False),
+    "mxfp4-bf16": Job("gpt-oss's MXFP4 to BF16", "gpt-oss", "convert", has_peer=False),
+    "mxfp4-w8a8": Job("gpt-oss's MXFP4 to W8A8", "gpt-oss", "quantize", W8A8, has_peer=False),
 }
 
 

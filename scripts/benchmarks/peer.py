@@ -12,7 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from compressed_tensors.entrypoints.convert import FP8BlockDequantizer, convert_checkpoint
+from compressed_tensors.entrypoints.convert import (
+    CompressedTensorsDequantizer,
+    FP8BlockDequantizer,
+    convert_checkpoint,
+)
 from llmcompressor import model_free_ptq, oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
@@ -37,6 +41,15 @@ def fp8_to_w8a8(source: Path, output: Path) -> None:
 
 def bf16_to_w8a8(source: Path, output: Path) -> None:
     model_free_ptq(source, output, "W8A8", ignore=FLOAT_MODULES, device="cpu")
+
+
+def int4_to_bf16(source: Path, output: Path) -> None:
+    convert_checkpoint(source, output, CompressedTensorsDequantizer(source), device="cpu")
+
+
+def int4_to_w8a8(source: Path, output: Path) -> None:
+    decoder = CompressedTensorsDequantizer(source)
+    model_free_ptq(source, output, "W8A8", ignore=FLOAT_MODULES, device="cpu", converter=decoder)
 
 
 def gptq(source: Path, output: Path, text: Path) -> None:
@@ -94,6 +107,8 @@ RECIPES: dict[str, Callable[..., None]] = {
     "fp8-bf16": fp8_to_bf16,
     "fp8-w8a8": fp8_to_w8a8,
     "bf16-w8a8": bf16_to_w8a8,
+    "int4-bf16": int4_to_bf16,
+    "int4-w8a8": int4_to_w8a8,
     "gptq": gptq,
     "smoothquant": smoothquant,
     "smoothquant-gptq": smoothquant_gptq,

@@ -15,7 +15,7 @@ from benchmarks.jobs import requant_command
 from benchmarks.markdown import gigabytes
 from benchmarks.measure import measure
 from benchmarks.samples import write_samples
-from benchmarks.shapes import ERNIE, R1, Config, Entry, entries_of
+from benchmarks.shapes import ERNIE, KIMI, R1, Config, Entry, entries_of
 from benchmarks.sources import layer_of, write_sparse
 
 
@@ -42,6 +42,8 @@ class Format:
 
 R1_RELEASE = Release("DeepSeek-R1", R1, 163, 91_991, 688_574_839_360)
 ERNIE_RELEASE = Release("ERNIE-4.5-21B-A3B", ERNIE, 9, 5_504, 43_906_162_432)
+# These totals are from the config, without the tower.
+KIMI_RELEASE = Release("Kimi-K2.5's text model", KIMI, 64, 208_215, 594_205_904_896)
 FORMATS = {
     "compressed-tensors": Format((2,), (), (2, 1), is_ascend=False),
     "ascend": Format((4, 4), (4, 4), (4, 4)),

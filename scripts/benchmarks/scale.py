@@ -1,4 +1,4 @@
-"""Plans all of R1 and ERNIE, and compares time and memory at 1x and 10x size, on sparse files."""
+"""Plans R1, ERNIE and Kimi, and compares time and memory at 1x and 10x size, on sparse files."""
 
 import argparse
 import json
@@ -9,37 +9,39 @@ from tempfile import TemporaryDirectory
 from benchmarks.jobs import JOBS, Job, add_jobs_option
 from benchmarks.markdown import gigabytes, print_table
 from benchmarks.measure import measure
-from benchmarks.plans import R1_RELEASE, plan_rows, sparse_copy
+from benchmarks.plans import KIMI_RELEASE, R1_RELEASE, Release, plan_rows, sparse_copy
 from benchmarks.sources import slice_of, write_sparse
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_jobs_option(parser)
     parser.add_argument(
-        "--plan-only", action="store_true", help="leave out the 10x runs, which write up to 46 GB"
+        "--plan-only", action="store_true", help="leave out the 10x runs, which write up to 75 GB"
     )
 
 
 def run(options: argparse.Namespace) -> None:
     jobs = [JOBS[name] for name in options.jobs]
-    print(
-        f"Dry runs on DeepSeek-R1: {R1_RELEASE.tensors:,} tensors in {R1_RELEASE.shards} shards.\n"
-    )
-    print_table(planning_rows([job for job in jobs if job.model == "r1"], options.work))
-    print("\nDry runs in each format, with every tensor accounted for.\n")
+    for model, release in ("r1", R1_RELEASE), ("kimi", KIMI_RELEASE):
+        if own := [job for job in jobs if job.model == model]:
+            size = f"{release.tensors:,} tensors in {release.shards} shards"
+            print(f"Dry runs on {release.title}: {size}.\n")
+            print_table(planning_rows(release, own, options.work))
+            print()
+    print("Dry runs in each format, with every tensor accounted for.\n")
     print_table(plan_rows(options.work))
     if not options.plan_only:
         print("\nFrom a sparse source to disk, output synced.\n")
         print_table(growth_row(job, times, options) for job in jobs for times in (1, 10))
 
 
-def planning_rows(jobs: list[Job], work: Path) -> Iterator[dict[str, str]]:
-    with sparse_copy(R1_RELEASE, work) as folder:
+def planning_rows(release: Release, jobs: list[Job], work: Path) -> Iterator[dict[str, str]]:
+    with sparse_copy(release, work) as folder:
         source, output = folder / "source", folder / "output"
         for job in jobs:
             dry_run = measure(job.dry_run(source, output))
             plan = json.loads(dry_run.stdout)
-            assert plan["input_bytes"] == R1_RELEASE.size, plan
+            assert plan["input_bytes"] == release.size, plan
             yield {
                 "Job": job.title,
                 "Output": f"{plan['tensors']:,} tensors, {gigabytes(plan['output_bytes'])}",

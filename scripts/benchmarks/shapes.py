@@ -1,13 +1,15 @@
-"""The configs and tensor lists of DeepSeek-R1, ERNIE-4.5-21B-A3B and QwQ-32B, at any size."""
+"""The configs and tensor lists of released models, at any size. Towers are left out."""
 
 import math
+import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 Config = dict[str, Any]
 
 BLOCK = 128
+GROUP = 32  # Of 4-bit codes.
 BLOCK_FP8: Config = {
     "quant_method": "fp8",
     "fmt": "e4m3",
@@ -79,7 +81,81 @@ QWQ: Config = {
     "num_attention_heads": 40,
     "num_key_value_heads": 8,
 }
-ITEM_BYTES = {"F32": 4, "BF16": 2, "F8_E4M3": 1}
+PACKED_INT4: Config = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "quantization_status": "compressed",
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": GROUP},
+        }
+    },
+    "ignore": [
+        "lm_head",
+        "re:.*self_attn.*",
+        "re:.*shared_experts.*",
+        r"re:.*mlp\.(gate|up|down)_proj",
+    ],
+}
+KIMI: Config = R1 | {
+    "model_type": "kimi_k2",
+    "vocab_size": 163840,
+    "num_nextn_predict_layers": 0,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 384,
+    "n_group": 1,
+    "topk_group": 1,
+    "num_attention_heads": 64,
+    "quantization_config": PACKED_INT4,
+}
+# With the layers that have no compressor.
+V4: Config = {
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "model_type": "deepseek_v4",
+    "torch_dtype": "bfloat16",
+    "tie_word_embeddings": False,
+    "vocab_size": 129280,
+    "hidden_size": 4096,
+    "moe_intermediate_size": 2048,
+    "num_hidden_layers": 43,
+    "n_routed_experts": 256,
+    "num_attention_heads": 64,
+    "head_dim": 512,
+    "q_lora_rank": 1024,
+    "o_groups": 8,
+    "o_lora_rank": 1024,
+    "expert_dtype": "fp4",
+    "quantization_config": BLOCK_FP8 | {"scale_fmt": "ue8m0"},
+}
+QWEN3_VL: Config = {
+    "model_type": "qwen3_vl_moe_text",
+    "torch_dtype": "bfloat16",
+    "tie_word_embeddings": False,
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 48,
+    "num_experts": 128,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+}
+GPT_OSS: Config = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "tie_word_embeddings": False,
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 36,
+    "num_local_experts": 128,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+# The second line has the encodings that `with_scales` turns into several tensors.
+ITEM_BITS = {"F32": 32, "I32": 32, "BF16": 16, "F8_E4M3": 8, "F8_E8M0": 8, "I8": 8, "U8": 8}
+ITEM_BITS |= {"packed INT4": 4, "V4 FP4": 4, "V4 FP8": 8, "MXFP4": 4}
 
 
 @dataclass(frozen=True)
@@ -89,30 +165,61 @@ class Entry:
     name: str
     dtype: str
     shape: tuple[int, ...]
+    data: bytes = b""  # Where zeros or random bytes will not do.
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+        return math.prod(self.shape) * ITEM_BITS[self.dtype] // 8
 
 
 def entries_of(config: Config) -> list[Entry]:
-    """Every weight of the model; `with_scales` adds the scales of those in FP8."""
-    families = {"deepseek_v3": deepseek_layers, "ernie4_5_moe": ernie_layers, "qwen2": qwen2_layers}
+    """Every weight of the model; `with_scales` adds the scales of those that are quantized."""
+    layers = {
+        "deepseek_v3": deepseek_layers,
+        "kimi_k2": kimi_layers,
+        "deepseek_v4": v4_layers,
+        "ernie4_5_moe": ernie_layers,
+        "qwen2": qwen2_layers,
+        "qwen3_vl_moe_text": qwen3_vl_layers,
+        "gpt_oss": gpt_oss_layers,
+    }[config["model_type"]]
     vocabulary, hidden = config["vocab_size"], config["hidden_size"]
+    embedding, norm, head = (
+        ("embed", "norm", "head")
+        if layers is v4_layers
+        else ("model.embed_tokens", "model.norm", "lm_head")
+    )
     return [
-        bf16("model.embed_tokens", vocabulary, hidden),
-        *families[config["model_type"]](config),
-        bf16("model.norm", hidden),
-        *([] if config["tie_word_embeddings"] else [bf16("lm_head", vocabulary, hidden)]),
+        bf16(embedding, vocabulary, hidden),
+        *layers(config),
+        bf16(norm, hidden),
+        *([] if config["tie_word_embeddings"] else [bf16(head, vocabulary, hidden)]),
     ]
 
 
 def with_scales(entries: list[Entry]) -> Iterator[Entry]:
     for entry in entries:
-        yield entry
+        name, (*rows, columns) = entry.name, entry.shape
+        grid = tuple(math.ceil(length / BLOCK) for length in entry.shape)
+        groups = (*rows, columns // GROUP)
         if entry.dtype == "F8_E4M3":
-            grid = tuple(math.ceil(length / BLOCK) for length in entry.shape)
-            yield Entry(f"{entry.name}_scale_inv", "F32", grid)
+            yield entry
+            yield Entry(f"{name}_scale_inv", "F32", grid)
+        elif entry.dtype == "packed INT4":
+            yield Entry(f"{name}_packed", "I32", (*rows, columns // 8))
+            yield Entry(f"{name}_scale", "BF16", groups)
+            yield Entry(f"{name}_shape", "I32", (2,), struct.pack("<2i", *entry.shape))
+        elif entry.dtype == "V4 FP8":
+            yield replace(entry, dtype="F8_E4M3")
+            yield Entry(name.replace(".weight", ".scale"), "F8_E8M0", grid)
+        elif entry.dtype == "V4 FP4":
+            yield Entry(name, "I8", (*rows, columns // 2))
+            yield Entry(name.replace(".weight", ".scale"), "F8_E8M0", groups)
+        elif entry.dtype == "MXFP4":
+            yield Entry(f"{name}_blocks", "U8", (*groups, GROUP // 2))
+            yield Entry(f"{name}_scales", "U8", groups)
+        else:
+            yield entry
 
 
 def bf16(module: str, *shape: int) -> Entry:
@@ -227,3 +334,71 @@ def next_token_head(layer: str, config: Config) -> Iterator[Entry]:
     yield bf16(f"{layer}.eh_proj", hidden, 2 * hidden)
     yield bf16(f"{layer}.shared_head.norm", hidden)
     yield bf16(f"{layer}.shared_head.head", vocabulary, hidden)
+
+
+def kimi_layers(config: Config) -> Iterator[Entry]:
+    for entry in deepseek_layers(config):
+        dtype = "packed INT4" if ".experts." in entry.name else "BF16"
+        yield replace(entry, dtype=dtype) if entry.dtype == "F8_E4M3" else entry
+
+
+def v4_layers(config: Config) -> Iterator[Entry]:
+    """Only the matrices."""
+    hidden, width, count = (
+        config["hidden_size"],
+        config["moe_intermediate_size"],
+        config["n_routed_experts"],
+    )
+    heads, groups = config["num_attention_heads"] * config["head_dim"], config["o_groups"]
+    attention_shapes = {
+        "wq_a": (config["q_lora_rank"], hidden),
+        "wq_b": (heads, config["q_lora_rank"]),
+        "wkv": (config["head_dim"], hidden),
+        "wo_a": (groups * config["o_lora_rank"], heads // groups),
+        "wo_b": (hidden, groups * config["o_lora_rank"]),
+    }
+    mlps = {"shared_experts": "V4 FP8"} | {f"experts.{n}": "V4 FP4" for n in range(count)}
+    for number in range(config["num_hidden_layers"]):
+        layer = f"layers.{number}"
+        for name, shape in attention_shapes.items():
+            yield Entry(f"{layer}.attn.{name}.weight", "V4 FP8", shape)
+        yield bf16(f"{layer}.ffn.gate", count, hidden)
+        for module, dtype in mlps.items():
+            for name, shape in (
+                ("w1", (width, hidden)),
+                ("w2", (hidden, width)),
+                ("w3", (width, hidden)),
+            ):
+                yield Entry(f"{layer}.ffn.{module}.{name}.weight", dtype, shape)
+
+
+def qwen3_vl_layers(config: Config) -> Iterator[Entry]:
+    hidden, width, count = (
+        config["hidden_size"],
+        config["moe_intermediate_size"],
+        config["num_experts"],
+    )
+    for number in range(config["num_hidden_layers"]):
+        layer = f"model.layers.{number}"
+        yield from attention(f"{layer}.self_attn", config, has_biases=False)
+        yield bf16(f"{layer}.mlp.gate", count, hidden)
+        yield Entry(f"{layer}.mlp.experts.gate_up_proj", "BF16", (count, hidden, 2 * width))
+        yield Entry(f"{layer}.mlp.experts.down_proj", "BF16", (count, width, hidden))
+
+
+def gpt_oss_layers(config: Config) -> Iterator[Entry]:
+    hidden, width, count = (
+        config["hidden_size"],
+        config["intermediate_size"],
+        config["num_local_experts"],
+    )
+    for number in range(config["num_hidden_layers"]):
+        layer = f"model.layers.{number}"
+        yield from attention(f"{layer}.self_attn", config, has_biases=True)
+        yield bf16(f"{layer}.mlp.router", count, hidden)
+        for name, rows, columns in (
+            ("gate_up_proj", 2 * width, hidden),
+            ("down_proj", hidden, width),
+        ):
+            yield Entry(f"{layer}.mlp.experts.{name}", "MXFP4", (count, rows, columns))
+            yield Entry(f"{layer}.mlp.experts.{name}_bias", "BF16", (count, rows))

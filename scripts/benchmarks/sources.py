@@ -23,20 +23,32 @@ from benchmarks.folders import (
     write_sparse_shard,
 )
 from benchmarks.models import SIDE_FILES
-from benchmarks.shapes import BLOCK, QWQ, R1, Config, Entry, entries_of, with_scales
+from benchmarks.shapes import (
+    BLOCK,
+    GPT_OSS,
+    KIMI,
+    QWEN3_VL,
+    QWQ,
+    R1,
+    V4,
+    Config,
+    Entry,
+    entries_of,
+    with_scales,
+)
 
 # A little over 2 GB each. The vocabulary is cut because whole embeddings, which are only
 # copied, would outweigh two layers.
+TWO_LAYERS: Config = {"vocab_size": 4096, "num_hidden_layers": 2}
 SLICES: dict[str, Config] = {
     "r1": R1
-    | {
-        "vocab_size": 4096,
-        "num_hidden_layers": 2,
-        "first_k_dense_replace": 1,
-        "num_nextn_predict_layers": 0,
-        "n_routed_experts": 32,
-    },
-    "qwq": QWQ | {"vocab_size": 4096, "num_hidden_layers": 2},
+    | TWO_LAYERS
+    | {"first_k_dense_replace": 1, "num_nextn_predict_layers": 0, "n_routed_experts": 32},
+    "qwq": QWQ | TWO_LAYERS,
+    "kimi": KIMI | TWO_LAYERS | {"first_k_dense_replace": 0, "n_routed_experts": 28},
+    "v4": V4 | TWO_LAYERS | {"n_routed_experts": 64},
+    "qwen3-vl": QWEN3_VL | TWO_LAYERS | {"num_experts": 104},
+    "gpt-oss": GPT_OSS | TWO_LAYERS | {"num_local_experts": 72},
 }
 TINY: Config = {
     "hidden_size": 256,
@@ -171,12 +183,37 @@ def cut(entries: list[Entry], count: int) -> list[list[Entry]]:
 def random_shard(entries: list[Entry]) -> Tensors:
     tensors: Tensors = {}
     for entry in entries:
-        values = random_weight(*entry.shape)
         if entry.dtype == "F8_E4M3":
-            tensors |= to_block_fp8(entry.name, values)
-        else:
+            tensors |= to_block_fp8(entry.name, random_weight(*entry.shape))
+        elif entry.dtype in ("BF16", "F32"):
+            values = random_weight(*entry.shape)
             tensors[entry.name] = values.bfloat16() if entry.dtype == "BF16" else values
+        else:
+            tensors |= {part.name: random_part(part) for part in with_scales([entry])}
     return tensors
+
+
+def random_part(entry: Entry) -> torch.Tensor:
+    """Codes or scales, drawn on their own. Decoding takes as long whatever they are."""
+    if entry.data:
+        return torch.frombuffer(bytearray(entry.data), dtype=torch.int32)
+    if entry.dtype == "BF16":
+        return torch.empty(entry.shape).uniform_(0.004, 0.01).bfloat16()
+    if entry.dtype == "F8_E4M3":
+        return (
+            (torch.randn(entry.shape) * CODE_DEVIATION)
+            .clamp_(-E4M3_MAX, E4M3_MAX)
+            .to(torch.float8_e4m3fn)
+        )
+    low, high = (115, 121) if ".scale" in entry.name or "_scales" in entry.name else (0, 256)
+    dtypes = {
+        "I32": torch.int32,
+        "I8": torch.int8,
+        "U8": torch.uint8,
+        "F8_E8M0": torch.float8_e8m0fnu,
+    }
+    stored = torch.randint(low, high, (entry.size,), dtype=torch.uint8)
+    return stored.view(dtypes[entry.dtype]).view(entry.shape)
 
 
 def random_weight(*shape: int) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Times requant, its peer and dd on 2 GB slices of DeepSeek-R1 and QwQ-32B."""
+"""Times requant, its peer and dd on 2 GB slices of released models."""
 
 import argparse
 import itertools
@@ -90,7 +90,11 @@ def measure_case(case: Case, options: argparse.Namespace) -> dict[str, str]:
         "Peak RSS": f"{max(run.peak_mib for run in ours):.0f} MiB",
         **limit_cells(median(times), writes, reads),
     }
-    return row if options.no_peer else row | peer_cells(run_peer(case), median(times))
+    if options.no_peer:
+        return row
+    if not JOBS[case.job].has_peer:
+        return row | dict.fromkeys(peer_cells(ours[0], 1), "none")
+    return row | peer_cells(run_peer(case), median(times))
 
 
 def limit_cells(ours: float, writes: list[float], reads: list[float]) -> dict[str, str]:

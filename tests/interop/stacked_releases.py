@@ -58,7 +58,7 @@ STEP = Release(
         model_type="step3p7",
         **DTYPE,
         image_token_id=VOCABULARY - 1,
-        vision_config=SIGLIP | {"hidden_act": "gelu", "mlp_ratio": 2.0, "max_position_embeddings": 16},
+        vision_config=SIGLIP | {"mlp_ratio": 2.0, "max_position_embeddings": 16},
     ),
     NESTED,
 )

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.program import requant
-from folders import problems_of
+from folders import CONFIG, edited_json, edited_tensors, problems_of
 from parameters import parameters_in
 from release_folders import write_release
 from releases import RELEASES
@@ -15,7 +15,9 @@ from stacked_releases import STACKED
 MODELS = STACKED | {
     "kimi-k2.5": RELEASES["kimi-k2.5"],
     # vLLM takes only the release's head sizes.
-    "deepseek-v4": RELEASES["deepseek-v4"].changed(head_dim=512, qk_rope_head_dim=64, index_head_dim=128),
+    "deepseek-v4": RELEASES["deepseek-v4"].changed(
+        head_dim=512, qk_rope_head_dim=64, index_head_dim=128
+    ),
 }
 EXPERTS = {"w13_weight", "w2_weight"}
 MLP = {"gate_up_proj", "down_proj"}
@@ -34,9 +36,26 @@ QUANTIZED = {
 CASES = [(engine, name) for engine in ("vllm", "vllm-ascend") for name in MODELS]
 
 
+def without_tower(folder):
+    """Step-3.5, which transformers has only as the text model of Step-3.7."""
+    with edited_json(folder, CONFIG) as config:
+        text = config["text_config"]
+        config.clear()
+        config.update(text)
+    with edited_tensors(folder) as tensors:
+        for name in [name for name in tensors if name.startswith(("vision_model", "vit_"))]:
+            del tensors[name]
+    return folder
+
+
 @pytest.fixture(scope="module")
 def release_of(tmp_path_factory):
-    return cache(lambda name: write_release(tmp_path_factory.mktemp("release"), MODELS[name]))
+    @cache
+    def make(name):
+        folder = write_release(tmp_path_factory.mktemp("release"), MODELS[name])
+        return without_tower(folder) if name == "step" else folder
+
+    return make
 
 
 def quantized_kinds(server, source, output):
