@@ -122,12 +122,15 @@ static bool states_biases(json_object *config)
     return false;
 }
 
-/* DeepSeek V4 has the key beside its quantization_config, and V4.1 inside it. */
-static int read_expert_dtype(struct dialect *dialect, json_object *settings, struct error *err)
+/* DeepSeek V4 has the key beside its quantization_config, and V4.1 inside it. Servers take the
+ * experts for FP4 if it is in neither place. */
+static int read_expert_dtype(struct dialect *dialect, json_object *config, struct error *err)
 {
+    json_object *settings = json_member(config, "expert_dtype") ? config : dialect->rules;
     const char *dtype = json_string(settings, "expert_dtype");
 
-    dialect->has_packed_codes |= text_is(dtype, "fp4");
+    dialect->has_packed_codes =
+        dtype ? text_is(dtype, "fp4") : config_is_family(config, LIST("deepseek_v4*"));
     if (dtype && !matches_any(dtype, LIST("fp4", "fp8", "bf16")))
         return dialect_refuse_setting(dialect, settings, "expert_dtype", err);
     return 0;
@@ -147,8 +150,7 @@ int dialect_read(struct dialect *dialect, const char *folder, json_object *confi
             dialect->kind = dialects[i];
     if (!dialect->kind)
         return dialect_refuse(dialect, NULL, err);
-    if (dialect->kind == &fp8_dialect && (read_expert_dtype(dialect, config, err) ||
-                                          read_expert_dtype(dialect, dialect->rules, err)))
+    if (dialect->kind == &fp8_dialect && read_expert_dtype(dialect, config, err))
         return -1;
     return dialect->kind->read(dialect, err);
 }

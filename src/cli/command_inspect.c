@@ -63,6 +63,7 @@ static void describe_inspection(json_object *out, const struct inspection *resul
     for (enum layer_kind kind = 0; kind < KIND_COUNT; kind++)
         if (result->by_kind[kind])
             json_set_count(kinds, kind_names[kind], result->by_kind[kind]);
+    json_object_object_add(out, "parameters_by_encoding", json_object_get(result->encodings));
     json_object *side = json_set_array(out, "side_files");
     for (size_t i = 0; i < result->side.count; i++)
         json_append_string(side, result->side.files[i].name);
@@ -91,6 +92,9 @@ static void print_facts(const struct inspection *result)
     print_field("family", "%s", model_type ? model_type : "not stated");
     print_field("dialect", "%s",
                 checkpoint->dialect.name ? checkpoint->dialect.name : "none stated");
+    for (struct lh_entry *at = json_members(result->encodings); at; at = at->next)
+        print_field("encoding", "%s: %s parameters", (const char *)lh_entry_k(at),
+                    count_text(json_object_get_uint64(lh_entry_v(at))).text);
     print_field("dtype", "%s", dtype ? torch_dtype_name(dtype) : "not stated");
     print_field("parameters", "%s", count_text(result->parameters).text);
     print_field("size", "%s; tensors: %zu, shards: %zu", size_text(result->bytes).text,

@@ -15,6 +15,7 @@ struct job {
     struct checkpoint *source;
     struct deployment deployment;
     struct parallelism asked; /* with both sizes */
+    bool has_packed_codes;
 };
 
 static bool has_shards(const char *folder, struct arena *arena)
@@ -58,6 +59,7 @@ static int sketch_source(struct job *job, struct error *err)
                              "sized; download it first");
     if (!status)
         job->result->stored = stored_size_of(job->source, &dialect);
+    job->has_packed_codes = dialect.has_packed_codes;
     dialect_close(&dialect);
     return status;
 }
@@ -78,6 +80,7 @@ static int open_source(struct job *job, struct error *err)
         job->source = whole;
         job->deployment.config = config_of_text_model(whole->config);
         job->result->has_weights = true;
+        job->has_packed_codes = whole->dialect.has_packed_codes;
         job->result->stored =
             (struct stored_size){ whole->shards.tensors.count, checkpoint_bytes(whole) };
         shards_report(&whole->shards, job->reporter);
@@ -387,7 +390,12 @@ static void describe_source(const struct job *job)
 {
     struct fit_result *result = job->result;
 
+    if (job->has_packed_codes)
+        report_note(job->reporter,
+                    "these figures are for what requant can write; served in its own packed "
+                    "encoding, where the device runs that, the model takes about its stored size");
     result->is_fp8 =
+        !job->has_packed_codes &&
         text_is(json_string(config_quantization(job->source->config), "quant_method"), "fp8");
     result->is_quantized = is_int8_source(job->source);
     result->device_has_fp8 = has_fp8(job->request->target, &result->arena);

@@ -1,7 +1,9 @@
 #include "src/job/inspect_model.h"
 
+#include <inttypes.h>
 #include <string.h>
 
+#include "formats/view.h"
 #include "src/model/model.h"
 #include "src/plan/planner.h"
 #include "src/text/samples.h"
@@ -54,6 +56,46 @@ static void count_tensors(struct inspection *result)
     }
     if (is_assembled)
         result->parameters = checkpoint_parameters(checkpoint);
+}
+
+static struct short_text describe_scales(const struct tensor *tensor)
+{
+    struct scale_block block = tensor->grid.block;
+
+    if (block.cols == tensor->cols && (block.rows == 1 || tensor->grid.rows == 1))
+        return short_printf("per %s", block.rows == 1 ? "row" : "matrix");
+    if (block.rows == 1)
+        return short_printf("in groups of %" PRIu64, block.cols);
+    return short_printf("in blocks of %" PRIu64 "x%" PRIu64, block.rows, block.cols);
+}
+
+static const char *code_name(const struct tensor *tensor)
+{
+    if (tensor->packing)
+        return tensor->packing->name;
+    if (tensor->code == CODE_INT8)
+        return "INT8";
+    return tensor->code == CODE_E4M3 ? "FP8 E4M3" : "FP8 E5M2";
+}
+
+/* "INT4 in groups of 32, with zero points" */
+static void count_encodings(struct inspection *result)
+{
+    const struct checkpoint *checkpoint = result->checkpoint;
+    char name[256];
+
+    result->encodings = must(json_object_new_object());
+    for (size_t i = 0; i < checkpoint->tensors.count && checkpoint->by_name.count; i++) {
+        const struct tensor *tensor = &checkpoint->tensors.items[i];
+        if (!tensor->scale)
+            continue;
+        const struct tensor *stored = tensor->view ? &tensor->view->base : tensor;
+        snprintf(name, sizeof name, "%s %s%s%s", code_name(stored), describe_scales(stored).text,
+                 stored->zero_point ? ", with zero points" : "",
+                 stored->group_index ? ", with g_idx" : "");
+        json_set_count(result->encodings, name,
+                       json_integer(result->encodings, name, 0) + shape_elements(tensor->shape));
+    }
 }
 
 static const char *first_line(struct inspection *result, struct error *err)
@@ -125,11 +167,13 @@ int inspect_model(const char *path, const struct resources *resources, struct in
     if (result->why_not_run)
         result->why_not_rounded = why_not_rounded(result);
     count_tensors(result);
+    count_encodings(result);
     return 0;
 }
 
 void inspection_free(struct inspection *result)
 {
+    json_object_put(result->encodings);
     side_files_close(&result->side);
     findings_free(&result->findings);
     checkpoint_close(result->checkpoint);

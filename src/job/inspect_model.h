@@ -29,8 +29,9 @@ struct inspection {
     struct findings findings;
     uint64_t parameters, bytes;
     uint64_t by_dtype[DTYPE_COUNT], by_kind[KIND_COUNT]; /* bytes */
-    const char *why_not_run, *why_no_tokenizer;          /* NULL if calibration has what it needs */
-    const char *why_not_rounded; /* NULL if `quantize` takes it, at least with rtn */
+    json_object *encodings; /* the number of parameters in each, by its description */
+    const char *why_not_run, *why_no_tokenizer; /* NULL if calibration has what it needs */
+    const char *why_not_rounded;                /* NULL if `quantize` takes it, at least with rtn */
 };
 
 /* Fails only if it cannot look; what it finds is in the result. */

@@ -255,11 +255,12 @@ static void report_codes(const struct plan *plan, struct reporter *reporter)
     if (widened.count)
         report_note(reporter, "quantized in the source, and written as float: %s", widened.text);
     if (rounded.count)
-        report_warning(reporter,
-                       "rounded again, which adds error, as the output has another type of code or "
-                       "one symmetric scale a row: %s; the model's float weights would give a "
-                       "better result",
-                       rounded.text);
+        report_warning(
+            reporter,
+            "rounded again, which adds error, as the output has another type of code or "
+            "one symmetric scale a row: %s; the model's float weights, if there are any, "
+            "would give a better result",
+            rounded.text);
 }
 
 /* Says what the output keeps of a quantized source, and what it does not. */

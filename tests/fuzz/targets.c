@@ -14,6 +14,7 @@
 #include "src/job/verify_folder.h"
 #include "src/job/write_model.h"
 #include "src/plan/planner.h"
+#include "src/source/reader.h"
 #include "src/verify/verify.h"
 #include "tests/fuzz/bundle.h"
 
@@ -86,10 +87,30 @@ static bool dry_run(const struct scheme *scheme, enum format format)
     return is_planned;
 }
 
+/* The codecs trust the shapes that pairing has passed. Both ends of each tensor are read. */
+static void decode_all(void)
+{
+    struct checkpoint *source = checkpoint_open("src", &err);
+    struct reader reader = reader_make(&resources.kernels);
+    float values[1000];
+
+    passed(!source);
+    for (size_t i = 0; source && i < source->tensors.count; i++) {
+        const struct tensor *tensor = &source->tensors.items[i];
+        uint64_t all = tensor->rows * tensor->cols, count = MIN(all, COUNT_OF(values));
+        if (tensor->scale && count)
+            passed(reader_read_at(&reader, tensor, 0, values, count, &err) ||
+                   reader_read_at(&reader, tensor, all - count, values, count, &err));
+    }
+    reader_release(&reader);
+    checkpoint_close(source);
+}
+
 static bool plan_all(void)
 {
     if (!dry_run(NULL, FORMAT_NONE))
         return false;
+    decode_all();
     dry_run(scheme_with(CODE_INT8, CODE_FLOAT, false), FORMAT_COMPRESSED_TENSORS);
     dry_run(DEFAULT_SCHEME, FORMAT_ASCEND_LEGACY);
     return true;
