@@ -63,6 +63,10 @@ static int open_subject(struct evaluator *evaluator, struct subject *subject, co
          pooled_outputs_choose(&evaluator->pooling, first->model, reporter, err)) ||
         pooled_outputs_check(&evaluator->pooling, first->model, subject->model, err))
         return -1;
+    if (subject->checkpoint->dialect.narrow_inputs)
+        report_warning(reporter,
+                       "%s: servers may round its inputs to %s too, which is not simulated",
+                       subject->checkpoint->path, subject->checkpoint->dialect.narrow_inputs);
     json_object *rules = subject->checkpoint->dialect.rules;
     if (json_member(rules, "kv_cache_scheme") || json_member(rules, "kv_cache_type"))
         report_warning(reporter, "%s: its KV cache is quantized too, which is not simulated",
