@@ -105,6 +105,7 @@ suite = executable(
   'suite/memory_cap.c',
   'suite/mixtures.c',
   'suite/names.c',
+  'suite/packed_sources.c',
   'suite/parts.c',
   'suite/random_models.c',
   'suite/refused_encodings.c',

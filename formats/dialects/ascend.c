@@ -169,6 +169,25 @@ static int pair_packed(struct pairing *pairing, struct tensor *tensor)
     return offset ? unsupported_tensor(pairing, offset, UNKNOWN_ZERO_POINT) : 0;
 }
 
+/* Without one of these the codes could still be decoded, but wrongly. */
+static int check_int4_parts(struct pairing *pairing, const struct tensor *tensor,
+                            const char *module, struct claim claim)
+{
+    const struct dialect *dialect = pairing->dialect;
+    bool has_two_levels =
+        !is_weight_only(claim.scheme) && json_integer(dialect->rules, "group_size", 0) > 0;
+    char name[2 * MAX_NAME_BYTES];
+
+    if (has_two_levels && !need_part(pairing, tensor, module, ".weight_scale_second"))
+        return -1;
+    for (const char *const *part = LIST(".weight_offset", ".weight_scale_second"); *part; part++) {
+        snprintf(name, sizeof name, "%s%s", module, *part);
+        if (table_get(&dialect->types, name) && !need_part(pairing, tensor, module, *part))
+            return -1;
+    }
+    return 0;
+}
+
 /* W4A8 in groups has a scale for each row and a second one for each group. Servers multiply the
  * two, and have no use for the rows' offsets. */
 static int take_int4_scales(struct pairing *pairing, struct tensor *tensor, const char *module)
@@ -243,7 +262,8 @@ static int pair_int4(struct pairing *pairing, struct tensor *tensor, const char 
     if (tensor->data->dtype != DTYPE_I8 || tensor->shape.rank != 2)
         return unsupported_tensor(pairing, tensor->data,
                                   "is described as 4-bit, but is no I8 matrix");
-    if (take_int4_scales(pairing, tensor, module))
+    if (check_int4_parts(pairing, tensor, module, claim) ||
+        take_int4_scales(pairing, tensor, module))
         return -1;
     if (tensor->scale->shape.rank != 2)
         return unsupported_tensor(pairing, tensor->scale,

@@ -38,6 +38,7 @@ static const char *const activation_scales[] = { "input_scale",
 /* Parts of encodings that are not read, or that the checkpoint's config does not name. */
 static const char *const foreign_parts[] = { "qweight",
                                              "qzeros",
+                                             "g_idx",
                                              "weight_packed",
                                              "weight_scale_second",
                                              "svdquant_lora_[ab]",

@@ -161,7 +161,7 @@ static int pair_other(struct pairing *pairing, struct tensor *tensor)
 {
     const char *name = tensor->name, *leaf = last_part(name, '.');
 
-    if (leaf == name || !matches_any(leaf, LIST("scales", "g_idx")))
+    if (leaf == name || !text_is(leaf, "scales"))
         return pair_usually(pairing, tensor);
     if (shards_find(pairing->shards, arena_copy(pairing->arena, name, leaf - name), "qweight"))
         return 0;
