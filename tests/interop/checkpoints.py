@@ -46,7 +46,7 @@ def assert_same_bytes(actual, expected):
     for name, want in expected.items():
         got = actual[name]
         assert (name, got.dtype, got.shape) == (name, want.dtype, want.shape)
-        wrong = int(as_bytes(got).ne(as_bytes(want)).sum())
+        wrong = int(as_bytes(got).ne(as_bytes(want)).count_nonzero())
         assert wrong == 0, f"{name}: {wrong} of {want.nbytes} bytes differ"
 
 

@@ -1,6 +1,7 @@
 """The README's accuracy, on SmolLM2-135M-Instruct: `smooth` is level with msModelSlim's recipe, and
 `best` is well ahead. This is `scripts/bench accuracy` with a shorter calibration."""
 
+import sys
 from argparse import Namespace
 
 import pytest
@@ -37,6 +38,6 @@ def test_kl_beside_modelslim(tmp_path, judge, method, capsys):
 
     ratio = mean_kl(verdict["windows"]) / PEER_KL
     with capsys.disabled():
-        print(f"\n--method {method} has {ratio:.2f} of msModelSlim's KL")
+        print(f"\n--method {method} has {ratio:.2f} of msModelSlim's KL", file=sys.stderr)
     assert verdict["projections"].keys() == {"dynamic"}  # None is spared, as none of the peer's is.
     assert 0 < ratio < MOST[method]

@@ -1,6 +1,7 @@
 """A trained model, SmolLM2-135M-Instruct, evaluated, converted and quantized end to end."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -46,31 +47,33 @@ def fp8_source(original, tmp_path_factory):
     return folder
 
 
-def decoded(folder):
-    tensors = read_tensors(folder)
+@pytest.fixture(scope="module")
+def decoded(fp8_source):
+    tensors = read_tensors(fp8_source)
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         tensors[name] = dequantize(tensors[name], tensors.pop(f"{name}_scale_inv"), (BLOCK, BLOCK))
     return tensors
 
 
 def assert_answers_sensibly(folder):
+    """Returns the model."""
     model, tokenizer = load_model(folder, dtype="auto"), AutoTokenizer.from_pretrained(folder)
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     tokens = model.generate(**prompt, max_new_tokens=8, do_sample=False)
     answer = tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :])
     assert answer.startswith("The capital of France is Paris")
+    return model
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_convert(tmp_path, fp8_source, dtype):
+def test_convert(tmp_path, fp8_source, decoded, dtype):
     output = tmp_path / "output"
 
     requant("convert", fp8_source, output, "--dtype", dtype)
 
-    assert_same_bytes(read_tensors(output), cast(decoded(fp8_source), DTYPES[dtype]))
-    assert load_model(output, dtype="auto").dtype == DTYPES[dtype]
-    assert_answers_sensibly(output)
+    assert_same_bytes(read_tensors(output), cast(decoded, DTYPES[dtype]))
+    assert assert_answers_sensibly(output).dtype == DTYPES[dtype]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -114,5 +117,8 @@ def test_w8a8_is_no_worse_than_llmcompressor(tmp_path, original, capsys):
     ours, peer = mean_kl(original, [tmp_path / "ours", tmp_path / "peer"])
 
     with capsys.disabled():
-        print(f"\nW8A8 KL from the source: requant {ours:.4f}, llm-compressor {peer:.4f}")
+        print(
+            f"\nW8A8 KL from the source: requant {ours:.4f}, llm-compressor {peer:.4f}",
+            file=sys.stderr,
+        )
     assert 0 < ours <= peer * (1 + KL_NOISE)
