@@ -1,5 +1,8 @@
 """4-bit sources, packed by their makers' code, decode to the bits of their makers' decoders."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from compressed_tensors.compressors import (
@@ -11,8 +14,11 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from compressed_tensors.quantization.quant_scheme import MXFP4, NVFP4
+from tokenizers import Tokenizer
+from transformers import GptOssConfig, GptOssForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from benchmarks.models import download
 from benchmarks.program import requant
 from checkpoints import (
     DTYPES,
@@ -24,7 +30,10 @@ from checkpoints import (
     write_source,
 )
 from dialects import DIALECTS, E4M3, E8M0, random_scales
+from families import Text, Variant, perplexity, write_model
 from formulas import in_module, quantize_all, spread
+from loading import load_model
+from peer_rounding import write_rounded
 
 
 def compressed_config(scheme, format_name):
@@ -187,13 +196,17 @@ BF16_SOURCES = {
 }
 
 
+def contiguous(tensors):
+    return {name: tensor.contiguous() for name, tensor in tensors.items()}
+
+
 def random_layers(source, first=0):
     """The stored tensors and the values of a layer for each of the source's shapes."""
     stored, values = {}, {}
     for layer, shape in enumerate(source.shapes, first):
         module = f"model.layers.{layer}.mlp.down_proj"
         parts, weight = source.weight(*shape)
-        stored |= in_module(module, {name: part.contiguous() for name, part in parts.items()})
+        stored |= in_module(module, contiguous(parts))
         values[f"{module}.weight"] = weight.contiguous()
     return stored, values
 
@@ -239,7 +252,10 @@ def test_gptq_with_other_settings_for_some_layers(tmp_path):
 def test_deepseek_fp8_with_fp4_experts(tmp_path, version):
     fp8, fp8_values = DIALECTS[version].random_weight(130, 288)
     fp4, fp4_values = BF16_SOURCES["mxfp4"].weight(33, 160)
-    expert = {"weight": fp4["weight_packed"].view(torch.int8), "scale": fp4["weight_scale"].view(E8M0)}
+    expert = {
+        "weight": fp4["weight_packed"].view(torch.int8),
+        "scale": fp4["weight_scale"].view(E8M0),
+    }
     config = {"model_type": "deepseek_v4", "quantization_config": dict(DIALECTS[version].config)}
     (config if version == "deepseek-v4" else config["quantization_config"])["expert_dtype"] = "fp4"
     attention, experts = "layers.0.attn.wq_b", "layers.0.ffn.experts.0.w1"
@@ -251,16 +267,83 @@ def test_deepseek_fp8_with_fp4_experts(tmp_path, version):
     )
 
 
+def random_blocks(name, *grid):
+    """gpt-oss's two tensors for a stack of experts, and its values."""
+    blocks = torch.randint(256, (*grid, 16), dtype=torch.uint8)
+    scales = random_scales(grid, torch.uint8)
+    stored = {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    return stored, convert_moe_packed_tensors(blocks, scales)
+
+
 def test_gpt_oss(tmp_path):
     stored, values = {}, {}
     for name, rows, groups in ("gate_up_proj", 1088, 3), ("down_proj", 96, 17):
-        blocks = torch.randint(256, (3, rows, groups, 16), dtype=torch.uint8)
-        scales = random_scales((3, rows, groups), torch.uint8)
-        bias = {f"{name}_bias": torch.randn(3, rows).bfloat16()}
-        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales} | bias
-        values |= {name: convert_moe_packed_tensors(blocks, scales)} | bias
+        parts, values[name] = random_blocks(name, 3, rows, groups)
+        stored |= parts
     config = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
     experts = "model.layers.0.mlp.experts"
     source = write_source(tmp_path / "source", config, in_module(experts, stored))
 
     assert_converts(source, in_module(experts, values))
+
+
+@pytest.mark.parametrize("name", ["int4-g-idx", "awq", "gptq4", "gptq8-g-idx"])
+def test_eval_reads_tiles(tmp_path, name):
+    """down_proj takes two tiles across, and the others many down."""
+    sizes = {"hidden_size": 192, "intermediate_size": 4480, "num_hidden_layers": 1}
+    original = write_model(tmp_path / "original", Variant("llama", sizes))
+    stored, decoded, config = {}, read_tensors(original), read_config(original)
+    for tensor_name, tensor in decoded.items():
+        if ".mlp." not in tensor_name:
+            stored[tensor_name] = tensor
+            continue
+        parts, values = SOURCES[name].weight(*tensor.shape)
+        decoded[tensor_name] = values.contiguous()
+        stored |= in_module(tensor_name.removesuffix(".weight"), contiguous(parts))
+    rules = {"quantization_config": SOURCES[name].config}
+    packed = write_source(tmp_path / "packed", config | rules, stored)
+    plain = write_source(tmp_path / "plain", config, decoded)
+
+    expected, result = Text(tmp_path / "text.jsonl", [40]).evaluate(plain, packed)
+
+    assert (result["perplexity"], result["kl"]) == (expected["perplexity"], 0)
+
+
+def test_gpt_oss_output_loads_in_transformers(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "vocab_size": 64}
+    counts = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 4}
+    model = GptOssForCausalLM(GptOssConfig(num_hidden_layers=1, **sizes, **counts)).bfloat16()
+    stored, expected = model.state_dict(), model.state_dict()
+    for name in [name for name in stored if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, cols, rows = stored.pop(name).shape
+        parts, expected[name] = random_blocks(name, experts, rows, cols // 32)
+        stored |= parts
+    config = model.config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
+
+    requant("convert", write_source(tmp_path / "source", config, stored), tmp_path / "output")
+
+    loaded = load_model(tmp_path / "output", dtype="auto").state_dict()
+    assert_same_bytes(contiguous(loaded), contiguous(expected))
+
+
+def test_smollm2_from_llmcompressor(tmp_path):
+    """Its hidden size is 576, which groups of 128 do not divide."""
+    original, source = download("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path / "source"
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 64}
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    write_rounded(load_model(original, dtype="auto"), source, config_groups=groups)
+    tokenizer = Tokenizer.from_file(str(original / "tokenizer.json"))
+    ids = tokenizer.encode(Path(__file__).with_name("held_out.txt").read_text("utf-8")).ids[:96]
+    text = tmp_path / "text.jsonl"
+    text.write_text(json.dumps({"input_ids": ids}))
+    model = load_model(source)
+    expected = perplexity(model, [torch.tensor([ids])])
+
+    (result,) = requant("eval", source, "--text", text)["models"]
+    requant("convert", source, tmp_path / "output", "--dtype", "fp32")
+
+    print(f"perplexity {result['perplexity']:.5f} for {expected:.5f}")
+    assert result["perplexity"] == pytest.approx(expected, rel=1e-4)
+    converted = load_model(tmp_path / "output").state_dict()
+    assert_same_bytes(converted, {n: t for n, t in model.state_dict().items() if n in converted})
+    assert requant("verify", source, "--engine", "vllm")["problems"] == []
