@@ -168,7 +168,9 @@ static struct architecture cover_architecture(uint64_t *hash, const struct archi
         NULL, /* pools: the sublayers have the outcome */
         cover(hash, "output groups", (double)sizes->output_groups),
         cover(hash, "output rank", (double)sizes->output_rank),
-        0, /* hashed_layers: the same */
+        0,    /* hashed_layers: the same */
+        0,    /* local_heads: these two are of families that are not run */
+        NULL, /* sparse_layers */
     };
     return covered;
 }

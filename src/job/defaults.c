@@ -51,8 +51,9 @@ static void keep_old_method(struct plan_options *options, const struct write_req
 {
     const struct family *family = family_of(source->config);
     const char *reason = NULL;
-    bool was_only_rounded = family && (family->was_only_rounded || multimodal_of(source->config) ||
-                                       has_only_tiktoken(source->folder));
+    bool was_only_rounded = family && !family->is_not_run &&
+                            (family->was_only_rounded || multimodal_of(source->config) ||
+                             has_only_tiktoken(source->folder));
 
     if (!was_only_rounded || options->method || request->calibration.statistics_path ||
         request->calibration.text.path)

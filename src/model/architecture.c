@@ -1,6 +1,8 @@
 #include "src/model/architecture.h"
 
 #include <math.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "src/model/settings.h"
 
@@ -14,7 +16,8 @@ static void refuse_family(const struct checkpoint *checkpoint, const char *model
 
     text_stream_open(&known);
     for (size_t i = 0; families[i].model_type; i++)
-        fprintf(known.file, "%s%s", i ? ", " : "", families[i].model_type);
+        if (!families[i].is_not_run)
+            fprintf(known.file, "%s%s", i ? ", " : "", families[i].model_type);
     error_add(err, BLAME_INPUT, "%s: model_type %s is not a family that requant can run (%s)",
               checkpoint->path, model_type, text_stream_close(&known, &arena));
     arena_free(&arena);
@@ -73,14 +76,26 @@ bool is_local_layer(const struct architecture *architecture, size_t layer)
     return layer >= architecture->window_limit;
 }
 
+/* `layers` is a list of numbers, or a string that has commas between them. */
+static bool lists_layer(json_object *layers, size_t layer)
+{
+    for (size_t i = 0; i < json_length(layers); i++)
+        if (json_object_get_int64(json_element(layers, i)) == (int64_t)layer)
+            return true;
+    for (const char *at = json_text(layers); at && *at; at = strchrnul(at + 1, ','))
+        if (strtoull(at + (*at == ','), NULL, 10) == layer)
+            return true;
+    return false;
+}
+
 static bool is_sparse_layer(const struct architecture *architecture, size_t layer)
 {
     if (layer < json_length(architecture->mlp_types))
         return text_is(entry_of(architecture->mlp_types, layer), "sparse");
-    for (size_t i = 0; i < json_length(architecture->dense_layers); i++)
-        if (json_object_get_int64(json_object_array_get_idx(architecture->dense_layers, i)) ==
-            (int64_t)layer)
-            return false;
+    if (architecture->sparse_layers)
+        return lists_layer(architecture->sparse_layers, layer);
+    if (lists_layer(architecture->dense_layers, layer))
+        return false;
     return architecture->routing.experts && layer >= architecture->first_sparse &&
            layer <= architecture->last_sparse && (layer + 1) % architecture->sparse_step == 0;
 }
@@ -213,8 +228,9 @@ int architecture_read_shapes(struct architecture *architecture, const struct che
         (!family->mixture->keys.is_enabled ||
          read_flag(&settings, settings.config, family->mixture->keys.is_enabled, false)))
         mixture_kind_of(family)->read(architecture, &settings);
-    if (json_member(settings.config, "intermediate_size") || has_dense_mlp(architecture))
-        architecture->intermediate = read_size(&settings, "intermediate_size", 0, MAX_WIDTH);
+    const char *width_key = family->mlp_width_key ? family->mlp_width_key : "intermediate_size";
+    if (json_member(settings.config, width_key) || has_dense_mlp(architecture))
+        architecture->intermediate = read_size(&settings, width_key, 0, MAX_WIDTH);
     return has_error(err) ? -1 : 0;
 }
 
@@ -265,6 +281,8 @@ int architecture_read_arithmetic(struct architecture *out, const struct checkpoi
     const struct family *family = out->family;
     struct settings settings = settings_of(checkpoint, err);
 
+    if (family->is_not_run)
+        return 0;
     out->epsilon = read_real(&settings, settings.config, "rms_norm_eps",
                              family->epsilon ? family->epsilon : 1e-6, 0);
     out->rope.is_interleaved =
@@ -340,8 +358,14 @@ static void check_implemented(const struct architecture *architecture,
 int architecture_read(struct architecture *architecture, const struct checkpoint *checkpoint,
                       struct error *err)
 {
+    const struct family *family = family_of(checkpoint->config);
     struct settings settings = settings_of(checkpoint, err);
 
+    if (family && family->is_not_run) {
+        err->is_unsupported = true;
+        refuse_family(checkpoint, config_model_type(checkpoint->config), err);
+        return -1;
+    }
     if (architecture_read_shapes(architecture, checkpoint, err) ||
         architecture_read_arithmetic(architecture, checkpoint, err))
         return -1;

@@ -18,6 +18,7 @@ struct delta_heads {
 struct indexer {
     uint64_t heads, width;
     uint64_t reach; /* in a sample no longer than this, it picks them all */
+    uint64_t pool;  /* tokens that share a key, in GLM-5.3-Flash; else 0 */
 
     /* Which layers have one; the others take the picks of the layer before. */
     json_object *types; /* the config's list or string, or NULL */
@@ -71,6 +72,10 @@ struct architecture {
     json_object *pools; /* the config's list of how each layer pools its keys, or NULL */
     uint64_t output_groups, output_rank; /* of attention's first output projection */
     uint64_t hashed_layers;              /* the first ones route by a token's id */
+
+    /* Of families that are not run. */
+    uint64_t local_heads;
+    json_object *sparse_layers; /* the config's list of them, or its string with commas; or NULL */
 };
 
 /* Of a token's state between sublayers. */

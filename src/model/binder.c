@@ -177,9 +177,10 @@ struct block bind_block(struct binder *binder, const char *parent, const struct 
     return block;
 }
 
-static void bind_experts(struct binder *binder, struct sublayer *sublayer)
+static void bind_experts(struct binder *binder, struct sublayer *sublayer, const char *layer)
 {
     const struct architecture *sizes = binder->architecture;
+    const char *parent = sizes->family->mixture->has_shared_in_layer ? layer : sublayer->name;
 
     sublayer->expert_count = sizes->routing.experts;
     sublayer->experts = arena_allocate(binder->arena, sublayer->expert_count, sizeof(struct block));
@@ -193,8 +194,8 @@ static void bind_experts(struct binder *binder, struct sublayer *sublayer)
             sublayer->experts[i - 1].modules[part].next = &expert->modules[part];
     }
     if (sizes->shared_width && !has_error(binder->err))
-        sublayer->shared_expert = bind_block(binder, join(binder, sublayer->name, "shared_experts"),
-                                             &shared_expert_block);
+        sublayer->shared_expert =
+            bind_block(binder, join(binder, parent, "shared_experts"), &shared_expert_block);
 }
 
 static struct module bind_stream_norm(struct binder *binder, const char *layer, const char *name)
@@ -228,7 +229,7 @@ static struct linear_input *bind_sublayer(struct binder *binder, struct sublayer
     if (is_input_first)
         input = add_input(binder, &sublayer->norm, SPACE_STREAM, hidden);
     if (layout->block->has_experts)
-        bind_experts(binder, sublayer);
+        bind_experts(binder, sublayer, layer);
     sublayer->block = bind_block(binder, sublayer->name, layout->block);
     if (!input)
         input = add_input(binder, &sublayer->norm, SPACE_STREAM, hidden);

@@ -31,6 +31,11 @@ static const struct windowing gemma4_window = { LOCAL_PERIODIC,       .has_layer
 
 static const struct windowing deepseek_v4_window = { .usual_size = 128, .has_own_rope = true };
 
+static const struct windowing step_window = { LOCAL_PERIODIC, .has_layer_types = true,
+                                              .usual_period = 1 };
+static const struct windowing glm5_next_layers = { LOCAL_PERIODIC, .has_layer_types = true,
+                                                   .usual_period = 4, .is_linear = true };
+
 #define QWEN_KEYS                                                                  \
     .expert_width = "moe_intermediate_size", .sparse_step = "decoder_sparse_step", \
     .dense_layers = "mlp_only_layers"
@@ -116,6 +121,19 @@ static const struct mixture gemma4_mixture = {
     .routing = { .normalizes = true, .least_sum = 1e-20f },
     .block = &parallel_mixture_block,
 };
+static const struct mixture llama4_mixture = {
+    .keys = { .expert_width = "intermediate_size",
+              .shared_count = "n_shared_experts",
+              .sparse_step = "interleave_moe_layer_step",
+              .sparse_layers = "moe_layers" },
+};
+static const struct mixture step_mixture = {
+    .keys = { .expert_width = "moe_intermediate_size",
+              .sparse_layers = "moe_layers_enum",
+              .layer_types = "mlp_layer_types" },
+    .has_shared_in_layer = true,
+    .block = &step_mixture_block,
+};
 
 #define USUAL(...) ((const struct usual_value[]){ __VA_ARGS__, { 0 } })
 
@@ -136,6 +154,10 @@ static const struct mixture gemma4_mixture = {
     .head_width = 256, .theta = 1e6, .qk_norms = QK_NORMS_BY_HEAD, .gating = GATING_GELU, \
     .has_output_norms = true, .scales_embedding = true, .caps_logits = true,              \
     .was_only_rounded = true
+
+/* Where only one vendor has an 8-bit recipe, it serves for both formats. */
+#define BOTH_VENDORS_SPARE(...) \
+    .modelslim.floats = LIST(__VA_ARGS__), .compressor.floats = LIST(__VA_ARGS__)
 
 const struct family families[] = {
     { "llama", .attention = &attention_block },
@@ -184,7 +206,7 @@ const struct family families[] = {
       .usual = USUAL({ "swiglu_limit", 10 }, { "routed_scaling_factor", 1.5 },
                      { "n_shared_experts", 1 }),
       .is_interleaved = true, .gating = GATING_CLAMPED, .has_hyper_connections = true,
-      .has_bare_names = true, .release.mtp = MTP_DEEPSEEK_V4,
+      .has_bare_names = true, .release = { MTP_DEEPSEEK_V4, .f32_tensors = LIST("*_fn", "*.ape") },
       .unimplemented = LIST("tie_word_embeddings"), .was_only_rounded = true },
     { "kimi_k2", &latent_attention_block, &deepseek_v3_mixture, .is_interleaved = true },
     { "ernie4_5_moe", &attention_block, &ernie_mixture, .theta = 500000, .is_interleaved = true,
@@ -229,6 +251,21 @@ const struct family families[] = {
       .must_state_rope = true, .has_value_norm = true, .has_layer_scalar = true,
       .release.stacks_experts = true,
       .unimplemented = LIST("num_kv_shared_layers", "hidden_size_per_layer_input"), GEMMA_TRAITS },
+    { "llama4_text", &attention_block, &llama4_mixture,
+      .renames = { { "mlp", "feed_forward" },
+                   { "gate", "router" },
+                   { "shared_experts", "shared_expert" } },
+      .usual = USUAL({ "n_shared_experts", 1 }), .head_width = 128,
+      .mlp_width_key = "intermediate_size_mlp", .release.stacks_experts = true,
+      BOTH_VENDORS_SPARE("*.self_attn.*"), .is_not_run = true },
+    { "step3p5", &step_attention_block, &step_mixture, &step_window,
+      .renames = { { "shared_experts", "share_expert" } },
+      .release = { MTP_STEP, .stacks_experts = true },
+      BOTH_VENDORS_SPARE("*.self_attn.*", "*.mlp.*", "*.share_expert.*"), .is_not_run = true },
+    { "glm5_next_text", &kda_block, &glm5_mixture, &glm5_next_layers,
+      .usual = USUAL({ "first_k_dense_replace", 3 }), .has_hyper_connections = true,
+      .lacks_head_connection = true, .lacks_rope = true, .release.mtp = MTP_GLM_5,
+      BOTH_VENDORS_SPARE("*.self_attn.b_proj", "*.self_attn.[fg]_[ab]_proj"), .is_not_run = true },
     { 0 },
 };
 
@@ -251,6 +288,9 @@ static const struct multimodal multimodals[] = {
       .modelslim = &(const struct vendor_recipe){ .is_static = true } },
     { "gemma3", "gemma3_text", "language_model.model.", &gemma3_tower, .projectors = NULL },
     { "gemma4", "gemma4_text", "model.language_model.", &gemma4_tower, .projectors = NULL },
+    { "llama4", "llama4_text", "language_model.model.", .tower = &llama4_tower },
+    { "step3p7", "step3p5", "model.", .tower = &step_tower },
+    { "glm5_next", "glm5_next_text", "model.language_model.", .tower = &glm_tower },
 };
 
 const struct multimodal *multimodal_of(json_object *config)

@@ -1,5 +1,5 @@
-/* The model families that requant can run. Each is one row: its blocks, its names, and what holds
- * where its config is silent. */
+/* The model families whose tensors requant knows. Each is one row: its blocks, its names, and what
+ * holds where its config is silent. */
 #pragma once
 
 #include "quant/routing.h"
@@ -32,8 +32,9 @@ struct mixture_keys {
     const char *expert_width, *routed_scale, *least_sum;
     const char *shared_count, *gated_shared_width; /* the second has a gate of its own */
     const char *first_sparse, *last_sparse, *sparse_step, *dense_layers;
-    const char *layer_types; /* "dense" or "sparse" for each; overrides those */
-    const char *is_enabled;  /* a flag, in a family that has dense models too */
+    const char *sparse_layers; /* lists them; overrides those */
+    const char *layer_types;   /* "dense" or "sparse" for each; overrides those */
+    const char *is_enabled;    /* a flag, in a family that has dense models too */
 };
 
 /* The layers that are a mixture of experts. */
@@ -42,7 +43,8 @@ struct mixture {
     struct routing routing;
     bool has_normalize_flag; /* norm_topk_prob counts */
     bool has_router_bias;
-    bool has_biases;                /* on the router's logits, and on all linears of the experts */
+    bool has_shared_in_layer; /* the shared expert's name is beside the mixture's, not under it */
+    bool has_biases;          /* on the router's logits, and on all linears of the experts */
     const struct block_kind *block; /* NULL for mixture_block */
 };
 
@@ -72,6 +74,7 @@ enum mtp_layout {
     MTP_DEEPSEEK,    /* numbered like the others, each with a copy of the embedding and the head */
     MTP_GLM_5,       /* the same, without the copies */
     MTP_ERNIE,       /* dense, under model.mtp_* */
+    MTP_STEP,        /* numbered like the others, dense, and with a head of its own */
     MTP_QWEN,        /* under mtp.* */
     MTP_DEEPSEEK_V4, /* under mtp.0, with a linear for the embedding and one for the states */
 };
@@ -122,7 +125,10 @@ struct family {
     bool scales_embedding; /* by the root of its width */
     bool caps_logits;
     bool has_hyper_connections;
-    bool has_bare_names; /* embed, layers, norm and head, with nothing in front */
+    bool lacks_head_connection; /* it takes the mean of the streams */
+    bool lacks_rope;
+    const char *mlp_width_key; /* NULL for intermediate_size */
+    bool has_bare_names;       /* embed, layers, norm and head, with nothing in front */
 
     /* Settings that must be absent, 0 or false, for the forward pass lacks what they turn on. */
     const char *const *unimplemented;
@@ -132,6 +138,9 @@ struct family {
     /* From msModelSlim's lab_practice, and from llm-compressor's INT8 example or, where it has
      * none for the family, its FP8 example. */
     struct vendor_recipe modelslim, compressor;
+
+    /* Its tables serve `verify` and `fit`, but the forward pass lacks it. */
+    bool is_not_run;
 
     /* An earlier release could not run it, and so took --method rtn for the default. */
     bool was_only_rounded;

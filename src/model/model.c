@@ -86,7 +86,7 @@ static void bind_ends(struct binder *binder)
     model->embedding =
         bind_linear(binder, embedding_name_for(sizes->family, model->prefix, binder->arena),
                     sizes->vocabulary, sizes->hidden);
-    if (sizes->hyper.streams)
+    if (sizes->hyper.streams && !sizes->family->lacks_head_connection)
         model->head_connection = bind_block(binder, "", &head_connection);
     model->final_norm =
         bind_norm(binder, arena_printf(binder->arena, "%snorm", model->prefix), sizes->hidden);

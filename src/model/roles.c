@@ -43,6 +43,11 @@ static const char *const *const read_as_float =
     LIST("indexer.wk", "indexer.weights_proj", "compressor.*", "wo_a", "eh_proj", "[eh]_proj",
          "mtp.fc", "mtp_linear_proj.*", "in_proj_a", "in_proj_b", "in_proj_ba", "*_latent_proj");
 
+/* Servers deal these out by head, though they are never quantized. */
+static const char *const *const split_though_float =
+    LIST("in_proj_[ab]", "in_proj_ba", "conv1d", "[qkv]_conv1d", "wo_a", "mtp.fc",
+         "self_attn.[bg]_proj", "self_attn.[fg]_b_proj");
+
 /* What no block's table has. The first rule that matches wins. */
 static const struct {
     struct usage usage;
@@ -130,6 +135,10 @@ enum split split_of(const char *module)
 {
     struct usage usage = usage_of(module);
 
+    if (has_ending(module, split_though_float) && !tower_of(module))
+        return SPLIT_ROWS;
+    if (has_ending(module, LIST("indexer.wq_b")))
+        return SPLIT_NONE;
     return role_of(module) == usage.role ? usage.split : SPLIT_NONE;
 }
 

@@ -67,7 +67,7 @@ static void add_part(const struct sketch *sketch, const char *parent, const stru
         add_tensor(sketch, join(sketch, name, "weight"), SHAPE(arena, rows, 1, cols));
     else if (has_columns(part))
         add_tensor(sketch, name, SHAPE(arena, rows, cols))->dtype =
-            part->type == PART_INDICES ? DTYPE_I64 : DTYPE_F32;
+            part->type == PART_INDICES ? DTYPE_I64 : DTYPE_NONE;
     else if (part->type == PART_NORM)
         add_tensor(sketch, join(sketch, name, "weight"), SHAPE(arena, rows));
     else
@@ -100,11 +100,12 @@ static void add_stack(const struct sketch *sketch, const char *mixture, enum exp
         add_tensor(sketch, arena_printf(arena, "%s_bias", name), SHAPE(arena, experts, rows));
 }
 
-static void add_experts(const struct sketch *sketch, const char *mixture)
+static void add_experts(const struct sketch *sketch, const char *layer, const char *mixture)
 {
+    const char *parent = sketch->sizes->family->mixture->has_shared_in_layer ? layer : mixture;
     uint64_t hidden = sketch->sizes->hidden, width = sketch->sizes->expert_width;
 
-    add_block(sketch, join(sketch, mixture, "shared_experts"), &shared_expert_block);
+    add_block(sketch, join(sketch, parent, "shared_experts"), &shared_expert_block);
     if (!sketch->stacks) {
         for (size_t i = 0; i < sketch->sizes->routing.experts; i++)
             add_block(sketch, arena_printf(sketch->arena, "%s.experts.%zu", mixture, i),
@@ -132,7 +133,7 @@ static void add_layer(const struct sketch *sketch, const char *parent, struct la
             add_block(sketch, parent, layout->connection);
         add_block(sketch, name, layout->block);
         if (layout->block->has_experts)
-            add_experts(sketch, name);
+            add_experts(sketch, parent, name);
     }
 }
 
@@ -158,6 +159,9 @@ static struct layer_layout mtp_layout_with(const struct sketch *sketch, size_t n
 {
     struct layer_layout layer = layer_layout_of(sketch->sizes, sketch->sizes->depth + number);
 
+    for (size_t which = 0; which < SUBLAYERS_PER_LAYER; which++)
+        layer.sublayers[which].connection = NULL;
+    layer.sublayers[MLP_SUBLAYER].name = "mlp";
     layer.sublayers[MLP_SUBLAYER].block = is_sparse ? &mixture_block : &mlp_block;
     return layer;
 }
@@ -173,6 +177,16 @@ static void add_deepseek_mtp(const struct sketch *sketch, size_t number)
         add_vocabulary_table(sketch, join(sketch, name, "embed_tokens"));
         add_vocabulary_table(sketch, join(sketch, name, "shared_head.head"));
     }
+}
+
+static void add_step_mtp(const struct sketch *sketch, size_t number)
+{
+    const char *name = layer_name(sketch, sketch->sizes->depth + number);
+
+    add_layer(sketch, name, mtp_layout_with(sketch, number, false));
+    add_joiner(sketch, name, "eh_proj", "enorm", "hnorm");
+    add_norm(sketch, name, "transformer.shared_head.norm");
+    add_vocabulary_table(sketch, join(sketch, name, "transformer.shared_head.output"));
 }
 
 static void add_ernie_mtp(const struct sketch *sketch, size_t number)
@@ -217,11 +231,9 @@ static void add_deepseek_v4_mtp(const struct sketch *sketch, size_t number)
 }
 
 static void (*const add_mtp_layer[])(const struct sketch *sketch, size_t number) = {
-    [MTP_DEEPSEEK] = add_deepseek_mtp,
-    [MTP_GLM_5] = add_deepseek_mtp,
-    [MTP_ERNIE] = add_ernie_mtp,
-    [MTP_QWEN] = add_qwen_mtp,
-    [MTP_DEEPSEEK_V4] = add_deepseek_v4_mtp,
+    [MTP_DEEPSEEK] = add_deepseek_mtp, [MTP_GLM_5] = add_deepseek_mtp,
+    [MTP_ERNIE] = add_ernie_mtp,       [MTP_STEP] = add_step_mtp,
+    [MTP_QWEN] = add_qwen_mtp,         [MTP_DEEPSEEK_V4] = add_deepseek_v4_mtp,
 };
 
 static size_t read_mtp_count(const struct settings *settings)
@@ -272,7 +284,7 @@ static void add_text_model(const struct sketch *sketch, json_object *config, siz
     const struct architecture *sizes = sketch->sizes;
 
     add_vocabulary_table(sketch, embedding_name_for(sizes->family, sketch->prefix, sketch->arena));
-    if (sizes->hyper.streams)
+    if (sizes->hyper.streams && !sizes->family->lacks_head_connection)
         add_block(sketch, "", &head_connection);
     for (size_t i = 0; i < sizes->depth; i++)
         add_layer(sketch, layer_name(sketch, i), layer_layout_of(sizes, i));

@@ -284,7 +284,7 @@ static double values_on_one(struct cache_width width, unsigned devices)
 /* The bound keeps sums and products of absurd sizes from wrapping round. */
 static uint64_t bytes_of(double values, enum dtype dtype)
 {
-    return (uint64_t)fmin(ceil(values), 0x1p40) * dtype_bytes(dtype);
+    return (uint64_t)fmin(ceil(values * (double)dtype_bytes(dtype)), 0x1p42);
 }
 
 struct cache_bytes kv_cache_bytes(const struct kv_cache *cache, unsigned tensor_parallel_size,

@@ -8,8 +8,6 @@ static const struct {
 } others[] = {
     { LIST("deepseek_v4*"),
       { .floats = LIST("*.attn.wq_a", "*.attn.wkv", "*.attn.wo_b", "*.attn.indexer.*") } },
-    { LIST("llama4*"), { .floats = LIST("*.self_attn.*") } },
-    { LIST("step3p[57]*"), { .floats = LIST("*.self_attn.*", "*.mlp.*", "*.share_expert.*") } },
 };
 
 struct vendor_recipe recipe_for(json_object *config, enum format format)

@@ -13,7 +13,7 @@ void keep_neighbours_float(const struct checkpoint *source, const struct linear_
     struct table parents = { 0 };
     struct name_list kept = { 0 };
 
-    if (model_can_be_checked(source))
+    if (model_can_be_checked(source) && !family_of(source->config)->is_not_run)
         return;
     for (size_t i = 0; i < set->all.count; i++)
         if (linears[i].role == ROLE_UNKNOWN && has_unknown_fusion(linears[i].name))

@@ -32,7 +32,9 @@ RENAMED = {
 STORED_AS_F32 = {
     "qwen3_5": r"A_log|linear_attn\.norm",
     "qwen3_5_moe": r"A_log|linear_attn\.norm",
-    "deepseek_v32": r"indexer\.k_norm",
+    "glm5_next": r"A_log|dt_bias|hc_.*_(base|scale)",
+    "step3p7": r"router_bias",
+    "deepseek_v32": r"norm\.",
     "minimax_m2": r"\.gate\.weight",
     "ernie4_5_moe": r"\.gate\.weight",
     "deepseek_v4": r"hc_|attn_sink|\.ape|gate\.bias",

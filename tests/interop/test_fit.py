@@ -1,11 +1,15 @@
 """`fit` and `inspect`, against transformers' own models and caches, and against the writer."""
 
+import re
+import subprocess
+from functools import cache
+
 import pytest
 import torch
 from tokenizers import Tokenizer, models
 
-from benchmarks.program import requant
-from checkpoints import read_tensors, total_bytes
+from benchmarks.program import REQUANT, requant
+from checkpoints import read_config, read_tensors, total_bytes, write_source
 from families import (
     FAMILIES,
     MIXTURE_VARIANTS,
@@ -15,6 +19,9 @@ from families import (
     write_fp8_twins,
     write_model,
 )
+from release_folders import MTP_LAYERS, load_release, write_release
+from releases import RELEASES
+from releases_not_run import NOT_RUN
 
 VARIANTS = FAMILIES | MIXTURE_VARIANTS | {"qwen3-default-head": Variant("qwen3")}
 TOKENS = 7
@@ -27,7 +34,8 @@ def options_of(result):
 def comparable(option):
     """Without paths, and without the tensors that a note lists in their order in the files."""
     note = (option.get("note") or "").partition(": model.")[0]
-    return option | {"command": None, "serve_command": None, "note": note}
+    other = option.get("other_split", {}) | {"serve_command": None}
+    return option | {"command": None, "serve_command": None, "note": note, "other_split": other}
 
 
 @pytest.fixture(scope="module", params=VARIANTS)
@@ -63,8 +71,8 @@ def test_cache_is_that_of_transformers(variant, source):
         if name.endswith("kv_a_proj_with_mqa"):  # Servers cache this, and not what it expands to.
             module.register_forward_hook(lambda _module, _input, output: latents.append(output))
     with torch.no_grad():
-        cache = model(torch.arange(TOKENS)[None], use_cache=True).past_key_values
-    held = latents or [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+        layers = model(torch.arange(TOKENS)[None], use_cache=True).past_key_values.layers
+    held = latents or [tensor for layer in layers for tensor in (layer.keys, layer.values)]
 
     option = options_of(requant("fit", source, "--device", "A100"))["bf16"]
     assert option["kv_bytes_per_token"] * TOKENS == sum(tensor.nbytes for tensor in held)
@@ -93,3 +101,83 @@ def test_an_fp8_release_is_sized_as_its_decoded_weights(tmp_path):
     for path in (fp8, fp8 / "config.json"):
         option = options_of(requant("fit", path, "--device", "910B"))["bf16"]
         assert option["weight_bytes"] == total_bytes(read_tensors(source))
+
+
+# ---- The releases' own names and layouts ----
+
+ALL_RELEASES = RELEASES | NOT_RUN
+LONG = 128  # Past every window of these models, and a whole number of their pools.
+
+
+@pytest.fixture(scope="module")
+def release_of(tmp_path_factory):
+    @cache
+    def make(name):
+        has_mtp = ALL_RELEASES[name].config()["model_type"] in MTP_LAYERS
+        folder = write_release(tmp_path_factory.mktemp("release"), ALL_RELEASES[name], mtp=has_mtp)
+        Tokenizer(models.BPE({"a": 0}, [])).save(str(folder / "tokenizer.json"))
+        return folder
+
+    return make
+
+
+@pytest.mark.parametrize("name", ALL_RELEASES)
+def test_config_alone_gives_a_release_s_tensors(release_of, name):
+    folder, flags = release_of(name), ["--device", "A100", "--count", "2"]
+    sketched, whole = (requant("fit", path, *flags) for path in (folder / "config.json", folder))
+    tensors = read_tensors(folder)
+
+    assert whole["from_weights"] and not sketched["from_weights"]
+    assert sketched["tensors"] == len(tensors)
+    assert sketched["parameters"] == sum(tensor.numel() for tensor in tensors.values())
+    assert sketched["bytes"] == total_bytes(tensors)
+    assert list(map(comparable, sketched["options"])) == list(map(comparable, whole["options"]))
+
+
+def cached_values(model, tokens):
+    """Where a server differs from transformers: it keeps a window's newest token too, and of a
+    convolution's inputs only those before the newest."""
+    layers = model(torch.arange(tokens)[None] % 50, use_cache=True).past_key_values.layers
+    total = 0
+    for layer in layers:
+        held = vars(layer)
+        entries = {held[key] for key in ("keys", "values") if held.get(key) is not None}
+        window = held.get("sliding_window")
+        total += sum(each[:, :, 0].numel() * (window or each.shape[2]) for each in entries)
+        total += sum(each[..., 1:].numel() for each in held.get("conv_states", {}).values())
+        rest = [held.get("indexer_keys"), *held.get("recurrent_states", {}).values()]
+        rest += held.get("compressed_kv", {}).values()
+        total += sum(each.numel() for each in rest if each is not None)
+    return total
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3.5", "glm-5", "gpt-oss", "gemma3", "gemma4", "deepseek-v4", "llama4", "step3.7"]
+)
+def test_each_kind_of_layer_caches_what_transformers_does(release_of, name):
+    folder = release_of(name)
+    model = load_release(folder).requires_grad_(False)
+    short, long = cached_values(model, LONG), cached_values(model, 2 * LONG)
+    option = options_of(requant("fit", folder, "--device", "A100"))["fp32"]
+
+    assert option["kv_bytes_per_token"] * LONG == 4 * (long - short)
+    # As vLLM keeps them: two pools of 4 tokens, or one of 128, with a score for each value.
+    pools = 2 * (8 * 2 * 2 * (32 + 16)) + 128 * 2 * 32 if name == "deepseek-v4" else 0
+    assert option["kv_bytes_per_sequence"] == 4 * (2 * short - long + pools)
+
+
+@pytest.mark.parametrize("name", NOT_RUN)
+def test_a_family_that_is_not_run_is_rounded_and_checked(release_of, name, tmp_path):
+    folder = release_of(name)
+    assert not requant("inspect", folder)["can_run"]
+    assert requant("quantize", folder, tmp_path / "out")["method"] == "rtn"
+    for path in (folder, tmp_path / "out"):
+        result = requant("verify", path)
+        assert result["ok"] and not any("every tensor" in line for line in result["unchecked"])
+
+    tensors = read_tensors(folder)
+    lost = next(key for key in sorted(tensors) if re.search(r"layers\.1\..*shared?_expert", key))
+    del tensors[lost]
+    broken = write_source(tmp_path / "broken", read_config(folder), tensors)
+    run = subprocess.run([REQUANT, "verify", broken], capture_output=True, text=True, check=False)
+    assert run.returncode == 1 and f"{lost} is missing" in run.stdout + run.stderr

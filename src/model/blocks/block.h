@@ -139,6 +139,9 @@ extern const struct block_kind attention_block, latent_attention_block, mlp_bloc
 extern const struct block_kind indexed_attention_block, two_width_attention_block, delta_net_block,
     packed_delta_net_block, parallel_mixture_block, pooled_attention_block, hashed_mixture_block;
 
+/* Of families that are not run. */
+extern const struct block_kind step_attention_block, step_mixture_block, kda_block;
+
 /* The MLPs inside a mixture. */
 extern const struct block_kind routed_expert_block, shared_expert_block;
 

@@ -14,8 +14,9 @@
 #define LATENT_EPSILON 1e-6
 
 enum { HIDDEN, Q_RANK, QUERIES, DIRECT_QUERIES, KV_RANK, KV_AND_ROTARY, EXPANDED, MIXED };
-enum { INDEX_QUERIES = MIXED + 1, INDEX_WIDTH, INDEX_HEADS };
+enum { INDEX_QUERIES = MIXED + 1, INDEX_WIDTH, INDEX_HEADS, POOL, POOL_GATES };
 enum { Q_A, Q_NORM, Q_B, Q, KV_A, KV_NORM, KV_B, O, INDEX_Q, INDEX_K, INDEX_NORM, INDEX_WEIGHTS };
+enum { POOL_BIAS = INDEX_WEIGHTS + 1, POOL_GATE };
 
 // clang-format off
 static const struct block_part parts[] = {
@@ -40,6 +41,10 @@ static const struct block_part parts[] = {
     [INDEX_NORM] =    { "indexer.k_norm", PART_NORM, .rows = INDEX_WIDTH, .bias = BIAS_ALWAYS },
     [INDEX_WEIGHTS] = { "indexer.weights_proj", .rows = INDEX_HEADS, .cols = HIDDEN,
                         .reads = BLOCK_INPUT },
+    [POOL_BIAS] =     { "indexer.index_kpool_compress_ape", PART_MATRIX, .rows = POOL,
+                        .cols = INDEX_WIDTH },
+    [POOL_GATE] =     { "indexer.index_kpool_compress_gate", PART_MATRIX, .rows = POOL_GATES,
+                        .cols = HIDDEN },
 };
 // clang-format on
 
@@ -49,7 +54,8 @@ static void read_heads(struct architecture *out, const struct settings *settings
     out->kv_rank = read_size(settings, "kv_lora_rank", 0, MAX_WIDTH);
     if (json_member(settings->config, "q_lora_rank"))
         out->q_rank = read_size(settings, "q_lora_rank", 0, MAX_WIDTH);
-    out->rope.width = read_size(settings, "qk_rope_head_dim", 0, MAX_WIDTH);
+    if (!out->family->lacks_rope)
+        out->rope.width = read_size(settings, "qk_rope_head_dim", 0, MAX_WIDTH);
     out->head_width = read_size(settings, "qk_nope_head_dim", 0, MAX_WIDTH) + out->rope.width;
     out->value_width = read_size(settings, "v_head_dim", 0, MAX_WIDTH);
 }
@@ -186,6 +192,8 @@ static struct block_sizes measure_indexed(const struct architecture *sizes)
     block.of[INDEX_QUERIES] = sizes->indexer.heads * sizes->indexer.width;
     block.of[INDEX_WIDTH] = sizes->indexer.width;
     block.of[INDEX_HEADS] = sizes->indexer.heads;
+    block.of[POOL] = sizes->indexer.pool;
+    block.of[POOL_GATES] = sizes->indexer.pool ? sizes->indexer.width : 0;
     return block;
 }
 

@@ -44,7 +44,8 @@ static void read_routing(struct routing *out, const struct mixture *mixture,
     *out = mixture->routing;
     out->experts = read_size(settings, count, 0, MAX_EXPERTS);
     out->top_k = read_size(
-        settings, first_key(settings, LIST("num_experts_per_tok", "moe_k", "top_k_experts")), 0,
+        settings,
+        first_key(settings, LIST("num_experts_per_tok", "moe_k", "moe_top_k", "top_k_experts")), 0,
         (int64_t)out->experts);
     out->scale = (float)read_real(settings, config, mixture->keys.routed_scale, 1, 0);
     out->least_sum =
@@ -80,6 +81,10 @@ static void read_mixture(struct architecture *out, const struct settings *settin
     out->sparse_step = read_size(settings, keys->sparse_step, 1, MAX_DEPTH);
     out->dense_layers = read_list(settings, keys->dense_layers);
     out->mlp_types = read_list(settings, keys->layer_types);
+    out->sparse_layers = json_member(settings->config, keys->sparse_layers);
+    if (out->sparse_layers &&
+        strlen(json_compact(out->sparse_layers)) > (size_t)MAX_DEPTH * sizeof "4096,")
+        bad_setting(settings, keys->sparse_layers, "no longer than the model");
     if (json_length(out->dense_layers) > MAX_DEPTH)
         bad_setting(settings, keys->dense_layers, "no longer than the model");
 }
