@@ -1,13 +1,16 @@
 """What DeepSeek-V4 has beyond the tests of every release, in test_releases.py."""
 
 import json
+import re
 
 import pytest
 import torch
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from transformers import AutoConfig
 
 from benchmarks.program import requant
 from checkpoints import read_config, read_tensors, write_source
+from dialects import DIALECTS, E4M3, E8M0
 from families import Text, perplexity
 from release_folders import load_release, write_release
 from releases import RELEASES
@@ -36,6 +39,12 @@ def changed(source, folder, tensors=None, **settings):
 def assert_runs_as(model, folder, text):
     (result,) = text.evaluate(folder)
     assert result["perplexity"] == pytest.approx(perplexity(model, text.samples), rel=2e-5)
+
+
+def assert_same_tensors(*folders):
+    found, wanted = map(read_tensors, folders)
+    assert found.keys() == wanted.keys()
+    assert [name for name in wanted if not found[name].equal(wanted[name])] == []
 
 
 @pytest.mark.parametrize(
@@ -91,6 +100,38 @@ def test_a_sample_past_the_indexers_reach_is_refused(tmp_path, source):
         too_long.evaluate(folder)
 
 
+def as_fp8(weight):
+    """The codes, their scales and their values."""
+    scales = torch.full([-(-side // 128) for side in weight.shape], 2.0**-7)
+    codes = (weight.float() * 2**7).to(E4M3)
+    return codes, scales.to(E8M0), codes.float() * 2**-7
+
+
+def as_fp4(weight):
+    codes = torch.randint(256, (len(weight), weight.shape[1] // 2), dtype=torch.uint8)
+    scales = 2.0 ** torch.randint(-7, -4, (len(weight), weight.shape[1] // 32))
+    values = unpack_fp4_from_uint8(codes, *weight.shape, dtype=torch.float32)
+    return codes.view(torch.int8), scales.to(E8M0), values * scales.repeat_interleave(32, dim=1)
+
+
+def test_a_source_in_fp8_and_fp4_is_calibrated_as_its_values_are(tmp_path, text):
+    original = write_release(tmp_path / "original", ONE_LAYER)
+    config, stored, values = read_config(original), read_tensors(original), read_tensors(original)
+    for name in [name for name in stored if re.search(r"(attn\.w\w+|wq_b|w\d)\.weight", name)]:
+        encode = as_fp4 if ".experts." in name else as_fp8
+        stored[name], stored[name.replace(".weight", ".scale")], exact = encode(stored[name])
+        values[name] = exact.bfloat16()
+    rules = {"quantization_config": DIALECTS["deepseek-v4"].config, "expert_dtype": "fp4"}
+    write_source(tmp_path / "coded", config | rules, stored)
+    write_source(tmp_path / "plain", config, values)
+    flags = ["--method", "best", "--calib", *text.flags]
+
+    for name in ("coded", "plain"):
+        requant("quantize", tmp_path / name, tmp_path / f"{name}-best", *flags)
+
+    assert_same_tensors(tmp_path / "coded-best", tmp_path / "plain-best")
+
+
 def index_scores(model, tokens):
     """[queries, entries]"""
     scores = []
@@ -136,6 +177,5 @@ def test_the_bytes_do_not_depend_on_the_threads(tmp_path, text):
     flags = ["--method", "best", "--calib", *text.flags, "--threads"]
     for threads in "13":
         requant("quantize", source, tmp_path / threads, *flags, threads)
-    one, three = (read_tensors(tmp_path / threads) for threads in "13")
 
-    assert all(one[name].equal(three[name]) for name in one)
+    assert_same_tensors(tmp_path / "1", tmp_path / "3")
