@@ -246,8 +246,10 @@ struct module_name module_of(const char *tensor)
 {
     const char *dot = strrchr(tensor, '.');
     struct module_name module;
+    size_t length = dot ? MIN((size_t)(dot - tensor), sizeof module.text - 1) : 0;
 
-    snprintf(module.text, sizeof module.text, "%.*s", dot ? (int)(dot - tensor) : 0, tensor);
+    memcpy(module.text, tensor, length);
+    module.text[length] = '\0';
     return module;
 }
 

@@ -138,13 +138,40 @@ static int read_base(const struct decoding *job, struct selection part, uint8_t 
     return 0;
 }
 
+/* Mapping a page costs half as much as a short read, and a mapping takes in whole rows. */
+static bool is_quicker_unmapped(const struct tensor *base, uint64_t reads_per_row)
+{
+    return base->storage == STORAGE_PLAIN && !base->data->file->seekable &&
+           base->cols * dtype_bytes(base->data->dtype) >= reads_per_row * 8 * KIB;
+}
+
+static int read_unmapped(const struct decoding *job, struct selection part, uint8_t *strip)
+{
+    const struct tensor *base = &job->tensor->view->base;
+    const struct stored_tensor *data = base->data;
+    size_t width = dtype_bytes(data->dtype), count = slice_end(part.cols) - part.cols.first;
+    uint8_t stored[STRIP_ROW_BYTES];
+
+    for (uint64_t i = 0; i < part.rows.count; i++) {
+        uint64_t first = (part.rows.first + i * part.rows.step) * base->cols + part.cols.first;
+        void *out = strip + i * STRIP_PITCH;
+        if (input_read(data->file, data->offset + first * width, job->unpacks ? out : stored,
+                       count * width, job->err))
+            return -1;
+        if (!job->unpacks)
+            widen(job->kernels, data->dtype, out, stored, count);
+    }
+    return 0;
+}
+
 static int read_strip(const struct decoding *job, struct selection part, struct block out,
-                      size_t width)
+                      size_t width, bool is_unmapped)
 {
     _Alignas(64) uint8_t strip[STRIP_ROWS * STRIP_PITCH];
     bool transposes = job->tensor->view->is_transposed;
 
-    if (read_base(job, part, strip, STRIP_PITCH, width))
+    if (is_unmapped ? read_unmapped(job, part, strip)
+                    : read_base(job, part, strip, STRIP_PITCH, width))
         return -1;
     if (width == 1)
         arrange(out, strip, part, transposes, 1, job->kernels);
@@ -160,6 +187,8 @@ static int read_selection(const struct decoding *job, struct selection all, uint
 {
     bool transposes = job->tensor->view->is_transposed;
     size_t pitch = job->stride * width, most_cols = MAX(STRIP_ROW_BYTES / width / all.cols.step, 1);
+    bool is_unmapped =
+        is_quicker_unmapped(&job->tensor->view->base, divide_up(all.cols.count, most_cols));
 
     if (!transposes && all.cols.step == 1)
         return read_base(job, all, out, pitch, width);
@@ -172,7 +201,7 @@ static int read_selection(const struct decoding *job, struct selection all, uint
             if (transposes)
                 block = (struct block){ out + col * pitch + row * width, part.cols.count,
                                         part.rows.count, pitch };
-            if (read_strip(job, part, block, width))
+            if (read_strip(job, part, block, width, is_unmapped))
                 return -1;
         }
     }

@@ -471,10 +471,17 @@ static int encode_batch(struct filler *filler, const struct piece *part, struct 
                         struct row_slot *slots, struct error *err)
 {
     for (uint64_t i = 0; i < batch.rows.count; i++) {
-        if (encode_row(filler, part, batch.rows.first + i, filler->codes, err))
+        uint64_t row = part->first_row + batch.rows.first + i;
+        uint8_t *out = filler->batch + i * batch.cols.count;
+        int is_kept = keep_row(filler, part, row, filler->codes, err);
+        if (is_kept < 0 || (!is_kept && round_row(filler, part, row, NULL, err)))
             return -1;
-        memcpy(filler->batch + i * batch.cols.count, filler->codes + batch.cols.first,
-               batch.cols.count);
+        /* The scale takes all of the row, but only these columns need codes. */
+        if (is_kept)
+            memcpy(out, filler->codes + batch.cols.first, batch.cols.count);
+        else
+            encode_values(filler->reader.kernels, part->encoding->code, out,
+                          filler->values + batch.cols.first, batch.cols.count, filler->scales[0]);
         if (slots)
             slots[batch.place + i * batch.step].scale = filler->scales[0];
     }
@@ -499,12 +506,21 @@ static int cast_batch(struct filler *filler, const struct piece *part, struct ba
 static inline void put_elements(struct overlap slab, uint64_t pitch, const uint8_t *elements,
                                 struct batch batch, size_t width)
 {
+    enum { COLS_AHEAD = 8 };
+    uint64_t size = slab.to - slab.from, step = batch.step * width;
+
     for (uint64_t col = 0; col < batch.cols.count; col++) {
-        uint64_t at = (batch.cols.first + col) * pitch + batch.place * width - slab.from;
         /* What lies before the window wraps around to a large offset. */
-        for (uint64_t row = 0; row < batch.rows.count; row++, at += batch.step * width)
-            if (at < slab.to - slab.from)
-                memcpy(slab.out + at, elements + (row * batch.cols.count + col) * width, width);
+        uint64_t at = (batch.cols.first + col) * pitch + batch.place * width - slab.from;
+        const uint8_t *in = elements + col * width;
+        bool is_inside = at < size && at + batch.rows.count * step <= size;
+
+        for (uint64_t ahead = 0; ahead <= batch.step; ahead++)
+            __builtin_prefetch(slab.out + MIN(at + COLS_AHEAD * pitch + ahead * BATCH_BYTES, size),
+                               1);
+        for (uint64_t row = 0; row < batch.rows.count; row++)
+            if (is_inside || at + row * step < size)
+                memcpy(slab.out + (at + row * step), in + row * batch.cols.count * width, width);
     }
 }
 
