@@ -263,6 +263,9 @@ static void check_float_linear(const struct folder_view *view, const struct stor
 {
     enum role role = role_of(linear->name);
 
+    /* Kimi-K2.5's rules stand in text_config, and name the head as the text model does. */
+    if (ends_with(linear->name, ".lm_head") && !dialect_claim(view->dialect, "lm_head").scheme)
+        return;
     if (linear->claim.scheme && is_surely_linear(view, role))
         problem(view->findings,
                 "%s is stored as %s, but config.json says that it is quantized; add it to "

@@ -1,11 +1,15 @@
 """Stacks of experts in each layout are split, and joined again, exactly."""
 
+import re
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from benchmarks.program import requant
 from checkpoints import assert_same_bytes, cast, read_config, read_tensors, write_source
 from formulas import dequantize, in_module, quantize, quantize_all
+from four_bit_releases import write_four_bit
 from release_folders import auto_class, write_release
 from stacked_releases import STACKED
 
@@ -190,3 +194,24 @@ def test_transformers_loads_the_conversion_of_a_quantized_release(tmp_path, name
         error = (tensor - expected[key]).norm() / expected[key].norm()
         assert error < 0.01, key
         assert error > 0 or not (".experts." in key and tensor.ndim == 3), key
+
+
+def test_deepseek_v4_for_ascend(tmp_path):
+    source = write_four_bit(tmp_path / "source", tmp_path / "twin", "deepseek-v4")
+    values = read_tensors(tmp_path / "twin")
+    copies = {
+        "mtp.0.emb.tok_emb.weight": values["embed.weight"],
+        "mtp.0.head.weight": values["head.weight"],
+    }
+
+    requant("convert", source, tmp_path / "float", "--device", "910B")
+    requant("quantize", source, tmp_path / "int8", "--method", "rtn", "--device", "910B")
+
+    assert_same_bytes(read_tensors(tmp_path / "float"), values | copies)
+    written = {}
+    for shard in (tmp_path / "int8").glob("*.safetensors"):
+        written |= load_file(shard)
+    quantized = {name for name, tensor in written.items() if tensor.dtype == torch.int8}
+    assert quantized == {name for name in values if re.search(r"attn\.wq_b|experts\.", name)}
+    floats = {name: tensor for name, tensor in values.items() if name not in quantized} | copies
+    assert_same_bytes({name: written[name] for name in floats}, floats)

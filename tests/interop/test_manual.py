@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from benchmarks.program import REQUANT, output_of
 from families import FAMILIES, MIXTURES, new_model, write_fp8_twins
+from four_bit_releases import write_four_bit
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "README.zh-CN.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -61,6 +62,9 @@ def downloads(tmp_path_factory):
     folder = tmp_path_factory.mktemp("downloads")
     for name, variant in STAND_INS.items():
         write_stand_in(folder / name, variant)
+    for name in "Kimi-K2.5", "DeepSeek-V4-Flash":
+        twin = tmp_path_factory.mktemp("twin")
+        write_four_bit(folder / name, twin, name.lower().removesuffix("-flash"))
     lines = Path(__file__).with_name("held_out.txt").read_text().splitlines()
     for name in TEXTS:
         (folder / name).write_text("\n".join(json.dumps({"text": line}) for line in lines))

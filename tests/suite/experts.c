@@ -1,5 +1,8 @@
 /* Routed experts, fused into 3-D tensors or each with its own. */
-#include "tests/support/expect.h"
+#include <math.h>
+#include <string.h>
+
+#include "tests/support/ascend.h"
 
 #define EXPERTS "model.layers.0.mlp.experts"
 
@@ -77,6 +80,65 @@ Test(experts, transposed_ones_convert_but_are_not_quantized)
     write_model(source, "src");
     EXPECT_EARLY_REFUSAL(QUANTIZE(), EXPERTS ".gate_up_proj", "transposed", "Llama-4");
     check_convert(source);
+}
+
+/* gpt-oss's layout, or without the biases, Llama 4's. */
+static struct model *transposed_model(const char *family, struct encoding encoding)
+{
+    struct model *model = of_family(
+        fused_model(encoding, SHAPE(COUNT, HIDDEN, WIDTH + WIDTH), SHAPE(COUNT, WIDTH, HIDDEN)),
+        family);
+
+    if (!strcmp(family, "gpt_oss")) {
+        add_random(model, EXPERTS ".gate_up_proj_bias", BF16, SHAPE(COUNT, WIDTH + WIDTH));
+        add_random(model, EXPERTS ".down_proj_bias", BF16, SHAPE(COUNT, HIDDEN));
+    }
+    write_model(model, "src");
+    return model;
+}
+
+Test(experts, transposed_ones_return_to_their_places_through_int8)
+{
+    const struct encoding encodings[] = { { .dtype = BF16 }, BLOCK_FP8 };
+
+    for (const char *const *family = LIST("llama4_text", "gpt_oss"); *family; family++) {
+        EACH (encoding, encodings) {
+            start_case(*family);
+            struct model *source = transposed_model(*family, *encoding);
+            expect_success(REQUANT(QUANTIZE("--force")));
+            EXPECT_SOUND(VERIFY("out"));
+            expect_success(REQUANT(LIST("convert", "out", "back", "--force")));
+
+            struct model *back = read_output("back");
+            for (const char *const *name = LIST(EXPERTS ".gate_up_proj", EXPERTS ".down_proj");
+                 *name; name++) {
+                struct tensor *before = get_tensor(source, *name), *after = get_tensor(back, *name);
+                double error = 0, size = 0;
+                for (size_t i = 0; i < COUNT * before->shape.dims[1] * before->shape.dims[2]; i++) {
+                    error += fabsf(weight_at(after, i) - weight_at(before, i));
+                    size += fabsf(weight_at(before, i));
+                }
+                cr_assert(error > 0 && error < 0.05 * size, "%s: %g of %g", *name, error, size);
+            }
+        }
+    }
+}
+
+Test(experts, those_with_biases_stay_float_for_ascend)
+{
+    transposed_model("gpt_oss", (struct encoding){ .dtype = BF16 });
+    EXPECT_REMARK(REQUANT(QUANTIZE("--engine", "vllm-ascend", "--dry-run")), "experts stay float",
+                  "convert");
+    expect_success(REQUANT(QUANTIZE()));
+    EXPECT_PROBLEM(VERIFY("out", "--engine", "vllm-ascend"), "gate_up_proj", "no biases");
+}
+
+Test(experts, verify_knows_who_takes_only_stacks)
+{
+    write_model(of_family(LLAMA(.experts = 3), "gpt_oss"), "src");
+    EXPECT_PROBLEM(VERIFY("src"), "vLLM skips", EXPERTS ".0.gate_proj");
+    write_model(of_family(LLAMA(.experts = 3), "llama4_text"), "src");
+    EXPECT_DOUBT(VERIFY("src"), "only in stacks", "requant convert");
 }
 
 Test(experts, half_of_a_fused_pair_is_refused)

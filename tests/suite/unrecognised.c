@@ -5,12 +5,6 @@ SUITE(unrecognised);
 
 #define LAYER "model.layers.0"
 
-static struct model *of_family(struct model *model, const char *model_type)
-{
-    set_config(model, "/model_type", text("'%s'", model_type));
-    return model;
-}
-
 static void expect_all_counted(json_object *result)
 {
     size_t all = 0, floats = 0;

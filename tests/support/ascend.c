@@ -17,6 +17,12 @@ struct tensor *part_of(const struct model *model, const char *module, const char
     return get_tensor(model, text("%s.%s", module, leaf));
 }
 
+struct model *of_family(struct model *model, const char *model_type)
+{
+    set_config(model, "/model_type", text("'%s'", model_type));
+    return model;
+}
+
 struct model *as_qwen2(struct model *llama)
 {
     set_config(llama, "/model_type", "'qwen2'");

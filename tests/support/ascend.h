@@ -13,6 +13,9 @@
 /* A Qwen2: a Llama with biases on q, k and v. */
 struct model *as_qwen2(struct model *llama);
 
+/* Changes only its model_type. */
+struct model *of_family(struct model *model, const char *model_type);
+
 struct model *read_ascend(const char *folder);
 
 const char *module_of(const struct tensor *tensor);
