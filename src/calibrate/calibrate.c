@@ -16,11 +16,14 @@
 
 #include "quant/layer_math.h"
 #include "src/calibrate/encode.h"
+#include "src/calibrate/mtp_input.h"
 #include "src/calibrate/resume_point.h"
 
 struct calibrator {
     const struct calibration_setup *setup;
     bool is_best;
+    struct rotations rotations; /* the setup's, and then those of the MTP layer; else zeroed */
+    struct arena arena;
     struct forward forward;
     struct states states;
     bool *is_sink;             /* for each token: whether it begins its sample */
@@ -34,17 +37,23 @@ struct calibrator {
 /* ---- Gather ---- */
 
 /* The norm's weight moves into the consumers, so a normed input is taken without it. */
-static void rotate_activations(const struct team *team, const struct rotation *rotation,
+static void rotate_activations(const struct team *team, const struct rotations *rotations,
                                const struct activations *activations)
 {
+    const struct linear_input *input = activations->input;
+    const float *scales = input->space == SPACE_STREAM ? rotations->stream_scales : NULL;
     struct matrix x = activations->x;
 
 #pragma omp parallel for num_threads(team->size)
     for (size_t row = 0; row < x.rows; row++) {
-        if (is_normed(activations->input))
-            rms_norm(row_of(x, row), row_of(activations->unnormed, row), NULL, x.cols,
+        float *values = row_of(x, row);
+        if (scales)
+            multiply_each(values, row_of(activations->unnormed, row), scales, x.cols);
+        if (is_normed(input))
+            rms_norm(values, scales ? values : row_of(activations->unnormed, row), NULL, x.cols,
                      (float)activations->epsilon);
-        rotate_runs(rotation, row_of(x, row), x.cols, team->workers[omp_get_thread_num()].scratch);
+        rotate_runs(rotation_of(rotations, input->space), values, x.cols,
+                    team->workers[omp_get_thread_num()].scratch);
     }
 }
 
@@ -76,14 +85,14 @@ static void gather(struct calibrator *calibrator, const struct pass *pass)
     for (size_t i = 0; i < pass->activation_count; i++) {
         const struct activations *activations = &pass->activations[i];
         const struct linear_input *input = activations->input;
-        const struct rotation *rotation = rotation_of(calibrator->setup->rotations, input->space);
+
         struct matrix x = activations->x;
         float *weights = NULL;
 
         if (activations->out.values)
             weights = weigh_tokens(pass, calibrator->forward.energies, activations->out);
-        if (rotation) /* x = x R^T */
-            rotate_activations(&pass->team, rotation, activations);
+        if (rotation_of(&calibrator->rotations, input->space)) /* x = x R^T */
+            rotate_activations(&pass->team, &calibrator->rotations, activations);
         input_stats_add(&calibrator->stats[input->index], pass, x, weights, calibrator->is_sink);
         if (calibrator->is_best) { /* H += x^T diag(weights) x, [width, width] */
             if (weights)
@@ -109,7 +118,7 @@ static int search_input(struct calibrator *calibrator, const struct pass *pass,
             "%s: NaN or infinity appears at %s, so a weight there or just before it is "
             "damaged; if the files' checksums are the publisher's, the release itself is faulty",
             setup->model->checkpoint->path, input->name);
-    if (search_divisors(input, stats, setup->rotations, pass, &found, err) ||
+    if (search_divisors(input, stats, calibrator->encoder.rotations, pass, &found, err) ||
         statistics_write_input(&calibrator->writer, input, &found.summary, found.divisors, err))
         return -1;
     if (!calibrator->is_best)
@@ -187,11 +196,37 @@ static int calibrate_sublayer(struct calibrator *calibrator, const struct sublay
     return statistics_write_peak(&calibrator->writer, sublayer, pass->peak, err);
 }
 
+/* A rotated model gives its MTP layer the same states under any server. So the layer is made to
+ * compute what the source's does under the target's. */
+static int enter_mtp_layer(struct calibrator *calibrator, struct error *err)
+{
+    const struct calibration_setup *setup = calibrator->setup;
+    const struct model *model = setup->model;
+    struct pass *pass = &calibrator->forward.pass;
+    size_t hidden = model->architecture.hidden;
+    struct mtp_means means = { 0, arena_allocate(&calibrator->arena, hidden, sizeof(double)) };
+    float *scales = arena_allocate(&calibrator->arena, hidden, sizeof *scales), level;
+
+    if (!rotation_of(&calibrator->rotations, SPACE_STREAM))
+        return mtp_make_input(&calibrator->forward, model, FEED_BY_TURNS, &calibrator->states,
+                              &means, err);
+    bool is_normed = !server_of(&setup->policy->target)->drafts_from_unnormed_states;
+
+    if (mtp_make_input(&calibrator->forward, model, is_normed ? FEED_NORMED : FEED_UNNORMED,
+                       &calibrator->states, &means, err) ||
+        find_stream_scales(model, means.energies, &pass->team.workers[0].reader, scales, &level,
+                           err))
+        return -1;
+    calibrator->rotations.stream_scales = scales;
+    return encode_mtp_ends(&calibrator->encoder, pass, is_normed ? (float)means.inverse_rms : 0,
+                           level, err);
+}
+
 static int calibrate_layer(struct calibrator *calibrator, size_t layer, struct error *err)
 {
     const struct model *model = calibrator->setup->model;
     struct states *states = &calibrator->states;
-    bool failed = false;
+    bool failed = layer == model->architecture.depth && enter_mtp_layer(calibrator, err);
 
     for (size_t which = 0; which < SUBLAYERS_PER_LAYER && !failed; which++) {
         const struct sublayer *sublayer = &model->sublayers[SUBLAYERS_PER_LAYER * layer + which];
@@ -220,7 +255,7 @@ static const char *find_unusable(const struct calibrator *calibrator, struct res
 
     if (!writer->is_kept)
         return writer->partial_path;
-    if (!point.sublayers || point.sublayers >= model->sublayer_count)
+    if (!point.sublayers || point.sublayers >= calibrated_sublayers(model))
         return calibrator->resume_path;
     if (!statistics_has_sublayers(writer, model, point.sublayers))
         return writer->partial_path;
@@ -259,7 +294,7 @@ static ssize_t resume_or_begin(struct calibrator *calibrator, struct error *err)
     if (layers)
         report_note(setup->reporter,
                     "continuing an earlier calibration, which finished %zu of %zu layers", layers,
-                    (size_t)setup->model->architecture.depth);
+                    calibrated_sublayers(setup->model) / SUBLAYERS_PER_LAYER);
     else if (remove_file(calibrator->resume_path, err) ||
              forward_embed(&calibrator->forward, setup->model, &calibrator->states, err))
         return -1;
@@ -293,7 +328,8 @@ static int calibrate_layers(struct calibrator *calibrator, struct error *err)
 
     if (first < 0)
         return -1;
-    struct progress progress = { "calibrating", "layers", first, setup->model->architecture.depth };
+    struct progress progress = { "calibrating", "layers", first,
+                                 calibrated_sublayers(setup->model) / SUBLAYERS_PER_LAYER };
     setup->reporter->progress(setup->reporter, &progress);
     while (progress.done < progress.total) {
         if (calibrate_layer(calibrator, progress.done, err))
@@ -308,9 +344,9 @@ static int calibrate_layers(struct calibrator *calibrator, struct error *err)
 
 /* ---- Setting up ---- */
 
-static void calibrator_open(struct calibrator *calibrator, const struct calibration_setup *setup,
-                            struct arena *arena)
+static void calibrator_open(struct calibrator *calibrator, const struct calibration_setup *setup)
 {
+    struct arena *arena = &calibrator->arena;
     const struct sample_set *samples = setup->samples;
     size_t inputs = setup->model->inputs.count;
     struct forward_size size = calibration_size_of(
@@ -320,12 +356,16 @@ static void calibrator_open(struct calibrator *calibrator, const struct calibrat
         .setup = setup,
         .is_best = setup->rotations != NULL,
         .forward = forward_make(size, samples, setup->workers, setup->kernels),
-        .is_sink = arena_allocate(arena, samples->ids.count, sizeof(bool)),
-        .stats = arena_allocate(arena, inputs, sizeof(struct input_stats)),
-        .encoder = { setup->model, setup->policy, setup->rotations, setup->reporter,
-                     .transforms = arena_allocate(arena, inputs, sizeof(struct transform)) },
-        .resume_path = arena_printf(arena, "%s" RESUME_SUFFIX, setup->path),
+        .encoder = { setup->model, setup->policy, .reporter = setup->reporter },
     };
+    if (setup->rotations) {
+        calibrator->rotations = *setup->rotations;
+        calibrator->encoder.rotations = &calibrator->rotations;
+    }
+    calibrator->is_sink = arena_allocate(arena, samples->ids.count, sizeof(bool));
+    calibrator->stats = arena_allocate(arena, inputs, sizeof(struct input_stats));
+    calibrator->encoder.transforms = arena_allocate(arena, inputs, sizeof(struct transform));
+    calibrator->resume_path = arena_printf(arena, "%s" RESUME_SUFFIX, setup->path);
     calibrator->had_resume_point = path_exists(calibrator->resume_path);
     calibrator->forward.spill_folder = setup->spill_folder;
     calibrator->forward.pass.measures_peak = true;
@@ -343,15 +383,15 @@ static void calibrator_close(struct calibrator *calibrator)
     work_writer_close(&calibrator->encoder.work);
     states_close(&calibrator->states);
     forward_free(&calibrator->forward);
+    arena_free(&calibrator->arena);
 }
 
 int calibration_run(const struct calibration_setup *setup, struct error *err)
 {
     const struct model *model = setup->model;
-    struct arena arena = { 0 };
     struct calibrator calibrator;
 
-    calibrator_open(&calibrator, setup, &arena);
+    calibrator_open(&calibrator, setup);
     bool failed =
         statistics_create(&calibrator.writer, setup->path, model, &setup->provenance, err) ||
         states_open(&calibrator.states, setup->samples->ids.count,
@@ -365,6 +405,6 @@ int calibration_run(const struct calibration_setup *setup, struct error *err)
     if (failed && calibrator.encoder.work.path && !calibrator.writer.is_kept)
         unlink(calibrator.encoder.work.path);
     calibrator_close(&calibrator);
-    arena_free(&arena);
+
     return failed ? -1 : 0;
 }

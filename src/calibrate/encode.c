@@ -24,6 +24,7 @@ struct chunk {
     const struct encoding *encoding; /* NULL if it stays float */
 
     const struct transform *input;   /* of the columns */
+    const float *scales;             /* of the rows before they are rotated, or NULL */
     const struct rotation *rotation; /* of the rows, or NULL */
     const float *divisors;           /* of the rows, or NULL */
     struct channel_map map;          /* the rows that those two apply to */
@@ -151,6 +152,8 @@ static int rotate_and_store(struct chunk *chunk, struct error *err)
     const struct team *team = chunk->team;
     const struct rotation *rotation = chunk->rotation;
 
+    for (size_t i = 0; chunk->scales && i < chunk->values.rows; i++)
+        scale_all(row_of(chunk->values, i), chunk->values.cols, chunk->scales[i]);
     if (rotation) {
         chunk->lanes = MIN(LINEAR_SCRATCH / 2 / rotation->width, (size_t)MOST_LANES);
         size_t groups = chunk->values.rows / chunk->map.period;
@@ -254,11 +257,9 @@ static const struct encoding *encoding_of(const struct scheme *scheme)
 }
 
 static int encode_linear(struct weight_encoder *encoder, const struct pass *pass,
-                         const struct module *module, enum space writes, struct error *err)
+                         const struct module *module, const struct transform *input,
+                         enum space writes, struct error *err)
 {
-    static const struct transform none;
-    const struct transform *input =
-        module->input ? &encoder->transforms[module->input->index] : &none;
     /* A router may have to stay F32. */
     enum dtype dtype = module->linear->role == ROLE_ROUTER ? DTYPE_F32 : encoder->policy->dtype;
     struct chunk chunk = chunk_of(encoder, pass, module->linear, input, dtype);
@@ -268,6 +269,8 @@ static int encode_linear(struct weight_encoder *encoder, const struct pass *pass
     if (chunk.encoding)
         chunk.record.dtype = DTYPE_I8;
     chunk.rotation = rotation_of(encoder->rotations, writes);
+    if (writes == SPACE_STREAM)
+        chunk.scales = encoder->rotations->stream_scales;
     if (module->output) {
         chunk.divisors = encoder->transforms[module->output->index].divisors;
         chunk.map = module->output->map;
@@ -279,43 +282,107 @@ static int encode_linear(struct weight_encoder *encoder, const struct pass *pass
     return store_vector(chunk, pass, module->bias, false, err);
 }
 
+static const struct transform no_transform;
+
 int encode_block(struct weight_encoder *encoder, const struct pass *pass, const struct block *block,
                  struct error *err)
 {
-    for (size_t i = 0; i < block->kind->part_count; i++)
-        if (block->modules[i].linear &&
-            encode_linear(encoder, pass, &block->modules[i], block->kind->parts[i].writes, err))
+    for (size_t i = 0; i < block->kind->part_count; i++) {
+        const struct module *module = &block->modules[i];
+        const struct transform *input =
+            module->input ? &encoder->transforms[module->input->index] : &no_transform;
+        if (module->linear &&
+            encode_linear(encoder, pass, module, input, module->part->writes, err))
             return -1;
+    }
     return 0;
+}
+
+/* For a norm of the stream whose weight has moved into its consumers. What is left is `level`. */
+static int store_level(struct weight_encoder *encoder, const struct pass *pass,
+                       const struct module *norm, float level, struct error *err)
+{
+    float divisor = 1 / level;
+    struct chunk chunk = { encoder, &pass->team, .divisors = &divisor, .map = { 1, 0, 0 },
+                           .offset = norm->offset }; /* one divisor for all */
+
+    return store_vector(chunk, pass, norm->weight, true, err);
+}
+
+/* Either may be NULL. The head takes the weight of the model's final norm. */
+static int encode_tables(struct weight_encoder *encoder, const struct pass *pass,
+                         const struct linear *embedding, const struct linear *head,
+                         const char *head_name, struct error *err)
+{
+    const struct model *model = encoder->model;
+    enum dtype dtype = encoder->policy->dtype;
+    const struct rotation *rotation = rotation_of(encoder->rotations, SPACE_STREAM);
+    struct transform of_embedding = { .basis = { rotation, NULL } };
+    struct transform of_head = { .basis = { rotation,
+                                            allocate_floats(model->architecture.hidden) } };
+    bool failed =
+        read_norm(&pass->team.workers[0].reader, &model->final_norm, of_head.basis.absorbed, err);
+
+    if (!failed && embedding)
+        failed = store_linear(chunk_of(encoder, pass, embedding, &of_embedding, dtype), pass,
+                              embedding->tensor->name, err);
+    if (!failed && head)
+        failed = store_linear(chunk_of(encoder, pass, head, &of_head, dtype), pass,
+                              weight_name_of(head_name).text, err);
+    transform_free(&of_head);
+    return failed ? -1 : 0;
 }
 
 int encode_ends(struct weight_encoder *encoder, const struct pass *pass, struct error *err)
 {
     const struct model *model = encoder->model;
-    const struct linear *embedding = model->embedding.linear;
-    size_t hidden = model->architecture.hidden;
-    enum dtype dtype = encoder->policy->dtype;
-    struct linear_input head_input = { .width = hidden,
-                                       .space = SPACE_STREAM,
-                                       .producer = &model->final_norm,
-                                       .map = { hidden, 0, hidden } };
-    struct transform of_embedding = { .basis.rotation =
-                                          rotation_of(encoder->rotations, SPACE_STREAM) };
-    struct transform of_head = { 0 };
 
-    if (!of_embedding.basis.rotation)
+    if (!rotation_of(encoder->rotations, SPACE_STREAM))
         return 0;
-    bool failed = basis_open(&of_head.basis, encoder->rotations, &head_input,
-                             &pass->team.workers[0].reader, err) ||
-                  store_linear(chunk_of(encoder, pass, embedding, &of_embedding, dtype), pass,
-                               embedding->tensor->name, err) ||
-                  store_norm(encoder, pass, &head_input, &of_head, err) ||
-                  store_linear(chunk_of(encoder, pass, model->head.linear, &of_head, dtype), pass,
-                               weight_name_of(model->head_name).text, err);
-    transform_free(&of_head);
-    for (size_t i = 0; i < model->projectors.count && !failed; i++)
-        failed = encode_linear(encoder, pass, &model->projectors.items[i], SPACE_STREAM, err);
+    for (size_t i = 0; i < model->projectors.count; i++)
+        if (encode_linear(encoder, pass, &model->projectors.items[i], &no_transform, SPACE_STREAM,
+                          err))
+            return -1;
+    if (store_level(encoder, pass, &model->final_norm, 1, err))
+        return -1;
+    return encode_tables(encoder, pass, model->embedding.linear, model->head.linear,
+                         model->head_name, err);
+}
+
+static int encode_joiner(struct weight_encoder *encoder, const struct pass *pass, float inverse_rms,
+                         struct error *err)
+{
+    const struct model *model = encoder->model;
+    const struct mtp *mtp = model->mtp;
+    struct reader *reader = &pass->team.workers[0].reader;
+    size_t hidden = model->architecture.hidden;
+    float *absorbed = allocate_floats(3 * hidden), *of_states = absorbed + hidden,
+          *of_model = of_states + hidden;
+    struct transform input = { .basis = { rotation_of(encoder->rotations, SPACE_STREAM),
+                                          absorbed } };
+    bool failed = read_norm(reader, &mtp->embedding_norm, absorbed, err) ||
+                  read_norm(reader, &mtp->hidden_norm, of_states, err) ||
+                  read_norm(reader, &model->final_norm, of_model, err);
+
+    for (size_t i = 0; i < hidden && inverse_rms != 0 && !failed; i++)
+        of_states[i] *= of_model[i] * inverse_rms;
+    failed = failed || encode_linear(encoder, pass, &mtp->joiner, &input, SPACE_STREAM, err);
+    transform_free(&input);
     return failed ? -1 : 0;
+}
+
+int encode_mtp_ends(struct weight_encoder *encoder, const struct pass *pass, float inverse_rms,
+                    float level, struct error *err)
+{
+    const struct mtp *mtp = encoder->model->mtp;
+    const struct linear *head = mtp->head.linear;
+
+    if (encode_joiner(encoder, pass, inverse_rms, err) ||
+        store_level(encoder, pass, &mtp->embedding_norm, 1, err) ||
+        store_level(encoder, pass, &mtp->hidden_norm, 1, err) ||
+        (mtp->final_norm.weight && store_level(encoder, pass, &mtp->final_norm, level, err)))
+        return -1;
+    return encode_tables(encoder, pass, mtp->embedding.linear, head, head ? head->name : NULL, err);
 }
 
 static bool may_be_encoded(const struct policy *policy, const struct linear_input *input)

@@ -55,4 +55,10 @@ int encode_block(struct weight_encoder *encoder, const struct pass *pass, const 
 /* The embedding, the projectors, the final norm and the head, if the residual stream is rotated. */
 int encode_ends(struct weight_encoder *encoder, const struct pass *pass, struct error *err);
 
+/* The same for what an MTP layer has around its sublayers. The layer norms the states that it gets
+ * anew, and if they were normed before, by a weight that the head has now absorbed, their RMS is
+ * lost. `inverse_rms` is then its mean; else 0. `level` is that of the stream's scales. */
+int encode_mtp_ends(struct weight_encoder *encoder, const struct pass *pass, float inverse_rms,
+                    float level, struct error *err);
+
 void transform_free(struct transform *transform);

@@ -4,6 +4,7 @@ job_sources += files(
   'extra_samples.c',
   'fingerprint.c',
   'goals.c',
+  'mtp_input.c',
   'resume_point.c',
   'rotations.c',
     'setup.c',

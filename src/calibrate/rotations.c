@@ -1,5 +1,6 @@
 #include "src/calibrate/rotations.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "quant/layer_math.h"
@@ -15,8 +16,7 @@ static const struct tensor *norm_bias_in(const struct model *model, enum space s
     return space == SPACE_STREAM ? model->final_norm.bias : NULL;
 }
 
-/* A tensor that we do not run may use the stream in a way that cannot be rotated. An MTP
- * layer does: it norms the final norm's output again, weight and all. */
+/* A tensor that we do not run may use the stream in a way that cannot be rotated. */
 static const char *stream_obstacle(const struct model *model)
 {
     const struct tensor *tensor =
@@ -52,6 +52,53 @@ struct rotations rotations_choose(struct model *model)
     return rotations;
 }
 
+/* A channel that is scaled far from the others would decide the RMS, or be lost in rounding. */
+#define MOST_STREAM_SCALE 4.0f
+
+static void limit_scales(float *scales, size_t width)
+{
+    double logarithms = 0;
+    size_t count = 0;
+
+    for (size_t i = 0; i < width; i++)
+        if (isnormal(scales[i])) {
+            logarithms += logf(fabsf(scales[i]));
+            count++;
+        }
+    float middle = (float)exp(logarithms / (double)MAX(count, 1));
+    for (size_t i = 0; i < width; i++) {
+        float size = isnan(scales[i]) ? middle : fabsf(scales[i]);
+        scales[i] = copysignf(
+            fminf(fmaxf(size, middle / MOST_STREAM_SCALE), middle * MOST_STREAM_SCALE), scales[i]);
+    }
+}
+
+int find_stream_scales(const struct model *model, const double *energies, struct reader *reader,
+                       float *scales, float *level, struct error *err)
+{
+    const struct module *own =
+        model->mtp->final_norm.weight ? &model->mtp->final_norm : &model->final_norm;
+    size_t width = model->architecture.hidden;
+    float *shared = allocate_floats(width);
+    double before = 0, after = 0;
+    bool failed =
+        read_norm(reader, own, scales, err) || read_norm(reader, &model->final_norm, shared, err);
+
+    for (size_t i = 0; i < width && !failed; i++)
+        scales[i] /= shared[i];
+    free(shared);
+    if (failed)
+        return -1;
+    limit_scales(scales, width);
+    for (size_t i = 0; i < width; i++) {
+        before += energies[i];
+        after += energies[i] * scales[i] * scales[i];
+    }
+    *level = after > 0 ? (float)sqrt(after / before) : 1;
+    scale_all(scales, width, 1 / *level);
+    return 0;
+}
+
 const struct rotation *rotation_of(const struct rotations *rotations, enum space space)
 {
     return rotations && rotations->of[space].width ? &rotations->of[space] : NULL;
@@ -64,7 +111,12 @@ int basis_open(struct basis *basis, const struct rotations *rotations,
     if (!basis->rotation || !is_normed(input))
         return 0;
     basis->absorbed = allocate_floats(input->width);
-    return read_norm(reader, input->producer, basis->absorbed, err);
+    if (read_norm(reader, input->producer, basis->absorbed, err))
+        return -1;
+    for (size_t i = 0; input->space == SPACE_STREAM && rotations->stream_scales && i < input->width;
+         i++)
+        basis->absorbed[i] /= rotations->stream_scales[i];
+    return 0;
 }
 
 void basis_close(struct basis *basis)

@@ -9,10 +9,21 @@
 struct rotations {
     struct rotation of[SPACE_COUNT]; /* of width 0 where a space stays as it is */
     const char *obstacle;            /* what keeps the residual stream so, or NULL */
+
+    /* In an MTP layer, the stream's channels are multiplied by these before they are rotated; else
+     * NULL. */
+    const float *stream_scales;
 };
 
 /* They live as long as the model. */
 struct rotations rotations_choose(struct model *model);
+
+/* An MTP layer shares the model's head, which has absorbed the weight w of the model's final norm.
+ * So the weight v of the layer's own final norm can only go into its stream, as the scales v / w.
+ * The layer's norms then see another RMS; the scales are divided by `*level`, so that on average
+ * they do not. `energies` is each channel's mean square in the normed stream. */
+int find_stream_scales(const struct model *model, const double *energies, struct reader *reader,
+                       float *scales, float *level, struct error *err);
 
 /* NULL if the space stays as it is, or if `rotations` is NULL. */
 const struct rotation *rotation_of(const struct rotations *rotations, enum space space);

@@ -65,7 +65,8 @@ static double count_products(const struct calibration_setup *setup)
     double tokens = (double)setup->samples->ids.count;
     double expert_tokens =
         tokens * (double)sizes->routing.top_k / (double)MAX(sizes->routing.experts, 1);
-    double products = (double)model_active_parameters(model) * tokens;
+    double products = (double)model_active_parameters(model) * tokens *
+                      (double)calibrated_sublayers(model) / (double)model->sublayer_count;
 
     for (size_t i = 0; i < model->inputs.count; i++) {
         const struct linear_input *input = model->inputs.items[i];

@@ -163,7 +163,8 @@ static int load_all(struct statistics *statistics, struct error *err)
         arena_allocate(arena, model->inputs.count, sizeof *statistics->summaries);
     statistics->divisors =
         arena_allocate(arena, model->inputs.count, sizeof(const struct tensor *));
-    statistics->peaks = arena_allocate(arena, model->sublayer_count, sizeof *statistics->peaks);
+    statistics->peaks =
+        arena_allocate(arena, calibrated_sublayers(model), sizeof *statistics->peaks);
     for (size_t i = 0; i < model->inputs.count; i++) {
         const struct linear_input *input = model->inputs.items[i];
         float summary[SUMMARY_VALUES], *divisors = allocate_floats(GOAL_COUNT * input->width);
@@ -179,7 +180,7 @@ static int load_all(struct statistics *statistics, struct error *err)
             return refuse(err, "%s: %s.summary is damaged; calibrate again", statistics->file->path,
                           input->name);
     }
-    for (size_t i = 0; i < model->sublayer_count; i++)
+    for (size_t i = 0; i < calibrated_sublayers(model); i++)
         if (!load(statistics, model->sublayers[i].name, ".peak", -1, &statistics->peaks[i], 1, err))
             return -1;
     return 0;
@@ -199,13 +200,17 @@ static struct checkpoint *open_file(const char *path, struct error *err)
     return file;
 }
 
-struct statistics *statistics_open(const char *path, const struct model *model, uint64_t model_hash,
+struct statistics *statistics_open(const char *path, struct model *model, uint64_t model_hash,
                                    struct error *err)
 {
     struct statistics *statistics = allocate(1, sizeof *statistics);
 
     statistics->model = model;
     statistics->file = open_file(path, err);
+    if (statistics->file && model->mtp &&
+        !shards_find(&statistics->file->shards, model->sublayers[model->sublayer_count].name,
+                     ".peak"))
+        model_drop_mtp(model);
     if (statistics->file && !check_header(statistics, err) &&
         !check_origin(statistics, model_hash, err) && !load_all(statistics, err))
         return statistics;

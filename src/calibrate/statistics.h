@@ -45,8 +45,9 @@ struct statistics {
     float *peaks;                    /* for each sublayer: the largest magnitude in it */
 };
 
-/* Refuses a file that is damaged, or was made from another model. NULL on failure. */
-struct statistics *statistics_open(const char *path, const struct model *model, uint64_t model_hash,
+/* Refuses a file that is damaged, or was made from another model. If an earlier release made it,
+ * which did not run MTP layers, the model drops its own. NULL on failure. */
+struct statistics *statistics_open(const char *path, struct model *model, uint64_t model_hash,
                                    struct error *err);
 void statistics_close(struct statistics *statistics);
 

@@ -21,12 +21,13 @@ enum { ENTRY_SUMMARY, ENTRY_DIVISORS, INPUT_ENTRIES };
 
 uint64_t statistics_bytes(const struct model *model)
 {
-    uint64_t values = model->sublayer_count;
+    uint64_t values = calibrated_sublayers(model);
 
     for (size_t i = 0; i < model->inputs.count; i++)
         values += SUMMARY_VALUES + GOAL_COUNT * model->inputs.items[i]->width;
     return values * sizeof(float) +
-           (INPUT_ENTRIES * model->inputs.count + model->sublayer_count + 1) * sizeof(uint64_t);
+           (INPUT_ENTRIES * model->inputs.count + calibrated_sublayers(model) + 1) *
+               sizeof(uint64_t);
 }
 
 static json_object *metadata_for(const struct provenance *provenance, struct arena *arena)
@@ -66,7 +67,7 @@ static void add_entries(struct statistics_writer *writer, struct header_writer *
                                             SHAPE(arena, GOAL_COUNT, input->width));
         table_add(&writer->entries, input->name, entries);
     }
-    for (size_t i = 0; i < model->sublayer_count; i++) {
+    for (size_t i = 0; i < calibrated_sublayers(model); i++) {
         const char *name = model->sublayers[i].name;
         struct entry peak = add_entry(writer, header, name, "peak", SHAPE(arena, 1));
         table_add(&writer->entries, name, arena_copy(arena, &peak, sizeof peak));

@@ -53,6 +53,9 @@ static void choose_rotations(struct calibration *calibration, struct reporter *r
     if (calibration->rotations.obstacle)
         report_note(reporter, "the residual stream is not rotated: with %s that would not be exact",
                     calibration->rotations.obstacle);
+    else if (calibration->model->mtp)
+        report_note(reporter, "the prediction layer is rotated too, which changes a few of its "
+                              "drafts, but never the model's answers");
     /* The statistics are of the rotated model, and must never pass for the source's. */
     calibration->model_hash = ~calibration->model_hash;
 }
@@ -129,8 +132,13 @@ int calibration_prepare(struct calibration *calibration, const struct checkpoint
         return 0;
     if (model_fingerprint(calibration->model, &calibration->model_hash, err))
         return -1;
+    if (request->keeps_mtp_rounded)
+        model_drop_mtp(calibration->model);
+    if (request->statistics_path && calibration_load(calibration, request->statistics_path, err))
+        return -1;
+    options->calibrates_mtp = calibration->model->mtp;
     if (request->statistics_path)
-        return calibration_load(calibration, request->statistics_path, err);
+        return 0;
     if (request->is_split)
         return refuse(err, "calibration cannot be split by --part: each layer needs the output of "
                            "the one before; run `requant calibrate SRC STATS` once and give every "

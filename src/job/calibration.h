@@ -9,7 +9,8 @@ struct calibration_request {
     const char *statistics_path;
     struct text_request text;
     bool has_text_flags;
-    bool is_split; /* by --part */
+    bool keeps_mtp_rounded; /* for a run that an earlier release began */
+    bool is_split;          /* by --part */
 };
 
 /* Starts zeroed. */

@@ -125,6 +125,7 @@ static void choose_options(const struct job *job, struct plan_options *options, 
     if (!has_codes(options->scheme, CODE_INT8) ||
         (is_static(options->scheme) && !can_calibrate(job->source, !job->result->has_weights)))
         options->scheme = DEFAULT_SCHEME;
+    options->calibrates_mtp = is_static(options->scheme) && can_calibrate_mtp(job->source);
 }
 
 static const char *output_name(const struct job *job, const struct fit_option *option)

@@ -122,4 +122,5 @@ struct layer_layout {
     struct sublayer_layout sublayers[SUBLAYERS_PER_LAYER];
 };
 
+/* Layers from `depth` on are MTP layers. */
 struct layer_layout layer_layout_of(const struct architecture *architecture, size_t layer);

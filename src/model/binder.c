@@ -277,3 +277,8 @@ void binder_free(struct binder *binder)
     table_free(&binder->bound);
     free(binder->readers.items);
 }
+
+bool is_bound(const struct binder *binder, const char *tensor)
+{
+    return ends_with(tensor, ".inv_freq") || table_get(&binder->bound, tensor);
+}

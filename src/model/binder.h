@@ -17,6 +17,9 @@ struct binder {
 struct binder binder_make(struct model *model, struct error *err);
 void binder_free(struct binder *binder);
 
+/* RoPE's frequencies, which old checkpoints store, count as bound. */
+bool is_bound(const struct binder *binder, const char *tensor);
+
 /* Each takes a module's whole name. */
 struct module bind_norm(struct binder *binder, const char *name, uint64_t width);
 struct module bind_linear(struct binder *binder, const char *name, uint64_t rows, uint64_t cols);

@@ -86,7 +86,7 @@ struct forward_size forward_size_of(const struct model *model, const struct samp
         size.normed_bytes = copies * count * sizes->hidden * sizeof(float);
     }
     size.pool_values = size.expert_pool_values;
-    for (size_t i = 0; i < model->sublayer_count; i++) {
+    for (size_t i = 0; i < calibrated_sublayers(model); i++) {
         struct block_sizes block = model->sublayers[i].block.kind->measure(sizes);
         size.pool_values = MAX(size.pool_values, pool_values_for(&block, sizes->hidden, tokens));
         size.scratch_values = MAX(size.scratch_values, block.scratch_rows * longest);

@@ -20,6 +20,7 @@ job_sources += files(
   'input_rounding.c',
   'linears.c',
   'model.c',
+  'mtp.c',
   'pass.c',
   'products.c',
   'roles.c',

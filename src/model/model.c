@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "src/model/binder.h"
+#include "src/model/mtp.h"
 
 /* transformers saves a model that has no head without a prefix, and one for question answering
  * under "transformer.". It spells the text model of a multimodal one in several ways. */
@@ -128,7 +128,7 @@ static void review_unbound(const struct binder *binder)
 
     for (size_t i = 0; i < checkpoint->tensors.count && !has_error(binder->err); i++) {
         const struct tensor *tensor = &checkpoint->tensors.items[i];
-        if (ends_with(tensor->name, ".inv_freq") || table_get(&binder->bound, tensor->name))
+        if (is_bound(binder, tensor->name))
             continue;
         /* A tower meets the text model only through its projectors. */
         if (model->projectors.count && tower_of(tensor->name))
@@ -176,12 +176,14 @@ static int bind_model(struct model *model, struct error *err)
     model->roundings =
         arena_allocate(&model->arena, model->linears.all.count, sizeof *model->roundings);
     model->sublayer_count = SUBLAYERS_PER_LAYER * model->architecture.depth;
-    model->sublayers =
-        arena_allocate(&model->arena, model->sublayer_count, sizeof *model->sublayers);
+    model->sublayers = arena_allocate(&model->arena, model->sublayer_count + SUBLAYERS_PER_LAYER,
+                                      sizeof *model->sublayers);
     bind_ends(&binder);
     for (size_t layer = 0; layer < model->architecture.depth && !has_error(err); layer++)
         bind_layer(&binder, &model->sublayers[SUBLAYERS_PER_LAYER * layer],
                    arena_printf(&model->arena, "%slayers.%zu", model->prefix, layer), layer);
+    if (!has_error(err))
+        model->mtp = bind_mtp(&binder);
     review_unbound(&binder);
     binder_free(&binder);
     return has_error(err) ? -1 : 0;
@@ -217,6 +219,16 @@ struct model *model_open(const struct checkpoint *checkpoint, struct error *err)
         return model;
     model_close(model);
     return NULL;
+}
+
+void model_drop_mtp(struct model *model)
+{
+    if (!model->mtp)
+        return;
+    if (!model->unbound)
+        model->unbound = model->mtp->joiner.weight;
+    model->inputs.count = model->inputs_before_mtp;
+    model->mtp = NULL;
 }
 
 bool model_can_be_checked(const struct checkpoint *checkpoint)

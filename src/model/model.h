@@ -58,6 +58,16 @@ struct sublayer {
     size_t expert_count;
 };
 
+/* What an MTP layer has around its two sublayers. It predicts the token after the next:
+ *
+ *     states = joiner([embedding_norm(next token's embedding), hidden_norm(the model's states)])
+ *     logits = the model's head(final_norm(layer(states))) */
+struct mtp {
+    struct module embedding_norm, hidden_norm, joiner;
+    struct module final_norm;      /* with no weight if the model's own serves */
+    struct module embedding, head; /* copies of the model's, which a release may leave out */
+};
+
 struct model {
     struct arena arena;
     const struct checkpoint *checkpoint;
@@ -68,7 +78,8 @@ struct model {
     struct input_rounding *roundings; /* one for each linear; float unless simulated */
     struct module embedding;
     struct sublayer *sublayers;
-    size_t sublayer_count;
+    size_t sublayer_count;        /* an MTP layer's two follow these */
+    const struct mtp *mtp;        /* NULL unless there is one that calibration runs */
     struct block head_connection; /* joins several streams for the final norm */
     struct module final_norm;
     struct module head;              /* with no weight if the model predicts no tokens */
@@ -76,15 +87,24 @@ struct model {
     ARRAY(struct module) projectors; /* from towers to the residual stream; they are not run */
     bool gives_states;               /* whether more than the head reads the final norm's output */
     ARRAY(const struct linear_input *) inputs; /* in the order of the statistics file */
-    const struct tensor *unbound;              /* the first that has no part in all this, or NULL */
+    size_t inputs_before_mtp;
+    const struct tensor *unbound; /* the first that has no part in all this, or NULL */
     struct name_list strays;      /* those of them that lie in a layer; none in an open model */
     const struct tensor *surplus; /* the first in a layer too many, or NULL */
 };
+
+static inline size_t calibrated_sublayers(const struct model *model)
+{
+    return model->sublayer_count + (model->mtp ? SUBLAYERS_PER_LAYER : 0);
+}
 
 /* Checks that every tensor of every layer is there, has its shape, and is understood. The
  * checkpoint must outlive the model. NULL on failure. */
 struct model *model_open(const struct checkpoint *checkpoint, struct error *err);
 void model_close(struct model *model);
+
+/* From now on the MTP layer, if any, is like any tensor that is not run. */
+void model_drop_mtp(struct model *model);
 
 /* Refuses layers after the config's last, MTP layers aside. A model runs without them. */
 int model_check_depth(const struct model *model, struct error *err);

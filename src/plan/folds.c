@@ -54,7 +54,7 @@ void assign_folds(struct plan *plan, struct reporter *reporter)
     struct name_list near_limit = { 0 };
 
     statistics_report(statistics, reporter);
-    for (size_t i = 0; i < model->sublayer_count; i++)
+    for (size_t i = 0; i < calibrated_sublayers(model); i++)
         note_peak(&near_limit, model->sublayers[i].name, statistics->peaks[i]);
     for (size_t i = 0; i < model->inputs.count; i++) {
         const struct linear_input *input = model->inputs.items[i];

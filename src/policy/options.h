@@ -26,4 +26,5 @@ struct plan_options {
     ARRAY(struct choice) choices;
     uint64_t max_shard_size; /* 0: a shard for each of the source's */
     bool compresses;
+    bool calibrates_mtp; /* the source has an MTP layer, and the statistics cover it */
 };

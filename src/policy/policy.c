@@ -36,6 +36,16 @@ bool can_calibrate(const struct checkpoint *source, bool has_samples)
     return can;
 }
 
+bool can_calibrate_mtp(const struct checkpoint *source)
+{
+    struct error ignored = { 0 };
+    struct model *model = model_open(source, &ignored);
+    bool can = model && model->mtp;
+
+    model_close(model);
+    return can;
+}
+
 const struct scheme *default_scheme(const struct plan_options *options,
                                     const struct checkpoint *source, bool may_be_static)
 {
@@ -255,13 +265,13 @@ static int check_intents(const struct policy *policy, struct error *err)
 
 /* Huawei's recipe for a static model with experts. Those cannot be static, and a server may give
  * all MLPs one scheme, so only attention is. Such a server takes an MTP layer either like the
- * others or wholly in float; with no ranges for it, that leaves float. */
+ * others or wholly in float; where there are no ranges for it, that leaves float. */
 static void apply_moe_recipe(struct policy *policy, struct reporter *reporter)
 {
     const struct plan_options *options = policy->options;
     const struct server *server = server_of(&policy->target);
-    bool wants_float_mtp =
-        !server->mixes_schemes && is_static(options->scheme) && !policy->is_repack;
+    bool wants_float_mtp = !server->mixes_schemes && is_static(options->scheme) &&
+                           !policy->is_repack && !options->calibrates_mtp;
     bool has_float_mtp = false;
 
     for (size_t i = 0; i < policy->linears.all.count; i++) {
@@ -439,7 +449,7 @@ struct decision guess_decision(const struct policy *policy, const char *linear_n
 {
     static const struct input_errors none = { 0, 0 }, high = { 1, 0 };
 
-    if (is_mtp(linear_name, policy->source->config))
+    if (!policy->options->calibrates_mtp && is_mtp(linear_name, policy->source->config))
         return decide(policy, linear_name, NULL);
     /* Static takes more bytes than dynamic, and fewer than float. */
     bool may_be_float = has_long_tail(linear_name) && !target_mixes_schemes(&policy->target);

@@ -60,6 +60,7 @@ bool has_static_layers(const struct checkpoint *source);
 
 /* Whether the model can be run: on the user's samples, or else on the built-in text. */
 bool can_calibrate(const struct checkpoint *source, bool has_samples);
+bool can_calibrate_mtp(const struct checkpoint *source);
 
 /* Where the user gives no --scheme: one that runs on the options' target, which is resolved. If
  * several do, the vendor's. */

@@ -24,6 +24,8 @@ static void add_options(json_object *out, const struct plan *plan)
     json_set_string(out, "scheme", scheme_name(options->scheme));
     json_set_string(out, "method", method_names[options->method]);
     json_set_string(out, "format", format_name(options->format));
+    if (options->calibrates_mtp)
+        json_set_string(out, MTP_OPTION, MTP_CALIBRATED);
     if (plan->policy->is_repack && !options->has_scheme)
         json_set_string(out, "scheme", "as in the source");
     if (plan->policy->follows_recipe)

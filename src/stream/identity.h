@@ -12,6 +12,10 @@
 /* The value of the option "recipe". A run without it quantizes what the vendor leaves float. */
 #define RECIPE_FOLLOWED "vendor"
 
+/* An option that a run lacks if it only rounds its MTP layer. */
+#define MTP_OPTION "prediction layer"
+#define MTP_CALIBRATED "calibrated"
+
 /* An object of "format_version", "options", "source" and "copies", which the caller releases.
  * `calibration` is a hash of the calibration text or the statistics, or 0. */
 json_object *identity_make(const struct plan *plan, const struct side_files *side,

@@ -522,6 +522,7 @@ const struct server mindie_server = {
     .may_fuse_with_float = true, /* in its ATB loader alone */
     .needs_static = needs_static,
     .needs_float = needs_float,
+    .drafts_from_unnormed_states = true,
     .f16_families = LIST("mixtral"),
     .needs_split_experts = needs_split_experts,
     .tensor_name = tensor_name,

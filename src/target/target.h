@@ -214,7 +214,8 @@ struct server {
     bool (*needs_float)(json_object *config, const char *linear);
 
     /* What is written for it. */
-    const char *const *f16_families; /* that it runs in FP16 whatever the config says; or NULL */
+    bool drafts_from_unnormed_states; /* its MTP layer gets the final norm's input */
+    const char *const *f16_families;  /* that it runs in FP16 whatever the config says; or NULL */
     bool (*needs_split_experts)(json_object *config);
     const char *(*tensor_name)(const char *usual, struct arena *arena);
     void (*edit_config)(json_object *config, enum dtype dtype, const struct target *target);
