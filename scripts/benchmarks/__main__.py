@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks import accuracy, batch, calibrate, experts, scale, speed
+from benchmarks import accuracy, batch, calibrate, draft, experts, scale, speed
 
 # Each module has a docstring, add_options(parser) and run(options).
 BENCHMARKS = {
@@ -13,6 +13,7 @@ BENCHMARKS = {
     "scale": scale,
     "accuracy": accuracy,
     "calibrate": calibrate,
+    "draft": draft,
     "experts": experts,
     "batch": batch,
 }

@@ -174,7 +174,7 @@ static bool plan_with(const struct statistics *statistics, enum format format)
 
 /* The model's hash is taken to be 0 in either version, so that both files can be mutated. Few
  * mutations get past the checksums of version 2, so the seeds of version 1 test the values. */
-static struct statistics *open_statistics(const struct model *model)
+static struct statistics *open_statistics(struct model *model)
 {
     struct error ignored = { 0 };
     struct statistics *statistics = statistics_open("statistics", model, 0, &ignored);

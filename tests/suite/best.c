@@ -74,12 +74,15 @@ static void expect_unrotated_stream(struct model *source, const char *obstacle)
     expect_better_than_rounding();
 }
 
-Test(best, a_prediction_layer_or_a_biased_norm_keeps_the_stream_as_it_is)
+Test(best, an_unknown_prediction_layer_or_a_biased_norm_keeps_the_stream_as_it_is)
 {
     static const char *const biases[] = { "model.layers.1.input_layernorm.bias",
                                           "model.norm.bias" };
 
-    expect_unrotated_stream(MIXTURE(.predicts = true), "model.layers.2.");
+    struct model *predicting = MIXTURE(.predicts = true);
+
+ add_random(predicting, "model.layers.2.novel_norm.weight", BF16, SHAPE(64));
+ expect_unrotated_stream(predicting, "model.layers.2.");
     EACH (bias, biases) {
         struct model *source = LLAMA(0);
         start_case(*bias);

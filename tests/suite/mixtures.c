@@ -57,7 +57,7 @@ Test(mixtures, an_expert_that_is_never_picked_is_only_rounded)
 
 static const bool families[] = { false, true };
 
-Test(mixtures, compressed_tensors_has_a_dynamic_prediction_layer)
+Test(mixtures, a_prediction_layer_is_static_like_the_others)
 {
     EACH (is_ernie, families) {
         const char *layer = predictor_of(*is_ernie) + strlen("model.");
@@ -73,7 +73,7 @@ Test(mixtures, compressed_tensors_has_a_dynamic_prediction_layer)
         EACH_TENSOR (tensor, source)
             get_tensor(output, tensor->name);
         cr_assert_str_eq(stored_scheme(output, "layers.1.self_attn.o_proj"), "w8a8-static");
-        cr_assert_str_eq(stored_scheme(output, text("%s.self_attn.o_proj", layer)), "w8a8");
+        cr_assert_str_eq(stored_scheme(output, text("%s.self_attn.o_proj", layer)), "w8a8-static");
         expect_cast(weight_of(source, joiner), weight_of(output, joiner), BF16);
         cr_assert(is_ignored(output, text("model.%s", joiner)));
         expect_success(REQUANT(LIST("verify", "out", "--engine", "vllm")));
@@ -83,20 +83,18 @@ Test(mixtures, compressed_tensors_has_a_dynamic_prediction_layer)
 static const struct ascend_case {
     const char *flag, *value, *scheme;
     const char *description, *attention_key;
-    const char *attention, *predictor; /* the types of o_proj */
+    const char *attention; /* the type of o_proj */
 } ascend_cases[] = {
-    { "--format", "ascend", "w8a8", "", "w8a8_dynamic", "W8A8_DYNAMIC", "W8A8_DYNAMIC" },
-    { "--format", "ascend-legacy", "w8a8", "_w8a8_dynamic", "w8a8_dynamic", "W8A8_DYNAMIC",
-      "W8A8_DYNAMIC" },
-    { "--format", "ascend", "w8a8-static", "", "w8a8", "W8A8", "FLOAT" },
-    { "--format", "ascend-legacy", "w8a8-static", "_w8a8_dynamic", "w8a8", "W8A8", "FLOAT" },
-    { "--engine", "mindie", "w8a8-static", "", "w8a8", "W8A8", "FLOAT" },
+    { "--format", "ascend", "w8a8", "", "w8a8_dynamic", "W8A8_DYNAMIC" },
+    { "--format", "ascend-legacy", "w8a8", "_w8a8_dynamic", "w8a8_dynamic", "W8A8_DYNAMIC" },
+    { "--format", "ascend", "w8a8-static", "", "w8a8", "W8A8" },
+    { "--format", "ascend-legacy", "w8a8-static", "_w8a8_dynamic", "w8a8", "W8A8" },
+    { "--engine", "mindie", "w8a8-static", "", "w8a8", "W8A8" },
 };
 
 static void check_ascend_case(const struct ascend_case *item, bool is_ernie)
 {
-    const char *layer = predictor_of(is_ernie);
-    struct model *source = write_inputs(MIXTURE(.is_ernie = is_ernie, .predicts = true));
+ struct model *source = write_inputs(MIXTURE(.is_ernie = is_ernie, .predicts = true));
 
     expect_success(REQUANT(SMOOTH(item->flag, item->value, "--scheme", item->scheme)));
     json_object *config = read_json("out/config.json");
@@ -105,13 +103,12 @@ static void check_ascend_case(const struct ascend_case *item, bool is_ernie)
     cr_assert_str_eq(string_at(config, is_ernie ? "/attn_quantize" : "/mla_quantize"),
                      item->attention_key, "%s", current_case());
     cr_assert_str_eq(string_at(config, "/mtp_quantize"),
-                     is_ernie || matches("FLOAT", item->predictor) ? "" : "w8a8_dynamic");
+                     is_ernie ? "" : "w8a8_dynamic");
     EACH_TENSOR (tensor, source) {
         const char *name = tensor->name, *wanted = "W8A8_DYNAMIC";
         if (!matches("*.@([qkvo]|q_[ab]|kv_a|gate|up|down)_proj*.weight", name))
             wanted = "FLOAT";
-        else if (matches(text("%s.*", layer), name))
-            wanted = item->predictor;
+        
         else if (matches("*.self_attn.*", name))
             wanted = item->attention;
         cr_assert_str_eq(string_at(types, text("/%s", name)), wanted, "%s%s", current_case(), name);
@@ -129,9 +126,12 @@ Test(mixtures, ascend_folders_suit_mindie_with_their_prediction_layers)
         }
 }
 
-Test(mixtures, only_mindie_needs_a_float_prediction_layer)
+Test(mixtures, only_mindie_needs_float_for_a_prediction_layer_that_is_not_understood)
 {
-    write_inputs(MIXTURE(.predicts = true));
+    struct model *source = MIXTURE(.predicts = true);
+
+    add_random(source, "model.layers.2.novel_norm.weight", BF16, SHAPE(64));
+    write_inputs(source);
     EXPECT_REMARK(REQUANT(SMOOTH("--scheme", "w8a8-static", "--engine", "mindie")),
                   "prediction layer stays float");
     expect_success(REQUANT(SMOOTH("--scheme", "w8a8-static", "--engine", "vllm-ascend", "--format",
