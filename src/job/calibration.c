@@ -132,7 +132,7 @@ int calibration_prepare(struct calibration *calibration, const struct checkpoint
         return 0;
     if (model_fingerprint(calibration->model, &calibration->model_hash, err))
         return -1;
-    if (request->keeps_mtp_rounded)
+    if (options->ignores_mtp)
         model_drop_mtp(calibration->model);
     if (request->statistics_path && calibration_load(calibration, request->statistics_path, err))
         return -1;

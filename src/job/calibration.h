@@ -9,8 +9,7 @@ struct calibration_request {
     const char *statistics_path;
     struct text_request text;
     bool has_text_flags;
-    bool keeps_mtp_rounded; /* for a run that an earlier release began */
-    bool is_split;          /* by --part */
+    bool is_split; /* by --part */
 };
 
 /* Starts zeroed. */

@@ -77,6 +77,8 @@ void choose_defaults(struct plan_options *options, const struct write_request *r
     keep_old_dtype(options, request, source);
     choose_scheme(options, request, source, reporter);
     keep_old_method(options, request, source, reporter);
-    options->ignores_recipe = was_begun_with(request, "command", "quantize") &&
-                              !was_begun_with(request, "recipe", RECIPE_FOLLOWED);
+    if (!was_begun_with(request, "command", "quantize"))
+        return;
+    options->ignores_recipe = !was_begun_with(request, "recipe", RECIPE_FOLLOWED);
+    options->ignores_mtp = !was_begun_with(request, MTP_OPTION, MTP_CALIBRATED);
 }

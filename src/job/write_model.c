@@ -224,25 +224,14 @@ static void warn_of_missing_tensors(const struct job *job)
                        why.first.text);
 }
 
-static bool began_without_mtp(const struct job *job)
-{
-    const char *folder = job->request->destination;
-
-    return !job->request->force && run_has_option(folder, "command", "quantize") &&
-           !run_has_option(folder, MTP_OPTION, MTP_CALIBRATED);
-}
-
 /* A cap too low for calibration may be further still from what writing needs: name the larger. */
 static int prepare_calibration(struct job *job, struct error *err)
 {
     struct calibration_step *step = &job->calibration.step;
-    struct calibration_request request = job->request->calibration;
     struct error later = { 0 };
 
-    request.keeps_mtp_rounded = began_without_mtp(job);
-
     if (!calibration_prepare(&job->calibration, job->source, job->side.has_adapter, &job->options,
-                             &request, job->resources, err))
+                             &job->request->calibration, job->resources, err))
         return 0;
     if (step->report.memory_bytes <= job->resources->max_memory)
         return -1;

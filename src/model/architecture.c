@@ -90,8 +90,10 @@ static bool lists_layer(json_object *layers, size_t layer)
 
 static bool is_sparse_layer(const struct architecture *architecture, size_t layer)
 {
+    enum mtp_layout mtp = architecture->family->release.mtp;
+
     if (layer >= architecture->depth)
-        return architecture->routing.experts && !architecture->family->has_dense_mtp;
+        return architecture->routing.experts && mtp != MTP_ERNIE && mtp != MTP_STEP;
     if (layer < json_length(architecture->mlp_types))
         return text_is(entry_of(architecture->mlp_types, layer), "sparse");
     if (architecture->sparse_layers)

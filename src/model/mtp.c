@@ -2,39 +2,41 @@
 
 #include <string.h>
 
-/* In each name, # is the number of the MTP layer. */
-static const struct mtp_layout {
-    bool follows_layers; /* it is numbered on from the model's, and has their prefix */
-    const char *layer, *embedding_norm, *hidden_norm, *joiner;
-    const char *final_norm, *embedding, *head; /* each may be NULL */
-} layouts[] = {
-    /* DeepSeek and GLM */
-    { true, "layers.#", "layers.#.enorm", "layers.#.hnorm", "layers.#.eh_proj",
-      "layers.#.shared_head.norm", "layers.#.embed_tokens", "layers.#.shared_head.head" },
-    /* ERNIE */
-    { false, "model.mtp_block.#", "model.mtp_emb_norm.#", "model.mtp_hidden_norm.#",
-      "model.mtp_linear_proj.#", NULL, NULL, NULL },
-    /* Qwen */
-    { false, "mtp.layers.#", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc",
-      "mtp.norm", NULL, NULL },
+#define NUMBERED_ON true, "layers.#", "layers.#.enorm", "layers.#.hnorm", "layers.#.eh_proj"
+
+const struct mtp_names mtp_names[] = {
+    [MTP_DEEPSEEK] = { NUMBERED_ON, "layers.#.shared_head.norm", "layers.#.embed_tokens",
+                       "layers.#.shared_head.head" },
+    [MTP_GLM_5] = { NUMBERED_ON, "layers.#.shared_head.norm", NULL, NULL },
+    [MTP_STEP] = { NUMBERED_ON, "layers.#.transformer.shared_head.norm", NULL,
+                   "layers.#.transformer.shared_head.output" },
+    [MTP_ERNIE] = { false, "model.mtp_block.#", "model.mtp_emb_norm.#", "model.mtp_hidden_norm.#",
+                    "model.mtp_linear_proj.#", NULL, NULL, NULL },
+    [MTP_QWEN] = { false, "mtp.layers.#", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden",
+                   "mtp.fc", "mtp.norm", NULL, NULL },
 };
 
-static const char *name_in(struct model *model, const struct mtp_layout *layout,
-                           const char *pattern)
+const char *mtp_name(const struct mtp_names *names, const char *pattern, const char *prefix,
+                     size_t depth, size_t index, struct arena *arena)
 {
-    size_t number = layout->follows_layers ? model->architecture.depth : 0;
-    const char *mark = strchr(pattern, '#');
+    const char *mark = pattern ? strchr(pattern, '#') : NULL;
 
     if (!mark)
         return pattern;
-    return arena_printf(&model->arena, "%s%.*s%zu%s", layout->follows_layers ? model->prefix : "",
-                        (int)(mark - pattern), pattern, number, mark + 1);
+    return arena_printf(arena, "%s%.*s%zu%s", names->follows_layers ? prefix : "",
+                        (int)(mark - pattern), pattern,
+                        names->follows_layers ? depth + index : index, mark + 1);
 }
 
-static struct module bind_copy(struct binder *binder, const struct mtp_layout *layout,
+static const char *name_in(struct model *model, const struct mtp_names *layout, const char *pattern)
+{
+    return mtp_name(layout, pattern, model->prefix, model->architecture.depth, 0, &model->arena);
+}
+
+static struct module bind_copy(struct binder *binder, const struct mtp_names *layout,
                                const char *pattern)
 {
-    const char *name = pattern ? name_in(binder->model, layout, pattern) : NULL;
+    const char *name = name_in(binder->model, layout, pattern);
 
     if (!name || !table_get(&binder->model->linears.by_name, name))
         return (struct module){ 0 };
@@ -42,7 +44,7 @@ static struct module bind_copy(struct binder *binder, const struct mtp_layout *l
                        binder->architecture->hidden);
 }
 
-static struct mtp bind_layout(struct binder *binder, const struct mtp_layout *layout)
+static struct mtp bind_layout(struct binder *binder, const struct mtp_names *layout)
 {
     struct model *model = binder->model;
     uint64_t hidden = model->architecture.hidden;
@@ -73,12 +75,12 @@ static bool has_all_of_mtp(const struct binder *binder)
     return true;
 }
 
-static const struct mtp_layout *find_layout(struct model *model)
+static const struct mtp_names *find_layout(struct model *model)
 {
-    for (size_t i = 0; i < COUNT_OF(layouts); i++) {
-        const char *joiner = name_in(model, &layouts[i], layouts[i].joiner);
+    for (size_t i = 0; i < COUNT_OF(mtp_names); i++) {
+        const char *joiner = name_in(model, &mtp_names[i], mtp_names[i].joiner);
         if (table_get(&model->linears.by_name, joiner) && is_mtp(joiner, model->checkpoint->config))
-            return &layouts[i];
+            return &mtp_names[i];
     }
     return NULL;
 }
@@ -87,7 +89,7 @@ const struct mtp *bind_mtp(struct binder *binder)
 {
     struct model *model = binder->model;
     const tensor_list *tensors = &model->checkpoint->tensors;
-    const struct mtp_layout *layout = find_layout(model);
+    const struct mtp_names *layout = find_layout(model);
     struct error ignored = { 0 };
 
     model->inputs_before_mtp = model->inputs.count;

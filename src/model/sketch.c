@@ -4,6 +4,7 @@
 
 #include "src/model/architecture.h"
 #include "src/model/expert_layouts.h"
+#include "src/model/mtp.h"
 #include "src/model/towers.h"
 
 enum { MOST_MTP_LAYERS = 16 };
@@ -144,76 +145,35 @@ static const char *layer_name(const struct sketch *sketch, size_t number)
 
 /* ---- MTP layers ---- */
 
-/* The linear that joins the next token's embedding and the hidden state, and their two norms. */
-static void add_joiner(const struct sketch *sketch, const char *parent, const char *linear,
-                       const char *embedding_norm, const char *state_norm)
+static const char *name_in_mtp(const struct sketch *sketch, const char *pattern, size_t index)
 {
-    add_norm(sketch, parent, embedding_norm);
-    add_norm(sketch, parent, state_norm);
-    add_linear(sketch, join(sketch, parent, linear), sketch->sizes->hidden,
-               2 * sketch->sizes->hidden);
+    if (index && pattern && !strchr(pattern, '#'))
+        return NULL; /* the first layer has brought it */
+    return mtp_name(&mtp_names[sketch->release->mtp], pattern, sketch->prefix, sketch->sizes->depth,
+                    index, sketch->arena);
 }
 
-static struct layer_layout mtp_layout_with(const struct sketch *sketch, size_t number,
-                                           bool is_sparse)
+/* It has one residual stream, and its experts are separate even where the model's are stacked. */
+static void add_mtp_layer(const struct sketch *sketch, size_t index)
 {
-    struct layer_layout layer = layer_layout_of(sketch->sizes, sketch->sizes->depth + number);
-
-    for (size_t which = 0; which < SUBLAYERS_PER_LAYER; which++)
-        layer.sublayers[which].connection = NULL;
-    layer.sublayers[MLP_SUBLAYER].name = "mlp";
-    layer.sublayers[MLP_SUBLAYER].block = is_sparse ? &mixture_block : &mlp_block;
-    return layer;
-}
-
-static void add_deepseek_mtp(const struct sketch *sketch, size_t number)
-{
-    const char *name = layer_name(sketch, sketch->sizes->depth + number);
-
-    add_layer(sketch, name, mtp_layout_with(sketch, number, sketch->sizes->routing.experts));
-    add_joiner(sketch, name, "eh_proj", "enorm", "hnorm");
-    add_norm(sketch, name, "shared_head.norm");
-    if (sketch->release->mtp == MTP_DEEPSEEK) {
-        add_vocabulary_table(sketch, join(sketch, name, "embed_tokens"));
-        add_vocabulary_table(sketch, join(sketch, name, "shared_head.head"));
-    }
-}
-
-static void add_step_mtp(const struct sketch *sketch, size_t number)
-{
-    const char *name = layer_name(sketch, sketch->sizes->depth + number);
-
-    add_layer(sketch, name, mtp_layout_with(sketch, number, false));
-    add_joiner(sketch, name, "eh_proj", "enorm", "hnorm");
-    add_norm(sketch, name, "transformer.shared_head.norm");
-    add_vocabulary_table(sketch, join(sketch, name, "transformer.shared_head.output"));
-}
-
-static void add_ernie_mtp(const struct sketch *sketch, size_t number)
-{
-    struct arena *arena = sketch->arena;
-
-    add_layer(sketch, arena_printf(arena, "model.mtp_block.%zu", number),
-              mtp_layout_with(sketch, number, false));
-    add_joiner(sketch, "model", arena_printf(arena, "mtp_linear_proj.%zu", number),
-               arena_printf(arena, "mtp_emb_norm.%zu", number),
-               arena_printf(arena, "mtp_hidden_norm.%zu", number));
-}
-
-/* Its attention is full, and its experts are separate even where the model's are stacked. */
-static void add_qwen_mtp(const struct sketch *sketch, size_t number)
-{
+    const struct mtp_names *names = &mtp_names[sketch->release->mtp];
+    const char *joiner = name_in_mtp(sketch, names->joiner, index);
+    struct layer_layout layer = layer_layout_of(sketch->sizes, sketch->sizes->depth + index);
     struct sketch unstacked = *sketch;
-    struct layer_layout layer = mtp_layout_with(sketch, number, sketch->sizes->routing.experts);
 
     unstacked.stacks = NULL;
-    layer.sublayers[ATTENTION_SUBLAYER].name = "self_attn";
-    layer.sublayers[ATTENTION_SUBLAYER].block = &attention_block;
-    add_layer(&unstacked, arena_printf(sketch->arena, "mtp.layers.%zu", number), layer);
-    if (number == 0) {
-        add_joiner(sketch, "mtp", "fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden");
-        add_norm(sketch, "mtp", "norm");
-    }
+    for (size_t which = 0; which < SUBLAYERS_PER_LAYER; which++)
+        layer.sublayers[which].connection = NULL;
+    add_layer(&unstacked, name_in_mtp(sketch, names->layer, index), layer);
+    add_norm(sketch, "", name_in_mtp(sketch, names->embedding_norm, index));
+    add_norm(sketch, "", name_in_mtp(sketch, names->hidden_norm, index));
+    add_norm(sketch, "", name_in_mtp(sketch, names->final_norm, index));
+    if (joiner)
+        add_linear(sketch, joiner, sketch->sizes->hidden, 2 * sketch->sizes->hidden);
+    if (names->embedding)
+        add_vocabulary_table(sketch, name_in_mtp(sketch, names->embedding, index));
+    if (names->head)
+        add_vocabulary_table(sketch, name_in_mtp(sketch, names->head, index));
 }
 
 static void add_deepseek_v4_mtp(const struct sketch *sketch, size_t number)
@@ -229,12 +189,6 @@ static void add_deepseek_v4_mtp(const struct sketch *sketch, size_t number)
     add_block(sketch, name, &head_connection);
     add_norm(sketch, name, "norm");
 }
-
-static void (*const add_mtp_layer[])(const struct sketch *sketch, size_t number) = {
-    [MTP_DEEPSEEK] = add_deepseek_mtp, [MTP_GLM_5] = add_deepseek_mtp,
-    [MTP_ERNIE] = add_ernie_mtp,       [MTP_STEP] = add_step_mtp,
-    [MTP_QWEN] = add_qwen_mtp,         [MTP_DEEPSEEK_V4] = add_deepseek_v4_mtp,
-};
 
 static size_t read_mtp_count(const struct settings *settings)
 {
@@ -288,8 +242,12 @@ static void add_text_model(const struct sketch *sketch, json_object *config, siz
         add_block(sketch, "", &head_connection);
     for (size_t i = 0; i < sizes->depth; i++)
         add_layer(sketch, layer_name(sketch, i), layer_layout_of(sizes, i));
-    for (size_t i = 0; i < mtp_layers; i++)
-        add_mtp_layer[sketch->release->mtp](sketch, i);
+    for (size_t i = 0; i < mtp_layers; i++) {
+        if (sketch->release->mtp == MTP_DEEPSEEK_V4)
+            add_deepseek_v4_mtp(sketch, i);
+        else
+            add_mtp_layer(sketch, i);
+    }
     add_tensor(sketch, arena_printf(sketch->arena, "%snorm.weight", sketch->prefix),
                SHAPE(sketch->arena, sizes->hidden));
     add_head(sketch, config);

@@ -26,5 +26,6 @@ struct plan_options {
     ARRAY(struct choice) choices;
     uint64_t max_shard_size; /* 0: a shard for each of the source's */
     bool compresses;
+    bool ignores_mtp;    /* in calibration, as the release that began the run did */
     bool calibrates_mtp; /* the source has an MTP layer, and the statistics cover it */
 };

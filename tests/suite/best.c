@@ -81,8 +81,8 @@ Test(best, an_unknown_prediction_layer_or_a_biased_norm_keeps_the_stream_as_it_i
 
     struct model *predicting = MIXTURE(.predicts = true);
 
- add_random(predicting, "model.layers.2.novel_norm.weight", BF16, SHAPE(64));
- expect_unrotated_stream(predicting, "model.layers.2.");
+    add_random(predicting, "model.layers.2.novel_norm.weight", BF16, SHAPE(64));
+    expect_unrotated_stream(predicting, "model.layers.2.");
     EACH (bias, biases) {
         struct model *source = LLAMA(0);
         start_case(*bias);

@@ -94,7 +94,7 @@ static const struct ascend_case {
 
 static void check_ascend_case(const struct ascend_case *item, bool is_ernie)
 {
- struct model *source = write_inputs(MIXTURE(.is_ernie = is_ernie, .predicts = true));
+    struct model *source = write_inputs(MIXTURE(.is_ernie = is_ernie, .predicts = true));
 
     expect_success(REQUANT(SMOOTH(item->flag, item->value, "--scheme", item->scheme)));
     json_object *config = read_json("out/config.json");
@@ -102,13 +102,12 @@ static void check_ascend_case(const struct ascend_case *item, bool is_ernie)
     cr_assert_str_eq(string_at(config, "/quantize"), "w8a8_dynamic");
     cr_assert_str_eq(string_at(config, is_ernie ? "/attn_quantize" : "/mla_quantize"),
                      item->attention_key, "%s", current_case());
-    cr_assert_str_eq(string_at(config, "/mtp_quantize"),
-                     is_ernie ? "" : "w8a8_dynamic");
+    cr_assert_str_eq(string_at(config, "/mtp_quantize"), is_ernie ? "" : "w8a8_dynamic");
     EACH_TENSOR (tensor, source) {
         const char *name = tensor->name, *wanted = "W8A8_DYNAMIC";
         if (!matches("*.@([qkvo]|q_[ab]|kv_a|gate|up|down)_proj*.weight", name))
             wanted = "FLOAT";
-        
+
         else if (matches("*.self_attn.*", name))
             wanted = item->attention;
         cr_assert_str_eq(string_at(types, text("/%s", name)), wanted, "%s%s", current_case(), name);
@@ -232,4 +231,30 @@ Test(mixtures, the_first_damaged_expert_is_named_for_any_threads)
     write_inputs(source);
     EACH (count, counts)
         EXPECT_REFUSAL(REQUANT(SMOOTH("--threads", *count)), "NaN", "experts.3.down_proj");
+}
+
+static bool is_mtp_smoothed(struct model *source)
+{
+    const char *norm = "layers.2.post_attention_layernorm";
+    struct tensor *before = weight_of(source, norm);
+
+    return memcmp(before->data, weight_of(read_output("out"), norm)->data, tensor_bytes(before));
+}
+
+Test(mixtures, a_run_that_began_without_calibrating_the_prediction_layer_ends_so)
+{
+    static const char path[] = "out/.requant/identity.json";
+    struct model *source = write_inputs(MIXTURE(.predicts = true));
+
+    expect_success(REQUANT(SMOOTH()));
+    cr_assert(is_mtp_smoothed(source));
+
+    remove_tree("out");
+    cr_assert(REQUANT(SMOOTH(), .fault = "rename:3:kill")->was_struck);
+    json_object *identity = read_json(path);
+    json_object_object_del(json_at(identity, "/options"), "prediction layer");
+    write_text(path, json_object_to_json_string(identity));
+    expect_success(REQUANT(SMOOTH()));
+    cr_assert(!is_mtp_smoothed(source));
+    cr_assert_eq(count_at(json_result(REQUANT(SMOOTH("--json"))), "/pending_bytes"), 0);
 }

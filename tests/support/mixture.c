@@ -75,13 +75,13 @@ static void add_predictor(struct model *model, const struct mixture *sizes)
     add_layer(model, sizes, layer, !sizes->is_ernie);
     if (sizes->is_ernie) {
         add_norm(model, "model", "mtp_emb_norm.0", hidden);
- add_norm(model, "model", "mtp_hidden_norm.0", hidden);
+        add_norm(model, "model", "mtp_hidden_norm.0", hidden);
         add_matrix(model, "model", "mtp_linear_proj.0", hidden, 2 * hidden);
         return;
     }
     add_norm(model, layer, "enorm", hidden);
- add_norm(model, layer, "hnorm", hidden);
- add_norm(model, layer, "shared_head.norm", hidden);
+    add_norm(model, layer, "hnorm", hidden);
+    add_norm(model, layer, "shared_head.norm", hidden);
     add_matrix(model, layer, "eh_proj", hidden, 2 * hidden);
     add_matrix(model, layer, "embed_tokens", VOCABULARY, hidden);
     add_matrix(model, layer, "shared_head.head", VOCABULARY, hidden);
