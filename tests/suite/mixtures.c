@@ -243,7 +243,7 @@ static bool is_mtp_smoothed(struct model *source)
 
 Test(mixtures, a_run_that_began_without_calibrating_the_prediction_layer_ends_so)
 {
-    static const char path[] = "out/.requant/identity.json";
+    static const char path[] = "out/.requant/run.json";
     struct model *source = write_inputs(MIXTURE(.predicts = true));
 
     expect_success(REQUANT(SMOOTH()));
