@@ -55,9 +55,13 @@ CASES |= {
 }
 
 
+NORMS = "*norm*.weight"
+# The model types whose NORMS multiply by 1 + weight. Their weights are drawn 1 lower.
+OFFSET_NORMS = ("qwen3_5", "qwen3_next", "gemma3")
 # As in tests/support/golden.c: a glob for names, the middle of their values, and the step.
 DRAWS = [
-    ("*norm*.weight", 1, 1 / 128),
+    ("*.linear_attn.norm.weight", 1, 1 / 128),
+    (NORMS, 1, 1 / 128),
     ("*scale", 1, 1 / 128),
     ("*.layer_scalar", 1, 1 / 128),
     ("*.A_log", -2, 1 / 32),
@@ -82,11 +86,11 @@ class SplitMix64:
         return torch.from_numpy(((bits ^ bits >> 31) % limit).astype(np.int64))
 
 
-def draw_tensor(generator, name, shape):
+def draw_tensor(generator, name, shape, offset):
     """All values are exact in BF16."""
     steps = generator.below(129, torch.Size(shape).numel()).reshape(shape) - 64
-    middle, step = next(draw for glob, *draw in DRAWS if fnmatchcase(name, glob))
-    return middle + steps * step
+    glob, middle, step = next(draw for draw in DRAWS if fnmatchcase(name, draw[0]))
+    return middle + steps * step - (offset if glob == NORMS else 0)
 
 
 def listing_of(tensors):
@@ -107,12 +111,12 @@ def listing_of(tensors):
     return dict(sorted(listing.items()))
 
 
-def draw_tensors(generator, listing):
-    tensors = {}
+def draw_tensors(generator, config, listing):
+    tensors, offset = {}, config["model_type"].startswith(OFFSET_NORMS)
     for pattern, (shape, *axes) in listing.items():
         for numbers in product(*axes):
             name = pattern.replace("#", "{}").format(*numbers)
-            tensors[name] = draw_tensor(generator, name, shape)
+            tensors[name] = draw_tensor(generator, name, shape, int(offset))
     return tensors
 
 
@@ -134,7 +138,7 @@ class Margins(TorchFunctionMode):
 def run_transformers(config, listing, seed):
     """The losses, and the routers' least margin."""
     generator = SplitMix64(seed)
-    model, losses = load_tensors(config, draw_tensors(generator, listing)), {}
+    model, losses = load_tensors(config, draw_tensors(generator, config, listing)), {}
     with Margins() as margins:
         for length in LENGTHS:
             sample = generator.below(VOCABULARY, length)

@@ -404,7 +404,9 @@ RELEASE_VARIANTS = RELEASES | {
         index_skip_topk_offset=1, index_topk_freq=3
     ),
     "gpt-oss-clamped": RELEASES["gpt-oss"].changed(swiglu_limit=2.0, swiglu_alpha=1.5),
-    "gemma3-capped": RELEASES["gemma3-text"].changed(final_logit_softcapping=3.0),
+    "gemma3-capped": RELEASES["gemma3-text"].changed(
+        final_logit_softcapping=3.0, rope_scaling={"rope_type": "linear", "factor": 8.0}
+    ),
     "gemma4-own-values": GEMMA_4.changed(attention_k_eq_v=False),
-    "gemma4-defaults": without(GEMMA_4, "layer_types", "rope_parameters", "hidden_activation"),
+    "gemma4-defaults": without(GEMMA_4, "layer_types", "hidden_activation"),
 }

@@ -9,6 +9,7 @@ SUITE(golden);
 
 /* In nats. Each sample is compared apart, so that errors cannot cancel by chance in all of them. */
 #define TOLERANCE 2e-5
+#define CLEAR (10 * TOLERANCE)
 
 static void draw_sample(struct model *model, size_t length)
 {
@@ -21,7 +22,7 @@ static void draw_sample(struct model *model, size_t length)
     write_text(IDS, text("{\"input_ids\":[%s]}\n", ids + 1));
 }
 
-/* The greatest difference between a sample's loss and the record's. */
+/* The greatest difference between a sample's loss and the record's, or the first above CLEAR. */
 static double distance_from(json_object *record)
 {
     struct model *model = model_of_record(record);
@@ -34,6 +35,8 @@ static double distance_from(json_object *record)
         json_object *result = json_result(REQUANT(EVAL("--json", "--threads", "1")));
         double loss = log(number_at(result, "/models/0/perplexity"));
         distance = fmax(distance, fabs(loss - json_object_get_double(wanted)));
+        if (distance > CLEAR)
+            break;
     }
     return distance;
 }
@@ -76,6 +79,33 @@ Test(golden, a_slightly_different_model_is_told_apart)
         { "glm-air", "/partial_rotary_factor", "1" },
         { "mixtral-window", "/sliding_window", "34" },
         { "qwen2-moe", "/norm_topk_prob", "true" },
+        { "granite", "/attention_multiplier", "0.064" },
+        { "granite", "/embedding_multiplier", "12.1" },
+        { "granite", "/residual_multiplier", "0.222" },
+        { "granite", "/logits_scaling", "3.01" },
+        { "smolvlm", "/text_config/rope_theta", "101000" },
+        { "qwen3.5", "/text_config/rope_parameters/partial_rotary_factor", "0.5" },
+        { "qwen3.5", "/text_config/rms_norm_eps", "0.0101" },
+        { "qwen3-next", "/norm_topk_prob", "false" },
+        { "qwen3-vl", "/text_config/rope_theta", "5.05e6" },
+        { "glm-5", "/rope_parameters/rope_theta", "8.08e6" },
+        { "deepseek-v3.2", "/topk_group", "3" },
+        { "glm-4.7-flash", "/routed_scaling_factor", "1.82" },
+        { "kimi-k2.5", "/text_config/rope_scaling/factor", "63" },
+        { "minimax-m2", "/rotary_dim", "18" },
+        { "gpt-oss", "/sliding_window", "21" },
+        { "gpt-oss", "/layer_types", "['full_attention', 'sliding_attention']" },
+        { "gpt-oss-clamped", "/swiglu_limit", "2.02" },
+        { "gpt-oss-clamped", "/swiglu_alpha", "1.52" },
+        { "gemma3-capped", "/rope_scaling/factor", "8.1" },
+        { "gemma3-text", "/query_pre_attn_scalar", "25" },
+        { "gemma3-text", "/rope_local_base_freq", "5050" },
+        { "gemma3-text", "/sliding_window_pattern", "3" },
+        { "gemma3-capped", "/final_logit_softcapping", "3.03" },
+        { "gemma4", "/text_config/final_logit_softcapping", "3.03" },
+        { "gemma4", "/text_config/rope_parameters/full_attention/partial_rotary_factor", "0.5" },
+        { "gemma4", "/text_config/rope_parameters/sliding_attention/rope_theta", "10100" },
+        { "gemma4-moe", "/text_config/top_k_experts", "4" },
     };
 
     EACH (change, changes) {
@@ -84,7 +114,7 @@ Test(golden, a_slightly_different_model_is_told_apart)
         struct model changed = { .config = json_at(record, "/config") };
         set_config(&changed, change->setting, change->value);
         double distance = distance_from(record);
-        cr_expect_gt(distance, 10 * TOLERANCE, "%soff by only %g", current_case(), distance);
+        cr_expect_gt(distance, CLEAR, "%soff by only %g", current_case(), distance);
     }
 }
 

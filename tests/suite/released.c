@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "tests/support/ascend.h"
+#include "tests/support/golden.h"
 
 SUITE(released);
 
@@ -176,12 +177,14 @@ static void expect_method(const char *const *words, const char *method)
                      current_case());
 }
 
-/* Without statistics, the run folder of 0.3.0 differs only in its version. */
+/* Without statistics, the run folder of 0.3.0 differs only in its version, and in
+ * following no vendor's recipe. */
 static void backdate_run(void)
 {
     struct model run = { .config = read_json("out/.requant/run.json") };
 
     set_config(&run, "/format_version", "1");
+    json_object_object_del(json_at(run.config, "/options"), "recipe");
     write_text("out/.requant/run.json", json_object_to_json_string(run.config));
 }
 
@@ -240,4 +243,29 @@ Test(released, mixtral_keeps_its_defaults_for_mindie)
     expect_success(REQUANT(QUANTIZE("--device", "910B", "--dtype", "bf16")));
     backdate_run();
     expect_method(BY_DEFAULT("--device", "910B"), "rtn");
+}
+
+/* One of each family that 0.3.0 could round but not run. */
+Test(released, newer_families_continue_a_run_that_was_begun_with_rounding)
+{
+    static const char *const records[] = {
+        "deepseek-v3.2", "gemma3-text",  "gemma4",    "glm-4.7-flash", "glm-5",
+        "gpt-oss",       "granite",      "kimi-k2.5", "minimax-m2",    "qwen3-next",
+        "qwen3-vl",      "qwen3-vl-moe", "qwen3.5",   "qwen3.5-moe",   "smolvlm",
+    };
+
+    EACH (record, records) {
+        start_case(*record);
+        write_model(model_of_record(read_record(*record)), "src");
+        write_letter_tokenizer();
+        expect_method(BY_DEFAULT("--dry-run"), "smooth");
+
+        cr_assert(REQUANT(QUANTIZE("--threads", "1"), .fault = "rename:2:kill")->was_struck);
+        backdate_run();
+        expect_method(BY_DEFAULT("--threads", "1"), "rtn");
+        /* Some vendor leaves each of these float. */
+        EACH_TENSOR (tensor, read_output("out"))
+            if (matches("*model.layers.0.*_attn.o*_proj.weight", tensor->name))
+                cr_assert_eq(tensor->dtype, I8, "%s%s", current_case(), tensor->name);
+    }
 }

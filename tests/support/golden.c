@@ -6,19 +6,29 @@
 static const struct draw {
     const char *glob;
     double middle, step;
+    bool takes_offset;
 } draws[] = {
-    { "*norm*.weight", 1, 1.0 / 128 },
-    { "*scale", 1, 1.0 / 128 },
-    { "*.layer_scalar", 1, 1.0 / 128 },
-    { "*.A_log", -2, 1.0 / 32 },
-    { "*.sinks", 1, 1.0 / 32 },
-    { "*e_score_correction_bias", 0, 1.0 / 1024 },
-    { "*", 0, 1.0 / 256 },
+    { "*.linear_attn.norm.weight", 1, 1.0 / 128, false },
+    { "*norm*.weight", 1, 1.0 / 128, true },
+    { "*scale", 1, 1.0 / 128, false },
+    { "*.layer_scalar", 1, 1.0 / 128, false },
+    { "*.A_log", -2, 1.0 / 32, false },
+    { "*.sinks", 1, 1.0 / 32, false },
+    { "*e_score_correction_bias", 0, 1.0 / 1024, false },
+    { "*", 0, 1.0 / 256, false },
 };
 
 json_object *read_record(const char *name)
 {
     return read_json(text(GOLDEN_PATH "/%s.json", name));
+}
+
+/* Norms that multiply by 1 + weight have their weights drawn 1 lower. */
+static double norm_offset_of(const struct model *model)
+{
+    const char *type = string_at(model->config, "/model_type");
+
+    return matches("qwen3_5*", type) || matches("qwen3_next", type) || matches("gemma3*", type);
 }
 
 static void draw_tensor(struct model *model, const char *name, struct shape shape)
@@ -28,10 +38,10 @@ static void draw_tensor(struct model *model, const char *name, struct shape shap
 
     while (!matches(draw->glob, name))
         draw++;
+    double middle = draw->middle - (draw->takes_offset ? norm_offset_of(model) : 0);
     tensor->data = zeroed(tensor_bytes(tensor));
     for (size_t i = 0, count = element_count(shape); i < count; i++)
-        set_value(tensor, i,
-                  draw->middle + draw->step * ((double)random_below(&model->seed, 129) - 64));
+        set_value(tensor, i, middle + draw->step * ((double)random_below(&model->seed, 129) - 64));
 }
 
 static struct shape shape_of(json_object *dims)
