@@ -1,7 +1,7 @@
 #include "src/policy/recipes.h"
 
-/* Of families that requant cannot run, and which so have no row of their own. Where only one vendor
- * has an 8-bit recipe, it serves for both formats. */
+/* Recipes that also hold for models with no row of their own, such as DeepSeek-V4.1. Where only one
+ * vendor has an 8-bit recipe, it serves for both formats. */
 static const struct {
     const char *const *families;
     struct vendor_recipe recipe;

@@ -69,6 +69,7 @@ DRAWS = [
     (f"*{ROUTER_BIAS}", 0, 1 / 1024),
     ("*", 0, 1 / 256),
 ]
+HASHED_EXPERTS = 8
 
 
 class SplitMix64:
@@ -87,7 +88,9 @@ class SplitMix64:
 
 
 def draw_tensor(generator, name, shape, offset):
-    """All values are exact in BF16."""
+    """All values are exact in BF16. A table of experts has some twice in a row."""
+    if name.endswith(".tid2eid"):
+        return generator.below(HASHED_EXPERTS, torch.Size(shape).numel()).reshape(shape)
     steps = generator.below(129, torch.Size(shape).numel()).reshape(shape) - 64
     glob, middle, step = next(draw for draw in DRAWS if fnmatchcase(name, draw[0]))
     return middle + steps * step - (offset if glob == NORMS else 0)

@@ -31,6 +31,16 @@ static double norm_offset_of(const struct model *model)
     return matches("qwen3_5*", type) || matches("qwen3_next", type) || matches("gemma3*", type);
 }
 
+static void draw_experts(struct model *model, const char *name, struct shape shape)
+{
+    enum { HASHED_EXPERTS = 8 };
+    struct tensor *tensor = add_hole(model, name, I64, shape);
+
+    tensor->data = zeroed(tensor_bytes(tensor));
+    for (size_t i = 0, count = element_count(shape); i < count; i++)
+        set_value(tensor, i, (double)random_below(&model->seed, HASHED_EXPERTS));
+}
+
 static void draw_tensor(struct model *model, const char *name, struct shape shape)
 {
     struct tensor *tensor = add_hole(model, name, BF16, shape);
@@ -70,7 +80,11 @@ static void draw_tensors(struct model *model, const char *pattern, json_object *
             name = text("%.*s%zu%s", (int)(mark - name), name, number, mark + 1);
             rest /= length;
         }
-        draw_tensor(model, name, shape_of(json_at(entry, "/0")));
+        struct shape shape = shape_of(json_at(entry, "/0"));
+        if (matches("*.tid2eid", name))
+            draw_experts(model, name, shape);
+        else
+            draw_tensor(model, name, shape);
     }
 }
 
