@@ -1,17 +1,15 @@
 """What DeepSeek-V4 has beyond the tests of every release, in test_releases.py."""
 
 import json
-import re
 
 import pytest
 import torch
-from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from transformers import AutoConfig
 
 from benchmarks.program import requant
 from checkpoints import read_config, read_tensors, write_source
-from dialects import DIALECTS, E4M3, E8M0
 from families import Text, perplexity
+from four_bit_releases import write_four_bit
 from release_folders import load_release, write_release
 from releases import RELEASES
 
@@ -100,30 +98,9 @@ def test_a_sample_past_the_indexers_reach_is_refused(tmp_path, source):
         too_long.evaluate(folder)
 
 
-def as_fp8(weight):
-    """The codes, their scales and their values."""
-    scales = torch.full([-(-side // 128) for side in weight.shape], 2.0**-7)
-    codes = (weight.float() * 2**7).to(E4M3)
-    return codes, scales.to(E8M0), codes.float() * 2**-7
-
-
-def as_fp4(weight):
-    codes = torch.randint(256, (len(weight), weight.shape[1] // 2), dtype=torch.uint8)
-    scales = 2.0 ** torch.randint(-7, -4, (len(weight), weight.shape[1] // 32))
-    values = unpack_fp4_from_uint8(codes, *weight.shape, dtype=torch.float32)
-    return codes.view(torch.int8), scales.to(E8M0), values * scales.repeat_interleave(32, dim=1)
-
-
-def test_a_source_in_fp8_and_fp4_is_calibrated_as_its_values_are(tmp_path, text):
-    original = write_release(tmp_path / "original", ONE_LAYER)
-    config, stored, values = read_config(original), read_tensors(original), read_tensors(original)
-    for name in [name for name in stored if re.search(r"(attn\.w\w+|wq_b|w\d)\.weight", name)]:
-        encode = as_fp4 if ".experts." in name else as_fp8
-        stored[name], stored[name.replace(".weight", ".scale")], exact = encode(stored[name])
-        values[name] = exact.bfloat16()
-    rules = {"quantization_config": DIALECTS["deepseek-v4"].config, "expert_dtype": "fp4"}
-    write_source(tmp_path / "coded", config | rules, stored)
-    write_source(tmp_path / "plain", config, values)
+def test_a_source_in_fp8_and_fp4_is_calibrated_as_its_values_are(tmp_path):
+    write_four_bit(tmp_path / "coded", tmp_path / "plain", "deepseek-v4")
+    text = Text(tmp_path / "text.jsonl", [130])
     flags = ["--method", "best", "--calib", *text.flags]
 
     for name in ("coded", "plain"):
