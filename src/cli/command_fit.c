@@ -31,7 +31,7 @@ static const char *command_for(const struct fit_request *request, const struct f
 static const char **hints_for(struct fit_result *result)
 {
     struct arena *arena = &result->arena;
-    const char **hints = arena_allocate(arena, 5, sizeof *hints), **next = hints;
+    const char **hints = arena_allocate(arena, 6, sizeof *hints), **next = hints;
     const struct fit_option *best = result->best;
 
     if (result->device_has_fp8 && result->is_fp8)
@@ -39,6 +39,13 @@ static const char **hints_for(struct fit_result *result)
                   "about as much as w8a8.";
     else if (result->device_has_fp8 && result->options[OPTION_W8A8].obstacle)
         *next++ = "The device has FP8: `requant quantize --scheme fp8` takes as much as w8a8.";
+    /* Well under, so not FP8. */
+    if (result->stored.bytes &&
+        result->stored.bytes < result->options[OPTION_W8A8].unsplit_bytes / 4 * 3)
+        *next++ = arena_printf(arena,
+                               "As it is stored, the model takes %s, less than any of these: "
+                               "a server that has its encoding on your device needs no conversion.",
+                               size_text(result->stored.bytes).text);
     if (!best)
         return hints;
     *next++ = arena_printf(

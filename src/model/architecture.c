@@ -339,9 +339,6 @@ void check_variant(const struct family *family, const struct settings *settings)
         if (value ? json_object_get_boolean(value) : read_flag(settings, config, *key, false))
             not_implemented(settings, *key, value ? json_compact(value) : "not stated as 0");
     }
-    if (family->must_state_rope &&
-        !json_member(config, first_key(settings, LIST("rope_parameters", "rope_scaling"))))
-        not_implemented(settings, "rope_parameters", "left out");
 }
 
 static void check_implemented(const struct architecture *architecture,
@@ -355,6 +352,9 @@ static void check_implemented(const struct architecture *architecture,
     if (text_is(json_string(config, "use_bidirectional_attention"), "all"))
         not_implemented(settings, "use_bidirectional_attention", "all");
     check_variant(architecture->family, settings);
+    if (architecture->family->must_state_rope &&
+        !json_member(config, first_key(settings, LIST("rope_parameters", "rope_scaling"))))
+        not_implemented(settings, "rope_parameters", "left out");
     check_rope_implemented(&architecture->rope, settings);
     check_layer_types(architecture, settings);
 }

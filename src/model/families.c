@@ -338,8 +338,8 @@ const char *own_name(const struct rename *renames, const char *usual)
 static const char *usual_name(const char *own)
 {
     for (const struct family *family = families; family->model_type; family++)
-        for (size_t i = 0; i < MAX_RENAMES; i++)
-            if (text_is(family->renames[i].own, own))
+        for (size_t i = 0; i < MAX_RENAMES && family->renames[i].own; i++)
+            if (*family->renames[i].own == *own && text_is(family->renames[i].own, own))
                 return family->renames[i].usual;
     return own;
 }

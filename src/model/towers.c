@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "formats/config.h"
+
 /* With these, no tensor has 2^62 elements. */
 enum { MAX_TOWER_WIDTH = 1 << 16, MAX_TOWER_DEPTH = 1024, MAX_SIDE = 64, MAX_TOWER_RANK = 5 };
 
@@ -60,6 +62,13 @@ struct tower {
 };
 
 #define PARTS(...) ((const struct tower_part[]){ __VA_ARGS__, { 0 } })
+
+static void lacks_table(const struct settings *settings, const char *key)
+{
+    error_add(settings->err, BLAME_INPUT,
+              "%s/" CONFIG_NAME ": its %s calls for a tower whose tensors requant does not know",
+              settings->folder, key);
+}
 
 static uint64_t read_width(const struct settings *settings, const char *const *keys,
                            uint64_t otherwise)
@@ -155,7 +164,7 @@ static void read_gemma3(uint64_t *of, const struct settings *vision, const struc
     read_encoder(of, vision, (struct encoder){ 12, 768, 3072, 16 });
     of[POSITIONS] = read_patch_count(of, vision, 224);
     if (read_flag(vision, vision->config, "vision_use_head", true))
-        not_implemented(whole, "vision_use_head", "true");
+        lacks_table(whole, "vision_use_head");
 }
 
 // clang-format off
@@ -204,7 +213,7 @@ static void read_gemma4(uint64_t *of, const struct settings *vision, const struc
     of[POSITIONS] = read_width(vision, LIST("position_embedding_size"), 10240);
     of[OPTIONAL] = read_flag(vision, vision->config, "standardize", false) ? of[HIDDEN] : 0;
     if (read_flag(vision, vision->config, "use_clipped_linears", false))
-        not_implemented(whole, "use_clipped_linears", "true");
+        lacks_table(whole, "use_clipped_linears");
 }
 
 // clang-format off
@@ -349,7 +358,7 @@ static void read_glm(uint64_t *of, const struct settings *vision, const struct s
     of[HEAD] = of[HIDDEN] / read_width(vision, LIST("num_heads"), 16);
     of[PROJECTOR_MID] = read_width(vision, LIST("projection_intermediate_size"), 10240);
     if (!read_flag(vision, vision->config, "attention_bias", true))
-        not_implemented(whole, "a tower's attention_bias", "false");
+        lacks_table(whole, "attention_bias");
 }
 
 // clang-format off
@@ -409,7 +418,7 @@ void tower_sketch(const struct tower *tower, const struct settings *settings, ui
     uint64_t of[SIZE_COUNT] = { [ONE] = 1, [TWO] = 2, [THREE] = 3, [TEXT] = text_hidden };
 
     if (json_member(settings->config, "audio_config"))
-        not_implemented(settings, "audio_config", "(a tower for sound)");
+        lacks_table(settings, "audio_config");
     if (!vision.config)
         bad_setting(settings, "vision_config", "the tower's settings");
     if (!has_error(settings->err))

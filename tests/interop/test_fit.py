@@ -1,5 +1,6 @@
 """`fit` and `inspect`, against transformers' own models and caches, and against the writer."""
 
+import json
 import re
 import subprocess
 from functools import cache
@@ -19,6 +20,7 @@ from families import (
     write_fp8_twins,
     write_model,
 )
+from published import PUBLISHED
 from release_folders import MTP_LAYERS, load_release, write_release
 from releases import RELEASES
 from releases_not_run import NOT_RUN
@@ -103,6 +105,19 @@ def test_an_fp8_release_is_sized_as_its_decoded_weights(tmp_path):
         assert option["weight_bytes"] == total_bytes(read_tensors(source))
 
 
+@pytest.mark.parametrize("release", PUBLISHED.values(), ids=PUBLISHED)
+def test_totals_are_the_published_ones(release, tmp_path):
+    """Each expert adds the same, and hundreds take seconds: two small counts give the line."""
+    results = []
+    for experts in (6, 7):
+        (tmp_path / "config.json").write_text(json.dumps(release.with_experts(experts)))
+        results.append(requant("fit", tmp_path, "--device", "A100"))
+
+    for key, published in {"tensors": release.tensors, "bytes": release.bytes}.items():
+        six, seven = (result[key] for result in results)
+        assert six + (release.experts - 6) * (seven - six) == published
+
+
 # ---- The releases' own names and layouts ----
 
 ALL_RELEASES = RELEASES | NOT_RUN
@@ -127,7 +142,8 @@ def test_config_alone_gives_a_release_s_tensors(release_of, name):
     sketched, whole = (requant("fit", path, *flags) for path in (folder / "config.json", folder))
     tensors = read_tensors(folder)
 
-    assert whole["from_weights"] and not sketched["from_weights"]
+    assert whole["from_weights"]
+    assert not sketched["from_weights"]
     assert sketched["tensors"] == len(tensors)
     assert sketched["parameters"] == sum(tensor.numel() for tensor in tensors.values())
     assert sketched["bytes"] == total_bytes(tensors)
@@ -141,7 +157,9 @@ def cached_values(model, tokens):
     total = 0
     for layer in layers:
         held = vars(layer)
-        entries = {held[key] for key in ("keys", "values") if held.get(key) is not None}
+        entries = [held[key] for key in ("keys", "values") if held.get(key) is not None]
+        if entries and torch.equal(*entries):  # DeepSeek-V4's key is its value.
+            entries.pop()
         window = held.get("sliding_window")
         total += sum(each[:, :, 0].numel() * (window or each.shape[2]) for each in entries)
         total += sum(each[..., 1:].numel() for each in held.get("conv_states", {}).values())
@@ -173,11 +191,13 @@ def test_a_family_that_is_not_run_is_rounded_and_checked(release_of, name, tmp_p
     assert requant("quantize", folder, tmp_path / "out")["method"] == "rtn"
     for path in (folder, tmp_path / "out"):
         result = requant("verify", path)
-        assert result["ok"] and not any("every tensor" in line for line in result["unchecked"])
+        assert result["ok"]
+        assert not any("every tensor" in line for line in result["unchecked"])
 
     tensors = read_tensors(folder)
     lost = next(key for key in sorted(tensors) if re.search(r"layers\.1\..*shared?_expert", key))
     del tensors[lost]
     broken = write_source(tmp_path / "broken", read_config(folder), tensors)
     run = subprocess.run([REQUANT, "verify", broken], capture_output=True, text=True, check=False)
-    assert run.returncode == 1 and f"{lost} is missing" in run.stdout + run.stderr
+    assert run.returncode == 1
+    assert f"{lost} is missing" in run.stdout + run.stderr

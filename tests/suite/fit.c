@@ -18,8 +18,8 @@
     "'num_key_value_heads': 4, 'vocab_size': 103424, 'moe_num_experts': 64, 'moe_k': 6, "      \
     "'moe_intermediate_size': 1536, 'moe_num_shared_experts': 2, 'moe_layer_start_index': 1, " \
     "'num_nextn_predict_layers': 1, 'tie_word_embeddings': true}"
-#define DEEPSEEK_R1                                                                               \
-    "{'model_type': 'deepseek_v3', 'torch_dtype': 'bfloat16', 'num_hidden_layers': 61, "          \
+#define DEEPSEEK_R1(depth)                                                                        \
+    "{'model_type': 'deepseek_v3', 'torch_dtype': 'bfloat16', 'num_hidden_layers': " depth ", "   \
     "'hidden_size': 7168, 'intermediate_size': 18432, 'num_attention_heads': 128, "               \
     "'q_lora_rank': 1536, 'kv_lora_rank': 512, 'qk_nope_head_dim': 128, 'qk_rope_head_dim': 64, " \
     "'v_head_dim': 128, 'vocab_size': 129280, 'n_routed_experts': 256, 'n_shared_experts': 1, "   \
@@ -100,9 +100,11 @@ Test(fit, qwen_32b_fits_four_300i_pro_in_plain_fp16)
 
 Test(fit, r1_needs_four_servers_in_bf16_and_two_in_w8a8)
 {
-    write_config(DEEPSEEK_R1);
+    write_config(DEEPSEEK_R1("61"));
     json_object *result = json_result(REQUANT(FIT("--device", "910B", "--count", "16", "--json")));
 
+    cr_assert_eq(count_at(result, "/tensors"), 91991); /* the release's */
+    cr_assert_eq(count_at(result, "/bytes"), 688574839360);
     cr_assert_eq(figure(result, BF16_OPTION, "least_devices"), 32);
     cr_assert_eq(figure(result, W8A8_OPTION, "least_devices"), 16);
     cr_assert_not(figure(result, BF16_OPTION, "fits"));
@@ -111,19 +113,17 @@ Test(fit, r1_needs_four_servers_in_bf16_and_two_in_w8a8)
     cr_assert_eq(figure(result, W8A8_OPTION, "kv_bytes_per_token"), 61UL * (512 + 64) * 2);
 }
 
-#define ON_32(...) FIT("--device-memory", "64G", "--count", "32", "--json", __VA_ARGS__)
-
-/* R1 has 59 mixtures, the MTP layer's among them. */
 Test(fit, data_parallel_ranks_copy_all_but_the_routed_experts)
 {
-    const size_t expert = 59UL * 3 * 2048 * 7168 * 2;
+    const size_t expert = 3UL * 2048 * 7168 * 2; /* only the MTP layer is left a mixture */
 
-    write_config(DEEPSEEK_R1);
+    write_config(DEEPSEEK_R1("3"));
     json_object *four =
         json_result(REQUANT(FIT("--device-memory", "64G", "--count", "4", "--json")));
     size_t rest = figure(four, BF16_OPTION, "weight_bytes_per_device") - 64 * expert;
 
-    json_object *cut = json_result(REQUANT(ON_32("--data-parallel-size", "8")));
+    json_object *cut = json_result(REQUANT(
+        FIT("--device-memory", "64G", "--count", "32", "--data-parallel-size", "8", "--json")));
     cr_assert_eq(count_at(cut, "/tensor_parallel_size"), 4);
     cr_assert_eq(figure(cut, BF16_OPTION, "weight_bytes_per_device"), rest + 8 * expert);
     cr_assert_eq(figure(cut, BF16_OPTION, "kv_tokens_in_all"),
@@ -407,6 +407,45 @@ Test(fit, layers_with_a_window_or_a_state_add_nothing_for_a_token)
     write_config("{'hidden_size': 64, 'num_hidden_layers': 2, 'num_attention_heads': 4, "
                  "'hybrid_override_pattern': 'M*'}");
     EXPECT_REMARK(REQUANT(FIT("--device", "910B")), "hybrid_override_pattern");
+}
+
+/* Three layers in four keep 1,024 tokens of 512 bytes, and the fourth all of them. */
+Test(fit, a_window_costs_a_token_only_until_it_is_full)
+{
+    write_model(LLAMA(0), "src");
+    write_config("{'model_type': 'llama4_text', 'hidden_size': 128, 'num_hidden_layers': 4, "
+                 "'num_attention_heads': 1, 'attention_chunk_size': 1024}");
+    for (size_t mib = 1139; mib <= 1141; mib += 2) {
+        json_object *result =
+            json_result(REQUANT(FIT("--device-memory", text("%zuM", mib), "--json")));
+        size_t room = mib * MIB - count_at(result, "/allowance_bytes") -
+                      figure(result, BF16_OPTION, "weight_bytes");
+        double tokens = (double)figure(result, BF16_OPTION, "kv_tokens");
+        cr_assert_eq(tokens > 1024, mib == 1141);
+        cr_assert_leq(512 * (tokens + 3 * fmin(tokens, 1024)), (double)room);
+        cr_assert_gt(512 * (tokens + 1 + 3 * fmin(tokens + 1, 1024)), (double)room);
+    }
+}
+
+Test(fit, says_when_a_4_bit_release_is_smaller_than_any_option)
+{
+    write_config("{'model_type': 'gpt_oss', 'num_hidden_layers': 2, 'hidden_size': 2880, "
+                 "'intermediate_size': 2880, 'num_attention_heads': 64, 'vocab_size': 1024, "
+                 "'num_local_experts': 32, 'num_experts_per_tok': 4, "
+                 "'quantization_config': {'quant_method': 'mxfp4'}}");
+    expect_text(expect_success(REQUANT(FIT("--device", "H100")))->out, "less than any of these");
+    write_config(QWEN_32B);
+    expect_no_text(expect_success(REQUANT(FIT("--device", "H100")))->out, "less than any of these");
+}
+
+Test(fit, a_tower_that_has_no_table_needs_its_weights)
+{
+    write_config(
+        "{'model_type': 'gemma3', 'text_config': {}, 'vision_config': {'vision_use_head': false}}");
+    expect_success(REQUANT(FIT("--device", "A100")));
+    write_config("{'model_type': 'gemma3', 'text_config': {}, 'vision_config': {'vision_use_head': "
+                 "false}, 'audio_config': {}}");
+    EXPECT_REFUSAL(REQUANT(FIT("--device", "A100")), "audio_config", "download it first");
 }
 
 Test(fit, a_model_that_cannot_be_quantized_has_its_other_rows)
