@@ -82,9 +82,11 @@ static bool lists_layer(json_object *layers, size_t layer)
     for (size_t i = 0; i < json_length(layers); i++)
         if (json_object_get_int64(json_element(layers, i)) == (int64_t)layer)
             return true;
-    for (const char *at = json_text(layers); at && *at; at = strchrnul(at + 1, ','))
-        if (strtoull(at + (*at == ','), NULL, 10) == layer)
+    for (const char *at = json_text(layers); at && *at; at += strcspn(at, ", ")) {
+        at += strspn(at, ", ");
+        if (*at && strtoull(at, NULL, 10) == layer)
             return true;
+    }
     return false;
 }
 

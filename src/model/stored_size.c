@@ -83,7 +83,7 @@ static struct layout layout_of(const struct checkpoint *sketch, const struct dia
     return (struct layout){ side_of(json_member(rules, "bits")),
                             { 1, side_of(json_member(rules, "group_size")) },
                             dtype_bytes(DTYPE_F16),
-                            .has_zero_points = true,
+                            .has_zero_points = json_flag(rules, "zero_point", true),
                             .index_bytes = text_is(dialect->name, "gptq") ? sizeof(int32_t) : 0 };
 }
 

@@ -139,29 +139,13 @@ static struct layer_cache recurrent_layer(json_object *config)
     };
 }
 
-/* Gemma 4's full layers have heads of their own. transformers 5 saves them for each layer. */
-static struct cache_width full_layer_width(json_object *config, size_t layer,
-                                           struct cache_width usual)
-{
-    json_object *own = NULL;
-    double width = size_or(config, "global_head_dim", 0);
-    double heads = json_flag(config, "attention_k_eq_v", true)
-                       ? size_or(config, "num_global_key_value_heads", 0)
-                       : 0;
+/* A token's keys and values in a layer with a window, and in one without. */
+struct head_widths {
+    struct cache_width windowed, full;
+};
 
-    for (struct lh_entry *entry = json_members(json_member(config, "per_layer_config"));
-         entry && !own; entry = entry->next)
-        if (strtoull(lh_entry_k(entry), NULL, 10) == layer)
-            own = lh_entry_v(entry);
-    width = size_or(own, "head_dim", width);
-    heads = size_or(own, "num_key_value_heads", heads);
-    return (struct cache_width){ heads >= 1 ? (uint64_t)heads : usual.heads,
-                                 width > 0 ? 2 * width : usual.per_head, usual.shared };
-}
-
-/* `usual` is a token's keys and values in a layer like any other. */
 static struct layer_cache layer_cache_of(const struct kv_cache *model, json_object *config,
-                                         size_t layer, struct cache_width usual)
+                                         size_t layer, struct head_widths widths)
 {
     enum layer_type type = type_of(config, layer);
 
@@ -173,9 +157,9 @@ static struct layer_cache layer_cache_of(const struct kv_cache *model, json_obje
     if (type == LAYER_RECURRENT)
         return recurrent_layer(config);
     if (type == LAYER_WINDOWED && model->window)
-        return (struct layer_cache){ .per_window_token = usual };
+        return (struct layer_cache){ .per_window_token = widths.windowed };
 
-    struct layer_cache cache = { .per_token = full_layer_width(config, layer, usual) };
+    struct layer_cache cache = { .per_token = widths.full };
     add_indexer(&cache, config, layer);
     return cache;
 }
@@ -246,6 +230,18 @@ static struct cache_width read_heads(struct kv_cache *cache, const struct archit
     return (struct cache_width){ cache->kv_heads, 2 * (double)width, 0 };
 }
 
+/* Gemma 4's full layers have heads of their own, and so have those of its unknown relatives. */
+static struct cache_width full_layer_width(json_object *config, const struct architecture *known,
+                                           struct cache_width usual)
+{
+    double width = size_or(config, "global_head_dim", usual.per_head / 2);
+    double heads = size_or(config, "num_global_key_value_heads", (double)usual.heads);
+
+    if (known->full_head_width)
+        return (struct cache_width){ known->full_kv_heads, 2 * (double)known->full_head_width, 0 };
+    return (struct cache_width){ (uint64_t)heads, 2 * width, usual.shared };
+}
+
 int kv_cache_read(struct kv_cache *cache, const struct checkpoint *checkpoint, struct arena *arena,
                   struct error *err)
 {
@@ -267,9 +263,10 @@ int kv_cache_read(struct kv_cache *cache, const struct checkpoint *checkpoint, s
     };
 
     struct cache_width usual = read_heads(cache, &known, &settings);
+    struct head_widths widths = { usual, full_layer_width(config, &known, usual) };
     cache->layers = arena_allocate(arena, cache->layer_count, sizeof *cache->layers);
     for (size_t i = 0; i < cache->layer_count; i++)
-        cache->layers[i] = layer_cache_of(cache, config, i, usual);
+        cache->layers[i] = layer_cache_of(cache, config, i, widths);
     /* If no layer's cache grows, count that of one, so that a context has a cost. */
     if (!kv_cache_bytes(cache, 1, DTYPE_BF16).per_token)
         cache->layers[0].per_token = usual;

@@ -20,10 +20,12 @@ from families import (
     write_fp8_twins,
     write_model,
 )
+from formulas import in_module
 from published import PUBLISHED
 from release_folders import MTP_LAYERS, load_release, write_release
 from releases import RELEASES
 from releases_not_run import NOT_RUN
+from test_four_bit import SOURCES
 
 VARIANTS = FAMILIES | MIXTURE_VARIANTS | {"qwen3-default-head": Variant("qwen3")}
 TOKENS = 7
@@ -105,17 +107,55 @@ def test_an_fp8_release_is_sized_as_its_decoded_weights(tmp_path):
         assert option["weight_bytes"] == total_bytes(read_tensors(source))
 
 
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    wide = Variant("llama").changed(hidden_size=384, intermediate_size=256)
+    return write_model(tmp_path_factory.mktemp("llama"), wide)
+
+
+def stored_size(config, folder):
+    (folder / "config.json").write_text(json.dumps(config))
+    result = requant("fit", folder / "config.json", "--device", "A100")
+    return result.get("tensors"), result.get("bytes")
+
+
+@pytest.mark.parametrize("name", ["int4-zeros", "int4-channel", "awq", "awq-symmetric", "gptq4"])
+def test_a_4_bit_release_is_counted_as_its_makers_pack_it(llama, name, tmp_path):
+    source, stored = SOURCES[name], read_tensors(llama)
+    for key in [key for key in stored if key.endswith("_proj.weight")]:
+        parts, _ = source.weight(*stored.pop(key).shape)
+        parts.pop("bias", None)  # No config tells of AutoGPTQ's.
+        if "weight_shape" in parts:  # As Kimi has it.
+            parts["weight_shape"] = parts["weight_shape"].int()
+        stored |= in_module(key.removesuffix(".weight"), parts)
+
+    config = read_config(llama) | {"quantization_config": source.config}
+    assert stored_size(config, tmp_path) == (len(stored), total_bytes(stored))
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "fp8"])
+def test_an_8_bit_release_is_counted_as_it_is_written(llama, scheme, tmp_path):
+    requant("quantize", llama, tmp_path / "out", "--scheme", scheme, "--method", "rtn")
+    stored = read_tensors(tmp_path / "out")
+
+    assert stored_size(read_config(tmp_path / "out"), tmp_path) == (
+        len(stored),
+        total_bytes(stored),
+    )
+
+
+def test_an_encoding_that_is_not_counted_has_no_size(llama, tmp_path):
+    config = read_config(llama) | {"quantization_config": SOURCES["int4-g-idx"].config}
+    assert stored_size(config, tmp_path) == (None, None)
+
+
 @pytest.mark.parametrize("release", PUBLISHED.values(), ids=PUBLISHED)
 def test_totals_are_the_published_ones(release, tmp_path):
     """Each expert adds the same, and hundreds take seconds: two small counts give the line."""
-    results = []
-    for experts in (6, 7):
-        (tmp_path / "config.json").write_text(json.dumps(release.with_experts(experts)))
-        results.append(requant("fit", tmp_path, "--device", "A100"))
+    six, seven = (stored_size(release.with_experts(count), tmp_path) for count in (6, 7))
+    totals = [a + (release.experts - 6) * (b - a) for a, b in zip(six, seven, strict=True)]
 
-    for key, published in {"tensors": release.tensors, "bytes": release.bytes}.items():
-        six, seven = (result[key] for result in results)
-        assert six + (release.experts - 6) * (seven - six) == published
+    assert totals == [release.tensors, release.bytes]
 
 
 # ---- The releases' own names and layouts ----
