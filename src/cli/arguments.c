@@ -390,7 +390,11 @@ void arguments_print_help(enum command_id command)
             continue;
         int used = printf("  %s %s", flag->name, flag->value_name ? flag->value_name : "");
         char *rest = arena_printf(&unused.arena, "%s", flag->help);
-        printf("%*s%s\n", MAX(COLUMN - used, 1), "", strsep(&rest, "\n"));
+        if (used >= COLUMN) {
+            putchar('\n');
+            used = 0;
+        }
+        printf("%*s%s\n", COLUMN - used, "", strsep(&rest, "\n"));
         while (rest)
             printf("%*s%s\n", COLUMN, "", strsep(&rest, "\n"));
     }

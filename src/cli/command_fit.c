@@ -201,6 +201,7 @@ static void print_other_split(const struct fit_request *request, const struct fi
                               struct fit_result *result)
 {
     const struct other_split *other = &option->other;
+    bool is_as_it_is = option == result->best && result->is_best_as_it_is;
 
     printf("With data and expert parallelism on %u devices, %s %s room for %u x %" PRIu64
            " tokens:\n",
@@ -208,7 +209,7 @@ static void print_other_split(const struct fit_request *request, const struct fi
            other->parallelism.data, other->load.cache_tokens);
     if (option != result->best)
         print_lines(stdout, "  ", command_for(request, option, result));
-    print_lines(stdout, "  ", other->serve_command);
+    print_lines(stdout, "  ", is_as_it_is ? other->source_command : other->serve_command);
 }
 
 /* Of the option that is advised, and of the first that only another split fits on these devices. */

@@ -152,7 +152,7 @@ static struct other_split find_other_split(const struct job *job, const struct f
 
     if (!split.data)
         return (struct other_split){ 0 };
-    struct other_split other = { split, load_of(deployment, footprint, split), NULL };
+    struct other_split other = { split, .load = load_of(deployment, footprint, split) };
     bool gains = other.load.cache_tokens * split.data >= option->load.cache_tokens / 2 * 3;
     return gains || !option->fits ? other : (struct other_split){ 0 };
 }
@@ -193,8 +193,11 @@ static int review_option(struct job *job, struct fit_option *option, const struc
     struct target server = target_serving_folder(result->server, launch.traits);
     option->serve_command = launch_command(&server, &launch, &result->arena);
     launch.parallelism = option->other.parallelism;
-    if (launch.parallelism.data)
+    if (launch.parallelism.data) {
         option->other.serve_command = launch_command(&server, &launch, &result->arena);
+        launch.path = result->folder ? result->folder : "MODEL";
+        option->other.source_command = launch_command(&server, &launch, &result->arena);
+    }
     findings_free(&findings);
     return status;
 }

@@ -21,6 +21,7 @@ struct other_split {
     struct parallelism parallelism; /* zeros if there is none */
     struct device_load load;
     const char *serve_command;
+    const char *source_command; /* the same, for a source that needs no conversion */
 };
 
 struct fit_option {

@@ -332,7 +332,8 @@ const struct tower step_tower = { read_step, {
         { "positional_embedding", PARAMETER,       { POSITIONS, HIDDEN } },
         { "ln_pre",               WEIGHT_AND_BIAS, { HIDDEN } },
         { "vit_downsampler1",     WEIGHT_AND_BIAS, { PROJECTOR_MID, HIDDEN, THREE, THREE } },
-        { "vit_downsampler2",     WEIGHT_AND_BIAS, { PROJECTOR_OUT, PROJECTOR_MID, THREE, THREE } }) },
+        { "vit_downsampler2",     WEIGHT_AND_BIAS, { PROJECTOR_OUT, PROJECTOR_MID, THREE,
+                                                     THREE } }) },
     { "vision_model.transformer.resblocks", .count = DEPTH, .parts = PARTS(
         { "ln_1",                WEIGHT_AND_BIAS, { HIDDEN } },
         { "attn.in_proj_weight", PARAMETER,       { QKV, HIDDEN } },

@@ -185,6 +185,8 @@ Test(fit, names_a_split_with_more_cache)
     json_object *result = json_result(REQUANT(FIT("--device", "A100", "--count", "8", "--json")));
     cr_assert_gt(figure(result, BF16_OPTION, "other_split/kv_tokens_in_all"),
                  3 * figure(result, BF16_OPTION, "kv_tokens_in_all"));
+    expect_text(expect_success(REQUANT(FIT("--device", "A100", "--count", "8")))->out,
+                "tokens:\n  vllm serve src --dtype bfloat16 --tensor-parallel-size 2 ");
     expect_no_text(expect_success(REQUANT(FIT("--device", "A100", "--count", "2")))->out,
                    "data and");
     expect_no_text(expect_success(REQUANT(FIT("--device", "310P", "--count", "8")))->out,

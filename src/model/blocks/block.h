@@ -64,10 +64,10 @@ struct block_part {
     int reads;      /* of a linear: the part whose rows scale the channels of its input */
     enum space writes;
     struct usage usage;
-    enum bias_setting bias;
-    bool has_long_tail;             /* its input has rare values far above the rest */
     const char *const *other_names; /* of a vector, in some releases */
-    bool is_16_bit;                 /* of a vector: stored as the weights are, and not in F32 */
+    enum bias_setting bias;
+    bool has_long_tail; /* its input has rare values far above the rest */
+    bool is_16_bit;     /* of a vector: stored as the weights are, and not in F32 */
 };
 
 /* Which channel of a linear's input a row of its producer makes. Rows come in groups of `period`,
