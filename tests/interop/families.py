@@ -194,6 +194,15 @@ MIXTURE_VARIANTS = MIXTURES | {
 ROUTER_BIAS = "e_score_correction_bias"
 
 
+def without_ties(variant):
+    """Every token takes all experts, as the router weighs them: one that changed experts on a near
+    tie would hide the errors that are measured here."""
+    experts = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
+    settings = dict.fromkeys([*experts, "num_experts_per_tok", "moe_k", "top_k_experts"], 3)
+    settings |= {"n_group": 1, "topk_group": 1}
+    return variant.changed(**{key: settings[key] for key in settings.keys() & variant.settings})
+
+
 def known_to_transformers(config):
     """Kimi-K2 is DeepSeek-V3 under another name."""
     return config | ({"model_type": "deepseek_v3"} if config["model_type"] == "kimi_k2" else {})

@@ -242,26 +242,22 @@ def with_fused_experts(family, tensors):
     """requant writes experts one by one. transformers reads these families' only as published."""
     if family not in ("granitemoe", "qwen3_5_moe", "qwen3_vl_moe", "gpt_oss", "gemma4"):
         return tensors
-    tensors = dict(tensors)
+    stacks = {name: each for name, each in tensors.items() if not re.search(r"experts\.\d", name)}
     for first in [name for name in tensors if ".experts.0.down_proj." in name]:
         experts, leaf = first.split(".0.down_proj.")
-        gate, up, down = (
-            pop_stack(tensors, experts, f"{part}_proj.{leaf}") for part in ("gate", "up", "down")
-        )
-        both = torch.stack([gate, up], dim=2 if family == "gpt_oss" else 1).flatten(1, 2)
-        for name, stack in {"gate_up_proj": both, "down_proj": down}.items():
-            if leaf == "bias":
-                name += "_bias"
-            elif family in ("qwen3_vl_moe", "gpt_oss"):
-                stack = stack.mT.contiguous()
-            tensors[f"{experts}.{name}"] = stack
-    return tensors
+        # Each of gpt-oss's tensors is already a slice of the published stack.
+        inputs = ["gate_up_proj"] if family == "gpt_oss" else ["gate_proj", "up_proj"]
+        for name, parts in {"gate_up_proj": inputs, "down_proj": ["down_proj"]}.items():
+            stack = torch.cat([stack_of(tensors, experts, f"{part}.{leaf}") for part in parts], 1)
+            stack = stack.mT.contiguous() if family == "qwen3_vl_moe" else stack
+            stacks[f"{experts}.{name}" + ("_bias" if leaf == "bias" else "")] = stack
+    return stacks
 
 
-def pop_stack(tensors, experts, leaf):
+def stack_of(tensors, experts, leaf):
     stack = []
     while (name := f"{experts}.{len(stack)}.{leaf}") in tensors:
-        stack.append(tensors.pop(name).float())
+        stack.append(tensors[name])
     return torch.stack(stack)
 
 

@@ -15,21 +15,12 @@ from families import (
     divergence,
     known_to_transformers,
     loadable,
+    without_ties,
     write_fp8_twins,
     write_model,
 )
 from formulas import codes_of
 from loading import load_model, load_with_separate_experts, logits_of
-
-
-def without_ties(variant):
-    """Every token takes all experts, as the router weighs them: one that changed experts on a near
-    tie would hide the errors that are measured here."""
-    experts = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
-    settings = dict.fromkeys([*experts, "num_experts_per_tok", "moe_k"], 3)
-    settings |= {"n_group": 1, "topk_group": 1}
-    return variant.changed(**{key: settings[key] for key in settings.keys() & variant.settings})
-
 
 LLAMA, R1 = FAMILIES["llama"], without_ties(MIXTURES["deepseek-r1"])
 # Unless they say otherwise, hidden sizes are 3 * 32, and heads have 16, 20, 24 or 32 values.
