@@ -170,7 +170,7 @@ static void check_single_experts(const struct folder_view *view)
 
     for (size_t i = 0; i < view->stored->tensors.count && layout != &usual_expert_layout; i++) {
         const struct stored_tensor *tensor = &view->stored->tensors.items[i];
-        if (matches_any(tensor->name, LIST("*.experts.0.gate_proj.weight*")))
+        if (!single && matches_any(tensor->name, LIST("*.experts.0.gate_proj.weight*")))
             single = tensor->name;
         if (ends_with(tensor->name, ".experts.0.gate_up_proj.weight") &&
             !is_plain_float(tensor->dtype))
