@@ -15,14 +15,14 @@ struct stacks {
     bool is_transposed;
 };
 
-static const struct tensor *find_tensor(const struct checkpoint *checkpoint, const char *start,
-                                        const char *middle, const char *const *ends)
+static const struct tensor *find_tensor(const struct checkpoint *checkpoint, const char *parent,
+                                        const char *stack, const char *const *ends)
 {
     const struct tensor *tensor = NULL;
     char name[3 * MAX_NAME_BYTES];
 
     for (; *ends && !tensor; ends++) {
-        snprintf(name, sizeof name, "%s%s%s", start, middle, *ends);
+        snprintf(name, sizeof name, "%s%s%s", parent, stack, *ends);
         tensor = table_get(&checkpoint->by_name, name);
     }
     return tensor;
