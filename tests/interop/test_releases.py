@@ -17,7 +17,7 @@ from release_folders import OFFSET_NORM, load_release, load_tensors, write_relea
 from releases import RELEASE_VARIANTS, RELEASES
 
 # tests/golden has each release as it is, with routers that choose.
-MODELS = {name: without_ties(each) for name, each in RELEASES.items() if name != "deepseek-v4"} | {
+MODELS = {name: without_ties(each) for name, each in RELEASES.items()} | {
     "qwen3.5": RELEASE_VARIANTS["qwen3.5-tied"],
     "qwen3-vl": RELEASE_VARIANTS["qwen3-vl-tied"],
     "gemma3": RELEASES["gemma3"].changed(head_dim=16, num_hidden_layers=2),
@@ -61,8 +61,8 @@ class Case:
         """Float models before and after the rotations alone. Some layer must be quantized, so the
         first attention's output is made all zeros."""
         config, tensors = read_config(self.source), read_tensors(self.source)
-        first = r".*model\.layers\.0\.(self|linear)_attn\.(o|out)_proj\.weight"
-        (idle,) = (name for name in tensors if re.fullmatch(first, name))
+        first = r"(.*model\.layers\.0\.(self|linear)_attn\.(o|out)_proj|layers\.0\.attn\.wo_b)"
+        (idle,) = (name for name in tensors if re.fullmatch(rf"{first}\.weight", name))
         tensors[idle] = torch.zeros_like(tensors[idle])
         idle = idle.removesuffix(".weight")
         source, output = (
@@ -112,8 +112,11 @@ def test_perplexity(case_of, name):
     assert_same_perplexity(case.source, case.reference, case.unseen)
 
 
-# transformers saves Kimi's layers under a name that no server reads.
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "kimi-k2.5"])
+# transformers saves Kimi's layers under a name that no server reads. DeepSeek-V4 is run only under
+# the names of its release.
+@pytest.mark.parametrize(
+    "name", [name for name in MODELS if name not in ("kimi-k2.5", "deepseek-v4")]
+)
 def test_perplexity_as_transformers_saves_it(tmp_path, case_of, name):
     """A fine-tuned model has the config and the names that transformers gives it."""
     case = case_of(name)
