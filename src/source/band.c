@@ -7,9 +7,7 @@
 
 #include "src/source/numbers.h"
 
-/* A band's first row and column are multiples of SIDE, so that it has whole words. That many stored
- * rows are taken at a time. */
-enum { SIDE = 8, FEWEST_ROWS = 64, MOST_ROWS = 1024, CACHE_LINE = 64 };
+enum { SIDE = BAND_SIDE, FEWEST_ROWS = 64, MOST_ROWS = BAND_MOST_ROWS };
 
 /* With stored rows this long, a system call for each costs less than mapping all of their pages. */
 #define FAR_APART (8 * KIB)
@@ -90,19 +88,21 @@ static void transpose_nibbles(uint32_t (*words)[MOST_ROWS], size_t count)
     }
 }
 
-/* SIDE stored rows of AWQ give a word to each row of the band. */
-static void place_awq(uint8_t *out, size_t pitch, uint32_t (*words)[MOST_ROWS], size_t rows)
+void band_place_nibbles(uint8_t *out, size_t pitch, uint32_t (*words)[MOST_ROWS], size_t rows,
+                        const uint8_t order[SIDE])
 {
-    static const size_t row_of_nibble[SIDE] = { 0, 2, 4, 6, 1, 3, 5, 7 };
+    size_t offsets[SIDE];
 
+    for (size_t i = 0; i < SIDE; i++)
+        offsets[i] = order[i] * pitch;
     transpose_nibbles(words, rows / SIDE);
     for (size_t row = 0; row < rows; row += SIDE)
 #pragma GCC unroll 8
         for (size_t i = 0; i < SIDE; i++)
-            memcpy(out + (row + row_of_nibble[i]) * pitch, &words[i][row / SIDE], sizeof(uint32_t));
+            memcpy(out + row * pitch + offsets[i], &words[i][row / SIDE], sizeof(uint32_t));
 }
 
-/* Those of GPTQ give it a word each. */
+/* SIDE stored rows of GPTQ give each row a word each. */
 static void place_gptq(uint8_t *out, size_t pitch, uint32_t (*words)[MOST_ROWS], size_t rows)
 {
     for (size_t row = 0; row < rows; row++)
@@ -113,6 +113,7 @@ static void place_gptq(uint8_t *out, size_t pitch, uint32_t (*words)[MOST_ROWS],
 
 static int load_codes(const struct decoding *job, uint8_t *out, size_t pitch)
 {
+    static const uint8_t awq_order[SIDE] = { 0, 2, 4, 6, 1, 3, 5, 7 };
     const struct tensor *tensor = job->tensor;
     struct tile band = job->band->tile;
     bool is_awq = tensor->packing->order == ORDER_AWQ;
@@ -124,7 +125,10 @@ static int load_codes(const struct decoding *job, uint8_t *out, size_t pitch)
         for (size_t i = 0; i < SIDE && first + i < end; i++)
             if (copy_stretch(job, PART_DATA, tensor->data, first + i, words[i]))
                 return -1;
-        (is_awq ? place_awq : place_gptq)(out, pitch, words, band.rows);
+        if (is_awq)
+            band_place_nibbles(out, pitch, words, band.rows, awq_order);
+        else
+            place_gptq(out, pitch, words, band.rows);
         out += cols_per_row * tensor->packing->bits;
     }
     return 0;

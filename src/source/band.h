@@ -12,6 +12,15 @@ struct band_row {
 /* Makes job->band hold that row of the job's tile, and what is likely to be read after it. */
 int band_find_row(const struct decoding *job, uint64_t row, struct band_row *out);
 
+/* A band's first row and column are multiples of BAND_SIDE, so that it has whole words. That many
+ * stored rows are taken at a time. */
+enum { BAND_SIDE = 8, BAND_MOST_ROWS = 1024 };
+
+/* BAND_SIDE stored rows, whose words have one column of eight rows, give a word to each of `rows`
+ * rows. `order` has the row of each nibble. The words are overwritten. */
+void band_place_nibbles(uint8_t *out, size_t pitch, uint32_t (*words)[BAND_MOST_ROWS], size_t rows,
+                        const uint8_t order[BAND_SIDE]);
+
 /* A zero point, from the word that has those of several rows. */
 static inline float unpack_zero_point(const struct packing *packing, uint32_t word, unsigned place)
 {

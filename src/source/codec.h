@@ -42,6 +42,8 @@ struct panel {
 #define BAND_BYTES (MIB + 512 * KIB)
 #define BAND_DATA_SPAN (DATA_SPAN - BAND_BYTES)
 
+enum { CACHE_LINE = 64 };
+
 struct band {
     uint8_t *bytes;
     const struct tensor *tensor;
@@ -74,6 +76,13 @@ struct codec {
 };
 
 extern const struct codec plain_codec, byte_codec, packed_codec, view_codec;
+
+/* For each `enum code_reading`, the INT8 or the E5M2 that a nibble stands for. */
+extern const uint8_t nibble_values[][16];
+
+/* A faster codec for the views that it fits. */
+extern const struct codec transposed_mxfp4_codec;
+bool is_transposed_mxfp4(const struct tensor *tensor);
 
 const struct codec *codec_of(const struct tensor *tensor);
 

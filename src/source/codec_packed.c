@@ -9,10 +9,10 @@
 #include "src/source/band.h"
 #include "src/source/numbers.h"
 
-enum { MAX_RUN = 4096, ROWS_AHEAD = 8, CACHE_LINE = 64, PREFETCHED_BYTES = 256 };
+enum { MAX_RUN = 4096, ROWS_AHEAD = 8, PREFETCHED_BYTES = 256 };
 _Static_assert((int)MAX_ROW_GROUPS <= MAX_RUN, "a run has room for all of its row's scales");
 
-static const uint8_t nibble_values[][16] = {
+const uint8_t nibble_values[][16] = {
     [READ_SIGNED] = { 0, 1, 2, 3, 4, 5, 6, 7, 0xf8, 0xf9, 0xfa, 0xfb, 0xfc, 0xfd, 0xfe, 0xff },
     [READ_OFFSET] = { 0xf8, 0xf9, 0xfa, 0xfb, 0xfc, 0xfd, 0xfe, 0xff, 0, 1, 2, 3, 4, 5, 6, 7 },
     /* 0, 0.5, 1, 1.5, 2, 3, 4, 6, and their negatives */

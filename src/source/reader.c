@@ -11,7 +11,7 @@ static const struct codec *const codecs[STORAGE_COUNT] = {
 
 const struct codec *codec_of(const struct tensor *tensor)
 {
-    return codecs[tensor->storage];
+    return is_transposed_mxfp4(tensor) ? &transposed_mxfp4_codec : codecs[tensor->storage];
 }
 
 _Static_assert(DATA_SPAN + (PART_COUNT - 1) * SCALE_SPAN + PART_COUNT * MAPPING_SLACK <=
@@ -37,7 +37,7 @@ static void release_band(struct reader *reader)
 /* Divides the reader's memory as the tensor needs it. */
 static void prepare_band(struct reader *reader, const struct tensor *tensor)
 {
-    if (!is_transposed_packing(tensor->packing)) {
+    if (!is_transposed_packing(tensor->packing) && !is_transposed_mxfp4(tensor)) {
         release_band(reader);
     } else if (!reader->band.bytes) {
         mapping_release(&reader->views[PART_DATA]);

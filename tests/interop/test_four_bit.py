@@ -276,9 +276,10 @@ def random_blocks(name, *grid):
 
 
 def test_gpt_oss(tmp_path):
+    """Each slab takes several bands, and windows end inside rows."""
     stored, values = {}, {}
-    for name, rows, groups in ("gate_up_proj", 1088, 3), ("down_proj", 96, 17):
-        parts, values[name] = random_blocks(name, 3, rows, groups)
+    for name, rows, groups in ("gate_up_proj", 4201, 23), ("down_proj", 97, 37):
+        parts, values[name] = random_blocks(name, 2, rows, groups)
         stored |= parts
     config = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
     experts = "model.layers.0.mlp.experts"
