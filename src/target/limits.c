@@ -259,9 +259,11 @@ const struct scheme *target_best_scheme(const struct target *target, struct fold
                                         const struct scheme *preferred, bool may_be_static)
 {
     const struct scheme *best = preferred;
+    unsigned candidates =
+        DYNAMIC | (may_be_static ? STATIC : 0) | (is_ascend_format(traits.format) ? 0 : FP8);
 
     for (const struct scheme *scheme = schemes; scheme->name; scheme++)
-        if ((scheme_feature(scheme) & (DYNAMIC | FP8 | (may_be_static ? STATIC : 0))) &&
+        if ((scheme_feature(scheme) & candidates) &&
             objections(target, traits, scheme) < objections(target, traits, best))
             best = scheme;
     return best;
