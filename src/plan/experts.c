@@ -43,7 +43,7 @@ static bool is_changed(const struct plan *plan, const struct planned_linear *pla
  * for single experts in any quantized folder. */
 static bool can_keep_stacks(const struct plan *plan)
 {
-    if (!plan->policy->linears.has_own_layout || plan->options->target.engine == ENGINE_MINDIE)
+    if (!plan->policy->linears.has_own_layout || plan->policy->target.engine == ENGINE_MINDIE)
         return false;
     for (size_t i = 0; i < plan->linear_count; i++)
         if (part_of(plan->linears[i].linear) < STACK_PARTS && is_changed(plan, &plan->linears[i]))

@@ -151,7 +151,8 @@ static void check_stacks(const struct folder_view *view)
                 "%s needs a tensor for each expert, and these stack them: %s; use `requant "
                 "convert --engine %s`, which splits them",
                 server->title, stacks.text, server->name);
-    else if (stacks.count && view->target->engine == ENGINE_MINDIE && view->dialect->format)
+    else if (stacks.count && view->dialect->format &&
+             target_serving(*view->target, view->config).engine == ENGINE_MINDIE)
         problem(
             view->findings,
             "in a quantized folder MindIE needs a tensor for each expert, and these stack them: "

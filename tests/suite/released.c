@@ -269,3 +269,19 @@ Test(released, newer_families_continue_a_run_that_was_begun_with_rounding)
                 cr_assert_eq(tensor->dtype, I8, "%s%s", current_case(), tensor->name);
     }
 }
+
+/* The format implies MindIE, which wants single experts, but lacks this family. */
+Test(released, skipped_experts_keep_their_stacks_in_an_ascend_folder)
+{
+    write_model(model_of_record(read_record("granite")), "src");
+    expect_success(REQUANT(QUANTIZE("--format", "ascend", "--skip", "*put_linear")));
+
+    expect_text(read_file("out/quant_model_description.json").data, "moe.input_linear.weight");
+}
+
+Test(released, the_default_scheme_is_one_that_the_format_has)
+{
+    write_model(model_of_record(read_record("qwen3-vl-moe")), "src");
+
+    EXPECT_REFUSAL(REQUANT(QUANTIZE("--device", "310P")), "would not load");
+}
