@@ -108,6 +108,7 @@ suite = executable(
   'suite/packed_sources.c',
   'suite/parts.c',
   'suite/random_models.c',
+  'suite/recipes.c',
   'suite/refused_encodings.c',
   'suite/released.c',
   'suite/reporting.c',

@@ -173,7 +173,7 @@ static const struct flag *flags_for(struct arguments *out)
     const struct flag flags[] = {
         { "--scheme", QUANTIZE, "NAME",
           "w8a8: INT8 weights, INT8 activations scaled per token (default,\n"
-          "unless the device needs another)\n"
+          "unless the device or the vendor's recipe has another)\n"
           "w8a8-static: calibrated activation scales, where they are safe\n"
           "w8a16: INT8 weights, 16-bit activations\n"
           "fp8: FP8 weights and activations",

@@ -36,8 +36,8 @@ static void choose_scheme(struct plan_options *options, const struct write_reque
         options->scheme = default_scheme(options, source, false);
     if (is_static(options->scheme) && recipe_for(source->config, options->format).is_static)
         report_note(reporter,
-                    "using --scheme %s, as the vendor's recipe does; it needs calibration with any "
-                    "--method",
+                    "using --scheme %s, as the vendor's recipe does; unlike w8a8, it needs "
+                    "calibration with any --method",
                     options->scheme->name);
     else if (options->scheme != DEFAULT_SCHEME)
         report_note(reporter, "using --scheme %s, which suits this server and device",

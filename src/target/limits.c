@@ -37,6 +37,9 @@ static const struct limit {
     { "MindIE lists this family as unsupported on the 310P", "use a 910B or a 910C",
       .engines = MINDIE, .chips = BIT(CHIP_310P),
       .families = LIST("deepseek*", "kimi_k2", "glm4_moe") },
+    { "on the 310P vllm-ascend runs experts only with SiLU, and attention without sinks",
+      "use a 910B or a 910C", .engines = VLLM_ASCEND, .chips = BIT(CHIP_310P),
+      .families = LIST("gpt_oss") },
 
     /* Dtypes */
     { "the device has no BF16", "use --dtype fp16", .chips = WITHOUT_BF16, .features = HAS_BF16 },
@@ -117,6 +120,14 @@ static const struct limit {
       .families = LIST("glm4_moe", "qwen3_vl_moe") },
 
     /* Doubts */
+    { "vllm-ascend does not list this family for the 310P, where it has no sliding window and runs "
+      "experts only with SiLU",
+      .engines = VLLM_ASCEND, .chips = BIT(CHIP_310P), .families = LIST("gemma4*"),
+      .is_doubt = true },
+    { "vLLM's own kernels for this family's sparse attention need Hopper or Blackwell, so expect "
+      "it to fail",
+      .engines = VLLM, .chips = BIT(CHIP_VOLTA) | BIT(CHIP_TURING) | BIT(CHIP_AMPERE),
+      .families = LIST("deepseek_v32", "glm_moe_dsa"), .is_doubt = true },
     { "MindIE lists ERNIE-4.5-300B as unsupported on the 310P, and smaller ones not at all",
       .engines = MINDIE, .chips = BIT(CHIP_310P), .families = LIST("ernie*moe"), .is_doubt = true },
     { "the 910A's kernel wants deq_scale in F32, which MindIE 3.0 makes for Llama but not for "
@@ -131,7 +142,7 @@ static const struct limit {
       .features = DYNAMIC, .is_doubt = true },
     { "vllm-ascend's kernel for this family's linear attention refuses F32", "use --dtype bf16",
       .engines = VLLM_ASCEND, .chips = BIT(CHIP_910B) | BIT(CHIP_910C), .features = HAS_F32,
-      .families = LIST("qwen3_next"), .is_doubt = true },
+      .families = LIST("qwen3_next", "qwen3_5*"), .is_doubt = true },
     { "W8A16 needs MindIE's ATB backend, where W8A16 experts are unconfirmed: its newer loader "
       "takes the codes for floats. --scheme w8a8 suits both",
       .engines = MINDIE, .features = W8A16, .is_doubt = true },

@@ -65,13 +65,25 @@ static bool needs_split_experts(json_object *config)
     return config_is_family(config, families) && !config_is_family(config, LIST("qwen3_vl_moe"));
 }
 
+/* DeepSeek-V3.2 always runs these in one kernel, which takes static scales. */
+static bool is_in_v32_kernel(json_object *config, const char *linear)
+{
+    return config_is_family(config, LIST("deepseek_v32")) &&
+           (is_latent_projection(linear) || ends_with(linear, ".q_b_proj"));
+}
+
 /* It joins q_a_proj and kv_a_proj_with_mqa by the scheme of all attention, and so crashes where one
  * layer has them in float. */
-static bool needs_static(json_object *config, const char *linear)
+static bool is_joined_as_int8(json_object *config, const char *linear)
 {
     return is_latent_projection(linear) &&
            config_is_family(config, LIST("deepseek_v[23]", "kimi_k2")) &&
            json_member(config, "q_lora_rank");
+}
+
+static bool needs_static(json_object *config, const char *linear)
+{
+    return is_joined_as_int8(config, linear) || is_in_v32_kernel(config, linear);
 }
 
 /* It hands the graph the weights of Qwen2-MoE's shared expert without their scales. */
@@ -154,8 +166,27 @@ static bool lacks_version(json_object *config)
            !json_object_object_get_ex(config, "transformers_version", NULL);
 }
 
+/* Qwen3-VL has its RoPE in text_config, and MindIE reads mrope_section from rope_scaling. */
+static bool lacks_mrope_section(json_object *config)
+{
+    json_object *text = config_of_text_model(config);
+
+    return config_is_family(config, LIST("qwen3_vl", "qwen3_vl_moe")) &&
+           json_member(text, "rope_parameters") && !json_member(text, "rope_scaling");
+}
+
+static void add_mrope_section(json_object *text)
+{
+    json_object *rope = json_member(text, "rope_parameters");
+
+    copy_if_absent(text, rope, "rope_theta");
+    json_object_object_add(text, "rope_scaling", json_object_get(rope));
+}
+
 static void edit_config(json_object *config, enum dtype dtype, const struct target *target)
 {
+    if (lacks_mrope_section(config))
+        add_mrope_section(config_of_text_model(config));
     adapt_config(config, dtype);
     complete_config(config);
     if (!target->is_engine_implied && lacks_version(config))
@@ -176,11 +207,32 @@ static void state_schemes(json_object *config, enum dtype dtype, struct scheme_u
 
 /* ---- Checks of the config and the tensors ---- */
 
+/* The MTP layer is loaded only if it is asked for. */
+static const char *why_v32_is_unloadable(const struct folder_view *view)
+{
+    for (size_t i = 0; i < view->stored->tensors.count; i++) {
+        const struct stored_tensor *tensor = &view->stored->tensors.items[i];
+        struct module_name module = module_of(tensor->name);
+        if (!ends_with(tensor->name, ".weight") || is_mtp(tensor->name, view->config))
+            continue;
+        if (is_in_v32_kernel(view->config, module.text) &&
+            !shards_find(view->stored, module.text, ".deq_scale"))
+            return "it takes DeepSeek-V3.2 only with static W8A8 in every q_a_proj, q_b_proj and "
+                   "kv_a_proj_with_mqa, which `requant quantize --scheme w8a8-static` gives";
+        if (ends_with(module.text, ".indexer.wq_b") && !is_plain_float(tensor->dtype))
+            return "it would take the codes of indexer.wq_b for floats";
+    }
+    return NULL;
+}
+
 static const char *why_unloadable(const struct folder_view *view)
 {
     json_object *config = view->config;
     const char *rope_type = json_string(json_member(config, "rope_scaling"), "type");
     bool has_prefix = shards_find(view->stored, "transformer.word_embeddings", ".weight");
+    const struct stored_tensor *tower =
+        shards_find(view->stored, "model.visual.blocks.0.attn.qkv", ".weight");
+    const char *quantize = json_string(config, "quantize");
 
     if (shards_find(view->stored, "score", ".weight") ||
         shards_find(view->stored, "score.0", ".weight"))
@@ -194,7 +246,12 @@ static const char *why_unloadable(const struct folder_view *view)
     if (config_is_family(config, LIST("bloom")) && has_prefix != (view->dialect->format != 0))
         return "it needs \"transformer.\" before the names of a quantized BLOOM, and not before "
                "those of a float one";
-    return NULL;
+    if (tower && is_plain_float(tower->dtype) &&
+        (text_is(quantize, "w8a8") || text_is(quantize, "w8a8_dynamic")) &&
+        config_is_family(config, LIST("qwen3_vl", "qwen3_vl_moe")))
+        return "it takes Qwen3-VL in float (`requant convert`), or in W8A8 with a static vision "
+               "tower, and this tower is float";
+    return config_is_family(config, LIST("deepseek_v32")) ? why_v32_is_unloadable(view) : NULL;
 }
 
 /* A key of rope_scaling on which the ATB loader's common parser fails, or NULL. */
@@ -294,7 +351,7 @@ static void check_deepseek_linears(const struct folder_view *view)
         if (!has_key && is_mtp(tensor->name, view->config)) {
             unannounced = tensor->dtype == DTYPE_I8 ? tensor->name : unannounced;
         } else if (tensor->dtype != DTYPE_I8) {
-            if (joins_codes && needs_static(view->config, module_of(tensor->name).text))
+            if (joins_codes && is_joined_as_int8(view->config, module_of(tensor->name).text))
                 unjoinable = tensor->name;
             else if (meets_int8_kernel(view->config, tensor->name))
                 left_float = tensor->name;
@@ -407,6 +464,10 @@ static void check_tensors(const struct folder_view *view, struct scheme_use use)
                      view->target->is_engine_implied ? FINDING_DOUBT : FINDING_PROBLEM,
                      "config.json has no transformers_version, and MindIE fails on Qwen "
                      "without one; add that of the model's release");
+    if (lacks_mrope_section(view->config))
+        problem(view->findings,
+                "config.json has no text_config.rope_scaling, which MindIE needs for this family; "
+                "`requant convert` and `quantize` add it with --engine mindie");
     if (rope_key)
         doubt(view->findings,
               "config.json has rope_scaling.%s, and for most families MindIE fails on a key that "
