@@ -1,4 +1,4 @@
-"""Compares the error of requant's W8A8 with its peers' on two SmolLM2 models."""
+"""Compares the error of requant's W8A8 with its peers' on two SmolLM2 models and on Granite."""
 
 import argparse
 import json
@@ -9,17 +9,21 @@ from typing import Any
 
 from benchmarks.chart import Row, write_chart
 from benchmarks.jobs import THREADS, requant_command
-from benchmarks.judge import Judge, Verdict, WindowScore, mean_kl, perplexity, top1
+from benchmarks.judge import Judge, Verdict, WindowScore, mean_kl, perplexity, projections_in, top1
 from benchmarks.maker import PEER_SAMPLES, Maker, Output
 from benchmarks.markdown import print_table
 from benchmarks.measure import Measurement
 from benchmarks.models import download, load_tokenizer
 from benchmarks.program import output_of
-from benchmarks.recipes import RECIPES, rivals_of
+from benchmarks.recipes import DENSE_RECIPES, MIXTURE_RECIPES, RECIPES, rivals_of
 from benchmarks.samples import Sample, built_in_texts, is_chinese, spread_windows, write_samples
 from benchmarks.sources import write_first_layer
 
-MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
+MODELS = {
+    "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 ENGLISH_WINDOWS = 4
 CHINESE_WINDOWS = 2
 PARTS = [slice(ENGLISH_WINDOWS), slice(ENGLISH_WINDOWS, None), slice(None)]
@@ -27,7 +31,7 @@ PARTS = [slice(ENGLISH_WINDOWS), slice(ENGLISH_WINDOWS, None), slice(None)]
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--models", nargs="+", choices=MODELS, default=list(MODELS), help="default: both")
+    add("--models", nargs="+", choices=MODELS, default=list(MODELS), help="default: all")
     add("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES), help="default: all")
     for language in "english", "chinese":
         add(f"--{language}", type=Path, metavar="FILE", help="to measure on (default: built-in)")
@@ -46,11 +50,14 @@ def run(options: argparse.Namespace) -> None:
         f" imports. {THREADS} threads."
     )
     tables = {}
-    for size in options.models:
-        print(f"\n### {MODELS[size]}\n")
+    for model in options.models:
+        print(f"\n### {MODELS[model]}\n")
+        if not chosen_recipes(model, options.recipes):
+            print("None of these recipes is for this model.")
+            continue
         with TemporaryDirectory(dir=options.work) as scratch:
-            tables[MODELS[size]] = compare(size, Path(scratch), options)
-        print_table(tables[MODELS[size]])
+            tables[MODELS[model]] = compare(model, Path(scratch), options)
+        print_table(tables[MODELS[model]])
     if options.chart:
         write_chart(options.chart, tables)
 
@@ -59,14 +66,14 @@ def sample_length(options: argparse.Namespace) -> int:
     return 16 if options.tiny else 512
 
 
-def compare(size: str, scratch: Path, options: argparse.Namespace) -> list[Row]:
-    source = download(MODELS[size])
+def compare(model: str, scratch: Path, options: argparse.Namespace) -> list[Row]:
+    source = download(MODELS[model])
     if options.tiny:
         source = write_first_layer(scratch / "source", source)
-    kept = options.work / f"{'tiny-' if options.tiny else ''}accuracy-{size}"
+    kept = options.work / f"{'tiny-' if options.tiny else ''}accuracy-{model}"
     windows = measuring_windows(load_tokenizer(source), options)
     maker = Maker(source, kept, scratch, sample_length(options))
-    outputs = {name: maker.make(name) for name in with_rivals(options.recipes)}
+    outputs = {name: maker.make(name) for name in chosen_recipes(model, options.recipes)}
     rows = judged_rows(Judge(source, windows, kept / "verdicts"), outputs)
     if options.cross_check:
         folders = [source, *(output.folder for output in outputs.values())]
@@ -75,9 +82,11 @@ def compare(size: str, scratch: Path, options: argparse.Namespace) -> list[Row]:
     return rows
 
 
-def with_rivals(names: list[str]) -> list[str]:
-    rivals = [rival for name in names for rival in rivals_of(name)]
-    return [name for name in RECIPES if name in names + rivals]
+def chosen_recipes(model: str, asked: list[str]) -> list[str]:
+    """Those that are for this model, and their rivals."""
+    offered = MIXTURE_RECIPES if model == "granite" else DENSE_RECIPES
+    rivals = [rival for name in asked if name in offered for rival in rivals_of(name, offered)]
+    return [name for name in offered if name in asked + rivals]
 
 
 def measuring_windows(tokenizer: Any, options: argparse.Namespace) -> list[Sample]:
@@ -95,7 +104,10 @@ def judged_rows(judge: Judge, outputs: dict[str, Output]) -> list[dict[str, str]
     rows = [table_row("Source", judge.verdict_on(judge.source), [], None)]
     verdicts = {name: judge.verdict_on(output.folder) for name, output in outputs.items()}
     for name, output in outputs.items():
-        rivals = [verdicts[rival] for rival in rivals_of(name)]
+        if RECIPES[name].group == "dynamic":  # Experts that ran in float would flatter a row.
+            counts = verdicts[name]["projections"]
+            assert counts == {"dynamic": projections_in(judge.source)}, (name, counts)
+        rivals = [verdicts[rival] for rival in rivals_of(name, outputs)]
         rows.append(table_row(RECIPES[name].title, verdicts[name], rivals, output.cost))
     return rows
 

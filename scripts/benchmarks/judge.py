@@ -19,6 +19,7 @@ from benchmarks.ascend import is_ascend, load_ascend_model
 from benchmarks.folders import Tensors
 from benchmarks.models import load_model, logits_of
 from benchmarks.samples import Sample
+from benchmarks.separate_experts import has_separate_experts, load_with_separate_experts
 
 
 class WindowScore(TypedDict):
@@ -58,7 +59,7 @@ class Judge:
         )
 
     def examine(self, folder: Path) -> Verdict:
-        model = load_ascend_model(folder) if is_ascend(folder) else load_model(folder)
+        model = load_any(folder)
         ending = self.source_ending if folder == self.source else ending_of(model, self.windows)
         expected, actual = predictions_of(**self.source_ending), predictions_of(**ending)
         return {
@@ -81,8 +82,17 @@ class Judge:
         return folder_digest(self.source)
 
 
+def load_any(folder: Path) -> Any:
+    if is_ascend(folder):
+        return load_ascend_model(folder)
+    if has_separate_experts(folder):
+        return load_with_separate_experts(folder)
+    return load_model(folder)
+
+
 def ending_of(model: Any, windows: list[Sample]) -> Tensors:
-    """The last hidden states and the head, which are far smaller than the logits."""
+    """The last hidden states and the head, which are far smaller than the logits. The states
+    include any scale that the model gives its logits."""
     assert activation_kind(model.lm_head) == "float"
     head, model.lm_head = model.lm_head, torch.nn.Identity()
     states = [logits_of(model, torch.tensor([ids])) for ids in windows]
@@ -117,6 +127,12 @@ def top1(scores: list[WindowScore]) -> float:
 def count_projections(model: Any) -> dict[str, int]:
     modules = [module for name, module in model.named_modules() if name.endswith("_proj")]
     return dict(Counter(map(activation_kind, modules)))
+
+
+def projections_in(source: Path) -> int:
+    """By the config: four for each layer's attention, and three for each MLP or expert."""
+    config = json.loads((source / "config.json").read_text())
+    return int(config["num_hidden_layers"] * (4 + 3 * config.get("num_local_experts", 1)))
 
 
 def activation_kind(module: Any) -> str:

@@ -52,14 +52,35 @@ def int4_to_w8a8(source: Path, output: Path) -> None:
     model_free_ptq(source, output, "W8A8", ignore=FLOAT_MODULES, device="cpu", converter=decoder)
 
 
+def round_loaded(source: Path, output: Path, _text: Path) -> None:
+    """Only a loaded model has its stacks of experts split, and so quantized."""
+    model = load_model(source)
+    oneshot(model=model, processor=object(), recipe=[plain_rounding()])
+    model.save_pretrained(output, save_compressed=True)
+
+
+def plain_rounding() -> Any:
+    return QuantizationModifier(targets="Linear", scheme="W8A8", ignore=["lm_head"])
+
+
 def gptq(source: Path, output: Path, text: Path) -> None:
     rounding = GPTQModifier(targets="Linear", scheme="W8A8", ignore=["lm_head"])
     run_steps(source, output, text, [rounding])
 
 
 def smoothquant(source: Path, output: Path, text: Path) -> None:
-    rounding = QuantizationModifier(targets="Linear", scheme="W8A8", ignore=["lm_head"])
-    smooth_and_round(source, output, text, rounding)
+    smooth_and_round(source, output, text, plain_rounding())
+
+
+def smoothquant_experts(source: Path, output: Path, text: Path) -> None:
+    """The default mappings leave out Granite's router, which reads the same norm as the experts."""
+    mappings = [
+        [["re:.*q_proj", "re:.*k_proj", "re:.*v_proj"], "re:.*input_layernorm"],
+        [["re:.*router$", "re:.*gate_proj", "re:.*up_proj"], "re:.*post_attention_layernorm"],
+    ]
+    steps = [SmoothQuantModifier(smoothing_strength=0.8, mappings=mappings), plain_rounding()]
+    # Only the norms are observed, so each expert need see only its own tokens, once.
+    run_steps(source, output, text, steps, propagate_error=False, moe_calibrate_all_experts=False)
 
 
 def smoothquant_gptq(source: Path, output: Path, text: Path) -> None:
@@ -109,8 +130,10 @@ RECIPES: dict[str, Callable[..., None]] = {
     "bf16-w8a8": bf16_to_w8a8,
     "int4-bf16": int4_to_bf16,
     "int4-w8a8": int4_to_w8a8,
+    "rounding": round_loaded,
     "gptq": gptq,
     "smoothquant": smoothquant,
+    "smoothquant-experts": smoothquant_experts,
     "smoothquant-gptq": smoothquant_gptq,
     "smoothquant-static": smoothquant_static,
 }

@@ -1,5 +1,6 @@
 """The rows of the accuracy table."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -39,6 +40,8 @@ def static(method: str) -> Ours:
 
 QWQ_STEPS = "msModelSlim: `quarot` + `iter_smooth` 0.5"
 RECIPES: dict[str, Peer | Ours] = {
+    "rounding": Peer("llm-compressor: rounding", "dynamic"),
+    "smoothquant-experts": Peer("llm-compressor: SmoothQuant 0.8", "dynamic"),
     "smoothquant-gptq": Peer("llm-compressor: SmoothQuant 0.8 + GPTQ", "dynamic"),
     "modelslim": Peer(QWQ_STEPS, "dynamic", "msmodelslim"),
     "rtn": Ours("dynamic", "rtn"),
@@ -54,9 +57,14 @@ RECIPES: dict[str, Peer | Ours] = {
     "best-static": static("best"),
 }
 
+# GPTQ is too slow for thousands of projections, and msModelSlim has no adapter for Granite.
+MIXTURE_PEERS = ["rounding", "smoothquant-experts"]
+MIXTURE_RECIPES = [*MIXTURE_PEERS, "rtn", "smooth", "best"]
+DENSE_RECIPES = [name for name in RECIPES if name not in MIXTURE_PEERS]
 
-def rivals_of(name: str) -> list[str]:
+
+def rivals_of(name: str, among: Iterable[str]) -> list[str]:
     """The peers of a recipe's group. A peer has no rivals."""
     recipe = RECIPES[name]
-    peers = [key for key, other in RECIPES.items() if isinstance(other, Peer)]
+    peers = [key for key in among if isinstance(RECIPES[key], Peer)]
     return [] if name in peers else [key for key in peers if RECIPES[key].group == recipe.group]
