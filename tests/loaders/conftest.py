@@ -1,10 +1,13 @@
 """Fixtures that make each folder when it is first asked for. Tests must not change them."""
 
+import os
 from functools import cache
+from pathlib import Path
 
 import pytest
 
 from benchmarks.program import requant
+from mindie import MindIE
 from models import CALIBRATION, load_model, logits_of, write_model, write_samples
 from references import make_references
 from server import Server
@@ -49,6 +52,15 @@ def servers(tmp_path_factory):
         Server("vllm-ascend", tmp_path_factory.mktemp("vllm")) as ascend,
     ):
         yield {"vllm": vllm, "vllm-ascend": ascend}
+
+
+@pytest.fixture(scope="session")
+def mindie(tmp_path_factory):
+    if not os.environ.get("MINDIE_CHECKOUT"):
+        pytest.skip("MINDIE_CHECKOUT names no checkout of MindIE-LLM")
+    checkout = Path(os.environ["MINDIE_CHECKOUT"]).resolve()
+    with MindIE(checkout, tmp_path_factory.mktemp("mindie")) as process:
+        yield process
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ def environment(checkout, scratch):
     return os.environ | {
         "ATB_SPEED_HOME_PATH": str(models),
         "BIND_CPU": "0",
+        "HCCL_BUFFSIZE": "200",
         "HF_HUB_OFFLINE": "1",
         "HOME": str(scratch),
         "MINDIE_LLM_HOME_PATH": str(scratch),

@@ -10,11 +10,15 @@ from torch.overrides import TorchFunctionMode
 from mock_importer import MockImporter
 
 MOCKED = [
+    "PIL",
     "_cpu_logits_handler",
     "_libatb_torch",
     "acl",
+    "av",
+    "cv2",
     "llm_datadist",
     "mie_ops",
+    "mindie_llm.runtime.ops.mie_ops",
     "mindie_llm.text_generator",
     "ms_service_profiler",
     "numba",
@@ -60,11 +64,16 @@ REPLACEMENTS = {
     "atb_llm.utils.memory_utils": {"check_npu_mem": nothing},
     # These hold token ids, some of them built in, against a vocabulary of real size.
     "atb_llm.models.base.router": {"check_value": nothing, "check_eos": nothing},
+    # Tokenizers and processors of images, which the small models lack.
+    "atb_llm.models.base.flash_causal_multimodal": {"safe_from_pretrained": MagicMock()},
+    "atb_llm.models.qwen3_vl.router_qwen3_vl": {"safe_from_pretrained": MagicMock()},
+    "atb_llm.models.qwen3_vl.modeling_qwen3_vl_vit": {"AtbGraph": MagicMock()},
 }
 
 
 def install():
-    import_module("transformers.generation.utils")  # Before it can find the mock of torch_npu.
+    for module in ("generation.utils", "models.auto.processing_auto"):
+        import_module(f"transformers.{module}")  # Before it can find the mocks.
     sys.meta_path.insert(0, MockImporter(MOCKED))
     torch.Tensor.npu = unchanged
     CpuForNpu().__enter__()

@@ -9,6 +9,8 @@ import sys
 import traceback
 from contextlib import redirect_stdout
 from importlib import import_module
+from pathlib import Path
+from unittest.mock import MagicMock, patch
 
 import torch
 
@@ -40,12 +42,45 @@ def graphs_of(model):
     return list(graphs.values())
 
 
+def load_v32(folder):
+    """Only MindIE's newer runtime has DeepSeek-V3.2. Gives each weight's dtype, on one rank."""
+    runners = import_module("mindie_llm.runtime.model_runner.model_runner_exp")
+    groups = import_module("mindie_llm.runtime.utils.distributed")
+    routers = import_module("mindie_llm.runtime.models.deepseek_v32.router_deepseek_v32")
+    routers.DeepseekV32Router._get_input_builder = MagicMock()
+    runners.set_device = lambda *_: mindie_without_npu.CPU
+    runners.init_distributed = lambda *_, **settings: groups.set_parallel_info_manager(
+        groups.ParallelInfoManager(0, **settings)
+    )
+    one_rank = {"get_rank": lambda **_: 0, "get_world_size": lambda *_: 1, "new_group": MagicMock()}
+    with patch.multiple(torch.distributed, **one_rank):
+        runner = runners.ModelRunnerExp(
+            model_name_or_path=folder,
+            rank=0,
+            local_rank=0,
+            npu_id=0,
+            world_size=1,
+            load_tokenizer=False,
+            max_seq_len=64,
+            max_batch_size=1,
+            role="prefill",
+            num_speculative_tokens=0,
+        )
+        runner.load_weights()
+    return {name: each.dtype for name, each in runner.model.named_parameters()}
+
+
 def load_rank(folder, chip, rank, ranks, has_predictor):
     mindie_without_npu.start_rank(chip)
+    if json.loads(Path(folder, "config.json").read_text())["model_type"] == "deepseek_v32":
+        return load_v32(folder)
     runner = import_module("atb_llm.runner.model_runner").ModelRunner(
         folder, rank, ranks, num_speculative_tokens=int(has_predictor)
     )
     runner.load_weights()
+    if text_model := getattr(runner.model, "language_model", None):
+        text_model.init_ascend_weight()
+        return {"graphs": graphs_of(text_model), "rope": text_model.mrope_section}
     runner.model.init_ascend_weight()
     return {"graphs": graphs_of(runner.model), "rope": rope_of(runner.model)}
 

@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ import torch
 from benchmarks.program import REQUANT, requant
 from cases import max_error
 from folders import CONFIG, edited_json, edited_tensors, problems_of, read_json
-from mindie import MindIE
 from mindie_breakages import BREAKAGES
 from mindie_cases import DENSE, LATENT, LOADED, MOE, REFUSED, REQUESTS, Case, reasons_to_refuse
 from mindie_comparison import logits_with, source_tensors, wrong_modules
@@ -24,13 +22,6 @@ from server import LoadError
 pytestmark = pytest.mark.skipif(
     not os.environ.get("MINDIE_CHECKOUT"), reason="MINDIE_CHECKOUT names no checkout of MindIE-LLM"
 )
-
-
-@pytest.fixture(scope="session")
-def mindie(tmp_path_factory):
-    checkout = Path(os.environ["MINDIE_CHECKOUT"]).resolve()
-    with MindIE(checkout, tmp_path_factory.mktemp("mindie")) as process:
-        yield process
 
 
 @pytest.fixture(scope="session")
