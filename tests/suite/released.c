@@ -283,5 +283,7 @@ Test(released, the_default_scheme_is_one_that_the_format_has)
 {
     write_model(model_of_record(read_record("qwen3-vl-moe")), "src");
 
-    EXPECT_REFUSAL(REQUANT(QUANTIZE("--device", "310P")), "would not load");
+    json_object *result = json_result(REQUANT(QUANTIZE("--device", "310P", "--json")));
+
+    cr_expect(json_object_object_get(json_object_object_get(result, "layers"), "w8a8"));
 }
