@@ -17,7 +17,7 @@ enum storage {
     STORAGE_PLAIN,       /* not quantized */
     STORAGE_BYTES,       /* FP8 or INT8, as the dtype says */
     STORAGE_INT8_IN_I32, /* compressed-tensors' weight_packed */
-    STORAGE_PACKED,      /* codes that we only read, as a `struct packing` says */
+    STORAGE_PACKED,      /* other codes, as a `struct packing` says */
     STORAGE_VIEW,        /* through another tensor; see view.h */
     STORAGE_COUNT
 };
@@ -36,7 +36,7 @@ enum code_reading {
     READ_E2M1,
 };
 
-/* An encoding that we only read. Zero points of dtype I32 are packed like the codes, but along N.
+/* A way to store codes. Zero points of dtype I32 are packed like the codes, but along N.
  * With transposed codes, they and the scales are transposed too. */
 struct packing {
     const char *name;
@@ -86,9 +86,11 @@ static inline uint64_t scale_index(const struct tensor *tensor, uint64_t row, ui
            col / grid->block.cols;
 }
 
-/* Whether the codes are of the encoding's kind, and the same columns share a scale. */
+/* Whether the codes are of the encoding's kind, and each of its groups has one scale here. */
 static inline bool has_codes_like(const struct tensor *tensor, const struct encoding *encoding)
 {
+    uint64_t own = tensor->grid.block.cols;
+
     return tensor->scale && tensor->code == encoding->code &&
-           tensor->grid.block.cols == group_width(encoding, tensor->cols);
+           (own == tensor->cols || own % group_width(encoding, tensor->cols) == 0);
 }

@@ -4,11 +4,13 @@
 #include <float.h>
 
 #include "quant/floats.h"
+#include "quant/int4.h"
 #include "quant/vectorize.h"
 
 const struct code_traits code_traits[CODE_COUNT] = {
-    [CODE_INT8] = { 8, true, 127 },
-    [CODE_E4M3] = { 8, false, E4M3_LARGEST },
+    [CODE_INT8] = { 8, true, 127, -127 },
+    [CODE_E4M3] = { 8, false, E4M3_LARGEST, -E4M3_LARGEST },
+    [CODE_INT4] = { 4, true, 7, -8 },
 };
 
 VECTORIZED struct range range_of(const float *x, const float *factors, size_t n)
@@ -74,15 +76,59 @@ struct affine grid_for(const struct encoding *encoding, struct range range,
     return (struct affine){ scale, fminf(rintf(-range.low / scale), steps) - (largest + 1) };
 }
 
+/* Normal values then have codes with a standard deviation of 4, and so an entropy of about 4 bits.
+ * Outliers keep the rest of INT8's range. */
+#define SPARSE_MEAN_CODE 3.2
+
+static float sparse_scale(const float *x, size_t n, float max_magnitude, enum precision precision)
+{
+    double sum = 0;
+
+    for (size_t i = 0; i < n; i++)
+        sum += fabsf(x[i]);
+    float usual = (float)(sum / (double)n / SPARSE_MEAN_CODE);
+    return symmetric_scale(fmaxf(usual, max_magnitude / INT8_MAX), 1, precision);
+}
+
+static size_t group_at_column(const struct encoding *encoding, size_t col, size_t width)
+{
+    size_t group = group_width(encoding, width);
+
+    return width - col < group ? width - col : group;
+}
+
+void find_row_scales(const struct kernels *kernels, const struct encoding *encoding, float *scales,
+                     const float *row, size_t width, float max_magnitude, enum precision precision)
+{
+    if (encoding->code == CODE_INT4) {
+        for (size_t col = 0; col < width; col += group_width(encoding, width))
+            *scales++ =
+                search_int4_scale(kernels, row + col, group_at_column(encoding, col, width));
+        return;
+    }
+    assert(!encoding->block.cols);
+    *scales = encoding->is_sparse
+                  ? sparse_scale(row, width, max_magnitude, precision)
+                  : symmetric_scale(max_magnitude, code_traits[encoding->code].largest, precision);
+}
+
 void encode_values(const struct kernels *kernels, enum code code, uint8_t *codes, const float *x,
                    size_t n, float scale)
 {
     quantize_kernel *const of_code[CODE_COUNT] = {
-        [CODE_INT8] = kernels->to_i8, [CODE_E4M3] = kernels->to_e4m3
+        [CODE_INT8] = kernels->to_i8, [CODE_E4M3] = kernels->to_e4m3, [CODE_INT4] = kernels->to_i4
     };
 
     assert(of_code[code]);
     of_code[code](codes, x, n, scale);
+}
+
+void encode_row(const struct kernels *kernels, const struct encoding *encoding, uint8_t *codes,
+                const float *row, size_t width, const float *scales)
+{
+    for (size_t col = 0; col < width; col += group_width(encoding, width))
+        encode_values(kernels, encoding->code, codes + col, row + col,
+                      group_at_column(encoding, col, width), *scales++);
 }
 
 /* The operands are in the order that lets a NaN through. */
@@ -120,17 +166,18 @@ void round_to_grid(enum code code, float *x, size_t n, struct affine grid)
 
 VECTORIZED void round_to_codes(enum code code, float *x, const float *scales, size_t n)
 {
-    float largest = code_traits[code].largest;
+    float lowest = code_traits[code].lowest, largest = code_traits[code].largest;
 
 #pragma omp simd
     for (size_t i = 0; i < n; i++)
-        x[i] = round_to_even(clamped(x[i] / scales[i], -largest, largest));
+        x[i] = round_to_even(clamped(x[i] / scales[i], lowest, largest));
 }
 
 VECTORIZED int32_t sum_of_codes(const int8_t *codes, size_t n)
 {
     int32_t sum = 0;
 
+#pragma omp simd reduction(+ : sum)
     for (size_t i = 0; i < n; i++)
         sum += codes[i];
     return sum;

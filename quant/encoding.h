@@ -8,7 +8,7 @@
 
 #include "quant/kernels.h"
 
-enum code { CODE_FLOAT /* not encoded */, CODE_INT8, CODE_E4M3, CODE_COUNT };
+enum code { CODE_FLOAT /* not encoded */, CODE_INT8, CODE_E4M3, CODE_INT4, CODE_COUNT };
 
 /* How many rows and columns share a scale; in an encoding, 0 stands for all. */
 struct scale_block {
@@ -19,12 +19,13 @@ struct encoding {
     enum code code;
     struct scale_block block;
     bool has_zero;
+    bool is_sparse; /* most values take a few small codes, so that the codes compress */
 };
 
 struct code_traits {
     unsigned bits;
     bool is_integer;
-    float largest; /* a symmetric encoding uses the codes from -largest to this */
+    float largest, lowest; /* of the codes that a symmetric encoding uses */
 };
 
 extern const struct code_traits code_traits[CODE_COUNT];
@@ -41,6 +42,12 @@ enum precision { PRECISION_BF16, PRECISION_F16, PRECISION_F32 };
 static inline size_t group_width(const struct encoding *encoding, size_t width)
 {
     return encoding->block.cols && encoding->block.cols < width ? encoding->block.cols : width;
+}
+
+/* The scales of such a row. */
+static inline size_t group_count(const struct encoding *encoding, size_t width)
+{
+    return encoding->block.cols ? (width + encoding->block.cols - 1) / encoding->block.cols : 1;
 }
 
 /* The range of x * factors, widened to hold 0. `factors` may be NULL. */
@@ -62,9 +69,17 @@ float symmetric_scale(float max_magnitude, float largest, enum precision precisi
 struct affine grid_for(const struct encoding *encoding, struct range range,
                        enum precision precision);
 
+/* Sets a scale for each group of a row of finite weights, whose largest magnitude is given. */
+void find_row_scales(const struct kernels *kernels, const struct encoding *encoding, float *scales,
+                     const float *row, size_t width, float max_magnitude, enum precision precision);
+
 /* Gives finite values their nearest symmetric codes, a byte each; integers in two's complement. */
 void encode_values(const struct kernels *kernels, enum code code, uint8_t *codes, const float *x,
                    size_t n, float scale);
+
+/* The same for a row, with a scale for each of its groups. */
+void encode_row(const struct kernels *kernels, const struct encoding *encoding, uint8_t *codes,
+                const float *row, size_t width, const float *scales);
 
 /* Replaces values by what their codes would stand for. NaN stays. */
 void round_to_grid(enum code code, float *x, size_t n, struct affine grid);

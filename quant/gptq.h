@@ -13,10 +13,11 @@
 enum {
     GPTQ_ROWS = 128,
     GPTQ_COLUMNS = 64,
-    GPTQ_SCRATCH = (MOST_SEGMENT + GPTQ_COLUMNS) * GPTQ_ROWS
+    GPTQ_SCRATCH = (MOST_SEGMENT + 3 * MOST_GROUP) * GPTQ_ROWS
 };
 
-/* `factor` has been through hessian_factor(). Each row has a scale; its codes are symmetric
- * integers, one row after another. */
-void gptq_round(enum code code, struct matrix weights, const struct hessian *factor,
-                const float *scales, int8_t *codes, float *scratch);
+/* `factor` has been through hessian_factor(), with the encoding's groups if it has any. The codes
+ * are symmetric integers, a byte each, and both they and the scales lie row by row. For INT4 the
+ * scales are chosen here; other codes come with one for each row. */
+void gptq_round(const struct encoding *encoding, struct matrix weights,
+                const struct hessian *factor, float *scales, int8_t *codes, float *scratch);

@@ -2,6 +2,7 @@
 
 #include <float.h>
 #include <math.h>
+#include <stdlib.h>
 
 #include "quant/layer_math.h"
 
@@ -18,19 +19,22 @@ static size_t part_at(size_t first, size_t step, size_t width)
     return width - first < step ? width - first : step;
 }
 
-size_t segment_width(size_t width)
+size_t segment_width(size_t width, size_t group)
 {
-    return width ? count_of(width, count_of(width, MOST_SEGMENT)) : 0;
+    size_t even = width ? count_of(width, count_of(width, MOST_SEGMENT)) : 0;
+
+    return group && even < width ? count_of(even, group) * group : even;
 }
 
 size_t hessian_values(size_t width)
 {
-    return width * segment_width(width);
+    return width * segment_width(width, MOST_GROUP);
 }
 
 struct matrix hessian_segment(const struct hessian *hessian, size_t first)
 {
-    size_t step = segment_width(hessian->width), side = part_at(first, step, hessian->width);
+    size_t step = segment_width(hessian->width, hessian->group);
+    size_t side = part_at(first, step, hessian->width);
     return matrix_of(hessian->values + first * step, side, side);
 }
 
@@ -47,7 +51,7 @@ static struct matrix tile_of(struct matrix h, size_t row, size_t col)
 void hessian_add(struct hessian *hessian, struct matrix x, unsigned threads)
 {
 #pragma omp parallel num_threads(threads)
-    for (size_t first = 0; first < x.cols; first += segment_width(x.cols)) {
+    for (size_t first = 0; first < x.cols; first += segment_width(x.cols, hessian->group)) {
         struct matrix h = hessian_segment(hessian, first), part = cols_of(x, first, h.cols);
         size_t tiles = count_of(h.rows, TILE);
 #pragma omp for schedule(dynamic) collapse(2) nowait
@@ -96,6 +100,55 @@ static void divide_and_save(struct matrix h, const float *divisors, float *diago
     }
 }
 
+static int by_importance(const void *left, const void *right, void *importance)
+{
+    uint32_t a = *(const uint32_t *)left, b = *(const uint32_t *)right;
+    float of_a = ((const float *)importance)[a], of_b = ((const float *)importance)[b];
+
+    return of_a != of_b ? (of_a > of_b) - (of_a < of_b) : (a > b) - (a < b);
+}
+
+static void sort_by_importance(uint32_t *order, size_t first, size_t count, float *importance)
+{
+    for (size_t i = 0; i < count; i++)
+        order[i] = (uint32_t)(first + i);
+    qsort_r(order, count, sizeof *order, by_importance, importance);
+}
+
+/* GPTQ rounds the last place first, when most columns are left to make up for its error. So the
+ * groups, and the channels of each, go from the least energy to the most. */
+static void choose_order(uint32_t *order, size_t width, size_t group, float *diagonal)
+{
+    enum { MOST_GROUPS = MOST_SEGMENT / 32 };
+    size_t groups = width / group;
+    float energies[MOST_GROUPS] = { 0 };
+    uint32_t ranking[MOST_GROUPS];
+
+    for (size_t i = 0; i < width; i++)
+        energies[i / group] += diagonal[i];
+    sort_by_importance(ranking, 0, groups, energies);
+    for (size_t i = 0; i < groups; i++)
+        sort_by_importance(order + i * group, ranking[i] * group, group, diagonal);
+}
+
+/* Of a matrix that divide_and_save() has left. */
+static void reorder(struct matrix h, const uint32_t *order, float *diagonal, unsigned threads)
+{
+#pragma omp parallel for schedule(dynamic, 64) num_threads(threads)
+    for (size_t i = 0; i < h.rows; i++) {
+        row_of(h, i)[i] = diagonal[order[i]];
+        for (size_t j = 0; j < i; j++)
+            row_of(h, i)[j] =
+                order[i] < order[j] ? row_of(h, order[i])[order[j]] : row_of(h, order[j])[order[i]];
+    }
+#pragma omp parallel for schedule(dynamic, 64) num_threads(threads)
+    for (size_t i = 0; i < h.rows; i++) {
+        for (size_t j = 0; j < i; j++)
+            row_of(h, j)[i] = row_of(h, i)[j];
+        diagonal[i] = row_of(h, i)[i];
+    }
+}
+
 static void restore(struct matrix h)
 {
     for (size_t i = 0; i < h.rows; i++)
@@ -128,6 +181,7 @@ static bool normalize_columns(struct matrix h, float *inverses, unsigned threads
     return true;
 }
 
+/* Leaves 1 / sqrt(D) in `diagonal`. */
 static bool factor_segment(struct matrix h, size_t tokens, unsigned threads, float *diagonal)
 {
     /* The fewer the tokens, the more of what H shows is chance. */
@@ -148,11 +202,20 @@ static bool factor_segment(struct matrix h, size_t tokens, unsigned threads, flo
 bool hessian_factor(struct hessian *hessian, const float *divisors, unsigned threads,
                     float *scratch)
 {
-    for (size_t first = 0; first < hessian->width; first += segment_width(hessian->width)) {
+    size_t step = segment_width(hessian->width, hessian->group);
+
+    for (size_t first = 0; first < hessian->width; first += step) {
         struct matrix h = hessian_segment(hessian, first);
         divide_and_save(h, divisors + first, scratch, threads);
+        if (hessian->order) {
+            choose_order(hessian->order + first, h.rows, hessian->group ? hessian->group : h.rows,
+                         scratch);
+            reorder(h, hessian->order + first, scratch, threads);
+        }
         if (!factor_segment(h, hessian->tokens, threads, scratch))
             return false;
+        for (size_t i = 0; hessian->pivots && i < h.rows; i++)
+            hessian->pivots[first + i] = 1 / (scratch[i] * scratch[i]);
     }
     return true;
 }

@@ -4,20 +4,29 @@
  * and calibration has too few tokens to know more. */
 #pragma once
 
+#include <stdint.h>
+
 #include "quant/matrix.h"
 
-enum { MOST_SEGMENT = 8192 };
+enum { MOST_SEGMENT = 8192, MOST_GROUP = 128 };
 
 struct hessian {
     float *values; /* the caller's: hessian_values() of them, zeroed */
     size_t width;
     size_t tokens;
+
+    /* For 4-bit weights the channels are factored in order of importance, and those that share a
+     * scale stay together. Both arrays are the caller's, as wide as H; or both NULL. */
+    size_t group;    /* divides the width; 0 for a scale for each row */
+    uint32_t *order; /* for each place: the channel of its segment that is there */
+    float *pivots;   /* for each place: D */
 };
 
+/* For any size of group. */
 size_t hessian_values(size_t width);
 
 /* The width of each segment but the last, which may be narrower. */
-size_t segment_width(size_t width);
+size_t segment_width(size_t width, size_t group);
 
 /* The square of the segment that starts at channel `first`. Only its lower triangle counts. */
 struct matrix hessian_segment(const struct hessian *hessian, size_t first);

@@ -27,6 +27,13 @@ struct scale_groups {
 /* out[i] = (value(in[i]) - zero point) * scale */
 typedef void group_kernel(float *out, const void *in, size_t n, struct scale_groups groups);
 
+enum { TRIED_SCALES = 8 };
+
+/* errors[k] = the sum of (t - the INT4 code nearest to t)^2, for t = in[i] * inverses[k]. The even
+ * and the odd i are each summed in order, and then added. The inputs are finite. */
+typedef void error_kernel(float errors[TRIED_SCALES], const float *in, size_t n,
+                          const float inverses[TRIED_SCALES]);
+
 typedef void widen_kernel(float *out, const void *in, size_t n);
 typedef void narrow_kernel(void *out, const float *in, size_t n);
 
@@ -34,6 +41,8 @@ struct kernels {
     dequantize_kernel *from_e4m3, *from_e5m2, *from_i8;
     dequantize_kernel *from_u8;       /* codes that are 128 above their value */
     quantize_kernel *to_e4m3, *to_i8; /* the second from -127 to 127 */
+    quantize_kernel *to_i4;           /* from -8 to 7, a byte each */
+    error_kernel *int4_errors;
     widen_kernel *from_bf16, *from_f16;
     narrow_kernel *to_bf16, *to_f16;
     group_kernel *from_i8_groups, *from_e5m2_groups;

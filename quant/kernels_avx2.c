@@ -287,6 +287,53 @@ static void to_i8_avx2(uint8_t *out, const float *in, size_t n, float scale)
     kernels_c.to_i8(out + i, in + i, n - i, scale);
 }
 
+static __m256 within_int4(__m256 value)
+{
+    return _mm256_max_ps(_mm256_min_ps(value, _mm256_set1_ps(7)), _mm256_set1_ps(-8));
+}
+
+static void to_i4_avx2(uint8_t *out, const float *in, size_t n, float scale)
+{
+    size_t i = 0;
+
+    for (; i + 32 <= n; i += 32) {
+        __m256i words[4];
+        for (size_t j = 0; j < 4; j++) {
+            __m256 quotient = _mm256_div_ps(_mm256_loadu_ps(in + i + 8 * j), _mm256_set1_ps(scale));
+            words[j] = _mm256_cvtps_epi32(within_int4(quotient));
+        }
+        store_256(out, i, pack_bytes(words));
+    }
+    if (i < n)
+        kernels_c.to_i4(out + i, in + i, n - i, scale);
+}
+
+static __m256 add_int4_error(__m256 sum, const float *value, __m256 inverses)
+{
+    __m256 exact = _mm256_mul_ps(_mm256_broadcast_ss(value), inverses);
+    __m256 code =
+        _mm256_round_ps(within_int4(exact), _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    __m256 error = _mm256_sub_ps(exact, code);
+
+    return _mm256_add_ps(sum, _mm256_mul_ps(error, error));
+}
+
+/* Each lane tries one scale. */
+static void int4_errors_avx2(float errors[TRIED_SCALES], const float *in, size_t n,
+                             const float inverses[TRIED_SCALES])
+{
+    __m256 tried = _mm256_loadu_ps(inverses), even = _mm256_setzero_ps(), odd = even;
+    size_t i = 0;
+
+    for (; i + 2 <= n; i += 2) {
+        even = add_int4_error(even, in + i, tried);
+        odd = add_int4_error(odd, in + i + 1, tried);
+    }
+    if (i < n)
+        even = add_int4_error(even, in + i, tried);
+    _mm256_storeu_ps(errors, _mm256_add_ps(even, odd));
+}
+
 static void from_bf16_avx2(float *out, const void *in, size_t n)
 {
     size_t i = 0;
@@ -359,6 +406,8 @@ const struct kernels kernels_avx2 = {
     .from_u8 = from_u8_avx2,
     .to_e4m3 = to_e4m3_avx2,
     .to_i8 = to_i8_avx2,
+    .to_i4 = to_i4_avx2,
+    .int4_errors = int4_errors_avx2,
     .from_bf16 = from_bf16_avx2,
     .from_f16 = from_f16_avx2,
     .to_bf16 = to_bf16_avx2,

@@ -93,6 +93,30 @@ static void to_i8_c(uint8_t *out, const float *in, size_t n, float scale)
         out[i] = (uint8_t)(int)rintf(clamp(in[i] / scale, 127));
 }
 
+static float nearest_int4(float value)
+{
+    return rintf(value > 7 ? 7 : value < -8 ? -8 : value);
+}
+
+static void to_i4_c(uint8_t *out, const float *in, size_t n, float scale)
+{
+    for (size_t i = 0; i < n; i++)
+        out[i] = (uint8_t)(int)nearest_int4(in[i] / scale);
+}
+
+static void int4_errors_c(float errors[TRIED_SCALES], const float *in, size_t n,
+                          const float inverses[TRIED_SCALES])
+{
+    for (size_t k = 0; k < TRIED_SCALES; k++) {
+        float sums[2] = { 0, 0 };
+        for (size_t i = 0; i < n; i++) {
+            float exact = in[i] * inverses[k], error = exact - nearest_int4(exact);
+            sums[i % 2] += error * error;
+        }
+        errors[k] = sums[0] + sums[1];
+    }
+}
+
 static void from_bf16_c(float *out, const void *in, size_t n)
 {
     for (size_t i = 0; i < n; i++)
@@ -136,6 +160,8 @@ const struct kernels kernels_c = {
     .from_u8 = from_u8_c,
     .to_e4m3 = to_e4m3_c,
     .to_i8 = to_i8_c,
+    .to_i4 = to_i4_c,
+    .int4_errors = int4_errors_c,
     .from_bf16 = from_bf16_c,
     .from_f16 = from_f16_c,
     .to_bf16 = to_bf16_c,

@@ -241,6 +241,57 @@ static void to_i8_neon(uint8_t *out, const float *in, size_t n, float scale)
     kernels_c.to_i8(out + i, in + i, n - i, scale);
 }
 
+static float32x4_t within_int4(float32x4_t value)
+{
+    return vmaxq_f32(vminq_f32(value, vdupq_n_f32(7)), vdupq_n_f32(-8));
+}
+
+static uint32x4_t i4_codes(const float *in, float scale)
+{
+    float32x4_t quotient = vdivq_f32(vld1q_f32(in), vdupq_n_f32(scale));
+    return vreinterpretq_u32_s32(vcvtnq_s32_f32(within_int4(quotient)));
+}
+
+static void to_i4_neon(uint8_t *out, const float *in, size_t n, float scale)
+{
+    size_t i = 0;
+
+    for (; i + 8 <= n; i += 8) {
+        uint16x8_t codes = low_halves(i4_codes(in + i, scale), i4_codes(in + i + 4, scale));
+        vst1_u8(out + i, vmovn_u16(codes));
+    }
+    if (i < n)
+        kernels_c.to_i4(out + i, in + i, n - i, scale);
+}
+
+static float32x4x2_t add_int4_error(float32x4x2_t sum, float value, float32x4x2_t inverses)
+{
+    for (size_t half = 0; half < 2; half++) {
+        float32x4_t exact = vmulq_n_f32(inverses.val[half], value);
+        float32x4_t error = vsubq_f32(exact, vrndnq_f32(within_int4(exact)));
+        sum.val[half] = vaddq_f32(sum.val[half], vmulq_f32(error, error));
+    }
+    return sum;
+}
+
+/* Each lane tries one scale. */
+static void int4_errors_neon(float errors[TRIED_SCALES], const float *in, size_t n,
+                             const float inverses[TRIED_SCALES])
+{
+    float32x4x2_t tried = { { vld1q_f32(inverses), vld1q_f32(inverses + 4) } };
+    float32x4x2_t even = { { vdupq_n_f32(0), vdupq_n_f32(0) } }, odd = even;
+    size_t i = 0;
+
+    for (; i + 2 <= n; i += 2) {
+        even = add_int4_error(even, in[i], tried);
+        odd = add_int4_error(odd, in[i + 1], tried);
+    }
+    if (i < n)
+        even = add_int4_error(even, in[i], tried);
+    for (size_t half = 0; half < 2; half++)
+        vst1q_f32(errors + 4 * half, vaddq_f32(even.val[half], odd.val[half]));
+}
+
 static void from_bf16_neon(float *out, const void *in, size_t n)
 {
     size_t i = 0;
@@ -315,6 +366,8 @@ const struct kernels kernels_neon = {
     .from_u8 = from_u8_neon,
     .to_e4m3 = to_e4m3_neon,
     .to_i8 = to_i8_neon,
+    .to_i4 = to_i4_neon,
+    .int4_errors = int4_errors_neon,
     .from_bf16 = from_bf16_neon,
     .from_f16 = from_f16_neon,
     .to_bf16 = to_bf16_neon,

@@ -18,6 +18,7 @@ quant = declare_dependency(
   link_with: static_library(
     'quant',
     'encoding.c',
+    'int4.c',
     'kernels.c',
     'kernels_c.c',
     'scheme.c',

@@ -25,6 +25,12 @@ struct rope {
     size_t still_pairs; /* the slowest ones, which do not rotate at all */
 };
 
+/* The channel that one of the first `width` rotates with. */
+static inline size_t rope_partner(const struct rope *rope, size_t channel)
+{
+    return rope->is_interleaved ? channel ^ 1 : (channel + rope->width / 2) % rope->width;
+}
+
 /* A table serves sequences of up to `longest` tokens. */
 size_t rope_table_values(const struct rope *rope, size_t longest);
 void rope_fill_table(const struct rope *rope, float *table, size_t longest);

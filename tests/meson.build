@@ -56,6 +56,8 @@ best_math = files(
   '../quant/encoding.c',
   '../quant/gptq.c',
   '../quant/hessian.c',
+    '../quant/int4.c',
+    '../quant/scheme.c',
   '../quant/layer_math.c',
   '../quant/matrix.c',
   '../quant/rotation.c',

@@ -6,29 +6,22 @@
 
 static const struct type {
     const char *name, *in_config;
-    enum code weights, inputs;
-    bool is_static;
-    bool is_int4; /* `weights` is then the nearest of our codes */
+    const char *scheme;
 } types[] = {
-    { "FLOAT", "float", CODE_FLOAT, CODE_FLOAT, .is_static = false },
-    { "W8A8_DYNAMIC", "w8a8_dynamic", CODE_INT8, CODE_INT8, .is_static = false },
-    { "W8A8", "w8a8", CODE_INT8, CODE_INT8, .is_static = true },
-    { "W8A16", "w8a16", CODE_INT8, CODE_FLOAT, .is_static = false },
-    /* Read only. MIX has the tensors of both, and is dynamic but for decode-only servers. */
-    { "W8A8_MIX", "w8a8_mix", CODE_INT8, CODE_INT8, .is_static = false },
-    { "W8A8S", "w8a8s", CODE_INT8, CODE_INT8, .is_static = true },
-    { "W4A8_DYNAMIC", "w4a8_dynamic", CODE_INT8, CODE_INT8, .is_int4 = true },
-    { "W4A16", "w4a16", CODE_INT8, CODE_FLOAT, .is_int4 = true },
+    { "FLOAT", "float", "float" },
+    { "W8A8_DYNAMIC", "w8a8_dynamic", "w8a8" },
+    { "W8A8", "w8a8", "w8a8-static" },
+    { "W8A16", "w8a16", "w8a16" },
+    { "W8A8S", "w8a8s", "w8a8s" },
+    { "W4A8_DYNAMIC", "w4a8_dynamic", "w4a8" },
+    { "W4A16", "w4a16", "w4a16" },
+    /* Read only. It has the tensors of both, and is dynamic but for decode-only servers. */
+    { "W8A8_MIX", "w8a8_mix", "w8a8" },
 };
 
 static const struct packing int4_in_bytes = { "INT4", 8, ORDER_ROWS, .reading = READ_SIGNED };
 static const struct packing int4_row_pairs = { "INT4", 4, ORDER_ROW_PAIRS, .reading = READ_SIGNED };
 static const struct packing int4_column_pairs = { "INT4", 4, ORDER_ROWS, .reading = READ_SIGNED };
-
-static const struct scheme *scheme_of(const struct type *type)
-{
-    return scheme_with(type->weights, type->inputs, type->is_static);
-}
 
 /* Types of tensors that quantize the KV cache, which are dropped with it. */
 static const char *const cache_types[] = { "C8", "FAQuant", "FAKQuant", NULL };
@@ -36,7 +29,7 @@ static const char *const cache_types[] = { "C8", "FAQuant", "FAKQuant", NULL };
 static const struct type *type_of(const struct scheme *scheme)
 {
     for (size_t i = 0; i < COUNT_OF(types); i++)
-        if (scheme_of(&types[i]) == scheme)
+        if (text_is(types[i].scheme, scheme_name(scheme)))
             return &types[i];
     return types;
 }
@@ -62,7 +55,7 @@ static int read_type(struct dialect *dialect, const char *tensor, const char *na
         return dialect_refuse(
             dialect, arena_printf(&dialect->arena, "type %s (%s)", name ? name : "null", tensor),
             err);
-    dialect->has_packed_codes |= type->is_int4;
+    dialect->has_packed_codes |= has_codes(scheme_named(type->scheme), CODE_INT4);
     const char *kept = arena_copy(&dialect->arena, tensor, strlen(tensor));
     if (!table_add(&dialect->types, kept, type))
         array_push(&dialect->described, kept);
@@ -125,6 +118,18 @@ int ascend_parse(struct dialect *dialect, const char *text, struct error *err)
     return json_visit_text(dialect->path, text, strlen(text), read_entries, dialect, err);
 }
 
+/* Of 4-bit layers, we write those that are packed: W4A8 without groups, and W4A16 in them. */
+static const struct scheme *int4_scheme(const struct dialect *dialect, const struct scheme *named)
+{
+    int64_t group = json_integer(dialect->rules, "group_size", -1);
+
+    if (!text_is(json_string(dialect->rules, "version"), "1.0.0"))
+        return NULL;
+    if (has_groups(named))
+        return scheme_in_groups((uint64_t)group);
+    return group ? NULL : named;
+}
+
 static struct claim claim_of(const struct dialect *dialect, const char *module)
 {
     char name[2 * MAX_NAME_BYTES];
@@ -133,12 +138,22 @@ static struct claim claim_of(const struct dialect *dialect, const char *module)
     const struct type *type = table_get(&dialect->types, name);
     if (!type)
         return (struct claim){ 0 };
-    return (struct claim){ .is_listed = true,
-                           .scheme = scheme_of(type),
-                           .inputs = { type->inputs, { 1, 0 }, .has_zero = type->is_static },
-                           .is_static = type->is_static,
+    const struct scheme *named = scheme_named(type->scheme);
+    struct claim claim = { .is_listed = true,
+                           .scheme = named,
+                           .inputs = { named ? named->inputs.code : CODE_FLOAT,
+                                       { 1, 0 },
+                                       .has_zero = is_static(named) },
+                           .is_static = is_static(named),
                            .is_per_channel = true,
-                           .is_packed = type->is_int4 };
+                           .is_packed = has_codes(named, CODE_INT4) };
+
+    if (claim.is_packed)
+        claim.scheme = int4_scheme(dialect, named);
+    claim.is_read_only = claim.is_packed && !claim.scheme;
+    if (claim.is_read_only)
+        claim.scheme = scheme_with(CODE_INT8, claim.inputs.code, false);
+    return claim;
 }
 
 /* Whole names. msModelSlim may add a bias to a norm, and cancel it inside quant_bias. */
@@ -274,6 +289,7 @@ static int pair_int4(struct pairing *pairing, struct tensor *tensor, const char 
                     tensor->rows * (packing == &int4_row_pairs ? 2 : 1),
                     tensor->cols * (packing == &int4_column_pairs ? 2 : 1)))
         return -1;
+    tensor->code = tensor->scale_factor ? CODE_FLOAT : CODE_INT4;
     return fit_int4_groups(pairing, tensor);
 }
 
@@ -317,22 +333,25 @@ static bool is_stale_setting(const char *key)
         key, LIST("model_quant_type", "version", "group_size", "kv_cache_type", "*_quant_type"));
 }
 
-void description_begin(struct text_stream *stream, const struct scheme *scheme, bool is_legacy,
-                       json_object *carried)
+void description_begin(struct text_stream *stream, struct description description)
 {
     json_object *settings = must(json_object_new_object());
     FILE *out = text_stream_open(stream);
 
-    if (!is_legacy) {
+    if (!description.is_legacy) {
         json_set_string(settings, "version", "1.0.0");
-        json_set_integer(settings, "group_size", 0);
+        json_set_integer(settings, "group_size", (int64_t)description.group_size);
         json_set_object(settings, "metadata");
         json_set_object(settings, "optional");
     }
-    for (struct lh_entry *at = json_members(carried); at; at = at->next)
+    if (description.has_int8_cache) {
+        json_set_string(settings, "kv_cache_type", ASCEND_CACHE_TYPE);
+        json_set_string(settings, "kv_quant_type", ASCEND_CACHE_TYPE);
+    }
+    for (struct lh_entry *at = json_members(description.carried); at; at = at->next)
         if (lh_entry_v(at) && !is_stale_setting(lh_entry_k(at)))
             json_object_object_add(settings, lh_entry_k(at), json_object_get(lh_entry_v(at)));
-    fprintf(out, "{\n  \"model_quant_type\": \"%s\"", ascend_type(scheme));
+    fprintf(out, "{\n  \"model_quant_type\": \"%s\"", ascend_type(description.scheme));
     for (struct lh_entry *at = json_members(settings); at; at = at->next) {
         fputs(",\n  ", out);
         json_write_string(out, lh_entry_k(at));
@@ -341,11 +360,11 @@ void description_begin(struct text_stream *stream, const struct scheme *scheme, 
     json_object_put(settings);
 }
 
-void description_add(struct text_stream *stream, const char *tensor, const struct scheme *scheme)
+void description_add(struct text_stream *stream, const char *tensor, const char *type)
 {
     fputs(",\n  ", stream->file);
     json_write_string(stream->file, tensor);
-    fprintf(stream->file, ": \"%s\"", ascend_type(scheme));
+    fprintf(stream->file, ": \"%s\"", type);
 }
 
 const char *description_finish(struct text_stream *stream, struct arena *arena)

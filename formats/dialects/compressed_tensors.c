@@ -9,7 +9,7 @@
 
 enum { MAX_REGEXES = 100000 };
 
-static const struct packing int4 = { "INT4", 4, ORDER_ROWS, .reading = READ_OFFSET };
+const struct packing compressed_tensors_int4 = { "INT4", 4, ORDER_ROWS, .reading = READ_OFFSET };
 static const struct packing int_in_bytes = { "unpacked integers", 8, ORDER_ROWS,
                                              .reading = READ_SIGNED };
 static const struct packing reordered_int8 = { "INT8", 8, ORDER_ROWS, .reading = READ_OFFSET };
@@ -56,7 +56,23 @@ static bool has_group_index(json_object *weights)
            text_is(order, "dynamic");
 }
 
-static struct claim claim_of_group(json_object *group)
+/* The scheme of a group that we write too, or NULL. */
+static const struct scheme *int4_scheme(json_object *rules, json_object *group, struct claim claim)
+{
+    json_object *weights = json_member(group, "weights");
+    const char *format = json_string(json_member(group, "format") ? group : rules, "format");
+
+    if (!text_is(format, "pack-quantized") || !text_is(json_string(weights, "type"), "int") ||
+        claim.has_zero_points || claim.has_group_index)
+        return NULL;
+    if (!json_member(group, "input_activations"))
+        return scheme_in_groups((uint64_t)json_integer(weights, "group_size", 0));
+    bool is_per_token = claim.inputs.code == CODE_INT8 && !claim.inputs.block.cols &&
+                        !claim.inputs.has_zero && !claim.is_static;
+    return claim.is_per_channel && is_per_token ? scheme_with(CODE_INT4, CODE_INT8, false) : NULL;
+}
+
+static struct claim claim_of_group(json_object *rules, json_object *group)
 {
     json_object *weights = json_member(group, "weights"),
                 *inputs = json_member(group, "input_activations");
@@ -75,9 +91,12 @@ static struct claim claim_of_group(json_object *group)
         };
     claim.is_static = inputs && !json_flag(inputs, "dynamic", false);
     claim.is_per_channel = text_is(json_string(weights, "strategy"), "channel");
-    claim.scheme = claim.inputs.code == CODE_E4M3
-                       ? scheme_with(CODE_E4M3, CODE_E4M3, false)
-                       : scheme_with(CODE_INT8, claim.inputs.code, claim.is_static);
+    claim.scheme = claim.is_packed ? int4_scheme(rules, group, claim) : NULL;
+    claim.is_read_only = claim.is_packed && !claim.scheme;
+    if (!claim.scheme)
+        claim.scheme = claim.inputs.code == CODE_E4M3
+                           ? scheme_with(CODE_E4M3, CODE_E4M3, false)
+                           : scheme_with(CODE_INT8, claim.inputs.code, claim.is_static);
     return claim;
 }
 
@@ -116,7 +135,7 @@ static int read_group(struct dialect *dialect, json_object *group, struct error 
                 *inputs = json_member(group, "input_activations");
     const char *strategy = json_string(weights, "strategy");
     int64_t group_size = json_integer(weights, "group_size", 0);
-    struct claim claim = claim_of_group(group);
+    struct claim claim = claim_of_group(dialect->rules, group);
 
     if (bits_of(weights) != 4 && bits_of(weights) != 8)
         return dialect_refuse(
@@ -156,7 +175,7 @@ static int read_rules(struct dialect *dialect, struct error *err)
     return 0;
 }
 
-/* Regexes are slow, and only the codes that we only read need them. */
+/* Regexes are slow, and only codes with a packing need them. */
 static struct claim packed_claim(const struct pairing *pairing, const char *module)
 {
     return pairing->dialect->has_packed_codes ? dialect_claim(pairing->dialect, module)
@@ -194,7 +213,7 @@ static int unpack_shape(struct pairing *pairing, struct tensor *tensor, const ch
         has_rows && divide_up(dims[1], 8) == tensor->cols && pairing->dialect->has_packed_codes;
 
     if (fits_int4 && (claim.is_packed || !fits_int8))
-        return make_packed(pairing, tensor, &int4, module, dims[0], dims[1]);
+        return make_packed(pairing, tensor, &compressed_tensors_int4, module, dims[0], dims[1]);
     if (!fits_int8 || (claim.is_packed && !claim.has_group_index))
         return unsupported_tensor(
             pairing, data, "is packed, but not as its weight_shape and the config's num_bits say");
@@ -331,7 +350,7 @@ static const char *format_for(const struct scheme *scheme)
 {
     if (!code_traits[scheme->weights.code].is_integer)
         return "float-quantized";
-    return is_weight_only(scheme) ? "pack-quantized" : "int-quantized";
+    return is_weight_only(scheme) || is_w4a8(scheme) ? "pack-quantized" : "int-quantized";
 }
 
 json_object *compressed_tensors_begin(json_object *config)
@@ -361,8 +380,16 @@ json_object *compressed_tensors_add_group(json_object *rules, const struct schem
             if (!json_member(lh_entry_v(at), "format"))
                 json_set_string(lh_entry_v(at), "format",
                                 lh_entry_v(at) == group ? format : so_far);
-        format = "mixed-precision";
+        /* As Hygon's own tool writes W4A8 beside W8A8. */
+        format = is_w4a8(scheme) ? format : "mixed-precision";
     }
     json_set_string(rules, "format", format);
     return targets;
+}
+
+void compressed_tensors_add_cache(json_object *rules)
+{
+    struct encoding cache = { .code = CODE_E4M3 };
+
+    json_set_flag(describe_values(rules, "kv_cache_scheme", cache, "tensor"), "dynamic", false);
 }

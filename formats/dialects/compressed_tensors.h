@@ -10,3 +10,8 @@ json_object *compressed_tensors_begin(json_object *config);
  * points. */
 json_object *compressed_tensors_add_group(json_object *rules, const struct scheme *scheme,
                                           bool has_zero_points);
+
+/* Says that the KV cache is FP8, with a scale for each layer's keys and one for its values. */
+void compressed_tensors_add_cache(json_object *rules);
+
+extern const struct packing compressed_tensors_int4;

@@ -171,3 +171,14 @@ struct claim dialect_claim(const struct dialect *dialect, const char *module)
 {
     return dialect->kind->claim(dialect, module);
 }
+
+enum code dialect_cache_code(const struct dialect *dialect)
+{
+    json_object *scheme = json_member(dialect->rules, "kv_cache_scheme");
+
+    if (is_ascend_format(dialect->format))
+        return text_is(json_string(dialect->rules, "kv_cache_type"), "C8") ? CODE_INT8 : CODE_FLOAT;
+    bool is_fp8 = text_is(json_string(scheme, "type"), "float") &&
+                  json_integer(scheme, "num_bits", 8) == 8 && !json_flag(scheme, "dynamic", false);
+    return dialect->format && is_fp8 ? CODE_E4M3 : CODE_FLOAT;
+}

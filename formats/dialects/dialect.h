@@ -22,8 +22,9 @@ struct claim {
     bool is_static;      /* the inputs' scale */
     bool is_per_channel; /* the weights' scales */
 
-    /* Of weights that we only read: those of 4 bits, or with a group index. */
+    /* Of weights that have a packing: those of 4 bits, or with a group index. */
     bool is_packed, has_zero_points, has_group_index;
+    bool is_read_only; /* we write no such weights, so the scheme is an 8-bit one */
 };
 
 /* A regex in compressed-tensors' `ignore`, or in a group's `targets`. */
@@ -42,7 +43,7 @@ struct dialect {
     struct scale_block blocks[MAX_BLOCK_SHAPES];
     size_t block_count;
     const struct scheme *scheme; /* of all its quantized linears, if it has a name and no format */
-    bool has_packed_codes;       /* whether it announces an encoding that we only read */
+    bool has_packed_codes;       /* whether it announces 4 bits, or another packing */
     const char *narrow_inputs;   /* "NVFP4", if servers round some inputs to 4 bits */
     bool may_have_zero_biases;   /* as parameters of the model itself */
 
@@ -83,6 +84,9 @@ extern const struct dialect_kind fp8_dialect, fbgemm_dialect, mxfp8_dialect, mod
 int dialect_read(struct dialect *dialect, const char *folder, json_object *config,
                  struct error *err);
 void dialect_close(struct dialect *dialect);
+
+/* The code that the folder gives the KV cache; CODE_FLOAT if it gives none that we write too. */
+enum code dialect_cache_code(const struct dialect *dialect);
 
 /* The dialect that a file of this name describes, or NULL. */
 const char *dialect_described_by(const char *file_name);

@@ -21,6 +21,7 @@ int make_packed(struct pairing *pairing, struct tensor *tensor, const struct pac
     tensor->cols = cols;
     tensor->storage = STORAGE_PACKED;
     tensor->packing = packing;
+    tensor->code = packing->bits == 4 && packing->reading != READ_E2M1 ? CODE_INT4 : CODE_FLOAT;
     return 0;
 }
 
@@ -97,6 +98,7 @@ int take_group_index(struct pairing *pairing, struct tensor *tensor,
         return refuse(pairing->err, "%s: %s is over the limit of %d groups; " DECODE_REMEDY,
                       index->file->path, index->name, MAX_ROW_GROUPS);
     tensor->group_index = index;
+    tensor->code = CODE_FLOAT;
     return 0;
 }
 

@@ -1,4 +1,4 @@
-/* Steps of pairing for the codes that we only read. */
+/* Steps of pairing for codes that have a `struct packing`. */
 #pragma once
 
 #include "formats/dialects/pairing.h"

@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 #include "quant/layer_math.h"
+#include "src/calibrate/cache_peaks.h"
 #include "src/calibrate/encode.h"
 #include "src/calibrate/mtp_input.h"
 #include "src/calibrate/resume_point.h"
@@ -28,6 +29,7 @@ struct calibrator {
     struct states states;
     bool *is_sink;             /* for each token: whether it begins its sample */
     struct input_stats *stats; /* for each of the model's inputs */
+    struct cache_peaks cache;
     struct statistics_writer writer;
     struct weight_encoder encoder;
     const char *resume_path;
@@ -193,7 +195,8 @@ static int calibrate_sublayer(struct calibrator *calibrator, const struct sublay
         forward_each_expert(forward, calibrate_expert, calibrator, err))
         return -1;
     transform_free(&calibrator->encoder.transforms[input->index]);
-    return statistics_write_peak(&calibrator->writer, sublayer, pass->peak, err);
+    return statistics_write_peaks(&calibrator->writer, sublayer, pass->peak,
+                                  calibrator->cache.values, err);
 }
 
 /* A rotated model gives its MTP layer the same states under any server. So the layer is made to
@@ -234,6 +237,7 @@ static int calibrate_layer(struct calibrator *calibrator, size_t layer, struct e
             forward_begin(&calibrator->forward, model, sublayer, states, states->tokens, err) ||
             calibrate_sublayer(calibrator, sublayer, err);
         forward_end(&calibrator->forward);
+        cache_peaks_clear(&calibrator->cache);
     }
     return failed ? -1 : 0;
 }
@@ -369,6 +373,9 @@ static void calibrator_open(struct calibrator *calibrator, const struct calibrat
     calibrator->had_resume_point = path_exists(calibrator->resume_path);
     calibrator->forward.spill_folder = setup->spill_folder;
     calibrator->forward.pass.measures_peak = true;
+    calibrator->forward.pass.observe_cache = cache_peaks_add;
+    calibrator->forward.pass.observer = &calibrator->cache;
+    calibrator->cache.rotations = &calibrator->rotations;
     for (size_t i = 0; i < samples->all.count; i++)
         calibrator->is_sink[samples->all.items[i].first] = true;
 }

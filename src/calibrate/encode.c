@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "quant/gptq.h"
+#include "quant/int4.h"
 #include "quant/layer_math.h"
 #include "src/calibrate/goals.h"
 #include "src/model/hyper_connections.h"
@@ -43,12 +44,12 @@ size_t encode_pool_values(size_t weights)
 
 size_t transform_values(size_t width)
 {
-    return hessian_values(width) + 2 * width;
+    return hessian_values(width) + 4 * width;
 }
 
 double encode_products(const struct linear_input *input, double tokens)
 {
-    double side = (double)segment_width(input->width), rows = tokens;
+    double side = (double)segment_width(input->width, 0), rows = tokens;
 
     for (size_t i = 0; i < input->consumer_count; i++)
         rows += (double)input->consumers[i]->linear->rows;
@@ -99,18 +100,22 @@ static void divide_row(const struct chunk *chunk, float *values, uint64_t row)
         scale_all(values, chunk->values.cols, 1 / chunk->divisors[channel_of(chunk->map, row)]);
 }
 
+/* Each row has a scale by now, or one for each group. GPTQ may choose others. */
 static void encode_rows(const struct chunk *chunk, struct worker *worker, struct matrix rows,
-                        const float *scales, uint8_t *codes)
+                        float *scales, uint8_t *codes)
 {
-    enum code code = chunk->encoding->code;
+    const struct encoding *encoding = chunk->encoding;
+    size_t groups = group_count(encoding, rows.cols);
 
-    if (chunk->input->hessian.values) {
-        gptq_round(code, rows, &chunk->input->hessian, scales, (int8_t *)codes, worker->scratch);
-        return;
-    }
-    for (size_t i = 0; i < rows.rows; i++)
-        encode_values(worker->reader.kernels, code, codes + i * rows.cols, row_of(rows, i),
-                      rows.cols, scales[i]);
+    if (chunk->input->hessian.values)
+        gptq_round(encoding, rows, &chunk->input->hessian, scales, (int8_t *)codes,
+                   worker->scratch);
+    else
+        for (size_t i = 0; i < rows.rows; i++)
+            encode_row(worker->reader.kernels, encoding, codes + i * rows.cols, row_of(rows, i),
+                       rows.cols, scales + i * groups);
+    if (encoding->code == CODE_INT4)
+        pack_int4_columns(codes, rows.rows * rows.cols);
 }
 
 static int store_rows(void *context, struct worker *worker, size_t item)
@@ -118,13 +123,16 @@ static int store_rows(void *context, struct worker *worker, size_t item)
     const struct chunk *chunk = context;
     const struct policy *policy = chunk->encoder->policy;
     const struct kernels *kernels = worker->reader.kernels;
+    const struct encoding *encoding = chunk->encoding;
     enum dtype dtype = chunk->record.dtype;
     size_t first = item * GPTQ_ROWS, first_row = chunk->first_row + first;
     struct matrix rows =
         rows_of(chunk->values, first, MIN(chunk->values.rows - first, (size_t)GPTQ_ROWS));
-    uint8_t *out = dtype == DTYPE_F32 ? (uint8_t *)rows.values
-                                      : chunk->bytes + first * rows.cols * dtype_bytes(dtype);
-    float scales[GPTQ_ROWS] = { 0 };
+    uint8_t *out =
+        dtype == DTYPE_F32 ? (uint8_t *)rows.values : chunk->bytes + 2 * first * rows.cols;
+    float row_scales[GPTQ_ROWS] = { 0 };
+    /* Codes leave half of the rows' bytes free. */
+    float *scales = chunk->record.group ? (float *)(out + rows.rows * rows.cols) : row_scales;
 
     for (size_t i = 0; i < rows.rows; i++) {
         divide_row(chunk, row_of(rows, i), first_row + i);
@@ -134,17 +142,16 @@ static int store_rows(void *context, struct worker *worker, size_t item)
         if (check_row(chunk->source, chunk->source_row + first_row + i, most,
                       dtype == DTYPE_F32 ? DTYPE_F32 : policy->dtype, &worker->err))
             return -1;
-        if (chunk->encoding)
-            scales[i] =
-                grid_for(chunk->encoding, (struct range){ -most, most }, scale_precision(policy))
-                    .scale;
+        if (encoding)
+            find_row_scales(kernels, encoding, scales + i * group_count(encoding, rows.cols),
+                            row_of(rows, i), rows.cols, most, scale_precision(policy));
     }
-    if (chunk->encoding)
+    if (encoding)
         encode_rows(chunk, worker, rows, scales, out);
     else if (is_half(dtype))
         narrow(kernels, dtype, out, rows.values, rows.rows * rows.cols);
     return work_writer_put(&chunk->encoder->work, &chunk->record, first_row, rows.rows, out,
-                           chunk->encoding ? scales : NULL, &worker->err);
+                           encoding ? scales : NULL, &worker->err);
 }
 
 static int rotate_and_store(struct chunk *chunk, struct error *err)
@@ -172,7 +179,7 @@ static int store_vector(struct chunk chunk, const struct pass *pass, const struc
     chunk.source = vector;
     chunk.source_row = 0;
     chunk.encoding = NULL;
-    chunk.record = (struct work_record){ DTYPE_F32, vector->cols, 1, 0 };
+    chunk.record = (struct work_record){ DTYPE_F32, vector->cols, .cols = 1 };
     chunk.first_row = 0;
     chunk.values = matrix_of(pass->pool, vector->cols, 1);
     for (size_t i = 0; i < vector->cols; i++)
@@ -207,7 +214,7 @@ static struct chunk chunk_of(struct weight_encoder *encoder, const struct pass *
                            .team = &pass->team,
                            .source = linear->tensor,
                            .source_row = linear->first_row,
-                           .record = { dtype, linear->rows, linear->cols, 0 },
+                           .record = { dtype, linear->rows, .cols = linear->cols },
                            .input = input,
                            .map = { linear->rows, 0, linear->rows } };
 }
@@ -249,11 +256,7 @@ int encode_connection(struct weight_encoder *encoder, const struct pass *pass,
 /* How a scheme's weights are encoded here, or NULL: FP8 is left for the stream to round. */
 static const struct encoding *encoding_of(const struct scheme *scheme)
 {
-    if (!scheme || !code_traits[scheme->weights.code].is_integer)
-        return NULL;
-    /* The work file holds nothing else yet. */
-    assert(scheme->weights.code == CODE_INT8 && !scheme->weights.block.cols);
-    return &scheme->weights;
+    return scheme && code_traits[scheme->weights.code].is_integer ? &scheme->weights : NULL;
 }
 
 static int encode_linear(struct weight_encoder *encoder, const struct pass *pass,
@@ -266,8 +269,10 @@ static int encode_linear(struct weight_encoder *encoder, const struct pass *pass
 
     if (module->input)
         chunk.encoding = encoding_of(decide_at(encoder->policy, module, input->outcomes).scheme);
-    if (chunk.encoding)
-        chunk.record.dtype = DTYPE_I8;
+    if (chunk.encoding) {
+        chunk.record.dtype = chunk.encoding->code == CODE_INT4 ? WORK_INT4 : DTYPE_I8;
+        chunk.record.group = chunk.encoding->block.cols;
+    }
     chunk.rotation = rotation_of(encoder->rotations, writes);
     if (writes == SPACE_STREAM)
         chunk.scales = encoder->rotations->stream_scales;
@@ -385,12 +390,28 @@ int encode_mtp_ends(struct weight_encoder *encoder, const struct pass *pass, flo
     return encode_tables(encoder, pass, mtp->embedding.linear, head, head ? head->name : NULL, err);
 }
 
-static bool may_be_encoded(const struct policy *policy, const struct linear_input *input)
+/* Gives the input a Hessian, if any of its consumers may be encoded. */
+static void open_hessian(struct hessian *hessian, const struct policy *policy,
+                         const struct linear_input *input)
 {
-    for (size_t i = 0; i < input->consumer_count; i++)
-        if (encoding_of(intended_scheme(policy, input->consumers[i]->linear->name)))
-            return true;
-    return false;
+    bool is_needed = false, is_ordered = false;
+
+    for (size_t i = 0; i < input->consumer_count; i++) {
+        const struct encoding *encoding =
+            encoding_of(intended_scheme(policy, input->consumers[i]->linear->name));
+        if (!encoding)
+            continue;
+        is_needed = true;
+        is_ordered |= encoding->code == CODE_INT4 || encoding->is_sparse;
+        hessian->group = MAX(hessian->group, encoding->block.cols);
+    }
+    hessian->width = input->width;
+    if (is_needed)
+        hessian->values = allocate(hessian_values(input->width), sizeof(float));
+    if (is_ordered) {
+        hessian->order = allocate(input->width, sizeof *hessian->order);
+        hessian->pivots = allocate_floats(input->width);
+    }
 }
 
 void encoder_add_activations(struct weight_encoder *encoder, const struct linear_input *input,
@@ -398,9 +419,8 @@ void encoder_add_activations(struct weight_encoder *encoder, const struct linear
 {
     struct hessian *hessian = &encoder->transforms[input->index].hessian;
 
-    if (!hessian->values && may_be_encoded(encoder->policy, input))
-        *hessian = (struct hessian){ allocate(hessian_values(input->width), sizeof(float)),
-                                     input->width, 0 };
+    if (!hessian->width)
+        open_hessian(hessian, encoder->policy, input);
     if (hessian->values)
         hessian_add(hessian, x, threads);
 }
@@ -448,6 +468,8 @@ void transform_free(struct transform *transform)
 {
     basis_close(&transform->basis);
     free(transform->hessian.values);
+    free(transform->hessian.order);
+    free(transform->hessian.pivots);
     free(transform->divisors);
     *transform = (struct transform){ 0 };
 }

@@ -1,4 +1,5 @@
 job_sources += files(
+  'cache_peaks.c',
   'calibrate.c',
   'encode.c',
   'extra_samples.c',
@@ -7,7 +8,7 @@ job_sources += files(
   'mtp_input.c',
   'resume_point.c',
   'rotations.c',
-    'setup.c',
+  'setup.c',
   'smooth.c',
   'statistics.c',
   'statistics_report.c',

@@ -123,10 +123,11 @@ static int read_values(const struct statistics *statistics, const struct stored_
 }
 
 /* Reads a tensor whose values must all be finite and above `least`. NULL on failure. */
-static const struct tensor *load(struct statistics *statistics, const char *owner, const char *leaf,
-                                 float least, float *out, size_t count, struct error *err)
+static const struct stored_tensor *read_sound(const struct statistics *statistics,
+                                              const char *owner, const char *leaf, float least,
+                                              float *out, size_t count, struct error *err)
 {
-    struct checkpoint *file = statistics->file;
+    const struct checkpoint *file = statistics->file;
     const struct stored_tensor *stored = shards_find(&file->shards, owner, leaf);
     bool is_sound = stored && stored->dtype == DTYPE_F32 && stored->size == count * sizeof(float);
 
@@ -134,13 +135,49 @@ static const struct tensor *load(struct statistics *statistics, const char *owne
         return NULL;
     for (size_t i = 0; i < count && is_sound; i++)
         is_sound = isfinite(out[i]) && out[i] > least;
-    if (!is_sound) {
+    if (!is_sound)
         error_add(err, BLAME_INPUT, "%s: %s%s is missing or damaged; calibrate again", file->path,
                   owner, leaf);
+    return is_sound ? stored : NULL;
+}
+
+/* The same, for values that the hash covers. */
+static const struct tensor *load(struct statistics *statistics, const char *owner, const char *leaf,
+                                 float least, float *out, size_t count, struct error *err)
+{
+    const struct stored_tensor *stored =
+        read_sound(statistics, owner, leaf, least, out, count, err);
+
+    if (!stored)
         return NULL;
-    }
     statistics->hash = XXH3_64bits_withSeed(out, stored->size, statistics->hash);
-    return table_get(&file->by_name, stored->name);
+    return table_get(&statistics->file->by_name, stored->name);
+}
+
+int statistics_read_cache(const struct statistics *statistics, const struct sublayer *sublayer,
+                          float *peaks, struct error *err)
+{
+    size_t count = CACHE_HALVES * cache_keys_of(sublayer)->rows;
+
+    if (!shards_find(&statistics->file->shards, sublayer->name, ".cache"))
+        return refuse(err,
+                      "%s: an earlier requant made it, which did not measure the KV cache; "
+                      "calibrate again, or leave out --kv-cache",
+                      statistics->file->path);
+    return read_sound(statistics, sublayer->name, ".cache", -1, peaks, count, err) ? 0 : -1;
+}
+
+static int check_cache(const struct statistics *statistics, const struct sublayer *sublayer,
+                       struct error *err)
+{
+    const struct linear *keys = cache_keys_of(sublayer);
+
+    if (!keys || !shards_find(&statistics->file->shards, sublayer->name, ".cache"))
+        return 0;
+    float *peaks = allocate_floats(CACHE_HALVES * keys->rows);
+    int status = statistics_read_cache(statistics, sublayer, peaks, err);
+    free(peaks);
+    return status;
 }
 
 /* A range that does not hold 0 would give a zero point outside INT8. */
@@ -181,7 +218,9 @@ static int load_all(struct statistics *statistics, struct error *err)
                           input->name);
     }
     for (size_t i = 0; i < calibrated_sublayers(model); i++)
-        if (!load(statistics, model->sublayers[i].name, ".peak", -1, &statistics->peaks[i], 1, err))
+        if (!load(statistics, model->sublayers[i].name, ".peak", -1, &statistics->peaks[i], 1,
+                  err) ||
+            check_cache(statistics, &model->sublayers[i], err))
             return -1;
     return 0;
 }

@@ -51,6 +51,11 @@ struct statistics *statistics_open(const char *path, struct model *model, uint64
                                    struct error *err);
 void statistics_close(struct statistics *statistics);
 
+/* What entered the cache of a sublayer that has one: [CACHE_HALVES, width]. Files of earlier
+ * releases lack it, and are refused here. */
+int statistics_read_cache(const struct statistics *statistics, const struct sublayer *sublayer,
+                          float *peaks, struct error *err);
+
 /* Seeded by the header's, so that values fit no other file and no other tensor. */
 uint64_t statistics_checksum(uint64_t header_checksum, size_t index, const void *values,
                              size_t size);

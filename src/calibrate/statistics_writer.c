@@ -16,18 +16,21 @@ struct entry {
     uint64_t offset, size; /* from the start of the data */
 };
 
-/* An input has both entries, and a sublayer only the first. */
 enum { ENTRY_SUMMARY, ENTRY_DIVISORS, INPUT_ENTRIES };
+enum { ENTRY_PEAK, ENTRY_CACHE /* of size 0 if there is none */, SUBLAYER_ENTRIES };
 
 uint64_t statistics_bytes(const struct model *model)
 {
-    uint64_t values = calibrated_sublayers(model);
+    uint64_t values = 0, checksums = INPUT_ENTRIES * model->inputs.count + 1;
 
+    for (size_t i = 0; i < calibrated_sublayers(model); i++) {
+        const struct linear *keys = cache_keys_of(&model->sublayers[i]);
+        values += 1 + (keys ? CACHE_HALVES * keys->rows : 0);
+        checksums += keys ? 2 : 1;
+    }
     for (size_t i = 0; i < model->inputs.count; i++)
         values += SUMMARY_VALUES + GOAL_COUNT * model->inputs.items[i]->width;
-    return values * sizeof(float) +
-           (INPUT_ENTRIES * model->inputs.count + calibrated_sublayers(model) + 1) *
-               sizeof(uint64_t);
+    return values * sizeof(float) + checksums * sizeof(uint64_t);
 }
 
 static json_object *metadata_for(const struct provenance *provenance, struct arena *arena)
@@ -69,8 +72,13 @@ static void add_entries(struct statistics_writer *writer, struct header_writer *
     }
     for (size_t i = 0; i < calibrated_sublayers(model); i++) {
         const char *name = model->sublayers[i].name;
-        struct entry peak = add_entry(writer, header, name, "peak", SHAPE(arena, 1));
-        table_add(&writer->entries, name, arena_copy(arena, &peak, sizeof peak));
+        const struct linear *keys = cache_keys_of(&model->sublayers[i]);
+        struct entry *entries = arena_allocate(arena, SUBLAYER_ENTRIES, sizeof *entries);
+        entries[ENTRY_PEAK] = add_entry(writer, header, name, "peak", SHAPE(arena, 1));
+        if (keys)
+            entries[ENTRY_CACHE] =
+                add_entry(writer, header, name, "cache", SHAPE(arena, CACHE_HALVES, keys->rows));
+        table_add(&writer->entries, name, entries);
     }
     writer->checksums_offset = header->data_size;
     header_add(header, CHECKSUMS_NAME, DTYPE_I64, SHAPE(arena, writer->count + 1));
@@ -182,10 +190,14 @@ int statistics_write_input(const struct statistics_writer *writer, const struct 
     return write_entry(writer, &entries[ENTRY_DIVISORS], divisors.values, err);
 }
 
-int statistics_write_peak(const struct statistics_writer *writer, const struct sublayer *sublayer,
-                          float peak, struct error *err)
+int statistics_write_peaks(const struct statistics_writer *writer, const struct sublayer *sublayer,
+                           float peak, const float *of_cache, struct error *err)
 {
-    return write_entry(writer, table_get(&writer->entries, sublayer->name), &peak, err);
+    const struct entry *entries = table_get(&writer->entries, sublayer->name);
+
+    if (of_cache && write_entry(writer, &entries[ENTRY_CACHE], of_cache, err))
+        return -1;
+    return write_entry(writer, &entries[ENTRY_PEAK], &peak, err);
 }
 
 static bool has_entry(const struct statistics_writer *writer, const struct entry *entry)
@@ -203,9 +215,12 @@ static bool has_entry(const struct statistics_writer *writer, const struct entry
 bool statistics_has_sublayers(const struct statistics_writer *writer, const struct model *model,
                               size_t sublayers)
 {
-    for (size_t i = 0; i < sublayers; i++)
-        if (!has_entry(writer, table_get(&writer->entries, model->sublayers[i].name)))
+    for (size_t i = 0; i < sublayers; i++) {
+        const struct entry *entries = table_get(&writer->entries, model->sublayers[i].name);
+        if (!has_entry(writer, &entries[ENTRY_PEAK]) ||
+            (entries[ENTRY_CACHE].size && !has_entry(writer, &entries[ENTRY_CACHE])))
             return false;
+    }
     /* Inputs are in the order of their sublayers, and have names inside theirs. */
     for (size_t i = 0; !starts_with(model->inputs.items[i]->name, model->sublayers[sublayers].name);
          i++) {

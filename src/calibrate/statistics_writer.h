@@ -33,8 +33,10 @@ int statistics_create(struct statistics_writer *writer, const char *path, const 
 int statistics_write_input(const struct statistics_writer *writer, const struct linear_input *input,
                            const struct input_summary *summary, struct matrix divisors,
                            struct error *err);
-int statistics_write_peak(const struct statistics_writer *writer, const struct sublayer *sublayer,
-                          float peak, struct error *err);
+
+/* `of_cache` is NULL unless the sublayer has a cache that can be quantized. */
+int statistics_write_peaks(const struct statistics_writer *writer, const struct sublayer *sublayer,
+                           float peak, const float *of_cache, struct error *err);
 
 /* Whether the results of the first sublayers are there and undamaged. At least one sublayer of the
  * model must follow them. */

@@ -7,21 +7,38 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "formats/dialects/compressed_tensors.h"
+#include "formats/dialects/packed.h"
+
 enum { MAX_NAME = 2 * MAX_NAME_BYTES, MAX_COLUMNS = 1 << 20 };
 
 /* As it lies in memory; RUN_VERSION covers it. */
 struct record_header {
-    uint32_t dtype, name_size, rows, cols;
+    uint16_t dtype, group;
+    uint32_t name_size, rows, cols;
 };
+
+static uint64_t row_bytes(const struct work_record *record)
+{
+    return record->dtype == WORK_INT4 ? record->cols / 2
+                                      : record->cols * dtype_bytes(record->dtype);
+}
 
 static uint64_t value_bytes(const struct work_record *record)
 {
-    return record->rows * record->cols * dtype_bytes(record->dtype);
+    return record->rows * row_bytes(record);
+}
+
+static uint64_t row_scales(const struct work_record *record)
+{
+    if (is_plain_float(record->dtype))
+        return 0;
+    return record->group ? divide_up(record->cols, record->group) : 1;
 }
 
 static uint64_t scale_bytes(const struct work_record *record)
 {
-    return record->dtype == DTYPE_I8 ? record->rows * sizeof(float) : 0;
+    return record->rows * row_scales(record) * sizeof(float);
 }
 
 /* Of items that lie one after another from `offset` on. */
@@ -64,7 +81,8 @@ static int put(struct work_writer *writer, uint64_t offset, const void *items, s
 int work_writer_add(struct work_writer *writer, const char *name, struct work_record *record,
                     struct error *err)
 {
-    struct record_header header = { record->dtype, strlen(name), record->rows, record->cols };
+    struct record_header header = { record->dtype, record->group, strlen(name), record->rows,
+                                    record->cols };
     uint64_t before_values = sizeof header + header.name_size;
     uint64_t start =
         atomic_fetch_add(&writer->size, before_values + value_bytes(record) + scale_bytes(record));
@@ -79,13 +97,12 @@ int work_writer_put(struct work_writer *writer, const struct work_record *record
                     uint64_t first_row, size_t rows, const void *values, const float *scales,
                     struct error *err)
 {
-    uint64_t row_bytes = record->cols * dtype_bytes(record->dtype);
+    uint64_t size = row_bytes(record), scale_size = row_scales(record) * sizeof *scales;
+    uint64_t scale_offset = record->offset + value_bytes(record) + first_row * scale_size;
 
-    if (put(writer, record->offset + first_row * row_bytes, values, rows, row_bytes, err))
+    if (put(writer, record->offset + first_row * size, values, rows, size, err))
         return -1;
-    return scales ? put(writer, record->offset + value_bytes(record) + first_row * sizeof *scales,
-                        scales, rows, sizeof *scales, err)
-                  : 0;
+    return scales ? put(writer, scale_offset, scales, rows, scale_size, err) : 0;
 }
 
 int work_writer_sync(const struct work_writer *writer, struct error *err)
@@ -107,20 +124,37 @@ uint64_t work_file_size(const char *path)
     return stat(path, &status) ? 0 : status.st_size;
 }
 
-/* As a file of INT8 weights with no config has them. */
-static void add_tensors(struct shard_set *set, const char *name, struct work_record record)
+static const struct stored_tensor *stored_at(struct checkpoint *work, const char *name,
+                                             enum dtype dtype, struct shape shape, uint64_t offset)
 {
-    const struct input_file *file = &set->shards[0].file;
-    uint64_t size = value_bytes(&record);
+    struct stored_tensor stored = { name,
+                                    dtype,
+                                    shape,
+                                    offset,
+                                    shape_elements(shape) * dtype_bytes(dtype),
+                                    &work->shards.shards[0].file };
 
-    array_push(&set->tensors, (struct stored_tensor){ name, record.dtype,
-                                                      SHAPE(&set->arena, record.rows, record.cols),
-                                                      record.offset, size, file });
-    if (scale_bytes(&record))
-        array_push(&set->tensors,
-                   (struct stored_tensor){ arena_printf(&set->arena, "%s_scale", name), DTYPE_F32,
-                                           SHAPE(&set->arena, record.rows, 1), record.offset + size,
-                                           scale_bytes(&record), file });
+    return arena_copy(&work->arena, &stored, sizeof stored);
+}
+
+static void add_tensor(struct checkpoint *work, const char *name, struct work_record record)
+{
+    struct arena *arena = &work->arena;
+    struct shape stored = SHAPE(arena, record.rows, row_bytes(&record) / dtype_bytes(record.dtype));
+    struct tensor tensor = { name, SHAPE(arena, record.rows, record.cols), record.rows, record.cols,
+                             .data = stored_at(work, name, record.dtype, stored, record.offset) };
+
+    if (row_scales(&record)) {
+        bool is_int4 = record.dtype == WORK_INT4;
+        tensor.storage = is_int4 ? STORAGE_PACKED : STORAGE_BYTES;
+        tensor.code = is_int4 ? CODE_INT4 : CODE_INT8;
+        tensor.packing = is_int4 ? &compressed_tensors_int4 : NULL;
+        tensor.scale =
+            stored_at(work, name, DTYPE_F32, SHAPE(arena, record.rows, row_scales(&record)),
+                      record.offset + value_bytes(&record));
+        set_groups(&tensor, record.group ? record.group : record.cols);
+    }
+    array_push(&work->tensors, tensor);
 }
 
 static int damaged(const struct input_file *file, struct error *err)
@@ -146,9 +180,9 @@ static int add_to_checksum(const struct input_file *file, uint64_t offset, uint6
 }
 
 /* Moves the mark past the record. Returns whether it held a tensor, or -1. */
-static int read_record(struct shard_set *set, struct work_mark *mark, struct error *err)
+static int read_record(struct checkpoint *work, struct work_mark *mark, struct error *err)
 {
-    const struct input_file *file = &set->shards[0].file;
+    const struct input_file *file = &work->shards.shards[0].file;
     struct record_header header;
     uint64_t *sum = &mark->checksum, name_offset = mark->size + sizeof header;
 
@@ -156,41 +190,42 @@ static int read_record(struct shard_set *set, struct work_mark *mark, struct err
         input_read(file, mark->size, &header, sizeof header, err))
         return -1;
     if (header.name_size >= MAX_NAME || header.cols > MAX_COLUMNS ||
-        (header.dtype != DTYPE_I8 && !is_plain_float(header.dtype)))
+        (header.rows && !header.cols) ||
+        (header.dtype != DTYPE_I8 && header.dtype != WORK_INT4 && !is_plain_float(header.dtype)))
         return damaged(file, err);
-    struct work_record record = { header.dtype, header.rows, header.cols,
+    struct work_record record = { header.dtype, header.rows, header.cols, header.group,
                                   name_offset + header.name_size };
-    char *name = arena_allocate(&set->arena, header.name_size + 1, 1);
+    char *name = arena_allocate(&work->arena, header.name_size + 1, 1);
     if (add_to_checksum(file, name_offset, 1, header.name_size, sum, err) ||
         input_read(file, name_offset, name, header.name_size, err) ||
-        add_to_checksum(file, record.offset, record.rows, record.cols * dtype_bytes(record.dtype),
-                        sum, err) ||
+        add_to_checksum(file, record.offset, record.rows, row_bytes(&record), sum, err) ||
         add_to_checksum(file, record.offset + value_bytes(&record),
-                        scale_bytes(&record) / sizeof(float), sizeof(float), sum, err))
+                        row_scales(&record) ? record.rows : 0, row_scales(&record) * sizeof(float),
+                        sum, err))
         return -1;
     mark->size = record.offset + value_bytes(&record) + scale_bytes(&record);
     if (record.rows)
-        add_tensors(set, name, record);
+        add_tensor(work, name, record);
     return record.rows > 0;
 }
 
-static int read_records(struct shard_set *set, struct error *err)
+static int read_records(struct checkpoint *work, struct error *err)
 {
-    const struct input_file *file = &set->shards[0].file;
+    const struct input_file *file = &work->shards.shards[0].file;
     struct work_mark mark = { 0 };
     uint64_t stored;
     int status = 1;
 
     while (status > 0)
-        status = read_record(set, &mark, err);
+        status = read_record(work, &mark, err);
     if (status)
         return -1;
     if (mark.size + sizeof stored != file->size)
         return damaged(file, err);
     if (input_read(file, mark.size, &stored, sizeof stored, err))
         return -1;
-    for (size_t i = 0; i < set->tensors.count; i++)
-        table_add(&set->by_name, set->tensors.items[i].name, &set->tensors.items[i]);
+    for (size_t i = 0; i < work->tensors.count; i++)
+        table_add(&work->by_name, work->tensors.items[i].name, &work->tensors.items[i]);
     return stored == mark.checksum ? 0 : damaged(file, err);
 }
 
@@ -202,8 +237,7 @@ struct checkpoint *work_file_open(const char *path, struct error *err)
     work->path = path;
     set->shards = arena_allocate(&set->arena, 1, sizeof *set->shards);
     set->count = 1;
-    if (!input_open(&set->shards[0].file, path, err) && !read_records(set, err) &&
-        !checkpoint_assemble(work, err))
+    if (!input_open(&set->shards[0].file, path, err) && !read_records(work, err))
         return work;
     checkpoint_close(work);
     return NULL;

@@ -1,7 +1,7 @@
 /* The tensors that --method best finishes during calibration, until they are copied to the shards.
  *
- * The file is a sequence of records: a header, a tensor's name, its values, and for INT8 an F32
- * scale for each row. An empty record and a checksum end the file. Unlike safetensors it can grow,
+ * The file is a sequence of records: a header, a tensor's name, its values, and for codes their
+ * F32 scales. An empty record and a checksum end the file. Unlike safetensors it can grow,
  * for a linear's dtype is known only once its input is measured. It opens as a checkpoint. */
 #pragma once
 
@@ -21,9 +21,13 @@ struct work_writer {
     atomic_uint_fast64_t size, checksum;
 };
 
+/* The dtype of a record of INT4, which pack_int4_columns() has packed. */
+#define WORK_INT4 DTYPE_U8
+
 struct work_record {
-    enum dtype dtype; /* I8 or a plain float */
+    enum dtype dtype; /* I8, WORK_INT4 or a plain float */
     uint64_t rows, cols;
+    uint64_t group;  /* the columns that share a scale; 0 for all */
     uint64_t offset; /* of the values; set by work_writer_add() */
 };
 
@@ -35,7 +39,7 @@ void work_writer_close(struct work_writer *writer);
 int work_writer_add(struct work_writer *writer, const char *name, struct work_record *record,
                     struct error *err);
 
-/* `scales` is NULL unless the record is INT8. */
+/* `scales` is NULL unless the record has codes. */
 int work_writer_put(struct work_writer *writer, const struct work_record *record,
                     uint64_t first_row, size_t rows, const void *values, const float *scales,
                     struct error *err);

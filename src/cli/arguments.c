@@ -58,7 +58,7 @@ static int parse_scheme(struct given in, const char *name, bool may_be_float,
     const char *names[MAX_SCHEMES] = { may_be_float ? scheme_name(NULL) : NULL };
 
     for (const struct scheme *row = schemes; row->name; row++)
-        names[scheme_number(row)] = row->name;
+        names[scheme_number(row)] = row == scheme_named(row->name) ? row->name : NULL;
     int found = parse_name(in.flag, name, names, MAX_SCHEMES, in.err);
     *scheme = found > 0 ? &schemes[found - 1] : NULL;
     return found < 0 ? -1 : 0;
@@ -67,6 +67,25 @@ static int parse_scheme(struct given in, const char *name, bool may_be_float,
 static int set_scheme(struct arguments *out, struct given in)
 {
     return parse_scheme(in, in.value, false, &out->write.options.scheme);
+}
+
+static int set_group_size(struct arguments *out, struct given in)
+{
+    unsigned *size = &out->write.options.group_size;
+    struct error ignored = { 0 };
+
+    if (parse_count(in.flag, in.value, 1, UINT16_MAX, size, &ignored) || !scheme_in_groups(*size))
+        return refuse(in.err, "%s: '%s' is not one of 32, 64, 128, which are what servers run",
+                      in.flag, in.value);
+    return 0;
+}
+
+static int set_kv_cache(struct arguments *out, struct given in)
+{
+    int found = parse_name(in.flag, in.value, cache_code_names, CODE_COUNT, in.err);
+
+    out->write.options.cache_code = MAX(found, 0);
+    return found < 0 ? -1 : 0;
 }
 
 static int set_format(struct arguments *out, struct given in)
@@ -176,8 +195,17 @@ static const struct flag *flags_for(struct arguments *out)
           "unless the device or the vendor's recipe has another)\n"
           "w8a8-static: calibrated activation scales, where they are safe\n"
           "w8a16: INT8 weights, 16-bit activations\n"
-          "fp8: FP8 weights and activations",
+          "fp8: FP8 weights and activations\n"
+          "w4a8: INT4 routed experts, and the rest W8A8\n"
+          "w4a16: INT4 weights in groups, 16-bit activations\n"
+          "w8a8s: static W8A8 with few codes, for the 310P's compressor",
           &write->options.has_scheme, .set = set_scheme },
+        { "--group-size", QUANTIZE, "N",
+          "32, 64 or 128 weights to a scale, for w4a16 (default: the\n"
+          "largest that suits the server and the model)",
+          .set = set_group_size },
+        { "--kv-cache", QUANTIZE | FIT, "NAME",
+          "int8 (Ascend) or fp8: calibrated scales for an 8-bit KV cache", .set = set_kv_cache },
         { "--method", QUANTIZE, "NAME",
           "smooth: calibrate and smooth (default, if the model can be run)\n"
           "best: also rotate, and round by GPTQ; slower, with the least error\n"

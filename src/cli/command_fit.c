@@ -16,8 +16,10 @@ static const char *command_for(const struct fit_request *request, const struct f
 
     fprintf(out, "requant %s %s %s", options->scheme ? "quantize" : "convert",
             shell_quoted(source, arena), shell_quoted(option->output, arena));
-    if (is_static(options->scheme) || (options->scheme && result->is_quantized))
+    if (options->scheme && (options->scheme != DEFAULT_SCHEME || result->is_quantized))
         fprintf(out, " --scheme %s", scheme_name(options->scheme));
+    if (options->cache_code)
+        fprintf(out, " --kv-cache %s", cache_code_names[options->cache_code]);
     if (options->dtype)
         fprintf(out, " --dtype %s", option->name);
     if (request->target.engine)
@@ -43,7 +45,7 @@ static const char **hints_for(struct fit_result *result)
     if (result->stored.bytes &&
         result->stored.bytes < result->options[OPTION_W8A8].unsplit_bytes / 4 * 3)
         *next++ = arena_printf(arena,
-                               "As it is stored, the model takes %s, less than any of these: "
+                               "As it is stored, the model takes %s, less than in 8 bits: "
                                "a server that has its encoding on your device needs no conversion.",
                                size_text(result->stored.bytes).text);
     if (!best)
@@ -66,6 +68,9 @@ static const char **hints_for(struct fit_result *result)
             "If each device takes nearly the unsplit %s, or fills up while loading, check that "
             "the tensor-parallel size is %u.",
             size_text(best->unsplit_bytes).text, result->parallelism.tensor);
+    if (has_codes(best->options.scheme, CODE_INT4))
+        *next++ = "4 bits add far more error than 8: --method best removes most of it, and "
+                  "`requant eval` measures what is left.";
     if (best->options.dtype == DTYPE_F16)
         *next = "Some models that were trained in BF16 overflow in FP16: try a few prompts before "
                 "you rely on it.";
@@ -193,7 +198,8 @@ static void print_options(const struct fit_result *result)
                size_text(half->load.sequence_bytes).text);
     for (const struct fit_option *option = result->options; option < result->options + OPTION_COUNT;
          option++)
-        if (option->obstacle || option->doubt)
+        if ((option->obstacle || option->doubt) &&
+            (result->has_experts || !is_w4a8(option->options.scheme)))
             printf("%s %s.\n", option->name, option->obstacle ? option->obstacle : option->doubt);
 }
 
@@ -267,6 +273,7 @@ int command_fit(const struct invocation *invocation, struct error *err)
     struct fit_result result = { 0 };
 
     request.source = arguments->operands.items[0];
+    request.cache_code = arguments->write.options.cache_code;
     request.target = arguments->write.options.target;
     int status = fit_model(&request, &invocation->resources, &result, err);
     json_object *out = status ? NULL : console_begin_result(invocation->console);

@@ -77,6 +77,12 @@ static void describe(json_object *out, const struct write_request *request,
     }
     if (result->serving[0])
         json_set_text(out, "serve_command", result->serving[0]);
+    if (result->compression)
+        json_set_text(out, "compress_command", result->compression);
+    if (result->group_size)
+        json_set_count(out, "group_size", result->group_size);
+    if (result->cache_code)
+        json_set_string(out, "kv_cache", cache_code_names[result->cache_code]);
     if (result->format)
         json_set_string(out, "format", format_name(result->format));
     json_object *demoted = result->method ? json_set_array(out, "not_static") : NULL;
@@ -171,6 +177,11 @@ static void print_serving(const struct write_request *request, const struct writ
 
     if (request->options.compresses)
         print_field("unpack", "zstd -d --rm %s/*.safetensors.zst", shell_quoted(path, &arena));
+    if (result->compression) {
+        print_field("next step", "%s", result->compression);
+        print_field("",
+                    "(on the 310P, for as many devices as will serve it; only then is it smaller)");
+    }
     for (size_t i = 0; i < COUNT_OF(result->serving) && result->serving[i]; i++)
         print_field(i ? "" : "serve", "%s", result->serving[i]);
     if (result->limits_context)
@@ -206,6 +217,10 @@ static void print_summary(const struct write_request *request, const struct writ
         print_field("format", "%s", format_name(result->format));
     if (result->method)
         print_field("method", "%s", method_names[result->method]);
+    if (result->group_size)
+        print_field("group size", "%" PRIu64, result->group_size);
+    if (result->cache_code)
+        print_field("KV cache", "%s", cache_code_names[result->cache_code]);
     if (result->calibration.tokens)
         print_calibration(&result->calibration, result->is_upper_bound);
     print_linears(result);

@@ -23,6 +23,10 @@ enum setting {
     SECOND_TEXT,
     SHARD_GIB,
     INPUT_BITS,
+    WEIGHT_BITS,
+    GROUP_SIZE,
+    SPARSITY,
+    CACHE,
     PREDICTOR,
     INLINE_TEXT,
     FLOAT_NAMES,
@@ -40,7 +44,7 @@ enum action {
 enum arity { ONE_VALUE, NO_VALUE, BOOLEAN /* True or False, or bare */, MANY_VALUES };
 
 #define NO_DEVICE "requant runs on the CPU"
-#define SPARSE_ONLY "it applies only to sparse and low-bit quantization"
+#define OWN_SEARCH "requant chooses the scales and the outliers by its own search"
 #define FROM_FILES "requant reads that from the model's files"
 
 static const struct script_flag {
@@ -58,6 +62,12 @@ static const struct script_flag {
     { "--save_path", ONE_VALUE, SET, .setting = DESTINATION },
     { "--save_directory", ONE_VALUE, SET, .setting = DESTINATION },
     { "--a_bit", ONE_VALUE, SET, .setting = INPUT_BITS },
+    { "--w_bit", ONE_VALUE, SET, .setting = WEIGHT_BITS },
+    { "--group_size", ONE_VALUE, SET, .setting = GROUP_SIZE },
+    { "--co_sparse", BOOLEAN, SET_IF, "--co_sparse", .setting = SPARSITY },
+    { "--is_lowbit", BOOLEAN, SET_IF, "--is_lowbit", .setting = SPARSITY },
+    { "--use_sigma", BOOLEAN, SET_IF, "--use_sigma", .setting = SPARSITY },
+    { "--use_kvcache_quant", BOOLEAN, SET_IF, "int8", .setting = CACHE },
     { "--is_dynamic", BOOLEAN, SET_IF, "w8a8", .setting = SCHEME },
     { "--dynamic", NO_VALUE, SET, "w8a8", .setting = SCHEME },
     { "--mindie_format", BOOLEAN, SET_IF, "ascend-legacy", .setting = FORMAT },
@@ -85,13 +95,11 @@ static const struct script_flag {
     { "--input_ids_name", ONE_VALUE, IGNORE, .text = "it names a Python argument" },
     { "--attention_mask_name", ONE_VALUE, IGNORE, .text = "it names a Python argument" },
     { "--mm_tensor", BOOLEAN, IGNORE, .text = "the script ignores it too" },
-    { "--fraction", ONE_VALUE, IGNORE, .text = SPARSE_ONLY },
-    { "--sigma_factor", ONE_VALUE, IGNORE, .text = SPARSE_ONLY },
-    { "--group_size", ONE_VALUE, IGNORE, .text = SPARSE_ONLY },
-    { "--open_outlier", BOOLEAN, IGNORE, .text = SPARSE_ONLY },
+    { "--fraction", ONE_VALUE, IGNORE, .text = OWN_SEARCH },
+    { "--sigma_factor", ONE_VALUE, IGNORE, .text = OWN_SEARCH },
+    { "--open_outlier", BOOLEAN, IGNORE, .text = OWN_SEARCH },
     { "--fa_amp", ONE_VALUE, IGNORE, .text = "it applies only to quantized attention" },
 
-    { "--w_bit", ONE_VALUE, ACCEPT_ONLY, .text = "8" },
     { "--w_sym", BOOLEAN, ACCEPT_ONLY, .text = "True" },
     { "--w_method", ONE_VALUE, ACCEPT_ONLY, .text = "MinMax" },
     { "--act_method", ONE_VALUE, ACCEPT_ONLY, .text = "1" },
@@ -99,12 +107,8 @@ static const struct script_flag {
     { "--disable_threshold", ONE_VALUE, ACCEPT_ONLY, .text = "0" },
     { "--disable_last_linear", BOOLEAN, ACCEPT_ONLY, .text = "True" },
     { "--layer_count", ONE_VALUE, ACCEPT_ONLY, .text = "0" },
-    { "--co_sparse", BOOLEAN, ACCEPT_ONLY, .text = "False" },
     { "--do_smooth", BOOLEAN, ACCEPT_ONLY, .text = "False" },
-    { "--use_sigma", BOOLEAN, ACCEPT_ONLY, .text = "False" },
     { "--use_reduce_quant", BOOLEAN, ACCEPT_ONLY, .text = "False" },
-    { "--is_lowbit", BOOLEAN, ACCEPT_ONLY, .text = "False" },
-    { "--use_kvcache_quant", BOOLEAN, ACCEPT_ONLY, .text = "False" },
     { "--use_fa_quant", BOOLEAN, ACCEPT_ONLY, .text = "False" },
     { "--fa_quant", BOOLEAN, ACCEPT_ONLY, .text = "False" },
     { "--pdmix", BOOLEAN, ACCEPT_ONLY, .text = "False" },
@@ -220,19 +224,48 @@ static int take_flag(struct translation *job, const struct script_flag *flag, ch
     return taken;
 }
 
-/* The scripts are static unless told otherwise. */
+/* The scripts are static unless told otherwise. Their 4-bit static scheme is the sparse one. */
+static const char *scheme_of(const struct translation *job)
+{
+    bool is_4_bit = text_is(job->settings[WEIGHT_BITS], "4"), is_dynamic = job->settings[SCHEME];
+
+    if (text_is(job->settings[INPUT_BITS], "16"))
+        return is_4_bit ? "w4a16" : "w8a16";
+    if (is_4_bit)
+        return job->settings[SPARSITY] && !is_dynamic ? "w8a8s" : "w4a8";
+    return is_dynamic ? job->settings[SCHEME] : "w8a8-static";
+}
+
+static void add_group_size(struct translation *job)
+{
+    const char *size = job->settings[GROUP_SIZE];
+
+    if (size && text_is(scheme_of(job), "w4a16") && !matches_any(size, LIST("0", "-1")))
+        add_flag(&job->made, "--group-size", size);
+    else if (size)
+        report_note(job->reporter, "--group_size has no effect: requant writes %s %s",
+                    scheme_of(job),
+                    text_is(scheme_of(job), "w4a16") ? "in groups" : "with one scale a row");
+}
+
 static int add_scheme(struct translation *job)
 {
-    const char *bits = job->settings[INPUT_BITS], *scheme = job->settings[SCHEME],
+    const char *input_bits = job->settings[INPUT_BITS], *weight_bits = job->settings[WEIGHT_BITS],
                *format = job->settings[FORMAT];
 
-    if (bits && !text_is(bits, "8") && !text_is(bits, "16"))
-        return refuse(job->err, "--a_bit %s is not implemented; use 8 or 16", bits);
-    add_flag(&job->made, "--scheme",
-             text_is(bits, "16") ? "w8a16"
-             : scheme            ? scheme
-                                 : "w8a8-static");
+    if (input_bits && !matches_any(input_bits, LIST("8", "16")))
+        return refuse(job->err, "--a_bit %s is not implemented; use 8 or 16", input_bits);
+    if (weight_bits && !matches_any(weight_bits, LIST("4", "8")))
+        return refuse(job->err, "--w_bit %s is not implemented; use 4 or 8", weight_bits);
+    if (job->settings[SPARSITY] && !text_is(weight_bits, "4"))
+        return refuse(job->err,
+                      "%s True is implemented only with --w_bit 4; add that, or leave it out",
+                      job->settings[SPARSITY]);
+    add_flag(&job->made, "--scheme", scheme_of(job));
     add_flag(&job->made, "--format", format ? format : "ascend");
+    add_group_size(job);
+    if (job->settings[CACHE])
+        add_flag(&job->made, "--kv-cache", job->settings[CACHE]);
     return 0;
 }
 
@@ -270,7 +303,7 @@ static void add_text(struct translation *job)
 
 static void add_float_layers(struct translation *job)
 {
-    if (!job->is_dense_script || job->settings[FLOAT_NAMES])
+    if (!job->is_dense_script || job->settings[FLOAT_NAMES] || text_is(scheme_of(job), "w4a16"))
         return;
     if (job->is_not_quantifier)
         add_flag(&job->made, "--skip", "*.mlp.down_proj");

@@ -3,10 +3,11 @@
 #include <string.h>
 
 #include "src/calibrate/fingerprint.h"
+#include "src/policy/four_bit.h"
 
 static bool wants_static_scales(const struct plan_options *options)
 {
-    bool found = is_static(options->scheme);
+    bool found = is_static(options->scheme) || is_static(options->beside_experts);
 
     for (size_t i = 0; i < options->choices.count; i++)
         found |= is_static(options->choices.items[i].scheme);
@@ -35,7 +36,8 @@ static int open_model(struct calibration *calibration, const struct checkpoint *
     if (!may_round || why.blame != BLAME_INPUT) {
         *err = why;
         return refuse(
-            err, "calibration has to run the model; --method rtn with a dynamic scheme does not");
+            err, "calibration has to run the model; --method rtn with a dynamic scheme%s does not",
+            options->cache_code ? " and no --kv-cache" : "");
     }
     /* A model may have many faults, and one will do. A tokenizer's comes with its remedy. */
     const char *reason = calibration->model ? why.message : why.first.text;
@@ -84,6 +86,8 @@ static void prefer_rounding(struct plan_options *options, const struct checkpoin
             "FP8's error is relative to each value, and smoothing and GPTQ are made for INT8's";
     else if (!is_asked && is_int8_source(source))
         reason = "the source is INT8 already";
+    else if (!is_asked && four_bit_keeps_codes(options, source))
+        reason = "the output can hold the source's 4-bit codes as they are";
     else if (has_adapter && !is_asked)
         reason = "the adapter beside the model fits its weights only as they are";
     else if (has_adapter)
@@ -117,8 +121,9 @@ int calibration_prepare(struct calibration *calibration, const struct checkpoint
         return refuse(err,
                       "--stats has its text already; leave out --calib, --samples and --seq-len");
     prefer_rounding(options, source, has_adapter, has_data, resources->reporter);
-    needs_scales =
-        needs_scales && !(options->method == METHOD_RTN && !has_data && has_static_layers(source));
+    if (options->method == METHOD_RTN && !has_data && has_static_layers(source))
+        needs_scales = false;
+    needs_scales |= options->cache_code != CODE_FLOAT;
     if (!options->scheme || (options->method == METHOD_RTN && !needs_scales)) {
         if (request->statistics_path || request->has_text_flags)
             report_note(resources->reporter,
@@ -170,6 +175,8 @@ uint64_t calibration_work_bytes(const struct plan *plan)
             bytes += 2 * linear->rows * linear->cols;
         else if (has_codes(plan->linears[i].scheme, CODE_E4M3))
             bytes += linear->rows * linear->cols;
+        else if (has_groups(plan->linears[i].scheme))
+            bytes += 2 * linear->rows * linear->cols / plan->policy->group_size;
     }
     return bytes;
 }

@@ -1,6 +1,7 @@
 #include "src/job/defaults.h"
 
 #include "formats/tokenizer/tokenizer.h"
+#include "src/policy/four_bit.h"
 #include "src/policy/recipes.h"
 #include "src/stream/destination.h"
 #include "src/stream/identity.h"
@@ -20,19 +21,40 @@ static void keep_old_dtype(struct plan_options *options, const struct write_requ
         options->dtype = DTYPE_BF16;
 }
 
+static bool can_be_static(const struct write_request *request, const struct checkpoint *source)
+{
+    const struct calibration_request *calibration = &request->calibration;
+
+    if (calibration->is_split && !calibration->statistics_path)
+        return false;
+    return can_calibrate(source, calibration->statistics_path || calibration->text.path);
+}
+
+/* The model may prove to need another format than the flags alone did. */
+static void choose_four_bit(struct plan_options *options, const struct write_request *request,
+                            const struct checkpoint *source)
+{
+    const struct plan_options *asked = &request->options;
+    enum format format = target_format_for(asked->target, asked->scheme, source->config);
+
+    if (format && !asked->format) {
+        options->target = asked->target;
+        options->format = target_resolve(&options->target, format);
+    }
+    four_bit_choose_layers(options, source, true);
+    if (is_static(options->beside_experts) && !can_be_static(request, source))
+        four_bit_choose_layers(options, source, false);
+}
+
 static void choose_scheme(struct plan_options *options, const struct write_request *request,
                           const struct checkpoint *source, struct reporter *reporter)
 {
-    const struct calibration_request *calibration = &request->calibration;
-    bool has_samples = calibration->statistics_path || calibration->text.path;
-
     /* A run that an earlier release or --part began as w8a8 goes on so. */
     if (options->has_scheme || is_int8_source(source) ||
         was_begun_with(request, "scheme", DEFAULT_SCHEME->name))
         return;
     options->scheme = default_scheme(options, source, true);
-    if (is_static(options->scheme) && ((calibration->is_split && !calibration->statistics_path) ||
-                                       !can_calibrate(source, has_samples)))
+    if (is_static(options->scheme) && !can_be_static(request, source))
         options->scheme = default_scheme(options, source, false);
     if (is_static(options->scheme) && recipe_for(source->config, options->format).is_static)
         report_note(reporter,
@@ -74,6 +96,7 @@ void choose_defaults(struct plan_options *options, const struct write_request *r
 {
     if (!options->scheme)
         return;
+    choose_four_bit(options, request, source);
     keep_old_dtype(options, request, source);
     choose_scheme(options, request, source, reporter);
     keep_old_method(options, request, source, reporter);

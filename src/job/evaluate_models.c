@@ -48,6 +48,14 @@ static bool predicts_tokens(const struct evaluator *evaluator)
     return evaluator->subjects[0].model->head.linear;
 }
 
+static bool simulates_cache(const struct model *model)
+{
+    for (size_t i = 0; i < model->sublayer_count; i++)
+        if (model->sublayers[i].cache.code)
+            return true;
+    return false;
+}
+
 static int open_subject(struct evaluator *evaluator, struct subject *subject, const char *path,
                         struct error *err)
 {
@@ -68,7 +76,9 @@ static int open_subject(struct evaluator *evaluator, struct subject *subject, co
                        "%s: servers may round its inputs to %s too, which is not simulated",
                        subject->checkpoint->path, subject->checkpoint->dialect.narrow_inputs);
     json_object *rules = subject->checkpoint->dialect.rules;
-    if (json_member(rules, "kv_cache_scheme") || json_member(rules, "kv_cache_type"))
+    if ((json_member(rules, "kv_cache_scheme") || json_member(rules, "kv_cache_type") ||
+         json_member(rules, "fa_quant_type")) &&
+        !simulates_cache(subject->model))
         report_warning(reporter, "%s: its KV cache is quantized too, which is not simulated",
                        subject->checkpoint->path);
     uint64_t own = subject->model->architecture.vocabulary;

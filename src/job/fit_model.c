@@ -6,6 +6,7 @@
 #include "formats/pooling.h"
 #include "src/model/sketch.h"
 #include "src/plan/planner.h"
+#include "src/policy/four_bit.h"
 #include "src/verify/verify.h"
 
 struct job {
@@ -110,22 +111,39 @@ static bool has_fp8(struct target target, struct arena *arena)
            !target_objection(&target, traits, FINDING_DOUBT, arena);
 }
 
-/* As `convert` with that dtype, or `quantize` if there is none. */
-static void choose_options(const struct job *job, struct plan_options *options, enum dtype dtype)
+static void choose_8_bit(const struct job *job, struct plan_options *options)
 {
+    options->scheme = default_scheme(options, job->source, true);
+    if (!has_codes(options->scheme, CODE_INT8) ||
+        (is_static(options->scheme) && !can_calibrate(job->source, !job->result->has_weights)))
+        options->scheme = DEFAULT_SCHEME;
+}
+
+/* As `convert` with the option's dtype, or `quantize` if there is none. */
+static void choose_options(const struct job *job, struct fit_option *option, enum dtype dtype)
+{
+    const struct checkpoint *source = job->source;
+    struct plan_options *options = &option->options;
+    const struct scheme *scheme = scheme_named(option->name);
+
     *options = (struct plan_options){ .dtype = dtype, .target = job->request->target };
-    enum format format = target_resolve(&options->target, FORMAT_NONE);
+    enum format format = target_resolve(&options->target,
+                                        target_format_for(options->target, scheme, source->config));
     if (dtype)
         return;
 
     options->format = format;
-    options->method = is_int8_source(job->source) ? METHOD_RTN : METHOD_SMOOTH;
-    options->scheme = default_scheme(options, job->source, true);
+    options->scheme = scheme;
     options->has_scheme = true;
-    if (!has_codes(options->scheme, CODE_INT8) ||
-        (is_static(options->scheme) && !can_calibrate(job->source, !job->result->has_weights)))
-        options->scheme = DEFAULT_SCHEME;
-    options->calibrates_mtp = is_static(options->scheme) && can_calibrate_mtp(job->source);
+    options->cache_code = job->request->cache_code;
+    if (has_codes(scheme, CODE_INT8))
+        choose_8_bit(job, options);
+    else
+        four_bit_choose_layers(options, source, can_calibrate(source, !job->result->has_weights));
+    bool is_repack = is_int8_source(source) || four_bit_keeps_codes(options, source);
+    options->method = is_repack ? METHOD_RTN : METHOD_SMOOTH;
+    options->calibrates_mtp = (is_static(options->scheme) || is_static(options->beside_experts)) &&
+                              can_calibrate_mtp(source);
 }
 
 static const char *output_name(const struct job *job, const struct fit_option *option)
@@ -140,10 +158,11 @@ static const char *output_name(const struct job *job, const struct fit_option *o
 
 /* On the devices that were asked for, if the option fits only so, or if the cache grows by half.
  * Failing that, on fewer than tensor parallelism needs. */
-static struct other_split find_other_split(const struct job *job, const struct fit_option *option,
+static struct other_split find_other_split(const struct job *job,
+                                           const struct deployment *deployment,
+                                           const struct fit_option *option,
                                            struct footprint footprint)
 {
-    const struct deployment *deployment = &job->deployment;
     unsigned count = devices_of(job->asked);
     unsigned fewer = option->least_devices ? option->least_devices - 1 : MOST_DEVICES;
     struct parallelism split =
@@ -160,18 +179,21 @@ static struct other_split find_other_split(const struct job *job, const struct f
 static void size_option(const struct job *job, struct fit_option *option, const struct plan *plan)
 {
     const struct fit_result *result = job->result;
-    const struct deployment *deployment = &job->deployment;
     struct footprint footprint = footprint_of(plan);
+    struct deployment own = job->deployment, *deployment = &own;
 
+    /* A format may imply another server. */
+    own.target = target_serving(plan->options->target, job->source->config);
     option->is_sized = true;
     option->unsplit_bytes = plan->tensor_bytes;
     option->load = load_of(deployment, footprint, result->parallelism);
     option->max_context = within_longest(&deployment->cache, option->load.cache_tokens);
-    option->fits = option->load.cache_tokens >= result->context;
+    option->uneven = uneven_rows(footprint, result->parallelism);
+    option->fits = option->load.cache_tokens >= result->context && !option->uneven.what;
     option->least_devices =
         least_devices(deployment, footprint, result->parallelism, result->context);
     if (result->parallelism.data == 1)
-        option->other = find_other_split(job, option, footprint);
+        option->other = find_other_split(job, deployment, option, footprint);
 }
 
 /* By the checks that the command itself would make. */
@@ -190,7 +212,11 @@ static int review_option(struct job *job, struct fit_option *option, const struc
     int status = review_plan(plan, NULL, &findings, &launch.traits.features, err);
     option->obstacle = first_finding(job, &findings, FINDING_PROBLEM);
     option->doubt = first_finding(job, &findings, FINDING_DOUBT);
-    struct target server = target_serving_folder(result->server, launch.traits);
+    if (option->uneven.what && !option->obstacle)
+        option->doubt = arena_printf(
+            &result->arena, "needs another split: %zu %s cannot be dealt to %u devices",
+            (size_t)option->uneven.count, option->uneven.what, option->uneven.devices);
+    struct target server = target_serving_folder(plan->options->target, launch.traits);
     option->serve_command = launch_command(&server, &launch, &result->arena);
     launch.parallelism = option->other.parallelism;
     if (launch.parallelism.data) {
@@ -232,15 +258,18 @@ static int size_options(struct job *job, struct error *err)
         const char *name;
         enum dtype dtype;
     } kinds[OPTION_COUNT] = {
-        { "fp32", DTYPE_F32 }, { "bf16", DTYPE_BF16 }, { "fp16", DTYPE_F16 }, { "w8a8", DTYPE_NONE }
+        { "fp32", DTYPE_F32 },  { "bf16", DTYPE_BF16 }, { "fp16", DTYPE_F16 },
+        { "w8a8", DTYPE_NONE }, { "w4a8", DTYPE_NONE }, { "w4a16", DTYPE_NONE },
     };
 
     for (enum fit_option_id id = 0; id < OPTION_COUNT; id++) {
         struct fit_option *option = &job->result->options[id];
         option->name = kinds[id].name;
         option->output = output_name(job, option);
-        choose_options(job, &option->options, kinds[id].dtype);
-        if (work_out_option(job, option, err))
+        choose_options(job, option, kinds[id].dtype);
+        if (id == OPTION_W4A8 && !job->result->has_experts)
+            option->obstacle = "is for routed experts, and this model has none";
+        else if (work_out_option(job, option, err))
             return -1;
     }
     return 0;
@@ -282,13 +311,15 @@ static bool loads_as_it_is(const struct job *job)
     return loads;
 }
 
-/* F32 is never the choice: it is no closer to a 16-bit source, and far slower. */
+/* F32 is never the choice: it is no closer to a 16-bit source, and far slower. Where W4A8 runs, it
+ * is smaller and faster than W4A16, and what the vendors serve. */
 static void choose_best(struct job *job)
 {
     struct fit_result *result = job->result;
     bool is_f16 = checkpoint_half_dtype(job->source) == DTYPE_F16;
     enum fit_option_id order[] = { is_f16 ? OPTION_F16 : OPTION_BF16,
-                                   is_f16 ? OPTION_BF16 : OPTION_F16, OPTION_W8A8 };
+                                   is_f16 ? OPTION_BF16 : OPTION_F16, OPTION_W8A8, OPTION_W4A8,
+                                   OPTION_W4A16 };
 
     /* Of the two 16-bit options, one that is in doubt comes second. */
     if (result->options[order[0]].doubt && !result->options[order[1]].doubt)

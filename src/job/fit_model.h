@@ -8,13 +8,22 @@
 struct fit_request {
     const char *source;
     struct target target;
+    enum code cache_code;           /* of the options that are quantized */
     uint64_t device_memory;         /* 0: the device's own */
     unsigned count;                 /* of devices; 0 if it is not given */
     struct parallelism parallelism; /* likewise each size */
     unsigned context;               /* 0: a modest one */
 };
 
-enum fit_option_id { OPTION_F32, OPTION_BF16, OPTION_F16, OPTION_W8A8, OPTION_COUNT };
+enum fit_option_id {
+    OPTION_F32,
+    OPTION_BF16,
+    OPTION_F16,
+    OPTION_W8A8,
+    OPTION_W4A8,
+    OPTION_W4A16,
+    OPTION_COUNT
+};
 
 /* A split with data and expert parallelism that does better than the one asked for. */
 struct other_split {
@@ -32,6 +41,7 @@ struct fit_option {
     uint64_t max_context;
     struct other_split other;
     unsigned least_devices; /* 0 if no number will do */
+    struct uneven uneven;   /* of its 4-bit rows, under the split that is asked for */
     bool is_sized;          /* false if requant cannot make it; then there are no figures */
     bool fits;
     const char *output, *serve_command; /* a name for its folder, and how to serve it */

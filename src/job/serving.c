@@ -32,6 +32,17 @@ static void size_launch(struct launch *launch, const struct plan *plan, struct t
     arena_free(&arena);
 }
 
+/* Its output suits only as many devices as it is made for. */
+static const char *compression_for(const struct server *server, const struct launch *launch,
+                                   struct arena *arena)
+{
+    const char *from = without_closing_slashes(launch->path, arena);
+
+    return server->compress_command(shell_quoted(from, arena),
+                                    shell_quoted(arena_printf(arena, "%s-w8a8sc", from), arena),
+                                    MAX(launch->parallelism.tensor, 1), arena);
+}
+
 void describe_serving(struct write_result *result, const struct plan *plan, const char *folder,
                       unsigned features, struct reporter *reporter)
 {
@@ -50,6 +61,8 @@ void describe_serving(struct write_result *result, const struct plan *plan, cons
     if ((features & NEEDS_STAND_IN) && server_of(&target)->stand_in)
         return;
     size_launch(&launch, plan, target);
+    if ((features & HAS_W8A8S) && server_of(&target)->compress_command)
+        result->compression = compression_for(server_of(&target), &launch, &result->arena);
     result->limits_context = launch.context && server_of(&target)->is_given_context;
 
     const char *problem = target_objection(&target, launch.traits, FINDING_PROBLEM, &result->arena);

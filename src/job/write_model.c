@@ -35,15 +35,25 @@ struct job {
 static int resolve_target(struct plan_options *options, struct reporter *reporter,
                           struct error *err)
 {
+    if (is_sparse(options->scheme) && !options->target.device) {
+        report_note(reporter, "--scheme w8a8s is for the 310P, so its rules apply");
+        target_set_device(&options->target, "300I-Pro", err);
+    }
+    if (!options->format)
+        options->format = target_format_for(options->target, options->scheme, NULL);
     enum format format = target_resolve(&options->target, options->format);
-    unsigned features = model_features(NULL, options->dtype) |
-                        (options->has_scheme ? linear_features(options->scheme, false, false) : 0);
+    unsigned features = model_features(NULL, options->dtype) | cache_features(options->cache_code) |
+                        (options->has_scheme ? scheme_features(options->scheme) : 0);
     struct findings findings = { 0 };
 
     options->format = !options->scheme ? FORMAT_NONE : format;
 
     for (size_t i = 0; i < options->choices.count; i++)
-        features |= linear_features(options->choices.items[i].scheme, false, false);
+        features |= scheme_features(options->choices.items[i].scheme);
+    if (options->group_size && !(features & HAS_W4A16))
+        return refuse(
+            err,
+            "--group-size is for --scheme w4a16: other schemes have one scale a row; leave it out");
     target_report_assumption(&options->target, reporter);
     /* The model may yet prove to be one for the stand-in of an implied server. */
     struct folder_traits traits = { NULL, options->format, features };
@@ -53,6 +63,9 @@ static int resolve_target(struct plan_options *options, struct reporter *reporte
     if (is_ascend_format(options->format) && (features & HAS_FP8) &&
         !findings.of[FINDING_PROBLEM].count)
         problem(&findings, "the Ascend formats have no FP8; use --scheme w8a8");
+    if (!is_ascend_format(options->format) && (features & HAS_W8A8S) &&
+        !findings.of[FINDING_PROBLEM].count)
+        problem(&findings, "compressed-tensors has no W8A8S; use --format ascend");
     findings.of[FINDING_DOUBT].count = 0; /* those wait for the plan */
     return findings_enforce(&findings, reporter, err);
 }

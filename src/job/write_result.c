@@ -16,6 +16,8 @@ void write_result_describe(struct write_result *result, const struct plan *plan,
     result->dtype = plan->dtype;
     result->method = plan->options->method;
     result->format = plan->options->format;
+    result->cache_code = plan->options->cache_code;
+    result->group_size = plan->policy->group_size;
     result->target = plan->options->target;
     result->input_bytes = checkpoint_bytes(plan->source);
     result->output_bytes = plan->tensor_bytes;

@@ -13,6 +13,8 @@ struct write_result {
     enum dtype dtype;
     enum method method;
     enum format format;
+    enum code cache_code;
+    uint64_t group_size;
     struct target target;
     uint64_t input_bytes, output_bytes; /* of tensors */
     uint64_t disk_bytes;                /* of all output files but the manifest */
@@ -26,6 +28,7 @@ struct write_result {
     struct linear_tally other_tensors;   /* that are no matrix: norms, biases and the like */
     ARRAY(const char *) demoted;         /* from static */
     const char *serving[2];              /* commands for servers that load it; or NULL */
+    const char *compression;             /* the command that makes W8A8SC of it; or NULL */
     struct arena arena;
     struct calibration_report calibration; /* no tokens if the job has no calibration of its own */
     bool was_finished;

@@ -12,6 +12,7 @@ job_sources += files(
   'blocks/parallel_mixture.c',
   'blocks/pooled_attention.c',
   'blocks/step.c',
+  'cache_rounding.c',
   'expert_layouts.c',
   'expert_queue.c',
   'families.c',

@@ -286,6 +286,12 @@ int model_simulate(struct model *model, struct error *err)
         if (input_rounding_read(&model->roundings[i], &model->linears.all.items[i],
                                 model->checkpoint, err))
             return -1;
+    for (size_t i = 0; i < model->sublayer_count; i++) {
+        const struct linear *keys = cache_keys_of(&model->sublayers[i]);
+        if (keys && cache_rounding_read(&model->sublayers[i].cache, keys, model->checkpoint,
+                                        &model->arena, err))
+            return -1;
+    }
     return 0;
 }
 

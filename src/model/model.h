@@ -2,6 +2,7 @@
 #pragma once
 
 #include "src/model/architecture.h"
+#include "src/model/cache_rounding.h"
 #include "src/model/input_rounding.h"
 
 /* A part of a block, with its tensors. It has no weight if the model lacks that part. */
@@ -53,10 +54,25 @@ struct sublayer {
     struct module output_norm, routed_norm, scalar; /* see struct sublayer_layout */
     struct block connection;                        /* see hyper_connections.h */
 
+    struct cache_rounding cache; /* float unless simulated */
+
     /* Of a mixture. They read the norm's output, as the block does. */
     struct block shared_expert, *experts;
     size_t expert_count;
 };
+
+/* The linear that makes the keys of a cache that can be quantized; NULL if there is none. */
+static inline const struct linear *cache_keys_of(const struct sublayer *sublayer)
+{
+    int part = sublayer->block.kind->cached_keys;
+
+    return part ? sublayer->block.modules[part].linear : NULL;
+}
+
+static inline const struct module *cache_values_of(const struct sublayer *sublayer)
+{
+    return &sublayer->block.modules[sublayer->block.kind->cached_values];
+}
 
 /* What an MTP layer has around its two sublayers. It predicts the token after the next:
  *
@@ -120,7 +136,8 @@ int model_check(const struct checkpoint *checkpoint, struct error *err);
 /* Refuses samples of this many tokens, if the forward pass would get them wrong. */
 int model_check_length(const struct model *model, size_t tokens, struct error *err);
 
-/* From now on, the inputs of quantized linears are rounded as a server would round them. */
+/* From now on, the inputs of quantized linears and the cache are rounded as a server would round
+ * them. */
 int model_simulate(struct model *model, struct error *err);
 
 /* The weights that one token is multiplied by, the head's aside. */

@@ -49,6 +49,11 @@ struct pass {
     struct activations activations[MAX_PASS_INPUTS];
     size_t activation_count;
 
+    /* Shown the keys and the values that enter a cache that can be quantized; or NULL. */
+    void (*observe_cache)(void *observer, const struct pass *pass, struct matrix keys,
+                          struct matrix values);
+    void *observer;
+
     bool measures_peak;
     float peak; /* the largest magnitude that a 16-bit server would have to hold; NaN is infinite */
 };

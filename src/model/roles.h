@@ -51,6 +51,9 @@ const char *experts_module_of(const char *tensor, struct arena *arena);
 
 bool is_attention(const char *module);
 
+/* Whether it is the k_proj of a text model's attention. */
+bool makes_cached_keys(const char *module);
+
 /* Whether no rule covers the linear, and a server may fuse it with those beside it. */
 bool has_unknown_fusion(const char *module);
 

@@ -267,7 +267,7 @@ int add_joined(struct plan *plan, const struct expert_output *output,
 
     uint64_t end = is_slab ? expert + 1 : count_experts(plan, linear);
     int status = find_members(&members, plan, planned, expert, MAX(end, expert + 1), err);
-    if (!status)
+    if (!status && members.linears.count)
         (is_slab ? add_slab : add_stack)(plan, output, &members);
     free(members.linears.items);
     return status;

@@ -105,16 +105,46 @@ static uint64_t *share_for(struct footprint *footprint, const struct piece *piec
     return strstr(piece->name, ".shared_expert") ? &footprint->shared_experts : &footprint->split;
 }
 
+static uint64_t greatest_common_divisor(uint64_t a, uint64_t b)
+{
+    return b ? greatest_common_divisor(b, a % b) : a;
+}
+
+static void note_row_parts(struct footprint *footprint, const struct piece *piece)
+{
+    uint64_t *parts =
+        experts_prefix(piece->name) ? &footprint->expert_row_parts : &footprint->row_parts;
+
+    if (split_of(module_of(piece->name).text) == SPLIT_COLUMNS)
+        *parts = greatest_common_divisor(*parts, piece->shape.dims[1]);
+}
+
 struct footprint footprint_of(const struct plan *plan)
 {
-    struct footprint footprint = { .dtype = plan->dtype };
+    struct footprint footprint = { .dtype = plan->dtype,
+                                   .has_8_bit_cache = plan->options->cache_code != CODE_FLOAT };
 
     for (const struct planned_file *file = plan->files.items;
          file < plan->files.items + plan->shard_count; file++)
         for (const struct piece *piece = file->pieces + 1; piece < file->pieces + file->piece_count;
-             piece++)
+             piece++) {
             *share_for(&footprint, piece) += piece->size;
+            if (piece->recipe == RECIPE_GROUP_SCALES || piece->recipe == RECIPE_SCALE_BIASES)
+                note_row_parts(&footprint, piece);
+        }
     return footprint;
+}
+
+struct uneven uneven_rows(struct footprint footprint, struct parallelism parallelism)
+{
+    unsigned devices = devices_of(parallelism);
+
+    if (footprint.row_parts % parallelism.tensor)
+        return (struct uneven){ "groups of a 4-bit row", footprint.row_parts, parallelism.tensor };
+    if (!parallelism.has_expert_parallel && footprint.expert_row_parts % devices)
+        return (struct uneven){ "parts of an expert's 4-bit row", footprint.expert_row_parts,
+                                devices };
+    return (struct uneven){ 0 };
 }
 
 static uint64_t expert_bytes(const struct deployment *deployment, struct footprint footprint,
@@ -144,7 +174,8 @@ struct device_load load_of(const struct deployment *deployment, struct footprint
                            struct parallelism parallelism)
 {
     const struct kv_cache *cache = &deployment->cache;
-    struct cache_bytes bytes = kv_cache_bytes(cache, parallelism.tensor, footprint.dtype);
+    struct cache_bytes bytes =
+        kv_cache_bytes(cache, parallelism.tensor, footprint.dtype, footprint.has_8_bit_cache);
     uint64_t weights = weight_bytes(deployment, footprint, parallelism);
     uint64_t taken = allowance_bytes(deployment) + weights;
     uint64_t room = taken < deployment->device_bytes ? deployment->device_bytes - taken : 0;
@@ -162,7 +193,7 @@ struct device_load load_of(const struct deployment *deployment, struct footprint
 static uint64_t room_in_tokens(const struct deployment *deployment, struct footprint footprint,
                                struct parallelism parallelism)
 {
-    if (uneven_part(deployment, parallelism).what)
+    if (uneven_part(deployment, parallelism).what || uneven_rows(footprint, parallelism).what)
         return 0;
     return load_of(deployment, footprint, parallelism).cache_tokens;
 }

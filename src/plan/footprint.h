@@ -42,9 +42,15 @@ struct footprint {
     uint64_t experts;        /* over all devices */
     uint64_t expert_vectors; /* whole on each device that has a part of the expert */
     enum dtype dtype;
+    bool has_8_bit_cache;
+
+    /* 4-bit rows are cut only between their groups, or the shares of their scale_bias. The devices
+     * must divide these counts; 0 where there are no such rows. */
+    uint64_t row_parts, expert_row_parts;
 };
 
 struct footprint footprint_of(const struct plan *plan);
+struct uneven uneven_rows(struct footprint footprint, struct parallelism parallelism);
 
 /* On the fullest of the devices that share a model. */
 struct device_load {

@@ -28,7 +28,7 @@ struct piece *format_add_companion(struct plan *plan, const struct planned_linea
     return array_push(&plan->tensors, piece);
 }
 
-static struct piece *add_encoded(struct plan *plan, const struct planned_linear *planned,
+struct piece *format_add_encoded(struct plan *plan, const struct planned_linear *planned,
                                  const char *leaf, enum recipe recipe, enum dtype dtype,
                                  uint64_t cols)
 {
@@ -36,7 +36,8 @@ static struct piece *add_encoded(struct plan *plan, const struct planned_linear 
                                                SHAPE(&plan->arena, planned->linear->rows, cols));
 
     piece->encoding = &planned->scheme->weights;
-
+    if (is_sparse(planned->scheme) && piece->tensor == planned->linear->tensor)
+        piece->keeps_codes = false;
     piece->fold = is_by_product(recipe) ? NULL : fold_of(planned);
     return piece;
 }
@@ -45,10 +46,12 @@ struct piece *format_add_codes(struct plan *plan, const struct planned_linear *p
                                const char *leaf, enum dtype dtype)
 {
     unsigned bits = code_traits[planned->scheme->weights.code].bits;
-    struct piece *codes = add_encoded(plan, planned, leaf, RECIPE_QUANTIZE, dtype,
-                                      divide_up(planned->linear->cols * bits, dtype_bits(dtype)));
+    struct piece *codes =
+        format_add_encoded(plan, planned, leaf, RECIPE_QUANTIZE, dtype,
+                           divide_up(planned->linear->cols * bits, dtype_bits(dtype)));
 
     codes->is_companion = false;
+    codes->is_read_again = has_groups(planned->scheme);
     return codes;
 }
 
@@ -58,9 +61,9 @@ struct shape format_add_scales(struct plan *plan, const struct planned_linear *p
     uint64_t group = planned->scheme->weights.block.cols;
 
     if (!group)
-        return add_encoded(plan, planned, leaf, RECIPE_ROW_SCALES, dtype, 1)->shape;
-    return add_encoded(plan, planned, leaf, RECIPE_GROUP_SCALES, dtype,
-                       divide_up(planned->linear->cols, group))
+        return format_add_encoded(plan, planned, leaf, RECIPE_ROW_SCALES, dtype, 1)->shape;
+    return format_add_encoded(plan, planned, leaf, RECIPE_GROUP_SCALES, dtype,
+                              divide_up(planned->linear->cols, group))
         ->shape;
 }
 
@@ -75,6 +78,18 @@ void format_add_number(struct plan *plan, const struct planned_linear *planned, 
         narrow(&kernels_c, dtype, bytes, &value, 1);
     format_add_companion(plan, planned, leaf, RECIPE_BYTES, dtype, SHAPE(&plan->arena, 1))->bytes =
         bytes;
+}
+
+void format_add_beside(struct plan *plan, const struct planned_linear *planned, const char *name,
+                       const float *values, size_t count)
+{
+    void *bytes = arena_allocate(&plan->arena, count, dtype_bytes(plan->dtype));
+    struct piece *piece = format_add_companion(plan, planned, name, RECIPE_BYTES, plan->dtype,
+                                               SHAPE(&plan->arena, count));
+
+    narrow(&kernels_c, plan->dtype, bytes, values, count);
+    piece->bytes = bytes;
+    piece->name = sibling_of(planned->linear->name, name, &plan->arena);
 }
 
 bool carries_settings(const struct plan *plan)

@@ -20,6 +20,11 @@ struct output_format {
     /* Pushes the linear's weight onto plan->tensors, then its companions. */
     void (*add_linear)(struct plan *plan, const struct planned_linear *planned);
 
+    /* The same for the scales of the cache that a k_proj fills. `peaks` are the largest magnitudes
+     * in each channel of the keys, and then of the values. */
+    void (*add_cache_scales)(struct plan *plan, const struct planned_linear *keys,
+                             const float *peaks);
+
     /* Adds to `config`, and adds any file of its own. The shards are laid out by then. */
     void (*describe)(struct plan *plan, json_object *config);
 
@@ -33,6 +38,7 @@ struct output_format {
     void (*check_stack)(const struct folder_view *view,
                         const struct stored_tensor *stack); /* or NULL */
     void (*check_folder)(const struct folder_view *view);
+    const char *const *cache_parts; /* of an attention module, if the cache is quantized */
 };
 
 extern const struct output_format compressed_tensors_format, ascend_format, ascend_legacy_format;
@@ -57,6 +63,15 @@ struct shape format_add_scales(struct plan *plan, const struct planned_linear *p
 struct piece *format_add_companion(struct plan *plan, const struct planned_linear *planned,
                                    const char *leaf, enum recipe recipe, enum dtype dtype,
                                    struct shape shape);
+
+/* A companion with `cols` elements for each row, which are made from its codes. */
+struct piece *format_add_encoded(struct plan *plan, const struct planned_linear *planned,
+                                 const char *leaf, enum recipe recipe, enum dtype dtype,
+                                 uint64_t cols);
+
+/* A companion of the plan's dtype that belongs to the linear's parent. */
+void format_add_beside(struct plan *plan, const struct planned_linear *planned, const char *name,
+                       const float *values, size_t count);
 
 /* A companion of shape [1]. `value` is exact in `dtype`, which is I8 or a plain float. */
 void format_add_number(struct plan *plan, const struct planned_linear *planned, const char *leaf,

@@ -1,7 +1,9 @@
 /* msModelSlim's two layouts, for MindIE and vllm-ascend. docs/formats.md has the formulas. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "formats/dialects/ascend.h"
+#include "quant/int4.h"
 #include "src/plan/format.h"
 
 static bool is_legacy(const struct plan *plan)
@@ -39,18 +41,68 @@ static void add_static_parts(struct plan *plan, const struct planned_linear *pla
         plan_choose_values(plan, piece, bias);
 }
 
+/* Tensor parallelism gives each device a share of such a linear's columns, which needs the
+ * scale_bias of that share. */
+static uint64_t scale_bias_columns(const char *linear)
+{
+    return split_of(linear) == SPLIT_COLUMNS ? SCALE_BIAS_SHARES : 1;
+}
+
+static void add_int4_codes(struct plan *plan, const struct planned_linear *planned)
+{
+    const struct linear *linear = planned->linear;
+    struct piece *codes = format_add_codes(plan, planned, "weight", DTYPE_I8);
+    uint64_t biases = is_w4a8(planned->scheme) ? scale_bias_columns(linear->name) : 0;
+
+    codes->shape = SHAPE(&plan->arena, linear->rows / 2, linear->cols);
+    codes->pack = pack_int4_rows;
+    codes->pairs_rows = true;
+    codes->sums_codes = biases == 1;
+    codes->is_read_again |= biases > 1;
+    if (biases)
+        format_add_encoded(plan, planned, "scale_bias",
+                           biases > 1 ? RECIPE_SCALE_BIASES : RECIPE_ROW_SCALE_BIAS, DTYPE_F32,
+                           biases);
+}
+
 /* msModelSlim's newer writer leaves weight_scale and weight_offset out of static linears. The
- * loaders declare them, so we do not. */
+ * loaders declare them, so we do not; but vllm-ascend's for W8A8S declares none. */
 static void add_linear(struct plan *plan, const struct planned_linear *planned)
 {
     const struct scheme *scheme = planned->scheme;
-    enum dtype float_dtype = is_legacy(plan) ? plan->dtype : DTYPE_F32;
+    enum dtype float_dtype = is_legacy(plan) || has_groups(scheme) ? plan->dtype : DTYPE_F32;
 
-    format_add_codes(plan, planned, "weight", DTYPE_I8)->sums_codes = is_static(scheme);
-    struct shape scales = format_add_scales(plan, planned, "weight_scale", float_dtype);
-    format_add_companion(plan, planned, "weight_offset", RECIPE_ZEROS, float_dtype, scales);
+    if (has_codes(scheme, CODE_INT4))
+        add_int4_codes(plan, planned);
+    else
+        format_add_codes(plan, planned, "weight", DTYPE_I8)->sums_codes = is_static(scheme);
+    if (!is_sparse(scheme)) {
+        struct shape scales = format_add_scales(plan, planned, "weight_scale", float_dtype);
+        format_add_companion(plan, planned, "weight_offset", RECIPE_ZEROS, float_dtype, scales);
+    }
     if (is_static(scheme))
         add_static_parts(plan, planned, float_dtype);
+}
+
+static const char *const cache_parts[] = { "k_proj.kv_cache_scale", "k_proj.kv_cache_offset",
+                                           "v_proj.kv_cache_scale", "v_proj.kv_cache_offset",
+                                           NULL };
+
+/* The offsets stay 0: vllm-ascend adds them as it fills the cache, but not as it decodes. */
+static void add_cache_scales(struct plan *plan, const struct planned_linear *keys,
+                             const float *peaks)
+{
+    size_t width = keys->linear->rows;
+    float *scales = allocate_floats(width), *zeros = allocate(width, sizeof *zeros);
+
+    for (size_t half = 0; half < 2; half++) {
+        for (size_t i = 0; i < width; i++)
+            scales[i] = symmetric_scale(peaks[half * width + i], INT8_MAX, precision_of(plan));
+        format_add_beside(plan, keys, cache_parts[2 * half], scales, width);
+        format_add_beside(plan, keys, cache_parts[2 * half + 1], zeros, width);
+    }
+    free(zeros);
+    free(scales);
 }
 
 static struct scheme_use schemes_in(const struct plan *plan)
@@ -70,10 +122,13 @@ static const char *shard_stem(struct plan *plan)
                            : "quant_model_weights";
 }
 
-static const struct scheme *scheme_of_tensor(const struct plan *plan, const char *name)
+static const char *type_of_tensor(const struct plan *plan, const char *name)
 {
     const struct planned_linear *planned = plan_linear(plan, module_of(name).text);
-    return planned && !ends_with(name, ".bias") ? planned->scheme : NULL;
+
+    if (starts_with(last_part(name, '.'), "kv_cache_"))
+        return ASCEND_CACHE_TYPE;
+    return ascend_type(planned && !ends_with(name, ".bias") ? planned->scheme : NULL);
 }
 
 static void add_description(struct plan *plan, const struct scheme *scheme)
@@ -83,16 +138,22 @@ static void add_description(struct plan *plan, const struct scheme *scheme)
     bool lacks_prefix = table_get(&plan->source->by_name, "embed_tokens.weight");
     struct text_stream stream;
 
-    description_begin(&stream, scheme, is_legacy(plan),
-                      carries_settings(plan) ? plan->source->dialect.rules : NULL);
+    description_begin(&stream,
+                      (struct description){
+                          .scheme = scheme,
+                          .group_size = plan->policy->group_size,
+                          .is_legacy = is_legacy(plan),
+                          .has_int8_cache = plan->options->cache_code == CODE_INT8,
+                          .carried = carries_settings(plan) ? plan->source->dialect.rules : NULL,
+                      });
     for (size_t i = 0; i < plan->shard_count; i++) {
         const struct planned_file *shard = &plan->files.items[i];
         for (size_t k = 1; k < shard->piece_count; k++) {
             const char *name = shard->pieces[k].name;
-            description_add(&stream, name, scheme_of_tensor(plan, name));
+            description_add(&stream, name, type_of_tensor(plan, name));
             if (lacks_prefix && matches_any(name, LIST("embed_tokens.*", "layers.*", "norm.*")))
                 description_add(&stream, arena_printf(&plan->arena, "model.%s", name),
-                                scheme_of_tensor(plan, name));
+                                type_of_tensor(plan, name));
         }
     }
     plan_add_text(plan,
@@ -132,6 +193,26 @@ static void check_static_parts(const struct folder_view *view, const struct stor
                 deq->name, dtype_name(deq->dtype), torch_dtype_name(dtype), dtype_name(wanted));
 }
 
+/* A byte holds a code of each of two rows. Pairing checks the scales. */
+static void check_int4_parts(const struct folder_view *view, const struct stored_linear *linear)
+{
+    const struct stored_tensor *bias = shards_find(view->stored, linear->name, ".scale_bias");
+    uint64_t rows = 2 * linear->weight->shape.dims[0];
+    uint64_t dims[] = { rows, scale_bias_columns(linear->name) };
+
+    if (!is_w4a8(linear->claim.scheme))
+        return;
+    if (dims[1] > 1 && bias &&
+        shape_equal(bias->shape, (struct shape){ 2, (uint64_t[]){ rows, 1 } }))
+        doubt(view->findings, "%s has one column, and so suits only expert parallelism",
+              bias->name);
+    else
+        expect_part(view, linear, ".scale_bias", (struct shape){ 2, dims }, DTYPE_BIT(DTYPE_F32));
+    dims[1] = 1;
+    expect_part(view, linear, ".weight_scale", (struct shape){ 2, dims }, FLOAT_DTYPES);
+    expect_part(view, linear, ".weight_offset", (struct shape){ 2, dims }, FLOAT_DTYPES);
+}
+
 static void check_linear(const struct folder_view *view, const struct stored_linear *linear)
 {
     const struct claim *claim = &linear->claim;
@@ -143,6 +224,10 @@ static void check_linear(const struct folder_view *view, const struct stored_lin
     if (claim->scheme ? linear->weight->dtype != DTYPE_I8 : linear->is_quantized) {
         problem(view->findings, "%s is stored as %s, but described as %s; correct the description",
                 linear->name, dtype_name(linear->weight->dtype), ascend_type(claim->scheme));
+        return;
+    }
+    if (claim->is_packed) {
+        check_int4_parts(view, linear);
         return;
     }
     if (claim->is_static)
@@ -204,6 +289,7 @@ const struct output_format ascend_format = {
     .plural = "the Ascend formats",
     .has_scheme = has_scheme,
     .add_linear = add_linear,
+    .add_cache_scales = add_cache_scales,
     .describe = describe,
     .shard_stem = shard_stem,
     .numbers_lone_shard = true,
@@ -211,6 +297,7 @@ const struct output_format ascend_format = {
     .has_f32_biases = true,
     .check_linear = check_linear,
     .check_folder = check_folder,
+    .cache_parts = cache_parts,
 };
 
 const struct output_format ascend_legacy_format = {
@@ -218,9 +305,11 @@ const struct output_format ascend_legacy_format = {
     .plural = "the Ascend formats",
     .has_scheme = has_scheme,
     .add_linear = add_linear,
+    .add_cache_scales = add_cache_scales,
     .describe = describe,
     .shard_stem = shard_stem,
     .stores_tied_head = true,
     .check_linear = check_linear,
     .check_folder = check_folder,
+    .cache_parts = cache_parts,
 };

@@ -3,14 +3,12 @@
 #include <string.h>
 
 #include "formats/dialects/compressed_tensors.h"
+#include "quant/int4.h"
 #include "src/plan/format.h"
 
-/* Only INT8 has a packing here, and only its inputs a zero point. */
 static bool has_scheme(const struct scheme *scheme)
 {
-    if (is_weight_only(scheme) || is_static(scheme))
-        return has_codes(scheme, CODE_INT8);
-    return has_codes(scheme, CODE_INT8) || has_codes(scheme, CODE_E4M3);
+    return !is_sparse(scheme);
 }
 
 /* Four codes fill an I32, each 128 above its value. */
@@ -25,14 +23,16 @@ static void add_linear(struct plan *plan, const struct planned_linear *planned)
 {
     const struct scheme *scheme = planned->scheme;
     struct arena *arena = &plan->arena;
+    bool is_int4 = has_codes(scheme, CODE_INT4), is_packed = is_int4 || is_weight_only(scheme);
 
-    if (is_weight_only(scheme))
-        format_add_codes(plan, planned, "weight_packed", DTYPE_I32)->pack = pack_int8;
+    if (is_packed)
+        format_add_codes(plan, planned, "weight_packed", DTYPE_I32)->pack =
+            is_int4 ? pack_int4_columns : pack_int8;
     else
         format_add_codes(plan, planned, "weight",
                          has_codes(scheme, CODE_E4M3) ? DTYPE_E4M3 : DTYPE_I8);
     format_add_scales(plan, planned, "weight_scale", plan->dtype);
-    if (is_weight_only(scheme))
+    if (is_packed)
         format_add_companion(plan, planned, "weight_shape", RECIPE_BYTES, DTYPE_I64,
                              SHAPE(arena, 2))
             ->bytes = SHAPE(arena, planned->linear->rows, planned->linear->cols).dims;
@@ -41,6 +41,20 @@ static void add_linear(struct plan *plan, const struct planned_linear *planned)
         format_add_number(plan, planned, "input_scale", plan->dtype, grid.scale);
         if (target_takes_zero_points(&plan->options->target))
             format_add_number(plan, planned, "input_zero_point", DTYPE_I8, grid.zero_point);
+    }
+}
+
+static const char *const cache_parts[] = { "k_scale", "v_scale", NULL };
+
+static void add_cache_scales(struct plan *plan, const struct planned_linear *keys,
+                             const float *peaks)
+{
+    size_t width = keys->linear->rows;
+
+    for (size_t half = 0; half < 2; half++) {
+        float scale = symmetric_scale(kernels_c.max_magnitude(peaks + half * width, width),
+                                      code_traits[CODE_E4M3].largest, precision_of(plan));
+        format_add_beside(plan, keys, cache_parts[half], &scale, 1);
     }
 }
 
@@ -238,6 +252,8 @@ static void describe(struct plan *plan, json_object *config)
         else if (targets)
             json_object_array_add(targets, json_object_new_string("Linear"));
     }
+    if (plan->options->cache_code)
+        compressed_tensors_add_cache(rules);
     /* A tied head is a Linear with no tensor of its own. */
     json_object *ignore = json_set_array(rules, "ignore");
     json_object_array_add(ignore, json_object_new_string("lm_head"));
@@ -358,8 +374,10 @@ const struct output_format compressed_tensors_format = {
     .plural = "compressed-tensors folders",
     .has_scheme = has_scheme,
     .add_linear = add_linear,
+    .add_cache_scales = add_cache_scales,
     .describe = describe,
     .check_linear = check_linear,
     .check_stack = check_stack,
     .check_folder = check_folder,
+    .cache_parts = cache_parts,
 };

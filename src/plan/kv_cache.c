@@ -268,7 +268,7 @@ int kv_cache_read(struct kv_cache *cache, const struct checkpoint *checkpoint, s
     for (size_t i = 0; i < cache->layer_count; i++)
         cache->layers[i] = layer_cache_of(cache, config, i, widths);
     /* If no layer's cache grows, count that of one, so that a context has a cost. */
-    if (!kv_cache_bytes(cache, 1, DTYPE_BF16).per_token)
+    if (!kv_cache_bytes(cache, 1, DTYPE_BF16, false).per_token)
         cache->layers[0].per_token = usual;
     return has_error(err) ? -1 : 0;
 }
@@ -285,8 +285,9 @@ static uint64_t bytes_of(double values, enum dtype dtype)
 }
 
 struct cache_bytes kv_cache_bytes(const struct kv_cache *cache, unsigned tensor_parallel_size,
-                                  enum dtype dtype)
+                                  enum dtype dtype, bool is_8_bit)
 {
+    enum dtype of_tokens = is_8_bit ? DTYPE_I8 : dtype;
     double per_token = 0, per_window_token = 0, per_sequence = 0, state = 0;
 
     for (size_t i = 0; i < cache->layer_count; i++) {
@@ -296,7 +297,8 @@ struct cache_bytes kv_cache_bytes(const struct kv_cache *cache, unsigned tensor_
         per_sequence += values_on_one(layer->per_sequence, tensor_parallel_size);
         state += values_on_one(layer->state, tensor_parallel_size);
     }
-    return (struct cache_bytes){ bytes_of(per_token, dtype), bytes_of(per_window_token, dtype),
+    return (struct cache_bytes){ bytes_of(per_token, of_tokens),
+                                 bytes_of(per_window_token, of_tokens),
                                  bytes_of(per_sequence, dtype) + bytes_of(state, DTYPE_F32) };
 }
 

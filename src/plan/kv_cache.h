@@ -24,7 +24,7 @@ struct cache_bytes {
 };
 
 struct cache_bytes kv_cache_bytes(const struct kv_cache *cache, unsigned tensor_parallel_size,
-                                  enum dtype dtype);
+                                  enum dtype dtype, bool is_8_bit);
 
 /* The length of the longest sequence that `room` bytes hold. */
 uint64_t kv_cache_tokens(const struct kv_cache *cache, struct cache_bytes bytes, uint64_t room);

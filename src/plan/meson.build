@@ -1,4 +1,5 @@
 job_sources += files(
+  'cache_scales.c',
   'experts.c',
   'folds.c',
   'footprint.c',

@@ -70,6 +70,16 @@ static void assign_slots(struct planned_file *file, struct piece *tensors, size_
     }
 }
 
+/* What is made of the same rows of INT4 counts as one width, so that it stays together and the rows
+ * are read from the disk once. */
+static unsigned width_in_order(const struct piece *piece)
+{
+    bool is_int4 = encodes_rows(piece->recipe) && piece->encoding->code == CODE_INT4;
+
+    return is_int4 && tensor_size(piece) % sizeof(float) == 0 ? sizeof(float)
+                                                              : dtype_bytes(piece->dtype);
+}
+
 /* The format allows no padding, so wide elements come first: then each is aligned, and none
  * before the by-products is cut by the edge of a window. */
 static void order_pieces(struct planned_file *file, const struct piece *tensors, size_t count)
@@ -77,7 +87,7 @@ static void order_pieces(struct planned_file *file, const struct piece *tensors,
     for (int by_product = 0; by_product < 2; by_product++)
         for (unsigned width = WIDEST_ELEMENT; width; width /= 2)
             for (size_t i = 0; i < count; i++)
-                if (dtype_bytes(tensors[i].dtype) == width &&
+                if (width_in_order(&tensors[i]) == width &&
                     is_by_product(tensors[i].recipe) == by_product)
                     file->pieces[file->piece_count++] = tensors[i];
 }

@@ -17,10 +17,12 @@ enum recipe {
     RECIPE_CAST,         /* its values in `dtype` */
     RECIPE_QUANTIZE,     /* its codes in `encoding` */
     RECIPE_GROUP_SCALES, /* their scales, if the encoding has groups */
+    RECIPE_SCALE_BIASES, /* W4A8's, for each of several equal shares of a row */
     RECIPE_JOIN,         /* the parts of `join` */
     /* Codes with one scale a row leave it in a slot. By-products come from those slots, so they
      * lie last in their file. */
     RECIPE_ROW_SCALES,
+    RECIPE_ROW_SCALE_BIAS,
     RECIPE_OUTPUT_SCALES, /* each times the input's scale; I64 holds the bits of an F32 */
     RECIPE_INTEGER_BIAS,  /* `tensor`, if any, in units of those; less what the input's zero point
                              adds */
@@ -29,6 +31,12 @@ enum recipe {
 static inline bool is_by_product(enum recipe recipe)
 {
     return recipe >= RECIPE_ROW_SCALES;
+}
+
+static inline bool encodes_rows(enum recipe recipe)
+{
+    return recipe == RECIPE_QUANTIZE || recipe == RECIPE_GROUP_SCALES ||
+           recipe == RECIPE_SCALE_BIASES;
 }
 
 /* F32 values in a file, one for each channel of a linear input. */
@@ -53,7 +61,8 @@ struct planned_linear {
     struct fold fold;
 };
 
-/* Turns a row of codes, a byte each, into the bytes that a format stores, padding and all. */
+/* Turns a row of codes, a byte each, into the bytes that a format stores, padding and all. If the
+ * piece pairs rows, a second one follows. */
 typedef void pack_function(uint8_t *codes, size_t count);
 
 struct piece {
@@ -72,8 +81,10 @@ struct piece {
     const struct affine *input_grid;
     const struct encoding *encoding;
     pack_function *pack; /* NULL leaves each code a byte */
+    bool pairs_rows;     /* each of its rows holds two of the tensor's */
+    bool is_read_again;  /* by the next pieces, so the source stays in the page cache */
     bool is_companion;   /* of the weight before it, whose file and slots it shares */
-    bool sums_codes;     /* for an integer bias */
+    bool sums_codes;     /* for an integer bias, or a scale_bias */
     bool keeps_codes;    /* those of `tensor`, where they are fit for it */
 
     /* Set by the layout. */
@@ -90,13 +101,19 @@ struct join {
     bool is_transposed, is_interleaved;
 };
 
+static inline uint64_t rows_packed_in(const struct piece *piece)
+{
+    return piece->pairs_rows ? 2 : 1;
+}
+
 /* One for each row that it quantizes with one scale. */
 static inline uint64_t row_slots_of(const struct piece *piece)
 {
     if (piece->recipe == RECIPE_JOIN)
         return piece->encoding ? piece->join->count * piece->join->rows : 0;
-    return piece->recipe == RECIPE_QUANTIZE && !piece->encoding->block.cols ? piece->shape.dims[0]
-                                                                            : 0;
+    if (piece->recipe != RECIPE_QUANTIZE || piece->encoding->block.cols)
+        return 0;
+    return piece->shape.dims[0] * rows_packed_in(piece);
 }
 
 struct planned_file {

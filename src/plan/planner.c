@@ -2,6 +2,7 @@
 
 #include "formats/dialects/ascend.h"
 #include "src/calibrate/goals.h"
+#include "src/plan/cache_scales.h"
 #include "src/plan/experts.h"
 #include "src/plan/folds.h"
 #include "src/plan/format.h"
@@ -85,6 +86,8 @@ static int add_tensors(struct plan *plan, const struct expert_output *experts, s
             if (!is_joined(experts, next->linear))
                 add_linear(plan, next, dtype);
             else if (add_joined(plan, experts, next, err))
+                return -1;
+            if (add_cache_scales(plan, next, err))
                 return -1;
         }
         if (is_whole)
@@ -232,8 +235,6 @@ static int check_schemes(const struct plan *plan, struct error *err)
 
 static void report_codes(const struct plan *plan, struct reporter *reporter)
 {
-    /* The Ascend formats store a weight_offset whether or not it is all zeros. */
-    bool is_ascend = is_ascend_format(plan->source->dialect.format);
     struct name_list rounded = { 0 }, widened = { 0 };
     size_t kept = 0;
 
@@ -244,8 +245,7 @@ static void report_codes(const struct plan *plan, struct reporter *reporter)
             continue;
         if (!scheme)
             name_list_add(&widened, linear->name);
-        else if (has_codes_like(linear->tensor, &scheme->weights) &&
-                 (!linear->tensor->zero_point || is_ascend))
+        else if (can_keep_codes(plan->source, linear->tensor, scheme))
             kept++;
         else
             name_list_add(&rounded, linear->name);
@@ -255,12 +255,11 @@ static void report_codes(const struct plan *plan, struct reporter *reporter)
     if (widened.count)
         report_note(reporter, "quantized in the source, and written as float: %s", widened.text);
     if (rounded.count)
-        report_warning(
-            reporter,
-            "rounded again, which adds error, as the output has another type of code or "
-            "one symmetric scale a row: %s; the model's float weights, if there are any, "
-            "would give a better result",
-            rounded.text);
+        report_warning(reporter,
+                       "rounded again, which adds error, as the output has another type of code or "
+                       "other symmetric scales: %s; the model's float weights, if there are any, "
+                       "would give a better result",
+                       rounded.text);
 }
 
 /* Says what the output keeps of a quantized source, and what it does not. */
@@ -270,11 +269,11 @@ static void report_source_changes(const struct plan *plan, struct reporter *repo
 
     if (plan->policy->is_repack)
         report_codes(plan, reporter);
-    if (plan->source->dialect.format &&
+    if (plan->source->dialect.format && !plan->options->cache_code &&
         (json_member(rules, "kv_cache_scheme") || json_member(rules, "kv_cache_type") ||
          json_member(rules, "fa_quant_type")))
         report_warning(reporter, "the source's KV-cache scales are left out, so the output is "
-                                 "served with a 16-bit cache");
+                                 "served with a 16-bit cache; --kv-cache makes new ones");
     if (ascend_is_rotated(&plan->source->dialect) && !carries_settings(plan))
         report_warning(reporter,
                        "the source's description names a rotation for draft models (is_rot_used, "

@@ -8,6 +8,8 @@ enum method { METHOD_UNSET, METHOD_RTN, METHOD_SMOOTH, METHOD_BEST, METHOD_COUNT
 /* As on the command line. */
 extern const char *const method_names[METHOD_COUNT];
 
+extern const char *const cache_code_names[CODE_COUNT];
+
 /* A scheme for the modules that a pattern matches. */
 struct choice {
     const char *flag; /* for messages */
@@ -18,6 +20,10 @@ struct choice {
 struct plan_options {
     enum dtype dtype;            /* DTYPE_NONE: the source's */
     const struct scheme *scheme; /* NULL converts */
+    bool is_for_experts;         /* only routed experts get it, and other projections: */
+    const struct scheme *beside_experts;
+    unsigned group_size; /* of W4A16; 0 for what suits the target and the model */
+    enum code cache_code;
     enum method method;
     bool has_scheme;     /* whether the user gave it */
     bool ignores_recipe; /* the vendor's: the run was begun without it */

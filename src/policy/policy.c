@@ -8,6 +8,7 @@
 #include "src/model/input_rounding.h"
 #include "src/model/model.h"
 #include "src/policy/family_rules.h"
+#include "src/policy/four_bit.h"
 #include "src/policy/recipes.h"
 #include "src/policy/unrecognised.h"
 #include "src/text/samples.h"
@@ -15,6 +16,8 @@
 const char *const method_names[METHOD_COUNT] = {
     [METHOD_RTN] = "rtn", [METHOD_SMOOTH] = "smooth", [METHOD_BEST] = "best"
 };
+
+const char *const cache_code_names[CODE_COUNT] = { [CODE_INT8] = "int8", [CODE_E4M3] = "fp8" };
 
 enum dtype output_dtype_for(const struct plan_options *options, const struct checkpoint *source)
 {
@@ -58,6 +61,12 @@ const struct scheme *default_scheme(const struct plan_options *options,
         wants_static ? scheme_with(CODE_INT8, CODE_INT8, true) : DEFAULT_SCHEME, may_be_static);
 }
 
+const struct scheme *scheme_by_default(const struct plan_options *options, const char *linear_name)
+{
+    return options->is_for_experts && !experts_prefix(linear_name) ? options->beside_experts
+                                                                   : options->scheme;
+}
+
 struct affine input_grid_for(const struct policy *policy, struct range range)
 {
     struct encoding inputs = { CODE_INT8, .has_zero = target_takes_zero_points(&policy->target) };
@@ -81,6 +90,16 @@ bool has_static_layers(const struct checkpoint *source)
         if (ends_with(source->shards.tensors.items[i].name, ".input_scale"))
             return is_int8_source(source);
     return false;
+}
+
+/* The Ascend formats and GPTQ store zero points whether or not they are all zeros. */
+bool can_keep_codes(const struct checkpoint *source, const struct tensor *tensor,
+                    const struct scheme *scheme)
+{
+    bool is_symmetric = !tensor->zero_point || is_ascend_format(source->dialect.format) ||
+                        json_flag(source->dialect.rules, "sym", false);
+
+    return has_codes_like(tensor, &scheme->weights) && is_symmetric && !is_sparse(scheme);
 }
 
 static const struct scheme *scheme_in_source(const struct linear *linear,
@@ -113,12 +132,13 @@ static int follow_source(struct policy *policy, size_t index, struct error *err)
         return 0;
     }
     if (linear->tensor->packing)
-        return 0; /* its codes are not kept, so it gets the default scheme */
+        return 0; /* it gets --scheme, which may or may not hold its codes */
     if (input_rounding_read(&rounding, linear, policy->source, err))
         return -1;
     if (rounding.encoding.code == CODE_INT8 && rounding.is_static)
         policy->source_grids[index] = carried_grid(policy, rounding.grid);
-    if (!policy->options->has_scheme)
+    if (!policy->options->has_scheme ||
+        (is_w4a8(policy->options->scheme) && !experts_prefix(linear->name)))
         policy->intents[index] =
             (struct decision){ scheme_in_source(linear, &rounding), REASON_SOURCE };
     return 0;
@@ -152,7 +172,7 @@ static bool matches_linear(const struct pattern *pattern, const struct linear *l
 static bool skips_all_experts(const struct policy *policy)
 {
     size_t count = policy->linears.all.count;
-    bool *is_skipped = allocate(count, sizeof *is_skipped), skips_all = true;
+    bool *is_skipped = allocate(count, sizeof *is_skipped), skips_all = true, has_experts = false;
     struct error ignored = { 0 };
 
     for (size_t k = 0; k < policy->options->choices.count; k++) {
@@ -163,10 +183,13 @@ static bool skips_all_experts(const struct policy *policy)
             is_skipped[i] |= matches_linear(pattern, &policy->linears.all.items[i]);
         pattern_free(pattern);
     }
-    for (size_t i = 0; i < count; i++)
-        skips_all &= is_skipped[i] || !experts_prefix(policy->linears.all.items[i].name);
+    for (size_t i = 0; i < count; i++) {
+        bool is_expert = experts_prefix(policy->linears.all.items[i].name);
+        has_experts |= is_expert;
+        skips_all &= is_skipped[i] || !is_expert;
+    }
     free(is_skipped);
-    return skips_all && config_experts(policy->source->config);
+    return skips_all && has_experts;
 }
 
 /* `groups` has each linear's fused group, or NULL. Returns whether the pattern matched a linear. */
@@ -247,7 +270,7 @@ static int check_intents(const struct policy *policy, struct error *err)
         const struct linear *linear = &policy->linears.all.items[i];
         const struct scheme *scheme = policy->intents[i].scheme;
         quantizes_any |= scheme != NULL;
-        if (scheme && !linear_features(scheme, false, false))
+        if (scheme && !scheme_features(scheme))
             return refuse(err,
                           "%s: %s is to be %s, which no server is known to load; use --scheme w8a8",
                           policy->source->path, linear->name, scheme->name);
@@ -270,7 +293,8 @@ static void apply_moe_recipe(struct policy *policy, struct reporter *reporter)
 {
     const struct plan_options *options = policy->options;
     const struct server *server = server_of(&policy->target);
-    bool wants_float_mtp = !server->mixes_schemes && is_static(options->scheme) &&
+    bool wants_float_mtp = !server->mixes_schemes &&
+                           (is_static(options->scheme) || is_static(options->beside_experts)) &&
                            !policy->is_repack && !options->calibrates_mtp;
     bool has_float_mtp = false;
 
@@ -320,7 +344,7 @@ static int form_intents(struct policy *policy, struct reporter *reporter, struct
         has_experts |= experts_prefix(linear->name) > 0;
         if (linear->role != ROLE_PROJECTION)
             continue;
-        policy->intents[i].scheme = policy->options->scheme;
+        policy->intents[i].scheme = scheme_by_default(policy->options, linear->name);
         if (policy->is_repack && follow_source(policy, i, err))
             return -1;
         if (!example)
@@ -335,7 +359,7 @@ static int form_intents(struct policy *policy, struct reporter *reporter, struct
         return -1;
     keep_slabs_loadable(policy, reporter);
     if (report_unrecognised(policy->source, &policy->linears, policy->intents, reporter, err) ||
-        check_intents(policy, err))
+        four_bit_settle(policy, reporter, err) || check_intents(policy, err))
         return -1;
     if (has_experts)
         apply_moe_recipe(policy, reporter);
@@ -365,7 +389,8 @@ struct policy *policy_make(const struct plan_options *options, const struct chec
     policy->source = source;
     policy->target = target_serving(options->target, source->config);
     policy->dtype = output_dtype_for(options, source);
-    policy->is_repack = options->method == METHOD_RTN && is_int8_source(source);
+    policy->is_repack = options->method == METHOD_RTN &&
+                        (is_int8_source(source) || four_bit_keeps_codes(options, source));
     if (options->scheme || may_move_experts(policy))
         status = linears_find(&policy->linears, source, err);
     policy->intents = allocate(policy->linears.all.count, sizeof *policy->intents);

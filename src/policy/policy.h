@@ -14,8 +14,9 @@ struct policy {
     const struct checkpoint *source;
     struct target target;      /* the options', or its stand-in if that is to serve the family */
     enum dtype dtype;          /* that the output will run in */
-    bool is_repack;            /* an INT8 source keeps its codes, and by default its schemes */
+    bool is_repack;            /* the source keeps its codes, and by default its INT8 schemes */
     bool follows_recipe;       /* the vendor's recipe leaves some projection float */
+    uint64_t group_size;       /* of all that is W4A16; 0 if nothing is */
     struct linear_set linears; /* empty for a conversion, unless it splits experts */
 
     /* For each linear. */
@@ -38,6 +39,9 @@ void policy_free(struct policy *policy);
 struct decision decide(const struct policy *policy, const char *linear_name,
                        const struct input_errors *measured);
 
+/* What --scheme gives a projection. */
+const struct scheme *scheme_by_default(const struct plan_options *options, const char *linear_name);
+
 /* For a plan before calibration. It errs towards the larger output. */
 struct decision guess_decision(const struct policy *policy, const char *linear_name);
 
@@ -57,6 +61,8 @@ static inline enum precision scale_precision(const struct policy *policy)
 enum dtype output_dtype_for(const struct plan_options *options, const struct checkpoint *source);
 bool is_int8_source(const struct checkpoint *source);
 bool has_static_layers(const struct checkpoint *source);
+bool can_keep_codes(const struct checkpoint *source, const struct tensor *tensor,
+                    const struct scheme *scheme);
 
 /* Whether the model can be run: on the user's samples, or else on the built-in text. */
 bool can_calibrate(const struct checkpoint *source, bool has_samples);

@@ -34,7 +34,7 @@ struct spared {
 
 static void spare(struct policy *policy, const char *glob, struct spared *spared)
 {
-    const struct scheme *scheme = policy->options->scheme;
+    const struct scheme *scheme = NULL;
     bool has_experts = config_experts(policy->source->config);
     size_t before = spared->count;
 
@@ -43,6 +43,7 @@ static void spare(struct policy *policy, const char *glob, struct spared *spared
         if (!matches_any(name, LIST(glob)))
             continue;
         spared->count += policy->intents[i].scheme != NULL;
+        scheme = scheme_by_default(policy->options, name);
         /* A model with experts is static only in attention. */
         if (is_static(scheme) && has_experts && !is_attention(name))
             scheme = DEFAULT_SCHEME;
@@ -50,8 +51,8 @@ static void spare(struct policy *policy, const char *glob, struct spared *spared
             policy->intents[i] = (struct decision){ NULL, REASON_RECIPE };
     }
     if (spared->count > before)
-        spared->flags =
-            arena_printf(&spared->arena, "%s --layer '%s=%s'", spared->flags, glob, scheme->name);
+        spared->flags = arena_printf(&spared->arena, "%s --layer '%s=%s'", spared->flags, glob,
+                                     scheme_name(scheme));
 }
 
 static bool is_dense_layer(const struct policy *policy, unsigned layer, struct arena *arena)

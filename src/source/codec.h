@@ -71,8 +71,8 @@ struct codec {
 
     int (*read)(const struct decoding *job);
 
-    /* The struct affine of the tile's first element. NULL unless it has codes that we write. */
-    int (*read_grid)(const struct decoding *job);
+    /* A struct affine for each scale of one whole row. NULL unless it has codes that we write. */
+    int (*read_grids)(const struct decoding *job);
 };
 
 extern const struct codec plain_codec, byte_codec, packed_codec, view_codec;

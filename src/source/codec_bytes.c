@@ -83,13 +83,17 @@ static inline int grid_at(const struct decoding *job, const struct grids *grids,
                : scale_not_finite(tensor->scale, grids->first_scale + block, job->err);
 }
 
-static int read_grid(const struct decoding *job)
+static int read_grids(const struct decoding *job)
 {
+    uint64_t width = job->tensor->grid.block.cols;
+    struct affine *out = job->out;
     struct grids grids;
 
-    if (view_grids(job, job->tile.row, job->tile.col, 1, &grids))
-        return -1;
-    return grid_at(job, &grids, 0, job->out);
+    for (uint64_t col = 0; col < job->tile.cols; col += width)
+        if (view_grids(job, job->tile.row, job->tile.col + col, 1, &grids) ||
+            grid_at(job, &grids, 0, out++))
+            return -1;
+    return 0;
 }
 
 static dequantize_kernel *kernel_for(const struct kernels *kernels, const struct tensor *tensor)
@@ -158,4 +162,4 @@ static int read_tile(const struct decoding *job)
     return 0;
 }
 
-const struct codec byte_codec = { locate, read_tile, read_grid };
+const struct codec byte_codec = { locate, read_tile, read_grids };

@@ -1,4 +1,5 @@
-/* The codes that we only read: INT4 and FP4 in any order, and INT8 in GPTQ's or with a group_index.
+/* Codes with a `struct packing`: INT4 and FP4 in any order, and INT8 in GPTQ's or with a
+ * group_index.
  *
  * A run of a row is first spread to a byte for each code: an INT8, or for E2M1 the E5M2 of the same
  * value. One call of a kernel then applies all of the run's scales. */
@@ -254,11 +255,22 @@ static void set_columns(const struct tensor *tensor, struct run *run, uint64_t c
         tensor->group_index ? tensor->grid.cols : divide_up(run->into_group + count, width);
 }
 
-static int decode_run(const struct decoding *job, struct run *run, float *out)
+static int load_run(const struct decoding *job, struct run *run)
 {
-    if (is_transposed_packing(job->tensor->packing) ? load_from_band(job, run)
-                                                    : load_from_rows(job, run))
+    return is_transposed_packing(job->tensor->packing) ? load_from_band(job, run)
+                                                       : load_from_rows(job, run);
+}
+
+/* `place` counts elements of job->out. */
+static int decode_run(const struct decoding *job, struct run *run, size_t place)
+{
+    if (load_run(job, run))
         return -1;
+    if (job->unpacks) {
+        memcpy((uint8_t *)job->out + place, run->codes, run->count);
+        return 0;
+    }
+    float *out = (float *)job->out + place;
     if (job->tensor->group_index)
         return scale_by_index(job, run, out);
     scale_in_order(job, run, out);
@@ -270,18 +282,36 @@ static int read_tile(const struct decoding *job)
     struct tile tile = job->tile;
     struct run run;
 
-    assert(!job->unpacks);
     run.row_bytes = job->tensor->data->size / job->tensor->rows;
     for (uint64_t row = 0; row < tile.rows; row++) {
         for (uint64_t col = 0; col < tile.cols; col += MAX_RUN) {
             run.row = tile.row + row;
             if (row == 0 || tile.cols > MAX_RUN)
                 set_columns(job->tensor, &run, tile.col + col, MIN(tile.cols - col, MAX_RUN));
-            if (decode_run(job, &run, (float *)job->out + row * job->stride + col))
+            if (decode_run(job, &run, row * job->stride + col))
                 return -1;
         }
     }
     return 0;
 }
 
-const struct codec packed_codec = { locate, .read = read_tile };
+static int read_grids(const struct decoding *job)
+{
+    const struct tensor *tensor = job->tensor;
+    struct affine *grids = job->out;
+    struct run run;
+
+    run.row = job->tile.row;
+    run.row_bytes = tensor->data->size / tensor->rows;
+    for (uint64_t col = 0; col < tensor->cols; col += MAX_RUN) {
+        set_columns(tensor, &run, col, MIN(tensor->cols - col, MAX_RUN));
+        if (load_run(job, &run))
+            return -1;
+        for (size_t i = 0; i < run.group_count; i++)
+            grids[run.first_group + i] =
+                (struct affine){ run.groups.scales[i], run.groups.zero_points[i] };
+    }
+    return 0;
+}
+
+const struct codec packed_codec = { locate, read_tile, read_grids };

@@ -285,17 +285,25 @@ static int read_tile(const struct decoding *job)
     return 0;
 }
 
-static int read_grid(const struct decoding *job)
+/* A row of a transposed view is a column of the base, with a scale for each block of its rows. */
+static int read_grids(const struct decoding *job)
 {
-    struct selection selection = selection_of(job->tensor->view, job->tile);
+    const struct view *view = job->tensor->view;
+    struct selection selection = selection_of(view, job->tile);
     struct decoding base = *job;
 
-    base.tensor = &job->tensor->view->base;
-    base.tile = (struct tile){ selection.rows.first, selection.cols.first, 1, 1 };
-    return codec_of(base.tensor)->read_grid(&base);
+    base.tensor = &view->base;
+    for (uint64_t row = 0; row < selection.rows.count; row += view->base.grid.block.rows) {
+        base.tile = (struct tile){ selection.rows.first + row, selection.cols.first, 1,
+                                   selection.cols.count };
+        if (codec_of(base.tensor)->read_grids(&base))
+            return -1;
+        base.out = (struct affine *)base.out + 1;
+    }
+    return 0;
 }
 
-const struct codec view_codec = { .locate = locate, .read = read_tile, .read_grid = read_grid };
+const struct codec view_codec = { locate, read_tile, read_grids };
 
 const struct tensor *view_advice(const struct tensor *tensor, uint64_t *first, uint64_t *count,
                                  int advice)

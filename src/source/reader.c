@@ -184,10 +184,10 @@ int reader_unpack(struct reader *reader, const struct tensor *tensor, uint64_t f
     return run_elements(reader, &request, first, count, width, err);
 }
 
-int reader_read_grid(struct reader *reader, const struct tensor *tensor, uint64_t row, uint64_t col,
-                     struct affine *grid, struct error *err)
+int reader_read_grids(struct reader *reader, const struct tensor *tensor, uint64_t row,
+                      struct affine *grids, struct error *err)
 {
-    struct request request = { codec_of(tensor)->read_grid,
-                               { tensor, { row, col, 1, 1 }, .out = grid } };
+    struct request request = { codec_of(tensor)->read_grids,
+                               { tensor, { row, 0, 1, tensor->cols }, .out = grids } };
     return run(reader, &request, err);
 }

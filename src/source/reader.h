@@ -33,13 +33,13 @@ int reader_read_at(struct reader *reader, const struct tensor *tensor, uint64_t 
                    size_t count, struct error *err);
 
 /* The same elements undecoded: in their own dtype, or if they are codes, a byte each, and integer
- * ones in two's complement. Not for a tensor with a `packing`. */
+ * ones in two's complement. With a `packing`, only for INT4. */
 int reader_unpack(struct reader *reader, const struct tensor *tensor, uint64_t first, void *out,
                   size_t count, struct error *err);
 
-/* The scale and zero point of an element of a quantized tensor that has no `packing`. */
-int reader_read_grid(struct reader *reader, const struct tensor *tensor, uint64_t row, uint64_t col,
-                     struct affine *grid, struct error *err);
+/* The scale and zero point of each group of a row, for a tensor whose `code` is not CODE_FLOAT. */
+int reader_read_grids(struct reader *reader, const struct tensor *tensor, uint64_t row,
+                      struct affine *grids, struct error *err);
 
 /* Says that these elements are about to be read in small steps. Each step would otherwise map only
  * its own bytes. */

@@ -24,6 +24,12 @@ static void add_options(json_object *out, const struct plan *plan)
     json_set_string(out, "scheme", scheme_name(options->scheme));
     json_set_string(out, "method", method_names[options->method]);
     json_set_string(out, "format", format_name(options->format));
+    if (options->is_for_experts)
+        json_set_string(out, "scheme beside the experts", scheme_name(options->beside_experts));
+    if (plan->policy->group_size)
+        json_set_count(out, "group-size", plan->policy->group_size);
+    if (options->cache_code)
+        json_set_string(out, "kv-cache", cache_code_names[options->cache_code]);
     if (options->calibrates_mtp)
         json_set_string(out, MTP_OPTION, MTP_CALIBRATED);
     if (plan->policy->is_repack && !options->has_scheme)

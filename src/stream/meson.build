@@ -1,6 +1,7 @@
 job_sources += files(
   'destination.c',
   'executor.c',
+  'filler.c',
   'identity.c',
   'output.c',
   'publish.c',

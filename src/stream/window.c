@@ -2,30 +2,14 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
-#include <stdlib.h>
-#include <sys/mman.h>
 
-#include "formats/download.h"
-#include "formats/view.h"
 #include "quant/floats.h"
-#include "quant/layer_math.h"
-
-/* Values converted at a time: as F32 they stay in the first-level cache. */
-enum { CHUNK = 4096 };
-
-/* Of a join that is transposed, as many rows are made at a time as fill this much of a column. */
-enum { BATCH_BYTES = 64 };
 
 /* The part of a piece that lies in a window, in bytes from the start of the piece. */
 struct overlap {
     const struct piece *piece;
     uint64_t from, to;
     uint8_t *out; /* where byte `from` goes */
-};
-
-/* Some of a tensor's elements, or of a piece's rows. */
-struct stretch {
-    uint64_t first, count;
 };
 
 struct window window_of(const struct planned_file *file, uint64_t index)
@@ -82,10 +66,11 @@ static struct stretch source_of(struct overlap overlap)
         return (struct stretch){ piece->first_row * piece->tensor->cols + overlap.from / width,
                                  (overlap.to - overlap.from) / width };
     }
-    if (piece->recipe == RECIPE_QUANTIZE || piece->recipe == RECIPE_GROUP_SCALES) {
+    if (encodes_rows(piece->recipe)) {
         struct stretch rows = rows_in(overlap);
-        return (struct stretch){ (piece->first_row + rows.first) * piece->tensor->cols,
-                                 rows.count * piece->tensor->cols };
+        uint64_t cols = piece->tensor->cols, packed = rows_packed_in(piece);
+        return (struct stretch){ (piece->first_row + rows.first * packed) * cols,
+                                 rows.count * packed * cols };
     }
     return (struct stretch){ 0 };
 }
@@ -128,111 +113,9 @@ void window_advise(struct window window, int advice)
         struct stretch source = source_of(overlap);
         if (overlap.piece->join)
             advise_parts(overlap, advice);
-        else
+        else if (advice == POSIX_FADV_WILLNEED || !overlap.piece->is_read_again)
             advise_elements(overlap.piece->tensor, source.first, source.count, advice);
     }
-}
-
-static size_t buffer_values(const struct plan *plan)
-{
-    return round_up(MAX(plan->widest_row, CHUNK), CHUNK);
-}
-
-static size_t panel_bytes(const struct plan *plan)
-{
-    for (size_t i = 0; i < plan->source->tensors.count; i++)
-        if (is_transposed_view(&plan->source->tensors.items[i]))
-            return PANEL_BYTES;
-    for (size_t i = 0; i < plan->linear_count; i++)
-        if (is_transposed_view(plan->linears[i].linear->tensor))
-            return PANEL_BYTES;
-    return 0;
-}
-
-static size_t batch_bytes(const struct plan *plan)
-{
-    return expert_layout_of(plan->source->config)->is_transposed ? buffer_values(plan) * BATCH_BYTES
-                                                                 : 0;
-}
-
-uint64_t filler_bytes(const struct plan *plan)
-{
-    return WINDOW_BYTES + READER_BYTES + buffer_values(plan) * (4 * sizeof(float) + 1) +
-           panel_bytes(plan) + batch_bytes(plan);
-}
-
-struct filler filler_make(const struct plan *plan, const struct kernels *kernels)
-{
-    struct filler filler = {
-        .plan = plan,
-        .reader = reader_make(kernels),
-        .bytes = must(aligned_alloc(2 * MIB, WINDOW_BYTES)),
-        .values = allocate_floats(buffer_values(plan)),
-        .codes = allocate(buffer_values(plan), 1),
-        .scales = allocate_floats(buffer_values(plan)),
-        .column_factors = allocate_floats(buffer_values(plan)),
-        .row_divisors = allocate_floats(buffer_values(plan)),
-        .batch = allocate(batch_bytes(plan), 1),
-    };
-
-    if (panel_bytes(plan))
-        filler.reader.panel.bytes = allocate(PANEL_BYTES, 1);
-    /* With huge pages a direct write is a few large segments, not a thousand small ones. */
-    madvise(filler.bytes, WINDOW_BYTES, MADV_HUGEPAGE);
-    return filler;
-}
-
-void filler_release(struct filler *filler)
-{
-    reader_release(&filler->reader);
-    free(filler->bytes);
-    free(filler->values);
-    free(filler->codes);
-    free(filler->scales);
-    free(filler->column_factors);
-    free(filler->row_divisors);
-    free(filler->batch);
-    free(filler->reader.panel.bytes);
-}
-
-static int load_divisors(struct divisors divisors, float *out, struct error *err)
-{
-    if (!divisors.file)
-        return 0;
-    return input_read(divisors.file, divisors.offset, out, divisors.count * sizeof *out, err);
-}
-
-/* Smooths filler->values, which are elements of the piece's tensor. */
-static void fold_values(struct filler *filler, const struct piece *piece, struct stretch source)
-{
-    const struct fold *fold = piece->fold;
-    uint64_t cols = piece->tensor->shape.rank < 2 ? 1 : piece->tensor->cols;
-
-    for (uint64_t done = 0; done < source.count;) {
-        uint64_t row = (source.first + done) / cols - piece->first_row;
-        uint64_t col = (source.first + done) % cols, n = MIN(source.count - done, cols - col);
-        float *values = filler->values + done;
-
-        if (fold->columns.file)
-            multiply_each(values, values, filler->column_factors + col, n);
-        if (fold->offset != 0)
-            *values = (fold->offset + *values) / filler->row_divisors[row] - fold->offset;
-        else if (fold->rows.file && makes_channel(fold->map, row))
-            scale_all(values, n, 1 / filler->row_divisors[channel_of(fold->map, row)]);
-        done += n;
-    }
-}
-
-/* Reads into filler->values, as smoothing leaves them. */
-static int read_values(struct filler *filler, const struct piece *piece, struct stretch source,
-                       struct error *err)
-{
-    if (reader_read_at(&filler->reader, piece->tensor, source.first, filler->values, source.count,
-                       err))
-        return -1;
-    if (piece->fold)
-        fold_values(filler, piece, source);
-    return 0;
 }
 
 /* Looks for values that are not finite, or would not stay so in the piece's dtype. */
@@ -279,7 +162,7 @@ static int fill_cast(struct filler *filler, struct overlap overlap, struct error
 
     for (uint64_t done = 0; done < source.count; done += CHUNK) {
         size_t n = MIN(source.count - done, (uint64_t)CHUNK);
-        if (read_values(filler, piece, (struct stretch){ source.first + done, n }, err) ||
+        if (filler_read(filler, piece, (struct stretch){ source.first + done, n }, err) ||
             check_values(filler, piece, n, err))
             return -1;
         narrow(filler->reader.kernels, piece->dtype, overlap.out + done * dtype_bytes(piece->dtype),
@@ -288,105 +171,79 @@ static int fill_cast(struct filler *filler, struct overlap overlap, struct error
     return 0;
 }
 
-/* Takes over the source's codes and scales of a row, if those survive the output dtype. Returns
- * whether it did, or -1. */
-static int keep_row(struct filler *filler, const struct piece *piece, uint64_t row, uint8_t *codes,
-                    struct error *err)
+/* Makes the codes of one of the piece's rows, which may pack two of its tensor's. */
+static int encode_stored_row(struct filler *filler, const struct piece *piece, uint64_t row,
+                             uint8_t *codes, struct row_slot *slots, struct error *err)
 {
-    const struct tensor *tensor = piece->tensor;
-    size_t width = group_width(piece->encoding, tensor->cols);
-    struct affine grid;
+    uint64_t cols = piece->tensor->cols, count = rows_packed_in(piece);
 
-    if (!piece->keeps_codes || !has_codes_like(tensor, piece->encoding))
-        return false;
-    for (size_t group = 0; group * width < tensor->cols; group++) {
-        if (reader_read_grid(&filler->reader, tensor, row, group * width, &grid, err))
+    for (uint64_t i = 0; i < count; i++) {
+        uint8_t *own = codes + i * cols;
+        if (filler_encode_row(filler, piece, row * count + i, own, err))
             return -1;
-        float loaded = nearest_scale(grid.scale, precision_of(filler->plan));
-        bool survives = loaded > 0 && fabsf(loaded - grid.scale) <= 0x1p-8f * grid.scale;
-        if (grid.zero_point != 0 || !survives)
-            return false;
-        filler->scales[group] = grid.scale;
+        if (slots)
+            slots[piece->first_slot + row * count + i] = (struct row_slot){
+                filler->scales[0],
+                piece->sums_codes ? sum_of_codes((const int8_t *)own, cols) : 0,
+            };
     }
-    if (codes &&
-        reader_unpack(&filler->reader, tensor, row * tensor->cols, codes, tensor->cols, err))
-        return -1;
-    return true;
-}
-
-static int round_row(struct filler *filler, const struct piece *piece, uint64_t row, uint8_t *codes,
-                     struct error *err)
-{
-    const struct kernels *kernels = filler->reader.kernels;
-    const struct tensor *tensor = piece->tensor;
-    size_t width = group_width(piece->encoding, tensor->cols);
-
-    if (read_values(filler, piece, (struct stretch){ row * tensor->cols, tensor->cols }, err))
-        return -1;
-    for (size_t group = 0; group * width < tensor->cols; group++) {
-        size_t col = group * width, n = MIN(width, tensor->cols - col);
-        float most = kernels->max_magnitude(filler->values + col, n);
-
-        if (check_row(tensor, row, most, filler->plan->dtype, err))
-            return -1;
-        struct range range = { -most, most };
-        filler->scales[group] = grid_for(piece->encoding, range, precision_of(filler->plan)).scale;
-        if (codes)
-            encode_values(kernels, piece->encoding->code, codes + col, filler->values + col, n,
-                          filler->scales[group]);
-    }
+    if (piece->pack)
+        piece->pack(codes, cols);
     return 0;
-}
-
-/* Sets filler->scales for a row of the piece, and its `codes` unless that is NULL. */
-static int encode_row(struct filler *filler, const struct piece *piece, uint64_t row,
-                      uint8_t *codes, struct error *err)
-{
-    int is_kept = keep_row(filler, piece, piece->first_row + row, codes, err);
-
-    if (is_kept < 0)
-        return -1;
-    return is_kept ? 0 : round_row(filler, piece, piece->first_row + row, codes, err);
 }
 
 static int fill_codes(struct filler *filler, struct overlap overlap, struct row_slot *slots,
                       struct error *err)
 {
     const struct piece *piece = overlap.piece;
-    uint64_t size = row_bytes(piece), cols = piece->tensor->cols;
+    uint64_t size = row_bytes(piece), unpacked = rows_packed_in(piece) * piece->tensor->cols;
     struct stretch rows = rows_in(overlap);
 
     for (uint64_t row = rows.first; row < rows.first + rows.count; row++) {
         uint64_t offset = row * size;
         /* A row is made in its place if the window has room for all of it, a byte for each code. */
-        bool is_in_place = offset >= overlap.from && offset + MAX(size, cols) <= overlap.to;
+        bool is_in_place = offset >= overlap.from && offset + MAX(size, unpacked) <= overlap.to;
         uint8_t *codes = is_in_place ? overlap.out + (offset - overlap.from) : filler->codes;
+        /* Of two windows that share a row, the one with its start fills the slots. */
+        bool fills_slots = row_slots_of(piece) && offset >= overlap.from;
 
-        if (encode_row(filler, piece, row, codes, err))
+        if (encode_stored_row(filler, piece, row, codes, fills_slots ? slots : NULL, err))
             return -1;
-        /* Of two windows that share a row, the one with its start fills the slot. */
-        if (row_slots_of(piece) && offset >= overlap.from)
-            slots[piece->first_slot + row] = (struct row_slot){
-                filler->scales[0],
-                piece->sums_codes ? sum_of_codes((const int8_t *)codes, cols) : 0,
-            };
-        if (piece->pack)
-            piece->pack(codes, cols);
         if (!is_in_place)
             put_bytes(overlap, offset, codes, size);
     }
     return 0;
 }
 
-/* There are too many to keep from the codes' windows, so the source is read again. */
-static int fill_group_scales(struct filler *filler, struct overlap overlap, struct error *err)
+/* Ascend's W4A8 kernel takes 8 from each input code, and this makes up for it. */
+static float scale_bias(float scale, int32_t code_sum)
+{
+    return 8 * scale * (float)code_sum;
+}
+
+/* Puts a scale_bias for each equal share of the row's codes in place of its one scale. */
+static void find_scale_biases(struct filler *filler, size_t cols, size_t shares)
+{
+    const int8_t *codes = (const int8_t *)filler->codes;
+    float scale = filler->scales[0];
+
+    for (size_t i = 0, width = cols / shares; i < shares; i++)
+        filler->scales[i] = scale_bias(scale, sum_of_codes(codes + i * width, width));
+}
+
+/* For a piece with several numbers for each row. They are too many to keep from the codes' windows,
+ * so the rows are encoded again. */
+static int fill_by_encoding(struct filler *filler, struct overlap overlap, struct error *err)
 {
     const struct piece *piece = overlap.piece;
+    bool needs_codes = piece->recipe == RECIPE_SCALE_BIASES;
     struct stretch rows = rows_in(overlap);
 
     for (uint64_t row = rows.first; row < rows.first + rows.count; row++) {
-        if (encode_row(filler, piece, row, NULL, err))
+        if (filler_encode_row(filler, piece, row, needs_codes ? filler->codes : NULL, err))
             return -1;
+        if (needs_codes)
+            find_scale_biases(filler, piece->tensor->cols, piece->shape.dims[1]);
         narrow(filler->reader.kernels, piece->dtype, filler->values, filler->scales,
                piece->shape.dims[1]);
         put_bytes(overlap, row * row_bytes(piece), filler->values, row_bytes(piece));
@@ -401,7 +258,7 @@ static int integer_bias(struct filler *filler, const struct piece *piece, uint64
     struct affine input = *piece->input_grid;
 
     filler->values[0] = 0;
-    if (piece->tensor && read_values(filler, piece, (struct stretch){ row, 1 }, err))
+    if (piece->tensor && filler_read(filler, piece, (struct stretch){ row, 1 }, err))
         return -1;
     double value = rint((double)filler->values[0] / (input.scale * slot.scale) -
                         (double)input.zero_point * slot.code_sum);
@@ -426,6 +283,8 @@ static int fill_by_product(struct filler *filler, struct overlap overlap,
 
         if (piece->recipe == RECIPE_OUTPUT_SCALES)
             slot.scale *= piece->input_grid->scale;
+        if (piece->recipe == RECIPE_ROW_SCALE_BIAS)
+            slot.scale = scale_bias(slot.scale, slot.code_sum);
         if (piece->recipe != RECIPE_INTEGER_BIAS)
             narrow(filler->reader.kernels, piece->dtype == DTYPE_I64 ? DTYPE_F32 : piece->dtype,
                    element, &slot.scale, 1);
@@ -434,18 +293,6 @@ static int fill_by_product(struct filler *filler, struct overlap overlap,
         put_bytes(overlap, row * width, element, width);
     }
     return 0;
-}
-
-static int begin_piece(struct filler *filler, const struct piece *piece, struct stretch source,
-                       struct error *err)
-{
-    reader_expect(&filler->reader, piece->tensor, source.first, source.count);
-    if (!piece->fold)
-        return 0;
-    return load_divisors(piece->fold->columns, filler->column_factors, err) ||
-                   load_divisors(piece->fold->rows, filler->row_divisors, err)
-               ? -1
-               : 0;
 }
 
 /* ---- Joins ---- */
@@ -473,8 +320,8 @@ static int encode_batch(struct filler *filler, const struct piece *part, struct 
     for (uint64_t i = 0; i < batch.rows.count; i++) {
         uint64_t row = part->first_row + batch.rows.first + i;
         uint8_t *out = filler->batch + i * batch.cols.count;
-        int is_kept = keep_row(filler, part, row, filler->codes, err);
-        if (is_kept < 0 || (!is_kept && round_row(filler, part, row, NULL, err)))
+        int is_kept = filler_keep_row(filler, part, row, filler->codes, err);
+        if (is_kept < 0 || (!is_kept && filler_round_row(filler, part, row, NULL, err)))
             return -1;
         /* The scale takes all of the row, but only these columns need codes. */
         if (is_kept)
@@ -534,8 +381,9 @@ static int fill_transposed(struct filler *filler, struct overlap slab, const str
                                      divide_up(slab.to, pitch) - slab.from / pitch },
                            .step = join->is_interleaved ? join->per_slab : 1 };
 
-    if (begin_piece(filler, part,
-                    (struct stretch){ part->first_row * join->cols, join->rows * join->cols }, err))
+    if (filler_begin(filler, part,
+                     (struct stretch){ part->first_row * join->cols, join->rows * join->cols },
+                     err))
         return -1;
     for (uint64_t row = 0; row < join->rows; row += batch.rows.count) {
         batch.rows = (struct stretch){ row, MIN(join->rows - row, BATCH_BYTES / width) };
@@ -572,7 +420,7 @@ static int fill_join(struct filler *filler, struct overlap overlap, struct row_s
                 return -1;
         } else {
             struct overlap own = overlap_with(overlap, part, i * size, size);
-            if (begin_piece(filler, part, source_of(own), err) || fill_cast(filler, own, err))
+            if (filler_begin(filler, part, source_of(own), err) || fill_cast(filler, own, err))
                 return -1;
         }
     }
@@ -584,7 +432,7 @@ static int fill_overlap(struct filler *filler, struct overlap overlap, struct ro
 {
     const struct piece *piece = overlap.piece;
 
-    if (begin_piece(filler, piece, source_of(overlap), err))
+    if (filler_begin(filler, piece, source_of(overlap), err))
         return -1;
     switch (piece->recipe) {
     case RECIPE_BYTES:
@@ -602,7 +450,8 @@ static int fill_overlap(struct filler *filler, struct overlap overlap, struct ro
     case RECIPE_QUANTIZE:
         return fill_codes(filler, overlap, slots, err);
     case RECIPE_GROUP_SCALES:
-        return fill_group_scales(filler, overlap, err);
+    case RECIPE_SCALE_BIASES:
+        return fill_by_encoding(filler, overlap, err);
     case RECIPE_JOIN:
         return fill_join(filler, overlap, slots, err);
     default:

@@ -1,9 +1,7 @@
 /* Computes a window of an output file from the recipes of the pieces that lie in it. */
 #pragma once
 
-#include "formats/manifest.h"
-#include "src/plan/plan.h"
-#include "src/source/reader.h"
+#include "src/stream/filler.h"
 
 struct window {
     const struct planned_file *file;
@@ -20,28 +18,6 @@ struct row_slot {
     float scale;
     int32_t code_sum;
 };
-
-/* One thread's buffers. */
-struct filler {
-    const struct plan *plan;
-    struct reader reader;
-    uint8_t *bytes;                       /* WINDOW_BYTES, aligned for direct I/O */
-    float *values;                        /* of one row, or one chunk */
-    uint8_t *codes;                       /* of one row */
-    float *scales;                        /* one for each group of that row */
-    float *column_factors, *row_divisors; /* of the piece being folded */
-    uint8_t *batch;                       /* rows that are about to be transposed */
-
-    /* Told of each NaN or infinity that is carried over, at least once for each tensor. */
-    void (*on_non_finite)(void *context, const struct tensor *tensor);
-    void *context;
-};
-
-/* The most memory that a filler holds. */
-uint64_t filler_bytes(const struct plan *plan);
-
-struct filler filler_make(const struct plan *plan, const struct kernels *kernels);
-void filler_release(struct filler *filler);
 
 /* Fills filler->bytes. `slots` are the file's; a window with by-products needs every window
  * before it to be done. */

@@ -18,6 +18,12 @@ enum {
     W8A16 = HAS_W8A16,
     FP8 = HAS_FP8,
     W8A8 = DYNAMIC | STATIC,
+    W4A8 = HAS_W4A8,
+    W4A16 = HAS_W4A16,
+    CACHE = HAS_INT8_CACHE | HAS_FP8_CACHE,
+
+    OLD_ASCEND = BIT(CHIP_310P) | BIT(CHIP_910A),
+    NEW_HYGON = BIT(CHIP_BW1000) | BIT(CHIP_BW1100),
 };
 
 /* A limit applies if each of its sets, where it has one, holds the folder's or the target's own. */
@@ -98,6 +104,60 @@ static const struct limit {
       "use `requant quantize` with this --device, which writes symmetric scales",
       .chips = HYGON_CHIPS, .features = HAS_INPUT_ZERO_POINTS },
 
+    { "W8A8S is only for the compressor of the 310P", "use --scheme w8a8-static",
+      .chips = OTHER_CHIPS | (ASCEND_CHIPS & ~BIT(CHIP_310P)), .features = HAS_W8A8S },
+    { "only MindIE and vllm-ascend have W8A8S, in the Ascend format", "use --engine mindie",
+      .engines = SGLANG, .features = HAS_W8A8S },
+
+    /* 4 bits */
+    { "the device has no 4-bit kernels", "use 8 bits, with no --scheme", .chips = OLD_ASCEND,
+      .features = W4A8 | W4A16 },
+    { "vLLM has no 4-bit kernels for the device", "use `requant convert --dtype fp16`",
+      .chips = BIT(CHIP_VOLTA), .features = W4A16 },
+    { "the legacy layout has no packed 4-bit weights", "use --format ascend", .formats = LEGACY,
+      .features = W4A8 | W4A16 },
+    { "no form of W4A8 outside routed experts loads in the servers' releases alike",
+      "use --scheme w4a16 or w8a8 for those layers", .features = HAS_DENSE_W4A8 },
+    { "the device has no kernel for W4A8 experts", "use --scheme w4a16",
+      .chips = OTHER_CHIPS & ~NEW_HYGON, .features = W4A8 },
+    { "vllm-ascend refuses packed W4A8 in compressed-tensors", "use --format ascend",
+      .engines = VLLM_ASCEND, .formats = COMPRESSED, .features = W4A8 },
+    { "on Ascend SGLang has no packed W4A8 in compressed-tensors", "use --format ascend",
+      .engines = SGLANG, .chips = ASCEND_CHIPS, .formats = COMPRESSED, .features = W4A8 },
+    { "only MindIE reads W4A16 in the Ascend format", "use --format compressed-tensors",
+      .engines = VLLM_ASCEND | SGLANG, .formats = ASCEND, .features = W4A16 },
+    { "MindIE has no W4A16 experts", "use --scheme w4a8, or --engine vllm-ascend",
+      .engines = MINDIE, .features = HAS_W4A16_EXPERTS },
+    { "MindIE has no groups of 32", "use --group-size 64 or 128", .engines = MINDIE,
+      .features = HAS_GROUPS_OF_32 },
+    { "vllm-ascend has W4A16 only for routed experts",
+      "use --scheme w8a8, or for a dense model --engine mindie", .engines = VLLM_ASCEND,
+      .formats = COMPRESSED, .features = HAS_DENSE_W4A16 },
+    { "on Ascend SGLang has W4A16 only for routed experts",
+      "use --scheme w8a8, or for a dense model --engine mindie", .engines = SGLANG,
+      .chips = ASCEND_CHIPS, .formats = COMPRESSED, .features = HAS_DENSE_W4A16 },
+    { "vllm-ascend takes every group to be of 32, whatever the config says", "use --group-size 32",
+      .engines = VLLM_ASCEND, .formats = COMPRESSED, .features = HAS_WIDER_GROUPS },
+
+    /* The KV cache */
+    { "requant has no quantized cache for latent attention, whose cache is small already",
+      "use no --kv-cache", .features = CACHE, .beside = HAS_MLA },
+    { "the device has no quantized KV cache", "use no --kv-cache",
+      .chips = OLD_ASCEND | BIT(CHIP_VOLTA), .features = CACHE },
+    { "vLLM and SGLang have no INT8 cache in compressed-tensors",
+      "use --kv-cache fp8, or on Ascend --format ascend", .formats = COMPRESSED,
+      .features = HAS_INT8_CACHE },
+    { "SGLang does not read the scales of an INT8 cache", "use --engine vllm-ascend",
+      .engines = SGLANG, .formats = ASCEND, .features = HAS_INT8_CACHE },
+    { "the Ascend formats have no FP8 cache", "use --kv-cache int8", .formats = ASCEND,
+      .features = HAS_FP8_CACHE },
+    { "Ascend devices before the 950 have no FP8 cache", "use --kv-cache int8 and --format ascend",
+      .engines = VLLM_ASCEND, .formats = COMPRESSED, .features = HAS_FP8_CACHE },
+    { "the device has no FP8 cache", "use --engine vllm-ascend and --kv-cache int8",
+      .engines = SGLANG, .chips = ASCEND_CHIPS, .formats = COMPRESSED, .features = HAS_FP8_CACHE },
+    { "this family has layers with no v_proj, where the Ascend formats put the values' scales",
+      "use no --kv-cache", .features = HAS_INT8_CACHE, .families = LIST("gemma4*") },
+
     /* Kinds of linear */
     { "routed experts cannot be static in any server", "leave them w8a8",
       .features = HAS_STATIC_EXPERTS },
@@ -108,7 +168,8 @@ static const struct limit {
       .features = HAS_W8A16_EXPERTS },
     { "on a GPU SGLang loads INT8 experts only if all quantized layers are dynamic W8A8",
       "use --scheme w8a8 and no --layer", .engines = SGLANG, .chips = OTHER_CHIPS | BIT(CHIP_NONE),
-      .formats = COMPRESSED, .features = HAS_DYNAMIC_EXPERTS, .beside = STATIC | W8A16 | FP8 },
+      .formats = COMPRESSED, .features = HAS_DYNAMIC_EXPERTS,
+      .beside = STATIC | W8A16 | FP8 | W4A16 },
     { "Ascend servers need kv_b_proj in float", "quantize the model again without it",
       .engines = MINDIE | VLLM_ASCEND, .features = HAS_QUANTIZED_KV_B },
     { "MindIE gives this family's attention the scheme of its experts, which cannot be static",
@@ -158,8 +219,29 @@ static const struct limit {
     { "the device has no FP8 arithmetic, so at best the weights are widened as it runs",
       "--scheme w8a8 is faster", .chips = BIT(CHIP_TURING) | BIT(CHIP_AMPERE), .features = FP8,
       .is_doubt = true },
-    { "asymmetric static INT8 and W8A16 are unconfirmed on ROCm", .chips = AMD_CHIPS,
-      .features = STATIC | W8A16, .is_doubt = true },
+    { "asymmetric static INT8, W8A16 and W4A16 are unconfirmed on ROCm", .chips = AMD_CHIPS,
+      .features = STATIC | W8A16 | W4A16, .is_doubt = true },
+    { "W8A8S is unconfirmed: nobody has run Huawei's compressor on requant's output",
+      .features = HAS_W8A8S, .is_doubt = true },
+    { "only Hygon's servers load packed W4A8 experts", "for Ascend, add --device",
+      .engines = BIT(ENGINE_NONE) | VLLM | SGLANG, .chips = BIT(CHIP_NONE), .formats = COMPRESSED,
+      .features = W4A8, .is_doubt = true },
+    { "packed W4A8 needs a recent release of Hygon's servers, and their vLLM takes it only for "
+      "some families",
+      "SGLang 0.5.22 has it", .chips = NEW_HYGON, .features = W4A8, .is_doubt = true },
+    { "W4A16 needs MindIE's ATB backend, and its list of models does not say which have it",
+      .engines = MINDIE, .features = W4A16, .is_doubt = true },
+    { "W4A16 is unconfirmed on the device", .chips = HYGON_CHIPS & ~BIT(CHIP_BW1100),
+      .features = W4A16, .is_doubt = true },
+    { "Hygon documents W4A16 only for routed experts", .chips = BIT(CHIP_BW1100),
+      .features = HAS_DENSE_W4A16, .is_doubt = true },
+    { "Hygon documents W4A16 only in groups of 32", .chips = BIT(CHIP_BW1100),
+      .features = HAS_WIDER_GROUPS, .is_doubt = true },
+    { "on Ascend, only groups of 32 are known to run", .engines = SGLANG, .chips = ASCEND_CHIPS,
+      .formats = COMPRESSED, .features = HAS_WIDER_GROUPS, .is_doubt = true },
+    { "not every attention backend has an FP8 cache on the device",
+      .chips = BIT(CHIP_TURING) | BIT(CHIP_AMPERE) | BIT(CHIP_CDNA2) | HYGON_CHIPS,
+      .features = HAS_FP8_CACHE, .is_doubt = true },
 };
 
 unsigned model_features(json_object *config, enum dtype dtype)
@@ -173,33 +255,54 @@ unsigned model_features(json_object *config, enum dtype dtype)
     return of_dtype[dtype] | (has_mla ? HAS_MLA : 0);
 }
 
-/* Servers have kernels for one symmetric scale a row, and for inputs with the weights' codes. */
-static unsigned scheme_feature(const struct scheme *scheme)
+unsigned scheme_features(const struct scheme *scheme)
 {
-    const struct encoding *weights = &scheme->weights, *inputs = &scheme->inputs;
+    static const struct {
+        const char *scheme;
+        unsigned features;
+    } known[] = {
+        { "w8a8", DYNAMIC },
+        { "w8a8-static", STATIC },
+        { "w8a16", W8A16 },
+        { "fp8", FP8 },
+        { "w4a8", W4A8 },
+        { "w4a16", W4A16 },
+        { "w8a8s", STATIC | HAS_W8A8S },
+    };
 
-    if (weights->block.rows != 1 || weights->block.cols || weights->has_zero || inputs->block.cols)
-        return 0;
-    if (weights->code == CODE_INT8 && inputs->code == CODE_INT8)
-        return is_static(scheme) ? STATIC : DYNAMIC;
-    if (weights->code == CODE_INT8 && inputs->code == CODE_FLOAT)
-        return W8A16;
-    return weights->code == CODE_E4M3 && inputs->code == CODE_E4M3 && !is_static(scheme) ? FP8 : 0;
+    for (size_t i = 0; i < COUNT_OF(known); i++)
+        if (text_is(known[i].scheme, scheme_name(scheme)))
+            return known[i].features;
+    return 0;
 }
 
 unsigned linear_features(const struct scheme *scheme, bool is_expert, bool is_attention)
 {
-    unsigned feature = scheme ? scheme_feature(scheme) : 0;
+    unsigned features = scheme_features(scheme);
 
-    if (feature == W8A16)
-        return W8A16 | (is_expert ? HAS_W8A16_EXPERTS : 0) |
+    if (features & W8A16)
+        return features | (is_expert ? HAS_W8A16_EXPERTS : 0) |
                (is_attention ? HAS_W8A16_ATTENTION : 0);
-    if (feature == STATIC)
-        return STATIC | (is_expert ? HAS_STATIC_EXPERTS : 0);
-    if (feature == DYNAMIC)
-        return DYNAMIC | (is_expert ? HAS_DYNAMIC_EXPERTS : 0) |
+    if (features & STATIC)
+        return features | (is_expert ? HAS_STATIC_EXPERTS : 0);
+    if (features & DYNAMIC)
+        return features | (is_expert ? HAS_DYNAMIC_EXPERTS : 0) |
                (is_attention ? HAS_DYNAMIC_ATTENTION : 0);
-    return feature;
+    if (features & W4A8)
+        return features | (is_expert ? 0 : HAS_DENSE_W4A8);
+    if (features & W4A16)
+        return features | (is_expert ? HAS_W4A16_EXPERTS : HAS_DENSE_W4A16) |
+               (scheme->weights.block.cols == 32 ? HAS_GROUPS_OF_32 : HAS_WIDER_GROUPS);
+    return features;
+}
+
+unsigned cache_features(enum code code)
+{
+    static const unsigned of_code[CODE_COUNT] = {
+        [CODE_INT8] = HAS_INT8_CACHE, [CODE_E4M3] = HAS_FP8_CACHE
+    };
+
+    return of_code[code];
 }
 
 static bool is_in(unsigned set, unsigned members)
@@ -253,17 +356,22 @@ const char *target_objection(const struct target *target, struct folder_traits t
     return first;
 }
 
-/* To a model with that scheme. Any problem outweighs all doubts. */
-static size_t objections(const struct target *target, struct folder_traits traits,
-                         const struct scheme *scheme)
+size_t target_objections(const struct target *target, struct folder_traits traits)
 {
     size_t weight = 0;
 
-    traits.features |= linear_features(scheme, false, true);
     for (const struct limit *limit = limits; limit < limits + COUNT_OF(limits); limit++)
         if (applies(limit, target, traits))
             weight += limit->is_doubt ? 1 : COUNT_OF(limits);
     return weight;
+}
+
+/* To a model with that scheme. */
+static size_t objections(const struct target *target, struct folder_traits traits,
+                         const struct scheme *scheme)
+{
+    traits.features |= linear_features(scheme, false, true);
+    return target_objections(target, traits);
 }
 
 const struct scheme *target_best_scheme(const struct target *target, struct folder_traits traits,
@@ -274,7 +382,7 @@ const struct scheme *target_best_scheme(const struct target *target, struct fold
         DYNAMIC | (may_be_static ? STATIC : 0) | (is_ascend_format(traits.format) ? 0 : FP8);
 
     for (const struct scheme *scheme = schemes; scheme->name; scheme++)
-        if ((scheme_feature(scheme) & candidates) &&
+        if (!(scheme_features(scheme) & ~candidates) &&
             objections(target, traits, scheme) < objections(target, traits, best))
             best = scheme;
     return best;

@@ -201,6 +201,9 @@ static void state_schemes(json_object *config, enum dtype dtype, struct scheme_u
     json_set_string(config, "quantize", type);
     if (key && use.in_attention)
         json_set_string(config, key, ascend_config_type(first_scheme_in(use.in_attention)));
+    if (is_w4a8(first_scheme_in(use.in_experts)))
+        json_set_string(config, "moe_quantize",
+                        ascend_config_type(first_scheme_in(use.in_experts)));
     if (use.in_mtp_layer)
         json_set_string(config, "mtp_quantize", type);
 }
@@ -225,6 +228,14 @@ static const char *why_v32_is_unloadable(const struct folder_view *view)
     return NULL;
 }
 
+static bool has_w4a8(const struct folder_view *view)
+{
+    for (size_t i = 0; i < view->stored->tensors.count; i++)
+        if (ends_with(view->stored->tensors.items[i].name, ".scale_bias"))
+            return true;
+    return false;
+}
+
 static const char *why_unloadable(const struct folder_view *view)
 {
     json_object *config = view->config;
@@ -240,6 +251,14 @@ static const char *why_unloadable(const struct folder_view *view)
     if (shards_find(view->stored, "embed_tokens", ".weight"))
         return "it only generates text, and this has the tensor names of an embedding model (for "
                "which vLLM may need --runner pooling)";
+    if (!config_is_family(config, LIST("deepseek", "deepseek_v[23]", "kimi_k2", "mixtral",
+                                       "glm4_moe", "hunyuan")) &&
+        has_w4a8(view))
+        return "it has no W4A8 experts for this family";
+    if (dialect_cache_code(view->dialect) == CODE_INT8 &&
+        !config_is_family(
+            config, LIST("llama", "mistral", "qwen[23]", "baichuan", "chatglm", "internlm[23]")))
+        return "it has no INT8 cache for this family";
     if (config_is_family(config, LIST("phi3")) && !text_is(rope_type, "su") &&
         !text_is(rope_type, "yarn"))
         return "it takes Phi-3 only with a rope_scaling of type su or yarn";
@@ -393,12 +412,33 @@ static void check_float_linears(const struct folder_view *view)
                 quantized.text);
 }
 
+/* It takes the experts of an MTP layer to be like the model's other MLPs. */
+static void check_w4a8_experts(const struct folder_view *view, struct scheme_use use)
+{
+    const char *stated = json_string(view->config, "moe_quantize");
+
+    check_part(view, "routed experts'", "moe_quantize",
+               stated ? stated : json_string(view->config, "quantize"), use.in_experts);
+    for (size_t i = 0; i < view->stored->tensors.count; i++) {
+        const char *name = view->stored->tensors.items[i].name;
+        if (ends_with(name, ".scale_bias") && is_mtp(name, view->config)) {
+            problem(view->findings,
+                    "%s is W4A8, which MindIE does not load in the prediction layer; use --layer "
+                    "to make it w8a8",
+                    module_of(name).text);
+            return;
+        }
+    }
+}
+
 static void check_schemes(const struct folder_view *view, struct scheme_use use)
 {
     json_object *config = view->config;
     const char *key = attention_key(config), *stated = json_string(config, "quantize");
 
     check_float_linears(view);
+    if (has_w4a8(view))
+        check_w4a8_experts(view, use);
     if (!stated && config_is_family(config, LIST("qwen[23]_moe")))
         problem(view->findings,
                 "config.json has no \"quantize\", the only place where MindIE finds "
@@ -571,6 +611,16 @@ static void print_command(FILE *out, const struct target *target, const struct l
     fprintf(out, ", and leave torch_dtype at %s", torch_dtype_name(launch->dtype));
 }
 
+static const char *compress_command(const char *from, const char *to, unsigned devices,
+                                    struct arena *arena)
+{
+    return arena_printf(
+        arena,
+        "torchrun --nproc_per_node %u -m examples.convert.model_slim.sparse_compressor "
+        "--model_path %s --save_directory %s",
+        devices, from, to);
+}
+
 const struct server mindie_server = {
     .name = "mindie",
     .title = "MindIE",
@@ -580,6 +630,7 @@ const struct server mindie_server = {
     .memory_percent = 80, /* NPU_MEMORY_FRACTION */
     .tensor_parallel_chips = BIT(CHIP_310P) | BIT(CHIP_910A),
     .print_command = print_command,
+    .compress_command = compress_command,
     .may_fuse_with_float = true, /* in its ATB loader alone */
     .needs_static = needs_static,
     .needs_float = needs_float,

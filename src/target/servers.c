@@ -38,6 +38,17 @@ bool server_lacks_family(const struct target *target, json_object *config)
     return families && config_model_type(config) && !config_is_family(config, families);
 }
 
+/* On Ascend, only MindIE has W4A16 in the Ascend format, and only for dense models. */
+enum format target_format_for(struct target target, const struct scheme *scheme,
+                              json_object *config)
+{
+    if (!has_groups(scheme))
+        return FORMAT_NONE;
+    target_resolve(&target, FORMAT_NONE);
+    bool suits_mindie = !target.is_engine_implied || !config_experts(config);
+    return target.engine == ENGINE_MINDIE && suits_mindie ? FORMAT_NONE : FORMAT_COMPRESSED_TENSORS;
+}
+
 /* The 910A has only one server. */
 struct target target_stand_in(struct target target)
 {
@@ -84,6 +95,10 @@ void scheme_use_add(struct scheme_use *use, const struct scheme *scheme, const c
 {
     if (!scheme)
         return;
+    if (experts_prefix(linear) && !is_mtp(linear, config))
+        use->in_experts |= BIT(scheme_number(scheme));
+    if (is_w4a8(scheme))
+        scheme = DEFAULT_SCHEME;
     if (is_attention(linear))
         use->in_attention |= BIT(scheme_number(scheme));
     else

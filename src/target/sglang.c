@@ -33,8 +33,10 @@ static void print_command(FILE *out, const struct target *target, const struct l
     else if (is_all_dynamic(features) && !has_chip(target, ASCEND_CHIPS))
         fputs(" --quantization w8a8_int8", out);
     /* Or it may load them into the quantized routed experts' tensor. */
-    if ((features & HAS_FLOAT_SHARED_EXPERTS) && launch->traits.format)
+    if ((features & (HAS_FLOAT_SHARED_EXPERTS | HAS_W4A8)) && launch->traits.format)
         fputs(" --disable-shared-experts-fusion", out);
+    if (features & HAS_FP8_CACHE)
+        fputs(" --kv-cache-dtype fp8_e4m3", out);
     print_parallelism(out, launch);
     if (needs_remote_code(launch->traits.config))
         fputs(" --trust-remote-code", out);

@@ -83,6 +83,11 @@ static inline bool has_chip(const struct target *target, unsigned chips)
  * FORMAT_NONE. */
 enum format target_resolve(struct target *target, enum format format);
 
+/* The format for a scheme where the user names none, if that is not the target's usual one; else
+ * FORMAT_NONE. `config` is NULL while only the flags are known. */
+enum format target_format_for(struct target target, const struct scheme *scheme,
+                              json_object *config);
+
 /* With the stand-in for its server, if that is only implied and has one. */
 struct target target_stand_in(struct target target);
 
@@ -95,8 +100,11 @@ enum feature {
     HAS_STATIC_W8A8 = 1 << 1,
     HAS_W8A16 = 1 << 2,
     HAS_FP8 = 1 << 3,
-    HAS_ANY_SCHEME = (1 << 4) - 1,
-    HAS_BF16 = 1 << 4,
+    HAS_W4A8 = 1 << 4,
+    HAS_W4A16 = 1 << 5,
+    HAS_W8A8S = 1 << 6, /* which is static too */
+    HAS_ANY_SCHEME = (1 << 7) - 1,
+    HAS_BF16 = 1 << 7,
     HAS_F16 = HAS_BF16 << 1,
     HAS_F32 = HAS_BF16 << 2,
     HAS_DYNAMIC_EXPERTS = HAS_BF16 << 3,
@@ -110,6 +118,13 @@ enum feature {
     HAS_INPUT_ZERO_POINTS = HAS_BF16 << 11,
     HAS_MLA = HAS_BF16 << 12,
     NEEDS_STAND_IN = HAS_BF16 << 13, /* the server has the family, but not this model of it */
+    HAS_DENSE_W4A8 = HAS_BF16 << 14, /* outside the routed experts */
+    HAS_DENSE_W4A16 = HAS_BF16 << 15,
+    HAS_W4A16_EXPERTS = HAS_BF16 << 16,
+    HAS_GROUPS_OF_32 = HAS_BF16 << 17,
+    HAS_WIDER_GROUPS = HAS_BF16 << 18,
+    HAS_INT8_CACHE = HAS_BF16 << 19,
+    HAS_FP8_CACHE = HAS_BF16 << 20,
 };
 
 struct folder_traits {
@@ -124,9 +139,11 @@ struct target target_serving_folder(struct target target, struct folder_traits t
 /* What the dtype and the config tell. */
 unsigned model_features(json_object *config, enum dtype dtype);
 
-/* What a linear of that scheme adds, as a routed expert or as part of attention. 0 for float, and
- * for a scheme that no server is known to load. */
+/* What a scheme adds wherever it is used: 0 for float, and for one that no server is known to load.
+ * And what a linear of that scheme adds, as a routed expert or as part of attention. */
+unsigned scheme_features(const struct scheme *scheme);
 unsigned linear_features(const struct scheme *scheme, bool is_expert, bool is_attention);
+unsigned cache_features(enum code code);
 
 /* Adds what is known not to load as problems, and what is unconfirmed as warnings. */
 void target_check(const struct target *target, struct folder_traits traits,
@@ -136,6 +153,9 @@ void target_check(const struct target *target, struct folder_traits traits,
 const char *target_objection(const struct target *target, struct folder_traits traits,
                              enum finding_kind kind, struct arena *arena);
 
+/* How much is known against a folder. Any problem outweighs all doubts. */
+size_t target_objections(const struct target *target, struct folder_traits traits);
+
 /* The scheme against which the least is known, for a float model of these traits. A tie goes to
  * `preferred`. */
 const struct scheme *target_best_scheme(const struct target *target, struct folder_traits traits,
@@ -143,8 +163,9 @@ const struct scheme *target_best_scheme(const struct target *target, struct fold
 
 /* The schemes of a folder's linears, as a bit for each scheme_number(). Starts zeroed. */
 struct scheme_use {
-    unsigned in_attention, elsewhere;
-    bool in_mtp_layer; /* one that is numbered like the other layers */
+    unsigned in_attention, elsewhere; /* W4A8 counts here as the W8A8 that stands beside it */
+    unsigned in_experts;              /* routed ones, outside an MTP layer */
+    bool in_mtp_layer;                /* one that is numbered like the other layers */
 };
 
 void scheme_use_add(struct scheme_use *use, const struct scheme *scheme, const char *linear,
@@ -201,6 +222,10 @@ struct server {
     unsigned half_cache_chips; /* on which the KV cache gets half of what the weights leave */
     bool is_given_context;     /* by that command */
     void (*print_command)(FILE *out, const struct target *target, const struct launch *launch);
+
+    /* The command that makes W8A8SC of a W8A8S folder. Both paths come quoted. */
+    const char *(*compress_command)(const char *from, const char *to, unsigned devices,
+                                    struct arena *arena);
 
     /* Data and expert parallelism. */
     unsigned tensor_parallel_chips; /* on which neither is known to work */

@@ -13,6 +13,8 @@ static void print_command(FILE *out, const struct target *target, const struct l
     else if (has_chip(target, BIT(CHIP_BW1000) | BIT(CHIP_BW1100)) &&
              is_all_dynamic(launch->traits.features))
         fputs(" -q slimquant_marlin", out); /* as in Hygon's cookbook */
+    if (launch->traits.features & HAS_FP8_CACHE)
+        fputs(" --kv-cache-dtype fp8", out);
     if (launch->parallelism.tensor > 1)
         fprintf(out, " --tensor-parallel-size %u", launch->parallelism.tensor);
     if (launch->parallelism.data > 1)
@@ -24,6 +26,16 @@ static void print_command(FILE *out, const struct target *target, const struct l
         fprintf(out, " --max-model-len %" PRIu64, launch->context);
     if (needs_remote_code(launch->traits.config))
         fputs(" --trust-remote-code", out);
+}
+
+static const char *compress_command(const char *from, const char *to, unsigned devices,
+                                    struct arena *arena)
+{
+    return arena_printf(
+        arena,
+        "python examples/save_sharded_state_310.py --model %s --output %s --tensor-parallel-size "
+        "%u --dtype float16 --quantization ascend --enable-compress",
+        from, to, devices);
 }
 
 const struct server vllm_server = {
@@ -44,6 +56,7 @@ const struct server vllm_ascend_server = {
     .format = FORMAT_ASCEND,
     .memory_percent = 92,
     .half_cache_chips = BIT(CHIP_310P),
+    .compress_command = compress_command,
     .tensor_parallel_chips = BIT(CHIP_310P),
     .is_given_context = true,
     .print_command = print_command,

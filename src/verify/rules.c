@@ -14,6 +14,7 @@ struct survey {
     unsigned features;
     struct scheme_use schemes;
     const struct scheme *unknown; /* one that no server is known to load */
+    bool has_read_only;           /* packed codes that we do not write */
 };
 
 static bool is_slab(const struct folder_view *view, const char *module)
@@ -108,6 +109,23 @@ static void check_neighbours(const struct folder_view *view, struct survey *surv
               beside.text);
 }
 
+/* Without its scales, a server would round the cache in steps of 1. */
+static void check_cache_parts(const struct folder_view *view, const struct stored_linear *linear)
+{
+    if (!dialect_cache_code(view->dialect) || !makes_cached_keys(linear->name))
+        return;
+    for (const char *const *part = output_formats[view->dialect->format]->cache_parts; *part;
+         part++) {
+        const char *name = sibling_of(linear->name, *part, &view->findings->arena);
+        if (table_get(&view->stored->by_name, name))
+            continue;
+        findings_add(view->findings, is_mtp(name, view->config) ? FINDING_DOUBT : FINDING_PROBLEM,
+                     "%s is missing, though the KV cache is described as quantized" REQUANTIZE,
+                     name);
+        return;
+    }
+}
+
 static void check_linears(const struct folder_view *view, struct survey *survey)
 {
     const struct output_format *format = output_formats[view->dialect->format];
@@ -120,13 +138,17 @@ static void check_linears(const struct folder_view *view, struct survey *survey)
         if (!as_linear(view, tensor, &survey->arena, &linear))
             continue;
         check_group(view, survey, &linear);
-        if (linear.is_quantized && linear.claim.is_packed)
+        if (linear.is_quantized && linear.claim.is_read_only) {
+            survey->has_read_only = true;
             continue; /* pairing checks its parts */
+        }
+        check_cache_parts(view, &linear);
         format->check_linear(view, &linear);
         note_features(view, survey, &linear);
         if (!view->is_family_known && !linear.is_quantized && has_unknown_fusion(linear.name))
             table_add(&survey->parents, sibling_of(linear.name, "", &survey->arena), view);
     }
+    survey->features |= cache_features(dialect_cache_code(view->dialect));
     check_neighbours(view, survey);
     format->check_folder(view);
     if (survey->unknown)
@@ -233,7 +255,7 @@ unsigned check_rules(const struct folder_view *view)
     if (format)
         check_linears(view, &survey);
     else if (view->dialect->name)
-        survey.features |= linear_features(view->dialect->scheme, false, false);
+        survey.features |= scheme_features(view->dialect->scheme);
     else
         check_undescribed(view);
     check_stacks(view);
@@ -241,10 +263,9 @@ unsigned check_rules(const struct folder_view *view)
 
     struct folder_traits traits = { view->config, format, survey.features | check_loadable(view) };
     struct target serving = target_serving_folder(*view->target, traits);
-    if (view->dialect->has_packed_codes)
-        unchecked(view->findings,
-                  "whether the server and the device run the layers that are 4-bit or have a group "
-                  "index or GPTQ's layout: requant has rules only for encodings that it writes");
+    if (format ? survey.has_read_only : view->dialect->has_packed_codes)
+        unchecked(view->findings, "whether the server and the device run its packed layers: "
+                                  "requant has rules only for the encodings that it writes");
     else if (server_of(&serving)->check_tensors)
         server_of(&serving)->check_tensors(view, survey.schemes);
     /* Whichever server takes an Ascend folder, it is one on Ascend. */

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "formats/dialects/ascend.h"
 #include "src/model/input_rounding.h"
 #include "src/verify/verify.h"
 
@@ -139,6 +140,62 @@ static int check_static_linear(void *context, struct worker *worker, size_t inde
     return pass_on(check, worker);
 }
 
+static int check_bias_row(const struct linear *linear, const struct stored_tensor *bias,
+                          uint64_t row, struct worker *worker)
+{
+    const int8_t *codes = (const int8_t *)worker->scratch;
+    uint64_t shares = bias->shape.dims[1], width = linear->cols / shares;
+    float stored[SCALE_BIAS_SHARES], scale;
+
+    if (read_numbers(bias, row * shares, stored, shares, &worker->err) ||
+        read_numbers(linear->tensor->scale, row, &scale, 1, &worker->err) ||
+        reader_unpack(&worker->reader, linear->tensor, row * linear->cols, worker->scratch,
+                      linear->cols, &worker->err))
+        return -1;
+    for (uint64_t i = 0; i < shares; i++) {
+        double wanted = 8.0 * scale * sum_of_codes(codes + i * width, width);
+        /* Less than one code's worth is no fault. */
+        if (!(fabs(stored[i] - wanted) <= 4 * fabsf(scale) + TOLERANCE * fabs(wanted)))
+            return refuse(&worker->err,
+                          "%s is %g in row %" PRIu64
+                          ", but the codes and the scale make it %g" REQUANTIZE,
+                          bias->name, stored[i], row, wanted);
+    }
+    return 0;
+}
+
+static int check_scale_bias(void *context, struct worker *worker, size_t index)
+{
+    const struct value_check *check = context;
+    const struct linear *linear = &check->linears->all.items[index];
+    const struct stored_tensor *bias =
+        shards_find(&check->checkpoint->shards, linear->name, ".scale_bias");
+
+    /* The rules report one that is missing or misshapen. */
+    if (!bias || !is_w4a8(dialect_claim(&check->checkpoint->dialect, linear->name).scheme) ||
+        !is_plain_float(bias->dtype) || bias->shape.rank != 2 ||
+        linear->tensor->code != CODE_INT4 || linear->cols > VERIFY_SCRATCH ||
+        !(has_rows(bias, linear->rows) || has_rows(bias, linear->rows * SCALE_BIAS_SHARES)) ||
+        bias->shape.dims[0] != linear->rows)
+        return 0;
+    reader_expect(&worker->reader, linear->tensor, 0, linear->rows * linear->cols);
+    for (uint64_t row = 0; row < linear->rows; row++)
+        if (check_bias_row(linear, bias, row, worker))
+            break;
+    return pass_on(check, worker);
+}
+
+static int check_cache_scale(void *context, struct worker *worker, size_t index)
+{
+    const struct value_check *check = context;
+    const struct stored_tensor *tensor = &check->checkpoint->shards.tensors.items[index];
+
+    if (!is_plain_float(tensor->dtype) ||
+        !matches_any(tensor->name, LIST("*.kv_cache_scale", "*.[kv]_scale")))
+        return 0;
+    return check_scale(check, tensor, true, worker);
+}
+
 /* Ascend servers keep one input grid for a fused group; vLLM takes the widest of its members'. */
 static void check_input_grids(const struct value_check *check)
 {
@@ -182,8 +239,12 @@ static void check_linears(const struct checkpoint *checkpoint, const struct team
                                  allocate(linears.all.count, sizeof *check.roundings), findings };
     team_run(team, checkpoint->tensors.count, check_paired_scale, &check, &err);
     check_input_grids(&check);
-    if (is_ascend_format(checkpoint->dialect.format))
+    if (is_ascend_format(checkpoint->dialect.format)) {
         team_run(team, linears.all.count, check_static_linear, &check, &err);
+        team_run(team, linears.all.count, check_scale_bias, &check, &err);
+    }
+    if (dialect_cache_code(&checkpoint->dialect))
+        team_run(team, checkpoint->shards.tensors.count, check_cache_scale, &check, &err);
     free(check.roundings);
     linears_free(&linears);
 }

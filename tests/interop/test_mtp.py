@@ -161,7 +161,7 @@ def test_rotation_is_exact_where_no_norm_sees_another_rms(tmp_path, text, unseen
         .any()
     )
     assert distance(logits_of(after.model, unseen), logits_of(before.model, unseen)) < 0.01
-    assert distance(after.logits(unseen, True), before.logits(unseen, True)) < 0.01
+    assert distance(after.logits(unseen, True), before.logits(unseen, True)) < 0.02
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -42,7 +42,7 @@ void report_failure(const char *format, ...) __attribute__((format(printf, 1, 2)
 bool next_level(unsigned *cpu);
 
 /* The members of struct kernels that fit no row of the table have a check each. */
-enum { PACKED_KERNELS = 5 };
+enum { PACKED_KERNELS = 6 };
 void check_packed_kernels(void);
 
 void check_scales(void);

@@ -86,6 +86,32 @@ static bool looks_up_nibbles(const struct kernels *kernels, size_t n)
     return true;
 }
 
+/* Near the sum in double, and to the bit what plain C gives, so that all hosts choose one scale. */
+static bool sums_int4_errors(const struct kernels *kernels, size_t n)
+{
+    float *in = (float *)random_bytes(INPUT, n * sizeof(float));
+    float *inverses = random_floats(SCALES, TRIED_SCALES),
+          *found = random_floats(OUTPUT, TRIED_SCALES);
+    float plain[TRIED_SCALES];
+
+    for (size_t i = 0; i < n; i++)
+        in[i] = (float)random_below(&seed, 2001) / 100 - 10;
+    for (size_t k = 0; k < TRIED_SCALES; k++)
+        inverses[k] = 0.25f * (float)(k + 1);
+    kernels->int4_errors(found, in, n, inverses);
+    kernels_c.int4_errors(plain, in, n, inverses);
+    for (size_t k = 0; k < TRIED_SCALES; k++) {
+        double wanted = 0;
+        for (size_t i = 0; i < n; i++) {
+            double exact = (double)in[i] * inverses[k];
+            wanted += pow(exact - fmax(fmin(round(exact), 7), -8), 2);
+        }
+        if (found[k] != plain[k] || fabs(found[k] - wanted) > 1e-4 * wanted + 1e-6)
+            return false;
+    }
+    return true;
+}
+
 /* Any bits pass, NaNs too, and the gaps between the rows of the output stay as they were. */
 static bool transposes(const struct kernels *kernels, size_t rows, size_t cols)
 {
@@ -116,6 +142,8 @@ static void check_level(unsigned cpu)
         }
         if (!scales_by_index(&kernels, n, 1 + n % 11))
             report_failure("from_indexed_i8, cpu %#x, length %zu", cpu, n);
+        if (!sums_int4_errors(&kernels, n))
+            report_failure("int4_errors, cpu %#x, length %zu", cpu, n);
         if (!looks_up_nibbles(&kernels, n))
             report_failure("look_up_nibbles, cpu %#x, length %zu", cpu, n);
     }

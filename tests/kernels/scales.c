@@ -3,6 +3,7 @@
 #include <float.h>
 #include <math.h>
 
+#include "quant/int4.h"
 #include "tests/kernels/check.h"
 
 static void check_scale(float most, float largest, enum dtype dtype)
@@ -24,6 +25,17 @@ static void check_scale(float most, float largest, enum dtype dtype)
                        problem);
 }
 
+static void check_int4_scale(float exact)
+{
+    float scale = nearest_int4_scale(exact);
+
+    if (!(scale > 0) || decode(BF16, encode(BF16, scale)) != scale ||
+        decode(F16, encode(F16, scale)) != scale ||
+        fabsf(scale - exact) > fmaxf(0x1p-8f * exact, 0x1p-24f))
+        report_failure("the INT4 scale %a of %a is far off, or not exact in both BF16 and FP16",
+                       scale, exact);
+}
+
 /* Every finite magnitude of each dtype. */
 void check_scales(void)
 {
@@ -33,5 +45,7 @@ void check_scales(void)
         for (uint64_t code = 0; isfinite(decode(*dtype, code)); code++) {
             check_scale((float)decode(*dtype, code), 127, *dtype);
             check_scale((float)decode(*dtype, code), 448, *dtype);
+            if (decode(*dtype, code) < 60000)
+                check_int4_scale((float)decode(*dtype, code) / 7);
         }
 }

@@ -20,6 +20,7 @@ SCALED(from_i8)
 SCALED(from_u8)
 SCALED(to_e4m3)
 SCALED(to_i8)
+SCALED(to_i4)
 UNSCALED(from_bf16)
 UNSCALED(from_f16)
 UNSCALED(to_bf16)
@@ -46,6 +47,11 @@ static float int8_quotient(float value, float scale)
     return fmaxf(fminf(value / scale, 127), -127);
 }
 
+static float int4_quotient(float value, float scale)
+{
+    return fmaxf(fminf(value / scale, 7), -8);
+}
+
 static float larger_magnitude(float value, float most)
 {
     return isnan(value) || isnan(most) ? NAN : fmaxf(fabsf(value), most);
@@ -60,6 +66,7 @@ const struct kernel all_kernels[] = {
     { KERNEL(from_u8), U8, F32, offset_product, .is_scaled = true },
     { KERNEL(to_e4m3), F32, E4M3, e4m3_quotient, .is_scaled = true, .needs_finite = true },
     { KERNEL(to_i8), F32, I8, int8_quotient, .is_scaled = true, .needs_finite = true },
+    { KERNEL(to_i4), F32, I8, int4_quotient, .is_scaled = true, .needs_finite = true },
     { KERNEL(from_bf16), BF16, F32, .meaning = product },
     { KERNEL(from_f16), F16, F32, .meaning = product },
     { KERNEL(to_bf16), F32, BF16, .meaning = product },

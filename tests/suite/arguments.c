@@ -42,7 +42,7 @@ Test(arguments, bad_usage)
 Test(arguments, bad_values_name_the_flag_and_the_value)
 {
     static const char *const cases[][2] = {
-        { "--dtype", "fp32" },         { "--scheme", "w4a16" },
+        { "--dtype", "fp32" },         { "--scheme", "w2a16" },
         { "--scheme", "float" },       { "--method", "magic" },
         { "--format", "gguf" },        { "--threads", "0" },
         { "--threads", "-1" },         { "--threads", "2x" },

@@ -5,6 +5,7 @@
 
 #include "quant/gptq.h"
 #include "quant/rotation.h"
+#include "quant/scheme.h"
 #include "tests/support/files.h"
 #include "tests/support/numbers.h"
 
@@ -69,7 +70,7 @@ Test(best_math, rotations_are_orthogonal_and_spread_each_channel)
 
 static struct hessian new_hessian(size_t width)
 {
-    return (struct hessian){ floats(hessian_values(width)), width, 0 };
+    return (struct hessian){ floats(hessian_values(width)), .width = width };
 }
 
 static bool factor(struct hessian *hessian, const float *divisors)
@@ -82,7 +83,7 @@ static bool factor(struct hessian *hessian, const float *divisors)
 static double damping_with_corner(float corner)
 {
     size_t n = 400;
-    struct hessian hessian = { identity(n), n, 1000000 };
+    struct hessian hessian = { identity(n), n, .tokens = 1000000 };
     float *last_row = hessian.values + (n - 1) * n;
 
     last_row[0] = corner;
@@ -205,9 +206,9 @@ Test(best_math, the_factor_and_the_codes_follow_their_definitions)
     expect_factor(&found, wanted);
 
     float *weights = random_floats(ROWS * WIDTH, -1, 1);
-    const float scales[] = { 1 / 127.0f, 1 / 120.0f, 1 / 50.0f, 1 / 135.0f, 1 / 127.0f };
+    float scales[] = { 1 / 127.0f, 1 / 120.0f, 1 / 50.0f, 1 / 135.0f, 1 / 127.0f };
     int8_t *codes = zeroed(ROWS * WIDTH);
-    gptq_round(CODE_INT8, matrix_of(weights, ROWS, WIDTH), &found, scales, codes,
+    gptq_round(&DEFAULT_SCHEME->weights, matrix_of(weights, ROWS, WIDTH), &found, scales, codes,
                floats(GPTQ_SCRATCH));
     for (size_t row = 0; row < ROWS; row++)
         expect_codes(weights + row * WIDTH, codes + row * WIDTH, scales[row], wanted);
@@ -218,15 +219,15 @@ static const int8_t *codes_for(struct matrix x, struct matrix weights, const flo
     struct hessian hessian = factor_of(x, divisors);
     int8_t *codes = zeroed(weights.rows * weights.stride);
 
-    gptq_round(CODE_INT8, weights, &hessian, random_floats(weights.rows, 0.008, 0.008), codes,
-               floats(GPTQ_SCRATCH));
+    gptq_round(&DEFAULT_SCHEME->weights, weights, &hessian,
+               random_floats(weights.rows, 0.008, 0.008), codes, floats(GPTQ_SCRATCH));
     return codes;
 }
 
 /* As at down_proj in any large model. */
 Test(best_math, a_segment_of_a_wide_input_is_rounded_as_if_alone)
 {
-    size_t width = 8195, first = segment_width(width), rest = width - first, tokens = 120;
+    size_t width = 8195, first = segment_width(width, 0), rest = width - first, tokens = 120;
     struct matrix x = matrix_of(random_floats(tokens * width, 0, 1), tokens, width);
     struct matrix weights = matrix_of(random_floats(2 * width, -1, 1), 2, width);
     struct matrix copy = matrix_of(random_floats(2 * width, -1, 1), 2, width);
@@ -237,5 +238,5 @@ Test(best_math, a_segment_of_a_wide_input_is_rounded_as_if_alone)
     const int8_t *alone =
         codes_for(cols_of(x, first, rest), cols_of(copy, first, rest), divisors + first);
     for (size_t row = 0; row < 2; row++)
-        cr_assert_arr_eq(whole + row * width + first, alone + row * width, rest);
+        cr_assert_arr_eq(whole + row * width + first, alone + row * rest, rest);
 }

@@ -169,9 +169,12 @@ Test(fit, names_a_split_that_fits_where_tensor_parallelism_does_not)
     const char *out =
         EXPECT_REMARK(REQUANT(FIT("--device-memory", "6G", "--count", "8")), "6 heads", "are for 2")
             ->out;
-    expect_text(out, "Nothing fits by tensor parallelism alone");
+    expect_text(out, "Best: w4a8");
     expect_text(out, "on 8 devices, bf16 fits");
     expect_text(out, "--tensor-parallel-size 2 --data-parallel-size 4 --enable-expert-parallel");
+
+    expect_text(expect_success(REQUANT(FIT("--device-memory", "4G", "--count", "8")))->out,
+                "Nothing fits by tensor parallelism alone");
 
     json_object *result = json_result(REQUANT(FIT("--device-memory", "6G", "--json")));
     cr_assert_eq(figure(result, BF16_OPTION, "other_split/count"), 8);
@@ -263,8 +266,8 @@ Test(fit, the_context_decides_what_fits)
 Test(fit, says_how_many_devices_would_do)
 {
     write_config(QWEN_32B);
-    expect_text(expect_success(REQUANT(FIT("--device", "4090")))->out,
-                "Nothing fits. With 2 devices, w8a8 would:\n  requant quantize");
+    expect_text(expect_success(REQUANT(FIT("--device", "T4")))->out,
+                "Nothing fits. With 4 devices, w8a8 would:\n  requant quantize");
     expect_text(expect_success(REQUANT(FIT("--device-memory", "1G")))->out, "however it is split");
     EXPECT_REMARK(REQUANT(FIT("--device", "910B", "--count", "6")), "6 devices", "are for 4");
 }
@@ -435,9 +438,9 @@ Test(fit, says_when_a_4_bit_release_is_smaller_than_any_option)
                  "'intermediate_size': 2880, 'num_attention_heads': 64, 'vocab_size': 1024, "
                  "'num_local_experts': 32, 'num_experts_per_tok': 4, "
                  "'quantization_config': {'quant_method': 'mxfp4'}}");
-    expect_text(expect_success(REQUANT(FIT("--device", "H100")))->out, "less than any of these");
+    expect_text(expect_success(REQUANT(FIT("--device", "H100")))->out, "less than in 8 bits");
     write_config(QWEN_32B);
-    expect_no_text(expect_success(REQUANT(FIT("--device", "H100")))->out, "less than any of these");
+    expect_no_text(expect_success(REQUANT(FIT("--device", "H100")))->out, "less than in 8 bits");
 }
 
 Test(fit, a_tower_that_has_no_table_needs_its_weights)

@@ -135,7 +135,7 @@ Test(packed_sources, inspect_names_them_and_verify_says_what_it_leaves_out)
         expect_json(json_object_object_get(result, "parameters_by_encoding"),
                     text("{'%s': %d}", samples[id].encoding, ROWS * COLS));
         expect_text(expect_success(REQUANT(LIST("verify", "src")))->out,
-                    "not checked: whether the server and the device run the layers that are 4-bit");
+                    "not checked: whether the server and the device run its packed layers");
     }
 }
 

@@ -69,11 +69,9 @@ Test(recipes, fit_counts_what_quantize_writes)
     write_release("qwen3.5-moe");
     json_object *fit = json_result(REQUANT(LIST("fit", "src", "--device", "910B", "--json")));
     json_object *written = json_result(REQUANT(QUANTIZE("--device", "910B", "--json")));
-    json_object *options = json_at(fit, "/options");
-    const char *last = text("/options/%zu", json_object_array_length(options) - 1);
 
-    cr_assert_str_eq(string_at(fit, text("%s/name", last)), "w8a8");
-    cr_assert_eq(count_at(fit, text("%s/weight_bytes", last)), count_at(written, "/output_bytes"));
+    cr_assert_str_eq(string_at(fit, "/options/3/name"), "w8a8");
+    cr_assert_eq(count_at(fit, "/options/3/weight_bytes"), count_at(written, "/output_bytes"));
 }
 
 /* Release 0.3.0 recorded no recipe, and no --layer was needed to quantize these. */

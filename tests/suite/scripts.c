@@ -120,11 +120,11 @@ Test(scripts, notes)
 Test(scripts, refusals)
 {
     static const char *const cases[][2] = {
-        { DENSE "--w_bit 4 --a_bit 8 --co_sparse True", "--w_bit 4 is not implemented" },
+        { DENSE "--w_bit 2", "--w_bit 2 is not implemented" },
+        { DENSE "--co_sparse True", "only with --w_bit 4" },
         { DENSE "--a_bit 4", "--a_bit 4 is not implemented" },
         { DENSE "--act_method 3", "--act_method 3 is not implemented" },
         { DENSE "--disable_level L5", "--disable_level L5 is not implemented" },
-        { DENSE "--use_kvcache_quant True", "--use_kvcache_quant True is not implemented" },
         { DENSE "--w_sym False", "--w_sym False is not implemented" },
         { DEEPSEEK "--fa_quant --mindie_format", "--fa_quant True is not implemented" },
         { DEEPSEEK "--layer_count 3", "--layer_count 3 is not implemented" },

@@ -153,6 +153,9 @@ static int run_with(struct pass *pass, const struct module *modules, struct head
         return -1;
     apply_rope(pass, heads.q, shape.width, 0);
     apply_rope(pass, heads.k, shape.width, 0);
+    if (pass->observe_cache)
+        pass->observe_cache(pass->observer, pass, heads.k, heads.v);
+    round_cache(&pass->sublayer->cache, heads.k, heads.v, pass->team.size);
     heads.sinks = modules[SINKS].weight;
     if (heads_attend(pass, &heads, err))
         return -1;
@@ -172,9 +175,14 @@ static int run(struct pass *pass, const struct block *block, struct matrix x, st
     return run_with(pass, block->modules, usual_heads(pass->architecture), x, out, err);
 }
 
-const struct block_kind attention_block = {
-    parts, COUNT_OF(parts), .fingerprint = 0, .read = read_heads, .measure = measure, .run = run
-};
+const struct block_kind attention_block = { parts,
+                                            COUNT_OF(parts),
+                                            .fingerprint = 0,
+                                            .cached_keys = K,
+                                            .cached_values = V,
+                                            .read = read_heads,
+                                            .measure = measure,
+                                            .run = run };
 
 /* ---- Gemma 4: the layers without a window have heads of their own ---- */
 
@@ -228,6 +236,8 @@ static const struct block_kind *kind_for_layer(const struct architecture *sizes,
 const struct block_kind two_width_attention_block = { parts,
                                                       COUNT_OF(parts),
                                                       .fingerprint = 3,
+                                                      .cached_keys = K,
+                                                      .cached_values = V,
                                                       .for_layer = kind_for_layer,
                                                       .read = read_two_widths,
                                                       .measure = measure_full,

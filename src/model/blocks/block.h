@@ -121,6 +121,7 @@ struct block_kind {
     unsigned fingerprint; /* tells a family's kinds apart in statistics files; never changes */
     const char *name;     /* in its layer, if not self_attn or mlp; "" for none */
     bool has_experts;
+    int cached_keys, cached_values; /* the parts that fill a cache that can be quantized; or 0 */
     bool has_pools; /* it attends beyond its window, to entries that are pooled from tokens */
 
     /* For a kind that stands for several: the one that a layer has. Else NULL. */
