@@ -1,4 +1,4 @@
-"""Compares the error of requant's W8A8 with its peers' on two SmolLM2 models and on Granite."""
+"""Compares the error of requant's schemes with its peers' on two SmolLM2 models and on Granite."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ from benchmarks.markdown import print_table
 from benchmarks.measure import Measurement
 from benchmarks.models import download, load_tokenizer
 from benchmarks.program import output_of
-from benchmarks.recipes import DENSE_RECIPES, MIXTURE_RECIPES, RECIPES, rivals_of
+from benchmarks.recipes import RECIPES, RECIPES_BY_MODEL, rivals_of
 from benchmarks.samples import Sample, built_in_texts, is_chinese, spread_windows, write_samples
 from benchmarks.sources import write_first_layer
 
@@ -44,8 +44,8 @@ def run(options: argparse.Namespace) -> None:
     print(
         f"Judged by transformers in F32, on {ENGLISH_WINDOWS} English and {CHINESE_WINDOWS} Chinese"
         f" windows of {length} tokens; cells give English / Chinese / both. KL is from the source,"
-        " in thousandths of a nat per token, and each is divided by the lowest among the peers,"
-        f" dynamic or static. The peers calibrate on the first {PEER_SAMPLES} samples of the"
+        " in thousandths of a nat per token, and each is divided by the lowest among the peers"
+        f" of its scheme. The peers calibrate on the first {PEER_SAMPLES} samples of the"
         " built-in text. Time and memory include calibration, and the peers' CPU time their"
         f" imports. {THREADS} threads."
     )
@@ -84,7 +84,7 @@ def compare(model: str, scratch: Path, options: argparse.Namespace) -> list[Row]
 
 def chosen_recipes(model: str, asked: list[str]) -> list[str]:
     """Those that are for this model, and their rivals."""
-    offered = MIXTURE_RECIPES if model == "granite" else DENSE_RECIPES
+    offered = RECIPES_BY_MODEL[model]
     rivals = [rival for name in asked if name in offered for rival in rivals_of(name, offered)]
     return [name for name in offered if name in asked + rivals]
 
@@ -104,9 +104,10 @@ def judged_rows(judge: Judge, outputs: dict[str, Output]) -> list[dict[str, str]
     rows = [table_row("Source", judge.verdict_on(judge.source), [], None)]
     verdicts = {name: judge.verdict_on(output.folder) for name, output in outputs.items()}
     for name, output in outputs.items():
-        if RECIPES[name].group == "dynamic":  # Experts that ran in float would flatter a row.
-            counts = verdicts[name]["projections"]
-            assert counts == {"dynamic": projections_in(judge.source)}, (name, counts)
+        counts = verdicts[name]["projections"]
+        if RECIPES[name].group != "static":  # Projections that ran in float would flatter a row.
+            assert "float" not in counts, (name, counts)
+            assert sum(counts.values()) == projections_in(judge.source), (name, counts)
         rivals = [verdicts[rival] for rival in rivals_of(name, outputs)]
         rows.append(table_row(RECIPES[name].title, verdicts[name], rivals, output.cost))
     return rows

@@ -64,9 +64,11 @@ class Job:
 
 
 W8A8 = ("--scheme", "w8a8", "--method", "rtn")
+W4A8 = ("--scheme", "w4a8", "--method", "rtn", "--engine", "vllm-ascend")
 JOBS = {
     "fp8-bf16": Job("FP8 to BF16", "r1", "convert"),
     "fp8-w8a8": Job("FP8 to W8A8", "r1", "quantize", W8A8),
+    "fp8-w4a8": Job("FP8 to W4A8", "r1", "quantize", W4A8),
     "bf16-w8a8": Job("BF16 to W8A8", "qwq", "quantize", W8A8),
     "int4-bf16": Job("Kimi's INT4 to BF16", "kimi", "convert"),
     "int4-w8a8": Job("Kimi's INT4 to W8A8", "kimi", "quantize", W8A8),

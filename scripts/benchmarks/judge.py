@@ -15,7 +15,7 @@ from typing import Any, TypedDict
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.ascend import is_ascend, load_ascend_model
+from benchmarks.ascend import as_compressed_tensors, is_ascend
 from benchmarks.folders import Tensors
 from benchmarks.models import load_model, logits_of
 from benchmarks.samples import Sample
@@ -32,7 +32,7 @@ class WindowScore(TypedDict):
 
 class Verdict(TypedDict):
     windows: list[WindowScore]
-    projections: dict[str, int]  # How many are "dynamic", "static" and "float".
+    projections: dict[str, int]  # How many are "dynamic", "static", "4-bit" and "float".
 
 
 @dataclass
@@ -84,7 +84,8 @@ class Judge:
 
 def load_any(folder: Path) -> Any:
     if is_ascend(folder):
-        return load_ascend_model(folder)
+        with as_compressed_tensors(folder) as renamed:
+            return load_any(renamed)
     if has_separate_experts(folder):
         return load_with_separate_experts(folder)
     return load_model(folder)
@@ -137,8 +138,10 @@ def projections_in(source: Path) -> int:
 
 def activation_kind(module: Any) -> str:
     scheme = getattr(module, "quantization_scheme", None)
-    if scheme is None or scheme.input_activations is None:
+    if scheme is None:
         return "float"
+    if scheme.weights.num_bits == 4:
+        return "4-bit"
     return "dynamic" if scheme.input_activations.dynamic else "static"
 
 

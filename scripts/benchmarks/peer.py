@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -17,14 +18,16 @@ from compressed_tensors.entrypoints.convert import (
     FP8BlockDequantizer,
     convert_checkpoint,
 )
+from compressed_tensors.quantization import preset_name_to_scheme
 from llmcompressor import model_free_ptq, oneshot
+from llmcompressor.modifiers.autoround import AutoRoundModifier
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
 
 from benchmarks.jobs import THREADS
 from benchmarks.models import load_model
-from benchmarks.samples import read_samples
+from benchmarks.samples import read_samples, write_samples
 
 # What requant leaves in float, so that both do the same work.
 FLOAT_MODULES = ["lm_head", "re:.*embed_tokens$", r"re:.*\.mlp\.gate$", r"re:.*\.kv_b_proj$"]
@@ -37,6 +40,14 @@ def fp8_to_bf16(source: Path, output: Path) -> None:
 def fp8_to_w8a8(source: Path, output: Path) -> None:
     decoder = FP8BlockDequantizer.from_pretrained(source)
     model_free_ptq(source, output, "W8A8", ignore=FLOAT_MODULES, device="cpu", converter=decoder)
+
+
+def fp8_to_w4a8(source: Path, output: Path) -> None:
+    """It takes one scheme, so all is 4-bit; and it does not search for its scales."""
+    scheme = preset_name_to_scheme("W8A8", ["Linear"])
+    scheme.weights.num_bits = 4
+    decoder = FP8BlockDequantizer.from_pretrained(source)
+    model_free_ptq(source, output, scheme, ignore=FLOAT_MODULES, device="cpu", converter=decoder)
 
 
 def bf16_to_w8a8(source: Path, output: Path) -> None:
@@ -103,6 +114,28 @@ def smoothquant_static(source: Path, output: Path, text: Path) -> None:
     smooth_and_round(source, output, text, rounding, propagate_error=False)
 
 
+def w4a16_groups(**settings: Any) -> dict[str, Any]:
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 64} | settings
+    return {"group_0": {"targets": ["Linear"], "weights": weights}}
+
+
+def gptq_w4a16(source: Path, output: Path, text: Path) -> None:
+    rounding = GPTQModifier(config_groups=w4a16_groups(observer="mse"), ignore=["lm_head"])
+    run_steps(source, output, text, [rounding])
+
+
+def autoround_w4a16(source: Path, output: Path, text: Path) -> None:
+    """It needs samples of one length. Its default batch of 8 takes hours on a CPU."""
+    samples = read_samples(text)
+    tokens, length = [token for sample in samples for token in sample], max(map(len, samples))
+    windows = [tokens[end - length : end] for end in range(length, len(tokens) + 1, length)]
+    rounding = AutoRoundModifier(
+        config_groups=w4a16_groups(), ignore=["lm_head"], batch_size=2, enable_torch_compile=False
+    )
+    with TemporaryDirectory() as scratch:
+        run_steps(source, output, write_samples(Path(scratch, "text.jsonl"), windows), [rounding])
+
+
 def smooth_and_round(
     source: Path, output: Path, text: Path, rounding: Any, **settings: Any
 ) -> None:
@@ -130,6 +163,9 @@ RECIPES: dict[str, Callable[..., None]] = {
     "bf16-w8a8": bf16_to_w8a8,
     "int4-bf16": int4_to_bf16,
     "int4-w8a8": int4_to_w8a8,
+    "fp8-w4a8": fp8_to_w4a8,
+    "gptq-w4a16": gptq_w4a16,
+    "autoround-w4a16": autoround_w4a16,
     "rounding": round_loaded,
     "gptq": gptq,
     "smoothquant": smoothquant,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 # Our KL is divided by the lowest of the group's peers.
-Group = Literal["dynamic", "static"]
+Group = Literal["dynamic", "static", "w4a16", "w4a8"]
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,14 @@ def static(method: str) -> Ours:
     return Ours("static", method, ("--scheme", "w8a8-static"), ", `--scheme w8a8-static`")
 
 
+def w4a16(method: str) -> Ours:
+    return Ours("w4a16", method, ("--scheme", "w4a16", "--group-size", "64"), ", W4A16")
+
+
+def w4a8(method: str) -> Ours:
+    return Ours("w4a8", method, ("--scheme", "w4a8", "--engine", "vllm-ascend"), ", W4A8")
+
+
 QWQ_STEPS = "msModelSlim: `quarot` + `iter_smooth` 0.5"
 RECIPES: dict[str, Peer | Ours] = {
     "rounding": Peer("llm-compressor: rounding", "dynamic"),
@@ -55,12 +63,26 @@ RECIPES: dict[str, Peer | Ours] = {
     "best-static-down-float": static_down_float("best"),
     "smooth-static": static("smooth"),
     "best-static": static("best"),
+    "gptq-w4a16": Peer("llm-compressor: GPTQ with the `mse` observer, W4A16", "w4a16"),
+    "autoround-w4a16": Peer("AutoRound: 200 steps, W4A16", "w4a16"),
+    "rtn-w4a16": w4a16("rtn"),
+    "smooth-w4a16": w4a16("smooth"),
+    "best-w4a16": w4a16("best"),
+    "modelslim-w4a8": Peer("msModelSlim: `flex_smooth_quant` + `ssz`, W4A8", "w4a8", "msmodelslim"),
+    "rtn-w4a8": w4a8("rtn"),
+    "smooth-w4a8": w4a8("smooth"),
+    "best-w4a8": w4a8("best"),
 }
 
-# GPTQ is too slow for thousands of projections, and msModelSlim has no adapter for Granite.
+# GPTQ is too slow for thousands of projections, and AutoRound for all but the smallest model.
+W4A8_RECIPES = [name for name, recipe in RECIPES.items() if recipe.group == "w4a8"]
 MIXTURE_PEERS = ["rounding", "smoothquant-experts"]
-MIXTURE_RECIPES = [*MIXTURE_PEERS, "rtn", "smooth", "best"]
-DENSE_RECIPES = [name for name in RECIPES if name not in MIXTURE_PEERS]
+DENSE_RECIPES = [name for name in RECIPES if name not in MIXTURE_PEERS + W4A8_RECIPES]
+RECIPES_BY_MODEL = {
+    "135M": DENSE_RECIPES,
+    "360M": [name for name in DENSE_RECIPES if name != "autoround-w4a16"],
+    "granite": [*MIXTURE_PEERS, "rtn", "smooth", "best", *W4A8_RECIPES],
+}
 
 
 def rivals_of(name: str, among: Iterable[str]) -> list[str]:
