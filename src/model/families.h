@@ -91,6 +91,7 @@ struct vendor_recipe {
     const char *const *floats; /* globs for the linears that stay float; or NULL */
     bool spares_dense_layers;  /* those before the first mixture stay float */
     bool is_static;            /* as far as the model can be */
+    bool is_static_with_w4a8;  /* the same, in its recipe for 4-bit experts */
 };
 
 struct family {

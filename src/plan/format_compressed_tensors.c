@@ -187,6 +187,18 @@ static const char *with_served_names(const char *entry, json_object *config, str
     return entry;
 }
 
+/* Some of Gemma 4's layers have no v_proj, but vLLM asks for the scheme of all three parts. */
+static const char *with_absent_values(const char *entry, const struct plan *plan,
+                                      const struct linear *linear, struct arena *arena)
+{
+    static const char keys[] = "k_proj$";
+
+    if (!ends_with(entry, keys) || plan_linear(plan, sibling_of(linear->name, "v_proj", arena)) ||
+        !config_is_family(plan->source->config, LIST("gemma4*")))
+        return entry;
+    return arena_printf(arena, "%.*s[kv]_proj$", (int)(strlen(entry) - strlen(keys)), entry);
+}
+
 static const char *whole_entry(struct others *others, const struct linear *linear,
                                const struct scheme *scheme)
 {
@@ -220,6 +232,7 @@ static void add_name_patterns(json_object *entries, const struct plan *plan,
             continue;
         const char *entry = with_served_names(whole_entry(&others, &linears[i], scheme),
                                               plan->source->config, &others.arena);
+        entry = with_absent_values(entry, plan, &linears[i], &others.arena);
         if (!table_add(&written, entry, entry))
             json_object_array_add(entries, json_object_new_string(entry));
     }

@@ -2,6 +2,8 @@
 
 #include <inttypes.h>
 
+#include "src/policy/recipes.h"
+
 /* Kernels take eight codes at a time, and W4A8's scale_bias cuts a row in 16. */
 enum { ROWS_STEP = 8, W4A8_COLUMNS_STEP = 16 };
 
@@ -21,10 +23,11 @@ static const struct scheme *scheme_beside_w4a8(const struct plan_options *option
 {
     struct target target = target_serving(options->target, source->config);
     struct folder_traits traits = { source->config, options->format, 0 };
-    const struct scheme *scheme =
-        options->method == METHOD_RTN
-            ? target_best_scheme(&target, traits, DEFAULT_SCHEME, may_be_static)
-            : default_scheme(options, source, may_be_static);
+    bool wants_static = may_be_static && options->method != METHOD_RTN &&
+                        recipe_for(source->config, options->format).is_static_with_w4a8;
+    const struct scheme *scheme = target_best_scheme(
+        &target, traits, wants_static ? scheme_with(CODE_INT8, CODE_INT8, true) : DEFAULT_SCHEME,
+        may_be_static);
 
     return is_static(scheme) ? scheme : DEFAULT_SCHEME;
 }

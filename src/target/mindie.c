@@ -251,9 +251,7 @@ static const char *why_unloadable(const struct folder_view *view)
     if (shards_find(view->stored, "embed_tokens", ".weight"))
         return "it only generates text, and this has the tensor names of an embedding model (for "
                "which vLLM may need --runner pooling)";
-    if (!config_is_family(config, LIST("deepseek", "deepseek_v[23]", "kimi_k2", "mixtral",
-                                       "glm4_moe", "hunyuan")) &&
-        has_w4a8(view))
+    if (!config_is_family(config, LIST("deepseek_v[23]", "kimi_k2")) && has_w4a8(view))
         return "it has no W4A8 experts for this family";
     if (dialect_cache_code(view->dialect) == CODE_INT8 &&
         !config_is_family(

@@ -32,3 +32,20 @@ def deq_scale_values(deq_scale):
 def integer_product(codes, weight, quant_bias, deq_scale):
     """(codes @ weight + quant_bias) * deq_scale, for a weight [K, N]. F64 sums are exact."""
     return (codes.double() @ weight.double() + quant_bias) * deq_scale_values(deq_scale).double()
+
+
+def spread(scales, weight):
+    """A scale for each of the weight's columns, from one for each row or each group."""
+    return scales.float().repeat_interleave(weight.shape[-1] // scales.shape[-1], -1)
+
+
+def unpack_row_pairs(packed):
+    """Ascend's INT4: row 2r in the low nibbles, and row 2r + 1 in the high ones."""
+    return torch.stack([(packed << 4) >> 4, packed >> 4], -2).flatten(-3, -2)
+
+
+def w4a8_product(x, packed, scales, scale_bias):
+    """The kernel takes 8 from each input code, and only scale_bias makes up for that."""
+    codes, token_scales = per_token_codes(x)
+    weight = unpack_row_pairs(packed) * scales.float()
+    return ((codes.round() - 8) @ weight.T + scale_bias.sum(-1)) * token_scales

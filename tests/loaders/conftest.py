@@ -50,8 +50,9 @@ def servers(tmp_path_factory):
     with (
         Server("vllm", tmp_path_factory.mktemp("vllm")) as vllm,
         Server("vllm-ascend", tmp_path_factory.mktemp("vllm")) as ascend,
+        Server("vllm-ascend-310p", tmp_path_factory.mktemp("vllm")) as ascend_310p,
     ):
-        yield {"vllm": vllm, "vllm-ascend": ascend}
+        yield {"vllm": vllm, "vllm-ascend": ascend, "vllm-ascend-310p": ascend_310p}
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ from unittest.mock import MagicMock
 
 from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors, schemes
 
-from arithmetic import round_per_token, static_codes
+from arithmetic import round_per_token, spread, static_codes
 from stand_ins import unpack
 
 SCHEMES = {
@@ -15,8 +15,8 @@ SCHEMES = {
     "CompressedTensorsW8A8Int8MoEMethod": "w8a8",
     "CompressedTensorsW8A8Fp8": "fp8",
     "CompressedTensorsW8A8Fp8MoEMethod": "fp8",
-    "CompressedTensorsWNA16": "w8a16",
-    "CompressedTensorsWNA16MoEMethod": "w8a16",
+    "CompressedTensorsWNA16": "w{}a16",
+    "CompressedTensorsWNA16MoEMethod": "w{}a16",
 }
 
 
@@ -31,7 +31,8 @@ def is_unused(_parameter):
 def scheme_of(layer):
     method = getattr(layer, "scheme", None) or layer.quant_method
     is_static = getattr(method, "is_static_input_scheme", False)
-    return SCHEMES[type(method).__name__] + ("-static" if is_static else "")
+    name = SCHEMES[type(method).__name__].format(getattr(method, "num_bits", None))
+    return name + ("-static" if is_static else "")
 
 
 def finish_loading(_projections):
@@ -39,7 +40,7 @@ def finish_loading(_projections):
 
 
 def product(x, weight, scale, bias):
-    y = x.float() @ (weight.float() * scale.float()).T
+    y = x.float() @ (weight.float() * spread(scale, weight)).T
     return y if bias is None else y + bias
 
 
@@ -52,8 +53,9 @@ def apply_w8a8(scheme, layer, x, bias=None):
     return product(rounded, layer.weight, layer.weight_scale, bias).to(x.dtype)
 
 
-def apply_w8a16(_scheme, layer, x, bias=None):
-    return product(x, unpack(layer.weight_packed), layer.weight_scale, bias).to(x.dtype)
+def apply_weight_only(_scheme, layer, x, bias=None):
+    weight = unpack(layer.weight_packed, x.shape[-1])
+    return product(x, weight, layer.weight_scale, bias).to(x.dtype)
 
 
 def replace(module, function, result):
@@ -66,7 +68,7 @@ def replace_kernels():
     compressed_tensors.CompressedTensorsConfig._check_scheme_supported = lambda *_, **__: True
     schemes.CompressedTensorsW8A8Int8.apply_weights = apply_w8a8
     schemes.CompressedTensorsW8A8Fp8.apply_weights = apply_w8a8
-    schemes.CompressedTensorsWNA16.apply_weights = apply_w8a16
+    schemes.CompressedTensorsWNA16.apply_weights = apply_weight_only
     linear, moe = "schemes.compressed_tensors", "compressed_tensors_moe.compressed_tensors_moe"
     replace(f"{linear}_w8a8_int8", "init_int8_linear_kernel", None)
     replace(f"{linear}_w8a8_fp8", "init_fp8_linear_kernel", MagicMock())

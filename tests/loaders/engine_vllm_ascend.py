@@ -19,6 +19,9 @@ SCHEMES = {
     "AscendW8A8DynamicLinearMethod": "w8a8",
     "AscendW8A8DynamicFusedMoEMethod": "w8a8",
     "AscendW8A16LinearMethod": "w8a16",
+    "AscendW4A8DynamicFusedMoEMethod": "w4a8",
+    "AscendW4A16FusedMoEMethod": "w4a16",
+    "AscendW8A8SLinearMethod310": "w8a8s",
 }
 
 

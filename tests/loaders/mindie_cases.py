@@ -9,7 +9,7 @@ from cases import STATIC, Request
 RTN = "--method rtn"
 # Of a dense model, any down_proj may prove unsafe as a static layer, and stay float.
 DENSE_STATIC = {"*": "w8a8-static", "*.down_proj": "w8a8-static float"}
-MOE_STATIC = {"*": "w8a8", "*.self_attn.*": "w8a8-static", "*.layers.2.*": "float"}
+MOE_STATIC = {"*": "w8a8", "*.self_attn.*": "w8a8-static"}
 REQUESTS = {
     "float": Request("", {"*": "float"}),
     "w8a8": Request(f"{RTN} --scheme w8a8", {"*": "w8a8"}),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from arithmetic import deq_scale_values
+from arithmetic import deq_scale_values, spread, unpack_row_pairs
 from folders import parts_of
 
 # For each layer, a flag for each linear: 1 if it is stored [N, K], 0 if [K, N], -1 if it is absent.
@@ -33,8 +33,25 @@ def is_used(slot):
     return slot.numel() > 1
 
 
+def decode_w4a8(weight, scale_bias, scale):
+    """Of experts, [E, K, N / 2]. What scale_bias does not make up for is left as a bias."""
+    values = unpack_row_pairs(weight.mT) * deq_scale_values(scale).mT
+    return Linear(values, scale_bias - 8 * values.sum(-1), "w4a8")
+
+
+def decode_w4a16(weight, bias, offset, scale):
+    """[K, N / 2], with scales and offsets [groups, N]."""
+    codes = unpack_row_pairs(weight.mT)
+    values = (codes + spread(offset.mT, codes)) * spread(scale.mT, codes)
+    return Linear(values, bias.float() if is_used(bias) else torch.zeros(len(codes)), "w4a16")
+
+
 def decode(slots, is_transposed, pack):
     weight, bias, deq_scale, offset, scale, _ = slots
+    if scale.dtype == torch.int64:
+        return decode_w4a8(weight, bias, scale)
+    if not is_transposed and scale.ndim == 2 and scale.shape[1] == 2 * weight.shape[-1]:
+        return decode_w4a16(weight, bias, offset, scale)
     codes = (weight if is_transposed else weight.mT).float()
     bias = bias.float() if is_used(bias) else torch.zeros(codes.shape[:-1])
     if weight.is_floating_point():

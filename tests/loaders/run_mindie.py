@@ -30,16 +30,32 @@ def rope_of(model):
     }
 
 
+def caches_of(model):
+    return [layer for layer in model.modules() if hasattr(layer, "k_quant_scale")]
+
+
 def graphs_of(model):
-    """The settings and the tensors of the model's graph, and then of the prediction layer's."""
+    """The settings and the tensors of the model's graph, and then of the prediction layer's.
+    Those of an INT8 cache are left out."""
     graphs = {}
+    of_caches = [each.float() for cache in caches_of(model) for each in cache.parameters()]
     calls = torch.classes.ModelTorch.ModelTorch.return_value
     for settings, tensors in zip(
         calls.set_param.call_args_list, calls.set_weight.call_args_list, strict=True
     ):
         is_predictor = tensors.args[0] is getattr(model, "ascend_weight_mtp", None)
-        graphs.setdefault(is_predictor, (json.loads(settings.args[0]), tensors.args[0]))
+        slots = [slot for slot in tensors.args[0] if not any(map(slot.float().equal, of_caches))]
+        graphs.setdefault(is_predictor, (json.loads(settings.args[0]), slots))
     return list(graphs.values())
+
+
+def cache_scales_of(model):
+    """Under the checkpoint's names."""
+    return {
+        f"model.layers.{number}.self_attn.{part}_proj.kv_cache_scale": scale.data
+        for number, cache in enumerate(caches_of(model))
+        for part, scale in (("k", cache.k_quant_scale), ("v", cache.v_quant_scale))
+    }
 
 
 def load_v32(folder):
@@ -82,7 +98,8 @@ def load_rank(folder, chip, rank, ranks, has_predictor):
         text_model.init_ascend_weight()
         return {"graphs": graphs_of(text_model), "rope": text_model.mrope_section}
     runner.model.init_ascend_weight()
-    return {"graphs": graphs_of(runner.model), "rope": rope_of(runner.model)}
+    model = runner.model
+    return {"graphs": graphs_of(model), "rope": rope_of(model), "caches": cache_scales_of(model)}
 
 
 def answer(folder, chip, ranks, has_predictor):

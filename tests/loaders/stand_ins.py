@@ -15,7 +15,7 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models import deepseek_v2
 
-from arithmetic import round_per_token
+from arithmetic import round_per_token, spread, w4a8_product
 
 # What a model's class tells vLLM of its routing.
 ROUTING = [
@@ -42,7 +42,20 @@ def attend(q, k, v, scale, window=None, sinks=None):
     return torch.einsum("hqk,khw->qhw", (scores - total).exp(), v).flatten(1).to(q.dtype)
 
 
-def attention(layer, *qkv):
+def as_cached(layer, part, x):
+    """What the cache gives back of keys or values: vllm-ascend's INT8, vLLM's FP8, or x itself."""
+    x = x.flatten(1)
+    if (scale := getattr(layer, f"{part}_cache_scale", None)) is not None:
+        return (x / scale.float()).round().clamp(-128, 127) * scale.float()
+    if layer.kv_cache_dtype.startswith("fp8"):
+        scale = getattr(layer, f"{part}_scale")
+        assert scale.is_filled
+        return (x / scale.float()).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale.float()
+    return x
+
+
+def attention(layer, q, k, v):
+    qkv = q, as_cached(layer, "k", k), as_cached(layer, "v", v)
     heads = (part.reshape(len(part), -1, layer.head_size) for part in qkv)
     return attend(*heads, layer.impl.scale, layer.sliding_window, layer.impl.sinks)
 
@@ -99,18 +112,21 @@ def delta_net(layer, hidden_states):
     return layer.forward_cpu(hidden_states)
 
 
-def unpack(packed):
-    return unpack_from_int32(packed, 8, torch.Size([len(packed), 4 * packed.shape[1]]))
+def unpack(packed, width):
+    bits = 32 * packed.shape[1] // width
+    return unpack_from_int32(packed, bits, torch.Size([len(packed), width]))
 
 
 def expert_product(experts, name, number, x):
     scales = getattr(experts, f"{name}_scale", None)
+    if (bias := getattr(experts, name.replace("weight", "scale_bias"), None)) is not None:
+        return w4a8_product(x, getattr(experts, name)[number], scales[number], bias[number])
     if hasattr(experts, f"{name}_packed"):
-        weight = unpack(getattr(experts, f"{name}_packed")[number])
+        weight = unpack(getattr(experts, f"{name}_packed")[number], x.shape[1])
     else:
         weight = getattr(experts, name)[number]
         x = x if scales is None else round_per_token(x, weight.dtype)
-    y = x.float() @ (weight.float() * (1 if scales is None else scales[number].float())).T
+    y = x.float() @ (weight.float() * (1 if scales is None else spread(scales[number], weight))).T
     biases = getattr(experts, name.replace("weight", "bias"), None)
     return y if biases is None else y + biases[number]
 

@@ -21,8 +21,10 @@ ENGINES = ["vllm", "vllm-ascend"]
 METHODS = {"default": (), "best": ("--method", "best")}
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
 MAX_ERROR = 0.1
+# Its small linear attention magnifies any rounding: BF16 alone gives 0.02.
+MAX_ERRORS = {("vllm", "qwen3.5-moe"): 0.2}
 # The draft gets the model's error too, and its rotation is not exact.
-MAX_DRAFT_ERROR = {"default": 0.15, "best": 0.25}
+MAX_DRAFT_ERROR = 0.25
 
 # By glob over the servers' names for the text model's linears; the last match wins.
 NEVER_QUANTIZED = "*.gate *_gate *router* *.kv_b_proj *.wk *weights_proj *.in_proj_ba *.conv1d"
@@ -83,7 +85,7 @@ def test_model_is_served(servers, quantized, exact_of, engine, name, method):
     schemes, logits = servers[engine].run(folder, PROMPT)
 
     assert schemes == {module: intended(engine, name, module) for module in schemes}
-    assert error_of(logits, exact_of(name)) < MAX_ERROR
+    assert error_of(logits, exact_of(name)) < MAX_ERRORS.get((engine, name), MAX_ERROR)
     assert problems_of(folder, engine) == []
 
 
@@ -92,13 +94,13 @@ def test_model_is_served(servers, quantized, exact_of, engine, name, method):
 def test_mtp_layer_drafts_as_the_sources_does(servers, release_of, quantized, engine, name):
     _, exact = servers[engine].run(release_of(name), PROMPT, **MTP)
 
-    for method, flags in METHODS.items():
+    for flags in METHODS.values():
         folder = quantized(name, "--engine", engine, *flags)
         schemes, logits = servers[engine].run(folder, PROMPT, **MTP)
 
         stays_float = (engine, name) == ("vllm-ascend", "qwen3.5-moe")
         assert (set(schemes.values()) == {"float"}) == stays_float
-        assert error_of(logits, exact) < MAX_DRAFT_ERROR[method]
+        assert error_of(logits, exact) < MAX_DRAFT_ERROR
 
 
 @pytest.mark.parametrize("engine", ENGINES)

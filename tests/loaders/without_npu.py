@@ -6,11 +6,13 @@ from importlib import import_module
 import torch
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
 
 from arithmetic import integer_product, per_token_codes, static_codes
 from mock_importer import MockImporter
 
-DEVICE_PARTS = ["ops", "attention", "distributed", "ascend_forward_context"]
+DEVICE_PARTS = ["ops", "attention", "distributed", "ascend_forward_context", "_310p.ops", "_310p.fused_moe"]
 MOCKED = ["torch_npu", *(f"vllm_ascend.{part}" for part in DEVICE_PARTS)]
 
 
@@ -44,6 +46,12 @@ REPLACEMENTS = {
     "vllm_ascend.ops.linear": {"AscendUnquantizedLinearMethod": UnquantizedLinearMethod},
     "vllm_ascend.ops.fused_moe.routed_experts": {
         "AscendUnquantizedFusedMoEMethod": UnquantizedFusedMoEMethod
+    },
+    "vllm_ascend._310p.ops.vocab_parallel_embedding": {
+        "AscendUnquantizedEmbeddingMethod310": UnquantizedEmbeddingMethod
+    },
+    "vllm_ascend.attention.attention_v1": {
+        "AscendC8AttentionBackendImpl": type("C8", (CPUAttentionBackendImpl,), {})
     },
     "vllm_ascend.distributed.parallel_state": {"get_mc2_group": lambda: None},
     "vllm_ascend.utils": {

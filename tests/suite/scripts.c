@@ -63,6 +63,18 @@ Test(scripts, quant_deepseek_w8a8)
         expect_translation(MIXTURE(.predicts = true), (*item)[0], (*item)[1]);
 }
 
+Test(scripts, four_bits)
+{
+    expect_translation(
+        LLAMA(.intermediate = 128),
+        DENSE "--w_bit 4 --a_bit 16 --is_lowbit True --open_outlier False --group_size 64 "
+              "--anti_method ''",
+        "quantize src out --scheme w4a16 --format ascend --group-size 64 --method rtn");
+    expect_translation(MIXTURE(0),
+                       DEEPSEEK "--w_bit 4 --is_dynamic True --group_size 256 --disable_anti",
+                       "quantize src out --scheme w4a8 --format ascend --method rtn");
+}
+
 Test(scripts, quant_qwen_and_quantifier)
 {
     static const char *const cases[][2] = {
@@ -73,6 +85,9 @@ Test(scripts, quant_qwen_and_quantifier)
           STATIC " --method smooth" ON_IDS },
         { DENSE "--w_bit 8 --a_bit 16 --anti_method '' --part_file_size 4 --trust_remote_code",
           "quantize src out --scheme w8a16 --format ascend --method rtn --max-shard-size 4G" },
+        { DENSE "--w_bit 4 --fraction 0.011 --co_sparse True --use_sigma True --calib_file " IDS,
+          "quantize src out --scheme w8a8s --format ascend" ON_IDS },
+        { DENSE "--use_kvcache_quant True --calib_file " IDS, STATIC " --kv-cache int8" ON_IDS },
         { DENSE "--is_dynamic True --calib_file '' --calib_texts 'a b' " LETTERS LETTERS,
           DYNAMIC " --samples 128 --calib-text 'a b' --calib-text " LETTERS LETTERS },
         { DENSE "--is_dynamic False --calib_file " IDS " --device 310P --samples 2",
