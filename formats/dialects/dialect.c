@@ -172,6 +172,12 @@ struct claim dialect_claim(const struct dialect *dialect, const char *module)
     return dialect->kind->claim(dialect, module);
 }
 
+const struct cache_names cache_names[CODE_COUNT][CACHE_HALVES] = {
+    [CODE_INT8] = { { "k_proj.kv_cache_scale", "k_proj.kv_cache_offset" },
+                    { "v_proj.kv_cache_scale", "v_proj.kv_cache_offset" } },
+    [CODE_E4M3] = { { "k_scale", "k_zero_point" }, { "v_scale", "v_zero_point" } },
+};
+
 enum code dialect_cache_code(const struct dialect *dialect)
 {
     json_object *scheme = json_member(dialect->rules, "kv_cache_scheme");

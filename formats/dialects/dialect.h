@@ -85,6 +85,14 @@ int dialect_read(struct dialect *dialect, const char *folder, json_object *confi
                  struct error *err);
 void dialect_close(struct dialect *dialect);
 
+enum { CACHE_KEYS, CACHE_VALUES, CACHE_HALVES };
+
+/* For a cache of each code: the tensors in an attention module. Only INT8 needs its offsets. */
+struct cache_names {
+    const char *scale, *offset;
+};
+extern const struct cache_names cache_names[CODE_COUNT][CACHE_HALVES];
+
 /* The code that the folder gives the KV cache; CODE_FLOAT if it gives none that we write too. */
 enum code dialect_cache_code(const struct dialect *dialect);
 

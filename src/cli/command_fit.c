@@ -18,6 +18,8 @@ static const char *command_for(const struct fit_request *request, const struct f
             shell_quoted(source, arena), shell_quoted(option->output, arena));
     if (options->scheme && (options->scheme != DEFAULT_SCHEME || result->is_quantized))
         fprintf(out, " --scheme %s", scheme_name(options->scheme));
+    if (options->group_size)
+        fprintf(out, " --group-size %u", options->group_size);
     if (options->cache_code)
         fprintf(out, " --kv-cache %s", cache_code_names[options->cache_code]);
     if (options->dtype)
@@ -68,8 +70,8 @@ static const char **hints_for(struct fit_result *result)
             "If each device takes nearly the unsplit %s, or fills up while loading, check that "
             "the tensor-parallel size is %u.",
             size_text(best->unsplit_bytes).text, result->parallelism.tensor);
-    if (has_codes(best->options.scheme, CODE_INT4))
-        *next++ = "4 bits add far more error than 8: --method best removes most of it, and "
+    if (has_codes(best->options.scheme, CODE_INT4) && !best->keeps_codes)
+        *next++ = "4 bits add far more error than 8: --method best lowers it, and "
                   "`requant eval` measures what is left.";
     if (best->options.dtype == DTYPE_F16)
         *next = "Some models that were trained in BF16 overflow in FP16: try a few prompts before "

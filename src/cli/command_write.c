@@ -179,8 +179,8 @@ static void print_serving(const struct write_request *request, const struct writ
         print_field("unpack", "zstd -d --rm %s/*.safetensors.zst", shell_quoted(path, &arena));
     if (result->compression) {
         print_field("next step", "%s", result->compression);
-        print_field("",
-                    "(on the 310P, for as many devices as will serve it; only then is it smaller)");
+        print_field("", "(from the server's source, on as many 310P as will serve its result, "
+                        "which is smaller)");
     }
     for (size_t i = 0; i < COUNT_OF(result->serving) && result->serving[i]; i++)
         print_field(i ? "" : "serve", "%s", result->serving[i]);

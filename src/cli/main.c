@@ -23,7 +23,7 @@ static const struct command {
                           "  requant convert QwQ-32B QwQ-32B-fp16 --device 310P\n"
                           "  requant convert DeepSeek-R1 out --max-shard-size 5GB --dry-run\n",
                           2, 2, command_write },
-    [COMMAND_QUANTIZE] = { "quantize", "SRC DST", "Write a model with 8-bit weights",
+    [COMMAND_QUANTIZE] = { "quantize", "SRC DST", "Write a model with 8-bit or 4-bit weights",
                            WRITER_DETAILS
                            "Examples:\n"
                            "  requant quantize DeepSeek-R1 DeepSeek-R1-w8a8 --method rtn\n"

@@ -76,7 +76,8 @@ static bool wants_only_fp8(const struct plan_options *options)
 static void prefer_rounding(struct plan_options *options, const struct checkpoint *source,
                             bool has_adapter, bool has_data, struct reporter *reporter)
 {
-    bool is_asked = options->method > METHOD_RTN || has_data;
+    /* With --kv-cache, the data may be only for that. */
+    bool is_asked = options->method > METHOD_RTN || (has_data && !options->cache_code);
     const char *reason = NULL;
 
     if (!options->scheme || options->method == METHOD_RTN)

@@ -59,7 +59,7 @@ static int sketch_source(struct job *job, struct error *err)
         status = refuse(err, "without its weights, only a model whose tensors requant knows can be "
                              "sized; download it first");
     if (!status)
-        job->result->stored = stored_size_of(job->source, &dialect);
+        job->result->stored = apply_stored_encoding(job->source, &dialect);
     job->has_packed_codes = dialect.has_packed_codes;
     dialect_close(&dialect);
     return status;
@@ -188,8 +188,11 @@ static void size_option(const struct job *job, struct fit_option *option, const 
     option->unsplit_bytes = plan->tensor_bytes;
     option->load = load_of(deployment, footprint, result->parallelism);
     option->max_context = within_longest(&deployment->cache, option->load.cache_tokens);
-    option->uneven = uneven_rows(footprint, result->parallelism);
-    option->fits = option->load.cache_tokens >= result->context && !option->uneven.what;
+    option->group_size = plan->policy->group_size;
+    option->keeps_codes =
+        plan->policy->is_repack && four_bit_keeps_codes(plan->options, job->source);
+    option->has_uneven_rows = !can_cut_rows(footprint, result->parallelism);
+    option->fits = option->load.cache_tokens >= result->context && !option->has_uneven_rows;
     option->least_devices =
         least_devices(deployment, footprint, result->parallelism, result->context);
     if (result->parallelism.data == 1)
@@ -212,10 +215,9 @@ static int review_option(struct job *job, struct fit_option *option, const struc
     int status = review_plan(plan, NULL, &findings, &launch.traits.features, err);
     option->obstacle = first_finding(job, &findings, FINDING_PROBLEM);
     option->doubt = first_finding(job, &findings, FINDING_DOUBT);
-    if (option->uneven.what && !option->obstacle)
-        option->doubt = arena_printf(
-            &result->arena, "needs another split: %zu %s cannot be dealt to %u devices",
-            (size_t)option->uneven.count, option->uneven.what, option->uneven.devices);
+    if (option->has_uneven_rows && !option->obstacle)
+        option->doubt = "needs fewer devices to a row, or expert parallelism: a 4-bit row can be "
+                        "cut only between its groups, or into 16 at most for W4A8";
     struct target server = target_serving_folder(plan->options->target, launch.traits);
     option->serve_command = launch_command(&server, &launch, &result->arena);
     launch.parallelism = option->other.parallelism;
@@ -252,6 +254,21 @@ static int work_out_option(struct job *job, struct fit_option *option, struct er
     return status;
 }
 
+/* Smaller groups let a row be cut into more parts. */
+static int try_smaller_groups(struct job *job, struct fit_option *option, struct error *err)
+{
+    while (option->has_uneven_rows && scheme_in_groups(option->group_size / 2)) {
+        struct fit_option smaller = *option;
+        smaller.options.group_size = (unsigned)option->group_size / 2;
+        if (work_out_option(job, &smaller, err))
+            return -1;
+        if (smaller.obstacle)
+            break;
+        *option = smaller;
+    }
+    return 0;
+}
+
 static int size_options(struct job *job, struct error *err)
 {
     static const struct {
@@ -269,7 +286,7 @@ static int size_options(struct job *job, struct error *err)
         choose_options(job, option, kinds[id].dtype);
         if (id == OPTION_W4A8 && !job->result->has_experts)
             option->obstacle = "is for routed experts, and this model has none";
-        else if (work_out_option(job, option, err))
+        else if (work_out_option(job, option, err) || try_smaller_groups(job, option, err))
             return -1;
     }
     return 0;
@@ -324,6 +341,12 @@ static void choose_best(struct job *job)
     /* Of the two 16-bit options, one that is in doubt comes second. */
     if (result->options[order[0]].doubt && !result->options[order[1]].doubt)
         order[0] = order[1];
+    /* With the source's own codes, W4A16 loses nothing. */
+    if (result->options[OPTION_W4A16].keeps_codes) {
+        order[2] = OPTION_W4A16;
+        order[3] = OPTION_W8A8;
+        order[4] = OPTION_W4A8;
+    }
     for (size_t i = 0; i < COUNT_OF(order) && !result->best; i++)
         if (result->options[order[i]].fits && !result->options[order[i]].obstacle)
             result->best = &result->options[order[i]];
@@ -376,6 +399,22 @@ static int settle_parallelism(struct job *job, struct error *err)
     return 0;
 }
 
+static int check_cache(const struct job *job, struct error *err)
+{
+    struct target server = job->result->server;
+    json_object *config = job->source->config;
+    struct folder_traits plain = { config, target_resolve(&server, FORMAT_NONE),
+                                   model_features(config, DTYPE_NONE) };
+    struct folder_traits cached = plain;
+    struct arena *arena = &job->result->arena;
+
+    cached.features |= cache_features(job->request->cache_code);
+    const char *problem = target_objection(&server, cached, FINDING_PROBLEM, arena);
+    if (problem && !target_objection(&server, plain, FINDING_PROBLEM, arena))
+        return refuse(err, "--kv-cache: %s", problem);
+    return 0;
+}
+
 static int settle_question(struct job *job, struct error *err)
 {
     const struct fit_request *request = job->request;
@@ -391,7 +430,7 @@ static int settle_question(struct job *job, struct error *err)
     result->allowance = allowance_bytes(&job->deployment);
     result->context = request->context ? request->context
                                        : within_longest(&job->deployment.cache, MODEST_CONTEXT);
-    return settle_parallelism(job, err);
+    return check_cache(job, err) ? -1 : settle_parallelism(job, err);
 }
 
 static void warn_of_question(const struct job *job)

@@ -41,7 +41,9 @@ struct fit_option {
     uint64_t max_context;
     struct other_split other;
     unsigned least_devices; /* 0 if no number will do */
-    struct uneven uneven;   /* of its 4-bit rows, under the split that is asked for */
+    uint64_t group_size;    /* of W4A16 */
+    bool keeps_codes;       /* the source's 4-bit ones */
+    bool has_uneven_rows;   /* 4-bit ones, which the split that is asked for cannot cut */
     bool is_sized;          /* false if requant cannot make it; then there are no figures */
     bool fits;
     const char *output, *serve_command; /* a name for its folder, and how to serve it */

@@ -54,6 +54,8 @@ static int resolve_target(struct plan_options *options, struct reporter *reporte
         return refuse(
             err,
             "--group-size is for --scheme w4a16: other schemes have one scale a row; leave it out");
+    if (options->group_size)
+        features |= group_features(options->group_size);
     target_report_assumption(&options->target, reporter);
     /* The model may yet prove to be one for the stand-in of an implied server. */
     struct folder_traits traits = { NULL, options->format, features };

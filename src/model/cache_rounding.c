@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "src/model/roles.h"
 #include "src/source/numbers.h"
 
 /* A tensor may have one number for each channel, for each head, or for all. */
@@ -39,27 +40,22 @@ static int read_grids(struct affine *grids, uint64_t width, const struct stored_
 int cache_rounding_read(struct cache_rounding *rounding, const struct linear *keys,
                         const struct checkpoint *checkpoint, struct arena *arena, struct error *err)
 {
-    static const char *const names[CODE_COUNT][CACHE_HALVES][2] = {
-        [CODE_INT8] = { { ".k_proj.kv_cache_scale", ".k_proj.kv_cache_offset" },
-                        { ".v_proj.kv_cache_scale", ".v_proj.kv_cache_offset" } },
-        [CODE_E4M3] = { { ".k_scale", ".k_zero_point" }, { ".v_scale", ".v_zero_point" } },
-    };
-    struct module_name attention = module_of(keys->name);
+    const char *attention = sibling_of(keys->name, "", arena);
 
     *rounding = (struct cache_rounding){ .code = dialect_cache_code(&checkpoint->dialect) };
     for (size_t half = 0; half < CACHE_HALVES && rounding->code; half++) {
-        const char *const *name = names[rounding->code][half];
+        struct cache_names names = cache_names[rounding->code][half];
         const struct stored_tensor *scale =
-            shards_find(&checkpoint->shards, attention.text, name[0]);
+            shards_find(&checkpoint->shards, attention, names.scale);
         struct affine *grids = arena_allocate(arena, keys->rows, sizeof *grids);
 
         if (!scale)
             return refuse(err,
                           "%s: the KV cache is described as quantized, but %s%s is missing; "
                           "quantize the model again",
-                          checkpoint->path, attention.text, name[0]);
+                          checkpoint->path, attention, names.scale);
         if (read_grids(grids, keys->rows, scale,
-                       shards_find(&checkpoint->shards, attention.text, name[1]), err))
+                       shards_find(&checkpoint->shards, attention, names.offset), err))
             return -1;
         rounding->grids[half] = grids;
     }

@@ -4,8 +4,6 @@
 #include "quant/matrix.h"
 #include "src/model/linears.h"
 
-enum { CACHE_KEYS, CACHE_VALUES, CACHE_HALVES };
-
 struct cache_rounding {
     enum code code;                           /* CODE_FLOAT if nothing is rounded */
     const struct affine *grids[CACHE_HALVES]; /* one for each channel */

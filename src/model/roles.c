@@ -222,12 +222,12 @@ bool is_attention(const char *module)
     return strstr(module, "attn.") || strstr(module, "attention.");
 }
 
-/* Attention's output projection reads another input than q, k and v, so none can fuse them. */
 bool makes_cached_keys(const char *module)
 {
     return ends_with(module, ".self_attn.k_proj") && role_of(module) == ROLE_PROJECTION;
 }
 
+/* Attention's output projection reads another input than q, k and v, so none can fuse them. */
 bool has_unknown_fusion(const char *module)
 {
     bool is_attention_output =

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "formats/dialects/compressed_tensors.h"
+#include "formats/dialects/packed.h"
 #include "src/model/roles.h"
 
 /* How a quantized weight is stored. */
@@ -151,7 +153,22 @@ static void add_quantized(struct stored_size *size, struct shape shape, const st
                    cols * layout->index_bytes + layout->constants.bytes;
 }
 
-struct stored_size stored_size_of(const struct checkpoint *sketch, const struct dialect *dialect)
+static bool has_symmetric_int4(const struct layout *layout, json_object *rules)
+{
+    return layout->bits == 4 && layout->scale_bytes > 1 && !json_flag(rules, "desc_act", false) &&
+           (!layout->has_zero_points || json_flag(rules, "sym", false));
+}
+
+/* As far as a plan asks: it reads no data. */
+static void mark_as_int4(struct tensor *tensor, const struct layout *layout)
+{
+    tensor->code = CODE_INT4;
+    tensor->packing = &compressed_tensors_int4;
+    tensor->scale = tensor->data;
+    set_groups(tensor, layout->block.cols ? layout->block.cols : tensor->cols);
+}
+
+struct stored_size apply_stored_encoding(struct checkpoint *sketch, const struct dialect *dialect)
 {
     struct stored_size size = { 0 };
     struct table listed = { 0 };
@@ -172,6 +189,8 @@ struct stored_size stored_size_of(const struct checkpoint *sketch, const struct 
             !is_listed(&listed, module.text) &&
             (!dialect->format || dialect_claim(dialect, module.text).scheme)) {
             add_quantized(&size, tensor->shape, is_expert ? of_experts : &usual);
+            if (has_symmetric_int4(&usual, dialect->rules) && tensor->shape.rank == 2)
+                mark_as_int4(table_get(&sketch->by_name, tensor->name), &usual);
         } else {
             size.tensors++;
             size.bytes += tensor->size;

@@ -8,5 +8,6 @@ struct stored_size {
 };
 
 /* Counts a sketch's tensors in the encoding that `dialect` has read from the config. Gives zeros if
- * the config does not settle it. */
-struct stored_size stored_size_of(const struct checkpoint *sketch, const struct dialect *dialect);
+ * the config does not settle it. Matrices of symmetric INT4 are marked so, since a plan may keep
+ * their codes. */
+struct stored_size apply_stored_encoding(struct checkpoint *sketch, const struct dialect *dialect);

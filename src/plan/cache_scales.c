@@ -56,7 +56,7 @@ int add_cache_scales(struct plan *plan, const struct planned_linear *planned, st
 
     if (!plan->options->cache_code || !makes_cached_keys(linear->name))
         return 0;
-    float *peaks = allocate(2 * linear->rows, sizeof *peaks);
+    float *peaks = allocate(CACHE_HALVES * linear->rows, sizeof *peaks);
     int is_cached = plan->statistics ? read_peaks(plan, linear, peaks, err) : true;
     if (is_cached > 0)
         format_of(plan)->add_cache_scales(plan, planned, peaks);

@@ -135,16 +135,11 @@ struct footprint footprint_of(const struct plan *plan)
     return footprint;
 }
 
-struct uneven uneven_rows(struct footprint footprint, struct parallelism parallelism)
+bool can_cut_rows(struct footprint footprint, struct parallelism parallelism)
 {
-    unsigned devices = devices_of(parallelism);
-
-    if (footprint.row_parts % parallelism.tensor)
-        return (struct uneven){ "groups of a 4-bit row", footprint.row_parts, parallelism.tensor };
-    if (!parallelism.has_expert_parallel && footprint.expert_row_parts % devices)
-        return (struct uneven){ "parts of an expert's 4-bit row", footprint.expert_row_parts,
-                                devices };
-    return (struct uneven){ 0 };
+    return footprint.row_parts % parallelism.tensor == 0 &&
+           (parallelism.has_expert_parallel ||
+            footprint.expert_row_parts % devices_of(parallelism) == 0);
 }
 
 static uint64_t expert_bytes(const struct deployment *deployment, struct footprint footprint,
@@ -193,7 +188,7 @@ struct device_load load_of(const struct deployment *deployment, struct footprint
 static uint64_t room_in_tokens(const struct deployment *deployment, struct footprint footprint,
                                struct parallelism parallelism)
 {
-    if (uneven_part(deployment, parallelism).what || uneven_rows(footprint, parallelism).what)
+    if (uneven_part(deployment, parallelism).what || !can_cut_rows(footprint, parallelism))
         return 0;
     return load_of(deployment, footprint, parallelism).cache_tokens;
 }

@@ -50,7 +50,7 @@ struct footprint {
 };
 
 struct footprint footprint_of(const struct plan *plan);
-struct uneven uneven_rows(struct footprint footprint, struct parallelism parallelism);
+bool can_cut_rows(struct footprint footprint, struct parallelism parallelism);
 
 /* On the fullest of the devices that share a model. */
 struct device_load {

@@ -16,6 +16,7 @@ struct stored_linear {
 struct output_format {
     const char *name, *plural; /* on the command line, and in messages */
     bool (*has_scheme)(const struct scheme *scheme);
+    enum code cache_code; /* the only one that it has for a KV cache */
 
     /* Pushes the linear's weight onto plan->tensors, then its companions. */
     void (*add_linear)(struct plan *plan, const struct planned_linear *planned);
@@ -38,7 +39,6 @@ struct output_format {
     void (*check_stack)(const struct folder_view *view,
                         const struct stored_tensor *stack); /* or NULL */
     void (*check_folder)(const struct folder_view *view);
-    const char *const *cache_parts; /* of an attention module, if the cache is quantized */
 };
 
 extern const struct output_format compressed_tensors_format, ascend_format, ascend_legacy_format;

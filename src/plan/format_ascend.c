@@ -84,10 +84,6 @@ static void add_linear(struct plan *plan, const struct planned_linear *planned)
         add_static_parts(plan, planned, float_dtype);
 }
 
-static const char *const cache_parts[] = { "k_proj.kv_cache_scale", "k_proj.kv_cache_offset",
-                                           "v_proj.kv_cache_scale", "v_proj.kv_cache_offset",
-                                           NULL };
-
 /* The offsets stay 0: vllm-ascend adds them as it fills the cache, but not as it decodes. */
 static void add_cache_scales(struct plan *plan, const struct planned_linear *keys,
                              const float *peaks)
@@ -95,11 +91,11 @@ static void add_cache_scales(struct plan *plan, const struct planned_linear *key
     size_t width = keys->linear->rows;
     float *scales = allocate_floats(width), *zeros = allocate(width, sizeof *zeros);
 
-    for (size_t half = 0; half < 2; half++) {
+    for (size_t half = 0; half < CACHE_HALVES; half++) {
         for (size_t i = 0; i < width; i++)
             scales[i] = symmetric_scale(peaks[half * width + i], INT8_MAX, precision_of(plan));
-        format_add_beside(plan, keys, cache_parts[2 * half], scales, width);
-        format_add_beside(plan, keys, cache_parts[2 * half + 1], zeros, width);
+        format_add_beside(plan, keys, cache_names[CODE_INT8][half].scale, scales, width);
+        format_add_beside(plan, keys, cache_names[CODE_INT8][half].offset, zeros, width);
     }
     free(zeros);
     free(scales);
@@ -288,6 +284,7 @@ const struct output_format ascend_format = {
     .name = "ascend",
     .plural = "the Ascend formats",
     .has_scheme = has_scheme,
+    .cache_code = CODE_INT8,
     .add_linear = add_linear,
     .add_cache_scales = add_cache_scales,
     .describe = describe,
@@ -297,13 +294,13 @@ const struct output_format ascend_format = {
     .has_f32_biases = true,
     .check_linear = check_linear,
     .check_folder = check_folder,
-    .cache_parts = cache_parts,
 };
 
 const struct output_format ascend_legacy_format = {
     .name = "ascend-legacy",
     .plural = "the Ascend formats",
     .has_scheme = has_scheme,
+    .cache_code = CODE_INT8,
     .add_linear = add_linear,
     .add_cache_scales = add_cache_scales,
     .describe = describe,
@@ -311,5 +308,4 @@ const struct output_format ascend_legacy_format = {
     .stores_tied_head = true,
     .check_linear = check_linear,
     .check_folder = check_folder,
-    .cache_parts = cache_parts,
 };

@@ -44,17 +44,15 @@ static void add_linear(struct plan *plan, const struct planned_linear *planned)
     }
 }
 
-static const char *const cache_parts[] = { "k_scale", "v_scale", NULL };
-
 static void add_cache_scales(struct plan *plan, const struct planned_linear *keys,
                              const float *peaks)
 {
     size_t width = keys->linear->rows;
 
-    for (size_t half = 0; half < 2; half++) {
+    for (size_t half = 0; half < CACHE_HALVES; half++) {
         float scale = symmetric_scale(kernels_c.max_magnitude(peaks + half * width, width),
                                       code_traits[CODE_E4M3].largest, precision_of(plan));
-        format_add_beside(plan, keys, cache_parts[half], &scale, 1);
+        format_add_beside(plan, keys, cache_names[CODE_E4M3][half].scale, &scale, 1);
     }
 }
 
@@ -386,11 +384,11 @@ const struct output_format compressed_tensors_format = {
     .name = "compressed-tensors",
     .plural = "compressed-tensors folders",
     .has_scheme = has_scheme,
+    .cache_code = CODE_E4M3,
     .add_linear = add_linear,
     .add_cache_scales = add_cache_scales,
     .describe = describe,
     .check_linear = check_linear,
     .check_stack = check_stack,
     .check_folder = check_folder,
-    .cache_parts = cache_parts,
 };

@@ -6,6 +6,7 @@
 #include "src/plan/experts.h"
 #include "src/plan/folds.h"
 #include "src/plan/format.h"
+#include "src/policy/four_bit.h"
 
 static bool is_bias_of_quantized(const struct plan *plan, const struct tensor *tensor)
 {
@@ -221,7 +222,13 @@ static void plan_linears(struct plan *plan, struct reporter *reporter)
 static int check_schemes(const struct plan *plan, struct error *err)
 {
     const struct output_format *format = format_of(plan);
+    enum code cache = plan->options->cache_code;
 
+    if (cache && cache != format->cache_code)
+        return refuse(err,
+                      "%s, which this scheme needs here, have no %s cache; use another --scheme, "
+                      "or no --kv-cache",
+                      format->plural, cache_code_names[cache]);
     for (size_t i = 0; i < plan->policy->linears.all.count; i++) {
         const struct scheme *scheme = plan->policy->intents[i].scheme;
         if (scheme && !format->has_scheme(scheme))
@@ -269,6 +276,13 @@ static void report_source_changes(const struct plan *plan, struct reporter *repo
 
     if (plan->policy->is_repack)
         report_codes(plan, reporter);
+    else if (has_codes(plan->options->scheme, CODE_INT4) && plan->source->dialect.has_packed_codes)
+        report_warning(
+            reporter,
+            "the source's packed weights are decoded and rounded again, which adds error; %s",
+            four_bit_keeps_codes(plan->options, plan->source)
+                ? "--method rtn would keep them exactly"
+                : "this scheme cannot hold their codes");
     if (plan->source->dialect.format && !plan->options->cache_code &&
         (json_member(rules, "kv_cache_scheme") || json_member(rules, "kv_cache_type") ||
          json_member(rules, "fa_quant_type")))

@@ -118,7 +118,7 @@ static int check_shape(const struct policy *policy, const struct linear *linear,
                   "%s: %s is [%" PRIu64 ", %" PRIu64 "], and %s needs a multiple of [%d, %" PRIu64
                   "]; use %s--layer to give it another scheme, or --skip it",
                   policy->source->path, linear->name, linear->rows, linear->cols, scheme->name,
-                  ROWS_STEP, step, has_groups(scheme) ? "another --group-size, " : "");
+                  ROWS_STEP, step, policy->options->group_size ? "another --group-size, " : "");
 }
 
 /* As in Huawei's and Hygon's recipes. MindIE has no other way. */
@@ -138,6 +138,12 @@ int four_bit_settle(struct policy *policy, struct reporter *reporter, struct err
     const struct scheme *grouped = choose_groups(policy);
     bool has_int4 = false;
 
+    if (has_codes(options->scheme, CODE_INT4) &&
+        expert_layout_of(policy->source->config)->is_served_as_slabs)
+        return refuse(err,
+                      "%s: its experts have biases, and requant cannot write those in 4 bits; "
+                      "serve the release as it is, or use --scheme w8a8",
+                      policy->source->path);
     keep_mtp_8_bit(policy);
     for (size_t i = 0; i < policy->linears.all.count; i++) {
         struct decision *intent = &policy->intents[i];
@@ -152,10 +158,11 @@ int four_bit_settle(struct policy *policy, struct reporter *reporter, struct err
             return -1;
     }
     if (options->is_for_experts && !has_int4)
-        return refuse(err,
-                      "%s: %s is for routed experts, and here they are skipped or cannot be 4-bit; "
-                      "use --scheme w8a8",
-                      policy->source->path, options->scheme->name);
+        return refuse(
+            err,
+            "%s: %s is for routed experts, and --skip or --layer leaves it none, as a pattern for "
+            "part of an expert applies to all those of its layer; use --scheme w8a8",
+            policy->source->path, options->scheme->name);
     if (options->is_for_experts)
         report_note(reporter, "only routed experts are %s; other projections are %s",
                     options->scheme->name, scheme_name(options->beside_experts));

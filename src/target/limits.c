@@ -126,20 +126,23 @@ static const struct limit {
       .engines = SGLANG, .chips = ASCEND_CHIPS, .formats = COMPRESSED, .features = W4A8 },
     { "only MindIE reads W4A16 in the Ascend format", "use --format compressed-tensors",
       .engines = VLLM_ASCEND | SGLANG, .formats = ASCEND, .features = W4A16 },
-    { "MindIE has no W4A16 experts", "use --scheme w4a8, or --engine vllm-ascend",
-      .engines = MINDIE, .features = HAS_W4A16_EXPERTS },
+    { "MindIE has no W4A16 experts", "use --engine vllm-ascend", .engines = MINDIE,
+      .features = HAS_W4A16_EXPERTS },
     { "MindIE has no groups of 32", "use --group-size 64 or 128", .engines = MINDIE,
       .features = HAS_GROUPS_OF_32 },
     { "vllm-ascend has W4A16 only for routed experts",
-      "use --scheme w8a8, or for a dense model --engine mindie", .engines = VLLM_ASCEND,
-      .formats = COMPRESSED, .features = HAS_DENSE_W4A16 },
+      "use --scheme w8a8, or for a dense model that MindIE has, --engine mindie",
+      .engines = VLLM_ASCEND, .formats = COMPRESSED, .features = HAS_DENSE_W4A16 },
     { "on Ascend SGLang has W4A16 only for routed experts",
-      "use --scheme w8a8, or for a dense model --engine mindie", .engines = SGLANG,
+      "use --scheme w8a8, or for a dense model that MindIE has, --engine mindie", .engines = SGLANG,
       .chips = ASCEND_CHIPS, .formats = COMPRESSED, .features = HAS_DENSE_W4A16 },
     { "vllm-ascend takes every group to be of 32, whatever the config says", "use --group-size 32",
       .engines = VLLM_ASCEND, .formats = COMPRESSED, .features = HAS_WIDER_GROUPS },
 
     /* The KV cache */
+    { "vllm-ascend reads W4A16 and an INT8 cache only in different formats",
+      "use --scheme w4a8, or no --kv-cache", .engines = VLLM_ASCEND, .features = CACHE,
+      .beside = W4A16 },
     { "requant has no quantized cache for latent attention, whose cache is small already",
       "use no --kv-cache", .features = CACHE, .beside = HAS_MLA },
     { "the device has no quantized KV cache", "use no --kv-cache",
@@ -155,8 +158,9 @@ static const struct limit {
       .engines = VLLM_ASCEND, .formats = COMPRESSED, .features = HAS_FP8_CACHE },
     { "the device has no FP8 cache", "use --engine vllm-ascend and --kv-cache int8",
       .engines = SGLANG, .chips = ASCEND_CHIPS, .formats = COMPRESSED, .features = HAS_FP8_CACHE },
-    { "this family has layers with no v_proj, where the Ascend formats put the values' scales",
-      "use no --kv-cache", .features = HAS_INT8_CACHE, .families = LIST("gemma4*") },
+    { "with an INT8 cache vllm-ascend ignores the sliding window and attention sinks, and would "
+      "give wrong results",
+      "use no --kv-cache", .formats = ASCEND, .features = CACHE, .beside = HAS_SLIDING_WINDOW },
 
     /* Kinds of linear */
     { "routed experts cannot be static in any server", "leave them w8a8",
@@ -244,6 +248,16 @@ static const struct limit {
       .features = HAS_FP8_CACHE, .is_doubt = true },
 };
 
+/* Qwen's configs give a size even if no layer uses it. */
+static bool has_window(json_object *config)
+{
+    json_object *text = config_of_text_model(config);
+
+    return json_integer(text, "sliding_window", json_integer(text, "attention_chunk_size", 0)) >
+               0 &&
+           json_flag(text, "use_sliding_window", !config_is_family(text, LIST("qwen*")));
+}
+
 unsigned model_features(json_object *config, enum dtype dtype)
 {
     static const unsigned of_dtype[DTYPE_COUNT] = {
@@ -252,7 +266,8 @@ unsigned model_features(json_object *config, enum dtype dtype)
     bool has_mla = json_member(config_of_text_model(config), "kv_lora_rank") ||
                    config_is_family(config, LIST("deepseek_v*"));
 
-    return of_dtype[dtype] | (has_mla ? HAS_MLA : 0);
+    return of_dtype[dtype] | (has_mla ? HAS_MLA : 0) |
+           (has_window(config) ? HAS_SLIDING_WINDOW : 0);
 }
 
 unsigned scheme_features(const struct scheme *scheme)
@@ -276,6 +291,11 @@ unsigned scheme_features(const struct scheme *scheme)
     return 0;
 }
 
+unsigned group_features(uint64_t size)
+{
+    return size == 32 ? HAS_GROUPS_OF_32 : HAS_WIDER_GROUPS;
+}
+
 unsigned linear_features(const struct scheme *scheme, bool is_expert, bool is_attention)
 {
     unsigned features = scheme_features(scheme);
@@ -292,7 +312,7 @@ unsigned linear_features(const struct scheme *scheme, bool is_expert, bool is_at
         return features | (is_expert ? 0 : HAS_DENSE_W4A8);
     if (features & W4A16)
         return features | (is_expert ? HAS_W4A16_EXPERTS : HAS_DENSE_W4A16) |
-               (scheme->weights.block.cols == 32 ? HAS_GROUPS_OF_32 : HAS_WIDER_GROUPS);
+               group_features(scheme->weights.block.cols);
     return features;
 }
 

@@ -45,7 +45,8 @@ enum format target_format_for(struct target target, const struct scheme *scheme,
     if (!has_groups(scheme))
         return FORMAT_NONE;
     target_resolve(&target, FORMAT_NONE);
-    bool suits_mindie = !target.is_engine_implied || !config_experts(config);
+    bool suits_mindie = !target.is_engine_implied ||
+                        !(config_experts(config) || server_lacks_family(&target, config));
     return target.engine == ENGINE_MINDIE && suits_mindie ? FORMAT_NONE : FORMAT_COMPRESSED_TENSORS;
 }
 

@@ -125,6 +125,7 @@ enum feature {
     HAS_WIDER_GROUPS = HAS_BF16 << 18,
     HAS_INT8_CACHE = HAS_BF16 << 19,
     HAS_FP8_CACHE = HAS_BF16 << 20,
+    HAS_SLIDING_WINDOW = HAS_BF16 << 21,
 };
 
 struct folder_traits {
@@ -143,6 +144,7 @@ unsigned model_features(json_object *config, enum dtype dtype);
  * And what a linear of that scheme adds, as a routed expert or as part of attention. */
 unsigned scheme_features(const struct scheme *scheme);
 unsigned linear_features(const struct scheme *scheme, bool is_expert, bool is_attention);
+unsigned group_features(uint64_t size);
 unsigned cache_features(enum code code);
 
 /* Adds what is known not to load as problems, and what is unconfirmed as warnings. */

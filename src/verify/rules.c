@@ -109,20 +109,27 @@ static void check_neighbours(const struct folder_view *view, struct survey *surv
               beside.text);
 }
 
-/* Without its scales, a server would round the cache in steps of 1. */
-static void check_cache_parts(const struct folder_view *view, const struct stored_linear *linear)
+static void expect_cache_part(const struct folder_view *view, const char *keys, const char *part)
 {
-    if (!dialect_cache_code(view->dialect) || !makes_cached_keys(linear->name))
-        return;
-    for (const char *const *part = output_formats[view->dialect->format]->cache_parts; *part;
-         part++) {
-        const char *name = sibling_of(linear->name, *part, &view->findings->arena);
-        if (table_get(&view->stored->by_name, name))
-            continue;
+    const char *name = sibling_of(keys, part, &view->findings->arena);
+
+    if (!table_get(&view->stored->by_name, name))
         findings_add(view->findings, is_mtp(name, view->config) ? FINDING_DOUBT : FINDING_PROBLEM,
                      "%s is missing, though the KV cache is described as quantized" REQUANTIZE,
                      name);
+}
+
+/* Without its scales, a server would round the cache in steps of 1. */
+static void check_cache_parts(const struct folder_view *view, const struct stored_linear *linear)
+{
+    enum code code = dialect_cache_code(view->dialect);
+
+    if (!code || !makes_cached_keys(linear->name))
         return;
+    for (size_t half = 0; half < CACHE_HALVES; half++) {
+        expect_cache_part(view, linear->name, cache_names[code][half].scale);
+        if (code == CODE_INT8)
+            expect_cache_part(view, linear->name, cache_names[code][half].offset);
     }
 }
 

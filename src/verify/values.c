@@ -189,11 +189,11 @@ static int check_cache_scale(void *context, struct worker *worker, size_t index)
 {
     const struct value_check *check = context;
     const struct stored_tensor *tensor = &check->checkpoint->shards.tensors.items[index];
+    const struct cache_names *names = cache_names[dialect_cache_code(&check->checkpoint->dialect)];
+    bool is_scale = ends_with(tensor->name, names[CACHE_KEYS].scale) ||
+                    ends_with(tensor->name, names[CACHE_VALUES].scale);
 
-    if (!is_plain_float(tensor->dtype) ||
-        !matches_any(tensor->name, LIST("*.kv_cache_scale", "*.[kv]_scale")))
-        return 0;
-    return check_scale(check, tensor, true, worker);
+    return is_scale && is_plain_float(tensor->dtype) ? check_scale(check, tensor, true, worker) : 0;
 }
 
 /* Ascend servers keep one input grid for a fused group; vLLM takes the widest of its members'. */

@@ -1,11 +1,10 @@
 """Running folders in transformers."""
 
 from llmcompressor.modeling.moe.conversion_mappings import ARCH_TO_2D_MAPPINGS, ARCH_TO_IMPORT_PATHS
-from llmcompressor.modeling.moe.linearize import load_quantizable_moe
-from transformers import AutoConfig, conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
-from benchmarks.models import StrictLoader, load_model, logits_of
+from benchmarks.models import load_model, logits_of
+from benchmarks.separate_experts import load_with_separate_experts
 
 __all__ = ["load_model", "load_with_separate_experts", "logits_of"]
 
@@ -26,15 +25,3 @@ ARCH_TO_2D_MAPPINGS["mixtral"] = (
         for stored, loaded in [("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj")]
     ],
 )
-
-
-def load_with_separate_experts(folder):
-    """transformers alone fuses the experts while loading, and fails on INT8 ones."""
-    model_type = AutoConfig.from_pretrained(folder).model_type
-    usual = conversion_mapping.get_checkpoint_conversion_mapping(model_type)
-    try:
-        with load_quantizable_moe(StrictLoader):
-            return load_model(folder)
-    finally:
-        # llm-compressor leaves its own mapping registered, which breaks later plain loads.
-        conversion_mapping.register_checkpoint_conversion_mapping(model_type, usual, overwrite=True)

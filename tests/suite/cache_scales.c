@@ -94,6 +94,11 @@ Test(cache_scales, what_no_server_reads_is_refused_early)
     EXPECT_EARLY_REFUSAL(SMOOTH(FP8_CACHE, "--device", "910B"), "no FP8 cache", "--kv-cache int8");
     EXPECT_EARLY_REFUSAL(SMOOTH(INT8_CACHE, "--device", "310P"), "no quantized KV cache");
     EXPECT_EARLY_REFUSAL(SMOOTH("--kv-cache", "int4"), "is not one of");
+    EXPECT_EARLY_REFUSAL(SMOOTH(INT8_CACHE, "--scheme", "w4a16"), "only in different formats");
+    write_inputs(model_of_record(read_record("gpt-oss")));
+    EXPECT_EARLY_REFUSAL(SMOOTH(INT8_CACHE), "ignores the sliding window");
+    remove_tree("src");
     write_inputs(MIXTURE(0));
+    EXPECT_REFUSAL(REQUANT(LIST("fit", "src", "--device", "H100", FP8_CACHE)), "latent attention");
     EXPECT_EARLY_REFUSAL(SMOOTH(INT8_CACHE), "latent attention");
 }

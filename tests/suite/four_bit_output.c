@@ -198,6 +198,32 @@ Test(four_bit_output, an_int4_source_keeps_its_codes)
     cr_assert_str_eq(decoded("gpu"), wanted);
 }
 
+Test(four_bit_output, fit_and_a_cache_keep_a_sources_codes_too)
+{
+    write_inputs(LLAMA(.hidden = 128, .intermediate = 128));
+    expect_success(REQUANT(LIST("quantize", "src", "int4", "--method", "rtn", W4A16, "--group-size",
+                                "32", "--skip", "*.self_attn.*")));
+    json_object *whole = json_result(REQUANT(LIST("fit", "int4", "--device", "H100", "--json")));
+    json_object *alone =
+        json_result(REQUANT(LIST("fit", "int4/config.json", "--device", "H100", "--json")));
+    cr_assert_eq(count_at(alone, "/options/5/weight_bytes"),
+                 count_at(whole, "/options/5/weight_bytes"));
+
+    EXPECT_REMARK(
+        REQUANT(LIST("quantize", "int4", "a", W4A16, "--calib", IDS, "--kv-cache", "fp8")),
+        "with their own codes");
+    EXPECT_REMARK(REQUANT(LIST("quantize", "int4", "b", W4A16, "--calib", IDS)),
+                  "--method rtn would keep them");
+}
+
+Test(four_bit_output, fit_takes_smaller_groups_for_more_devices)
+{
+    write_model(LLAMA(.hidden = 128, .intermediate = 128), "src");
+    json_object *fit =
+        json_result(REQUANT(LIST("fit", "src", "--device", "H100", "--count", "2", "--json")));
+    expect_text(string_at(fit, "/options/5/command"), "--group-size 64");
+}
+
 Test(four_bit_output, bytes_depend_on_neither_threads_nor_parts_nor_a_stop)
 {
     write_inputs(MIXTURE(.hidden = 128, .width = 128));
@@ -244,7 +270,8 @@ Test(four_bit_output, what_cannot_run_is_refused_early)
     EXPECT_EARLY_REFUSAL(QUANTIZE(W4A8, ASCEND, "--skip", "*.experts.*"), "is for routed experts");
     EXPECT_EARLY_REFUSAL(QUANTIZE(W4A8, ASCEND, "--group-size", "64"), "--group-size is for");
     EXPECT_EARLY_REFUSAL(QUANTIZE(W4A16, "--group-size", "48"), "32, 64, 128");
-    EXPECT_EARLY_REFUSAL(QUANTIZE(W4A16, ASCEND, "--group-size", "64"), "down_proj", "[8, 64]");
+    EXPECT_EARLY_REFUSAL(QUANTIZE(W4A16, ASCEND, "--group-size", "64"), "--group-size 32");
+    EXPECT_EARLY_REFUSAL(QUANTIZE(W4A16), "_proj is [", "[8, 32]");
 
     write_model(LLAMA(.intermediate = 128), "src");
     EXPECT_EARLY_REFUSAL(QUANTIZE(W4A8, ASCEND), "outside routed experts", "w4a16");
