@@ -10,7 +10,7 @@ from benchmarks.program import requant
 from checkpoints import assert_same_bytes, cast, read_config, read_tensors, write_source
 from formulas import dequantize, in_module, quantize, quantize_all
 from four_bit_releases import write_four_bit
-from release_folders import auto_class, write_release
+from release_folders import auto_class, load_release, write_release
 from stacked_releases import STACKED
 
 MIXTURE = "model.layers.0.block"
@@ -194,6 +194,18 @@ def test_transformers_loads_the_conversion_of_a_quantized_release(tmp_path, name
         error = (tensor - expected[key]).norm() / expected[key].norm()
         assert error < 0.01, key
         assert error > 0 or not (".experts." in key and tensor.ndim == 3), key
+
+
+@pytest.mark.parametrize("name", ["kimi-k2.5", "deepseek-v4"])
+def test_a_converted_4_bit_release_is_its_float_twin(tmp_path, name):
+    source = write_four_bit(tmp_path / "source", tmp_path / "twin", name)
+
+    requant("convert", source, tmp_path / "output")
+
+    assert not re.search("quantization_config|fp4", str(read_config(tmp_path / "output")))
+    tokens = torch.arange(16)[None]
+    ours, twins = (load_release(tmp_path / each)(tokens).logits for each in ("output", "twin"))
+    assert torch.equal(ours, twins)
 
 
 def test_deepseek_v4_for_ascend(tmp_path):
