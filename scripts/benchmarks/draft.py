@@ -60,8 +60,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
 
 
-@torch.no_grad()
 def run(options: argparse.Namespace) -> None:
+    torch.set_grad_enabled(False)
     folder = download(MODEL)
     model, tokenizer = load_model(folder), load_tokenizer(folder)
     count, length = (2, 32) if options.tiny else (16, 256)

@@ -102,6 +102,7 @@ struct family {
     struct rename renames[MAX_RENAMES];
 
     const struct usual_value *usual; /* or NULL */
+    const char *mlp_width_key;       /* NULL for intermediate_size */
 
     uint64_t head_width; /* 0 for hidden / heads */
     double rotary_share; /* 0 for all of a head */
@@ -128,8 +129,13 @@ struct family {
     bool has_hyper_connections;
     bool lacks_head_connection; /* it takes the mean of the streams */
     bool lacks_rope;
-    const char *mlp_width_key; /* NULL for intermediate_size */
-    bool has_bare_names;       /* embed, layers, norm and head, with nothing in front */
+    bool has_bare_names; /* embed, layers, norm and head, with nothing in front */
+
+    /* Its tables serve `verify` and `fit`, but the forward pass lacks it. */
+    bool is_not_run;
+
+    /* An earlier release could not run it, and so took --method rtn for the default. */
+    bool was_only_rounded;
 
     /* Settings that must be absent, 0 or false, for the forward pass lacks what they turn on. */
     const char *const *unimplemented;
@@ -139,12 +145,6 @@ struct family {
     /* From msModelSlim's lab_practice, and from llm-compressor's INT8 example or, where it has
      * none for the family, its FP8 example. */
     struct vendor_recipe modelslim, compressor;
-
-    /* Its tables serve `verify` and `fit`, but the forward pass lacks it. */
-    bool is_not_run;
-
-    /* An earlier release could not run it, and so took --method rtn for the default. */
-    bool was_only_rounded;
 };
 
 /* A model that puts towers, for images or sound, in front of a family's text model. That one has

@@ -107,7 +107,12 @@ static uint64_t *share_for(struct footprint *footprint, const struct piece *piec
 
 static uint64_t greatest_common_divisor(uint64_t a, uint64_t b)
 {
-    return b ? greatest_common_divisor(b, a % b) : a;
+    while (b) {
+        uint64_t rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
 }
 
 static void note_row_parts(struct footprint *footprint, const struct piece *piece)

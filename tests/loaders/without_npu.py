@@ -12,7 +12,14 @@ from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
 from arithmetic import integer_product, per_token_codes, static_codes
 from mock_importer import MockImporter
 
-DEVICE_PARTS = ["ops", "attention", "distributed", "ascend_forward_context", "_310p.ops", "_310p.fused_moe"]
+DEVICE_PARTS = [
+    "ops",
+    "attention",
+    "distributed",
+    "ascend_forward_context",
+    "_310p.ops",
+    "_310p.fused_moe",
+]
 MOCKED = ["torch_npu", *(f"vllm_ascend.{part}" for part in DEVICE_PARTS)]
 
 
