@@ -36,8 +36,7 @@ bool channels_add(struct channel_figures figures, struct matrix x, const float *
         for (size_t row = 0; row < x.rows; row++) {
             float mean = sum_of_squares(row_of(x, row), x.cols) / (float)x.cols;
             is_finite = is_finite && isfinite(mean);
-            scratch[row] =
-                weights ? sqrtf(weights[row]) / sqrtf(mean + 1e-30f) : 1 / (mean + 1e-30f);
+            scratch[row] = sqrtf(weights[row]) / sqrtf(mean + 1e-30f);
         }
 #pragma omp for
         for (size_t first = 0; first < x.cols; first += STRIP)

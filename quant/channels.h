@@ -9,7 +9,7 @@ struct channel_figures {
     float *fourth_powers; /* the sum of weight * x^4 / mean(x^2) */
 };
 
-/* A token's weight says how much its squared error matters; with NULL it is 1 / mean(x^2). Returns
+/* A token's weight says how much its squared error matters. Returns
  * false if a value is not finite. `scratch` has a value for each row of x. */
 bool channels_add(struct channel_figures figures, struct matrix x, const float *weights,
                   float *scratch, unsigned threads);

@@ -22,6 +22,7 @@ quant = declare_dependency(
     'kernels.c',
     'kernels_c.c',
     'scheme.c',
+    'sensitivity.c',
     link_whole: simd,
     c_args: vector_flags + ['-fopenmp-simd'],
     include_directories: top,

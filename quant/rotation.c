@@ -51,6 +51,15 @@ void rotation_apply(const struct rotation *rotation, float *x, size_t lanes, flo
                        rotation->waves[to * from % blocks]);
 }
 
+void rotate_columns(const struct rotation *rotation, struct matrix x, float *scratch)
+{
+    for (size_t i = 0; i < x.rows; i++)
+        memcpy(scratch + i * x.cols, row_of(x, i), x.cols * sizeof(float));
+    rotation_apply(rotation, scratch, x.cols, scratch + x.rows * x.cols);
+    for (size_t i = 0; i < x.rows; i++)
+        memcpy(row_of(x, i), scratch + i * x.cols, x.cols * sizeof(float));
+}
+
 void rotate_runs(const struct rotation *rotation, float *x, size_t n, float *scratch)
 {
     for (size_t at = 0; at < n; at += rotation->width)

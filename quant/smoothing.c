@@ -8,9 +8,6 @@
 #include "quant/channels.h"
 #include "quant/layer_math.h"
 
-/* Every later token attends to the first of its sequence, whose activations are unlike the rest. */
-#define SINK_SHARE 0.25f
-
 /* Rounded weights shift the outputs of all tokens alike. Attention averages other noise away but
  * not that, so the mean error counts this many times over. */
 #define SHIFT_WEIGHT 8
@@ -50,6 +47,10 @@ static const struct encoding symmetric = { .code = CODE_INT8 },
 
 /* A few inputs are far larger than the rest. Clipping those can cost less than a coarser grid. */
 static const float trims[] = { 0.9f, 0.8f };
+
+/* For each goal with rounded inputs: the share of the highest peak that each step leaves. */
+static const float cap_steps[] = { [GOAL_DYNAMIC] = 0.5f, [GOAL_STATIC] = 0.7f };
+enum { MOST_CAP_STEPS = 8, CAP_PATIENCE = 2 };
 
 enum {
     CANDIDATES = sizeof candidates / sizeof candidates[0],
@@ -113,20 +114,24 @@ static void compute_reference(const struct search *search)
 }
 
 /* An input's error counts relative to its output; but no more than that of a usual output, when
- * its own is small. */
-static void weigh_inputs(const struct search *search, size_t begin, size_t end, float share)
+ * its own is small. A sink token's output may be huge, and its error still counts in full. */
+static void weigh_inputs(const struct search *search)
 {
+    size_t sinks = search->problem->sink_count, count = search->reference.rows;
+    size_t first = sinks < count ? sinks : 0;
+    float *importance = search->importance;
     double logs = 0;
 
-    for (size_t token = begin; token < end; token++) {
-        search->importance[token] =
+    for (size_t token = first; token < count; token++) {
+        importance[token] =
             sum_of_squares(row_of(search->reference, token), search->reference.cols) + 1e-20f;
-        logs += logf(search->importance[token]);
+        logs += logf(importance[token]);
     }
-    float usual = (float)exp(logs / (double)(end - begin));
-    for (size_t token = begin; token < end; token++)
-        search->importance[token] =
-            share / (float)(end - begin) / fmaxf(search->importance[token], usual);
+    float usual = (float)exp(logs / (double)(count - first));
+    for (size_t token = 0; token < count; token++)
+        importance[token] = token < first
+                                ? search->problem->sink_weight / (float)sinks / usual
+                                : 1 / (float)(count - first) / fmaxf(importance[token], usual);
 }
 
 /* Channels that are all but dead are taken for merely small, or they would get extreme divisors. */
@@ -230,8 +235,8 @@ static float relative_error(const struct search *search, struct matrix out, floa
         float importance = search->importance[row];
         add_scaled(row_of(out, row), row_of(exact, row), out.cols, -1);
         error += importance * sum_of_squares(row_of(out, row), out.cols);
-        energy += importance * sum_of_squares(row_of(exact, row), out.cols);
-        if (row >= search->problem->sink_count) {
+        if (row >= search->problem->sink_count || search->problem->sink_count == out.rows) {
+            energy += importance * sum_of_squares(row_of(exact, row), out.cols);
             add_scaled(shift, row_of(out, row), out.cols, importance);
             shift_importance += importance;
         }
@@ -274,16 +279,21 @@ static float measure(const struct search *search, enum goal goal, const float *d
     return relative_error(search, out, scratch);
 }
 
-static float try_candidate(const struct search *search, size_t index, float *scratch)
+/* For those in the row of that candidate. */
+static float try_divisors(const struct search *search, size_t index, enum goal goal, float *scratch)
 {
-    const struct candidate *candidate = &candidates[index];
     float *divisors = row_of(search->divisors, 2 * index),
           *inverses = row_of(search->divisors, 2 * index + 1);
 
-    make_divisors(search, candidate, divisors);
     for (size_t j = 0; j < search->width; j++)
         inverses[j] = 1 / divisors[j];
-    return measure(search, candidate->goal, divisors, inverses, 1, scratch);
+    return measure(search, goal, divisors, inverses, 1, scratch);
+}
+
+static float try_candidate(const struct search *search, size_t index, float *scratch)
+{
+    make_divisors(search, &candidates[index], row_of(search->divisors, 2 * index));
+    return try_divisors(search, index, candidates[index].goal, scratch);
 }
 
 static bool is_plain(size_t candidate)
@@ -302,6 +312,38 @@ static void choose(const struct search *search, const float *errors,
             result->plain_error = errors[i];
         result->smoothed_error = errors[i];
         memcpy(result->divisors, row_of(search->divisors, 2 * i), search->width * sizeof(float));
+    }
+}
+
+/* Raises the divisors of the channels whose peaks are over a share of the highest. */
+static void cap_peaks(const struct search *search, float *divisors, float share)
+{
+    const struct smoothing_problem *problem = search->problem;
+    struct range range = smoothed_range(problem->low, problem->high, divisors, search->width);
+    float cap = share * range_magnitude(range);
+
+    for (size_t j = 0; j < search->width; j++)
+        divisors[j] = logf(fmaxf(divisors[j], fmaxf(-problem->low[j], problem->high[j]) / cap));
+    tie_channels(divisors, search->width, problem->run_width, problem->tied_runs);
+    for (size_t j = 0; j < search->width; j++)
+        divisors[j] = fminf(expf(divisors[j]), MOST_DIVISOR);
+}
+
+/* One power for all channels cannot flatten a few huge ones without harm to the others. */
+static void try_caps(const struct search *search, enum goal goal, struct smoothing_result *result,
+                     float *scratch)
+{
+    float *divisors = row_of(search->divisors, 2 * (size_t)goal);
+
+    memcpy(divisors, result->divisors, search->width * sizeof(float));
+    for (int step = 1, best = 0; step <= MOST_CAP_STEPS && step <= best + CAP_PATIENCE; step++) {
+        cap_peaks(search, divisors, cap_steps[goal]);
+        float error = try_divisors(search, goal, goal, scratch);
+        if (!(error < result->smoothed_error))
+            continue;
+        best = step;
+        result->smoothed_error = error;
+        memcpy(result->divisors, divisors, search->width * sizeof(float));
     }
 }
 
@@ -349,7 +391,7 @@ static bool has_finite_errors(const struct smoothing_result *results)
 bool smoothing_search(const struct smoothing_problem *problem,
                       struct smoothing_result results[GOAL_COUNT])
 {
-    size_t inputs = problem->inputs.rows, sinks = problem->sink_count, width = problem->inputs.cols;
+    size_t inputs = problem->inputs.rows, width = problem->inputs.cols;
     size_t per_thread = thread_values(inputs, problem->weights.rows);
     struct search search = { .problem = problem, .width = width, .next = problem->scratch };
     float *thread_scratch = take(&search, problem->threads * per_thread), errors[CANDIDATES];
@@ -366,8 +408,7 @@ bool smoothing_search(const struct smoothing_problem *problem,
     compute_reference(&search);
     if (!has_live_consumer(problem))
         return false;
-    weigh_inputs(&search, 0, sinks, SINK_SHARE);
-    weigh_inputs(&search, sinks, inputs, 1 - SINK_SHARE);
+    weigh_inputs(&search);
     size_channels(&search);
 #pragma omp parallel for schedule(dynamic) num_threads(problem->threads)
     for (size_t i = 0; i < CANDIDATES; i++) {
@@ -377,6 +418,11 @@ bool smoothing_search(const struct smoothing_problem *problem,
                 try_candidate(&search, i, thread_scratch + omp_get_thread_num() * per_thread);
     }
     choose(&search, errors, results);
+#pragma omp parallel for num_threads(problem->threads)
+    for (int goal = 0; goal < GOAL_WEIGHTS; goal++)
+        if (results[goal].divisors && !problem->is_fixed)
+            try_caps(&search, goal, &results[goal],
+                     thread_scratch + omp_get_thread_num() * per_thread);
     if (problem->may_trim && results[GOAL_STATIC].divisors)
         trim_range(&search, &results[GOAL_STATIC], thread_scratch, per_thread);
     return has_finite_errors(results);

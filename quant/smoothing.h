@@ -23,6 +23,7 @@ struct smoothing_problem {
     /* Sampled inputs. The first `sink_count` are sink tokens: each began a sequence. */
     struct matrix inputs;
     size_t sink_count;
+    float sink_weight; /* of their mean squared error, over that of the others */
 
     /* Sampled rows of each consumer's weights, one consumer after another. */
     struct matrix weights;

@@ -111,6 +111,7 @@ suite = executable(
   'suite/names.c',
   'suite/packed_sources.c',
   'suite/parts.c',
+  'suite/raises.c',
   'suite/random_models.c',
   'suite/recipes.c',
   'suite/refused_encodings.c',

@@ -5,13 +5,14 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks import accuracy, batch, calibrate, draft, experts, scale, speed
+from benchmarks import accuracy, batch, calibrate, draft, experts, scale, sizes, speed
 
 # Each module has a docstring, add_options(parser) and run(options).
 BENCHMARKS = {
     "speed": speed,
     "scale": scale,
     "accuracy": accuracy,
+    "sizes": sizes,
     "calibrate": calibrate,
     "draft": draft,
     "experts": experts,

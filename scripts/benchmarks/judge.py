@@ -5,7 +5,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -20,6 +20,7 @@ from benchmarks.folders import Tensors
 from benchmarks.models import load_model, logits_of
 from benchmarks.samples import Sample
 from benchmarks.separate_experts import has_separate_experts, load_with_separate_experts
+from benchmarks.word_pairs import PairList, marks
 
 
 class WindowScore(TypedDict):
@@ -33,6 +34,7 @@ class WindowScore(TypedDict):
 class Verdict(TypedDict):
     windows: list[WindowScore]
     projections: dict[str, int]  # How many are "dynamic", "static", "4-bit" and "float".
+    marks: list[bool]  # For each answer of the task.
 
 
 @dataclass
@@ -42,11 +44,13 @@ class Judge:
     source: Path
     windows: list[Sample]
     cache: Path
+    task: list[PairList] = field(default_factory=list)
 
-    def verdict_on(self, folder: Path) -> Verdict:
-        file = self.cache_file(folder, ".json")
+    def verdict_on(self, folder: Path, spared: tuple[str, ...] = ()) -> Verdict:
+        """The inputs of the `spared` projections are not rounded."""
+        file = self.cache_file(folder, f"-{digest([spared, self.task])}.json")
         if not file.exists():
-            file.write_text(json.dumps(self.examine(folder)))
+            file.write_text(json.dumps(self.examine(folder, spared)))
         verdict: Verdict = json.loads(file.read_text())
         return verdict
 
@@ -58,13 +62,18 @@ class Judge:
             digest([self.source_digest, content, self.windows, libraries]) + suffix
         )
 
-    def examine(self, folder: Path) -> Verdict:
+    def examine(self, folder: Path, spared: tuple[str, ...]) -> Verdict:
         model = load_any(folder)
+        for module in map(model.get_submodule, spared):
+            unrounded = {"input_activations": None}
+            module.quantization_scheme = module.quantization_scheme.model_copy(update=unrounded)
+        results = [mark for pairs in self.task for mark in marks(pairs, favourites(model, pairs))]
         ending = self.source_ending if folder == self.source else ending_of(model, self.windows)
         expected, actual = predictions_of(**self.source_ending), predictions_of(**ending)
         return {
             "windows": list(map(score_window, self.windows, expected, actual)),
             "projections": count_projections(model),
+            "marks": results,
         }
 
     @cached_property
@@ -89,6 +98,10 @@ def load_any(folder: Path) -> Any:
     if has_separate_experts(folder):
         return load_with_separate_experts(folder)
     return load_model(folder)
+
+
+def favourites(model: Any, pairs: PairList) -> list[int]:
+    return list(logits_of(model, torch.tensor([pairs["ids"]]))[0].argmax(-1).tolist())
 
 
 def ending_of(model: Any, windows: list[Sample]) -> Tensors:
@@ -142,6 +155,8 @@ def activation_kind(module: Any) -> str:
         return "float"
     if scheme.weights.num_bits == 4:
         return "4-bit"
+    if scheme.input_activations is None:
+        return "weights only"
     return "dynamic" if scheme.input_activations.dynamic else "static"
 
 

@@ -5,6 +5,7 @@ import shutil
 import sys
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -27,6 +28,7 @@ class Output:
 
     folder: Path
     cost: Measurement
+    spared: tuple[str, ...] = ()  # The projections that requant chose to keep float.
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Maker:
     kept: Path
     scratch: Path
     sample_length: int
+    sample_count: int | None = None
 
     def make(self, name: str) -> Output:
         recipe = RECIPES[name]
@@ -44,7 +47,7 @@ class Maker:
 
     def ours(self, name: str, recipe: Ours) -> Output:
         folder = self.scratch / name
-        flags = ("--method", recipe.method, *recipe.flags)
+        flags = ("--method", recipe.method, *recipe.flags, "--json")
         command = requant_command("quantize", self.source, folder, *flags)
         if recipe.method == "smooth":
             cost = self.calibration.followed_by(measure([*command, "--stats", self.stats]))
@@ -52,7 +55,8 @@ class Maker:
             cost = measure([*command, *self.length_flag])
         else:
             cost = measure(command)
-        return Output(folder, cost)
+        groups = json.loads(cost.stdout)["raised"]
+        return Output(folder, cost, tuple(sorted(chain(*map(projections_of, groups)))))
 
     @cached_property
     def calibration(self) -> Measurement:
@@ -64,8 +68,9 @@ class Maker:
         return self.scratch / "stats"
 
     @property
-    def length_flag(self) -> tuple[str, str]:
-        return "--seq-len", str(self.sample_length)
+    def length_flag(self) -> tuple[str, ...]:
+        count = ("--samples", str(self.sample_count)) if self.sample_count else ()
+        return "--seq-len", str(self.sample_length), *count
 
     def peers(self, name: str, recipe: Peer) -> Output:
         key = digest([self.peer_samples, pinned_version(recipe.package)])
@@ -90,7 +95,14 @@ class Maker:
     def peer_samples(self) -> list[Sample]:
         tokenizer = load_tokenizer(self.source)
         texts = built_in_texts("calibration", tokenizer)
-        return [tokenizer.encode(text)[: self.sample_length] for text in texts[:PEER_SAMPLES]]
+        texts = texts[:PEER_SAMPLES][: self.sample_count]
+        return [tokenizer.encode(text)[: self.sample_length] for text in texts]
+
+
+def projections_of(group: str) -> list[str]:
+    parent, _, name = group.rpartition(".")
+    parts = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+    return [f"{parent}.{part}" for part in parts.get(name, [name])]
 
 
 def write_untied_f32(folder: Path, model: Path) -> Path:

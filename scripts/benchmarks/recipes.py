@@ -46,6 +46,10 @@ def w4a8(method: str) -> Ours:
     return Ours("w4a8", method, ("--scheme", "w4a8", "--engine", "vllm-ascend"), ", W4A8")
 
 
+# By default requant may keep a projection float. This peer then gets unrounded inputs there too.
+ALL_INT8 = ("--layer", "*_proj=w8a8")
+SPARED_PEER = "modelslim"
+
 QWQ_STEPS = "msModelSlim: `quarot` + `iter_smooth` 0.5"
 RECIPES: dict[str, Peer | Ours] = {
     "rounding": Peer("llm-compressor: rounding", "dynamic"),
@@ -53,8 +57,10 @@ RECIPES: dict[str, Peer | Ours] = {
     "smoothquant-gptq": Peer("llm-compressor: SmoothQuant 0.8 + GPTQ", "dynamic"),
     "modelslim": Peer(QWQ_STEPS, "dynamic", "msmodelslim"),
     "rtn": Ours("dynamic", "rtn"),
-    "smooth": Ours("dynamic", "smooth"),
-    "best": Ours("dynamic", "best"),
+    "smooth": Ours("dynamic", "smooth", ALL_INT8),
+    "best": Ours("dynamic", "best", ALL_INT8),
+    "smooth-default": Ours("dynamic", "smooth", remark=", by default"),
+    "best-default": Ours("dynamic", "best", remark=", by default"),
     "smoothquant-static": Peer(
         "llm-compressor: SmoothQuant 0.8, static, down_proj float", "static"
     ),
@@ -81,6 +87,7 @@ DENSE_RECIPES = [name for name in RECIPES if name not in MIXTURE_PEERS + W4A8_RE
 RECIPES_BY_MODEL = {
     "135M": DENSE_RECIPES,
     "360M": [name for name in DENSE_RECIPES if name != "autoround-w4a16"],
+    "1.7B": ["modelslim", "best", "best-default"],
     "granite": [*MIXTURE_PEERS, "rtn", "smooth", "best", *W4A8_RECIPES],
 }
 

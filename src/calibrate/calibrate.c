@@ -18,6 +18,7 @@
 #include "src/calibrate/cache_peaks.h"
 #include "src/calibrate/encode.h"
 #include "src/calibrate/mtp_input.h"
+#include "src/calibrate/probes.h"
 #include "src/calibrate/resume_point.h"
 
 struct calibrator {
@@ -27,8 +28,9 @@ struct calibrator {
     struct arena arena;
     struct forward forward;
     struct states states;
-    bool *is_sink;             /* for each token: whether it begins its sample */
-    struct input_stats *stats; /* for each of the model's inputs */
+    bool *is_sink;                     /* for each token: whether it begins its sample */
+    struct input_stats *stats;         /* for each of the model's inputs */
+    struct sensitivity *sensitivities; /* for each of its groups */
     struct cache_peaks cache;
     struct statistics_writer writer;
     struct weight_encoder encoder;
@@ -59,21 +61,6 @@ static void rotate_activations(const struct team *team, const struct rotations *
     }
 }
 
-/* How much each token's squared error in `out` matters: the next norm divides it by the mean
- * square of the token's state. An expert's routing weight is left out. The caller frees the
- * weights. */
-static float *weigh_tokens(const struct pass *pass, const float *energies, struct matrix out)
-{
-    float *weights = allocate_floats(out.rows), scale = (float)pass->architecture->output_scale;
-
-#pragma omp parallel for num_threads(pass->team.size)
-    for (size_t row = 0; row < out.rows; row++) {
-        float added = scale * scale * sum_of_squares(row_of(out, row), out.cols) / (float)out.cols;
-        weights[row] = 1 / (energies[pass->tokens[row]] + added + 1e-20f);
-    }
-    return weights;
-}
-
 static void scale_rows(const struct team *team, struct matrix x, const float *weights)
 {
 #pragma omp parallel for num_threads(team->size)
@@ -87,18 +74,20 @@ static void gather(struct calibrator *calibrator, const struct pass *pass)
     for (size_t i = 0; i < pass->activation_count; i++) {
         const struct activations *activations = &pass->activations[i];
         const struct linear_input *input = activations->input;
-
+        struct input_stats *stats = &calibrator->stats[input->index];
         struct matrix x = activations->x;
-        float *weights = NULL;
 
-        if (activations->out.values)
-            weights = weigh_tokens(pass, calibrator->forward.energies, activations->out);
+        if (!stats->values)
+            stats->weigher.sink_weight =
+                sink_weight_at(input, calibrator->sensitivities, calibrator->setup->samples);
+        float *weights = weigh_tokens(&stats->weigher, pass, activations,
+                                      calibrator->forward.energies, calibrator->is_sink);
         if (rotation_of(&calibrator->rotations, input->space)) /* x = x R^T */
             rotate_activations(&pass->team, &calibrator->rotations, activations);
-        input_stats_add(&calibrator->stats[input->index], pass, x, weights, calibrator->is_sink);
+        input_stats_add(stats, pass, x, weights, calibrator->is_sink);
         if (calibrator->is_best) { /* H += x^T diag(weights) x, [width, width] */
-            if (weights)
-                scale_rows(&pass->team, x, weights);
+            weigh_sinks_in_full(&stats->weigher, pass, calibrator->is_sink, weights, x.rows);
+            scale_rows(&pass->team, x, weights);
             encoder_add_activations(&calibrator->encoder, input, x, pass->team.size);
         }
         free(weights);
@@ -213,7 +202,7 @@ static int enter_mtp_layer(struct calibrator *calibrator, struct error *err)
     if (!rotation_of(&calibrator->rotations, SPACE_STREAM))
         return mtp_make_input(&calibrator->forward, model, FEED_BY_TURNS, &calibrator->states,
                               &means, err);
-    bool is_normed = !server_of(&setup->policy->target)->drafts_from_unnormed_states;
+    bool is_normed = !server_of(&calibrator->encoder.policy->target)->drafts_from_unnormed_states;
 
     if (mtp_make_input(&calibrator->forward, model, is_normed ? FEED_NORMED : FEED_UNNORMED,
                        &calibrator->states, &means, err) ||
@@ -353,14 +342,11 @@ static void calibrator_open(struct calibrator *calibrator, const struct calibrat
     struct arena *arena = &calibrator->arena;
     const struct sample_set *samples = setup->samples;
     size_t inputs = setup->model->inputs.count;
-    struct forward_size size = calibration_size_of(
-        setup, setup->workers, setup->has_parallel_experts ? setup->workers : 1);
 
     *calibrator = (struct calibrator){
         .setup = setup,
         .is_best = setup->rotations != NULL,
-        .forward = forward_make(size, samples, setup->workers, setup->kernels),
-        .encoder = { setup->model, setup->policy, .reporter = setup->reporter },
+        .encoder = { setup->model, .reporter = setup->reporter },
     };
     if (setup->rotations) {
         calibrator->rotations = *setup->rotations;
@@ -371,13 +357,53 @@ static void calibrator_open(struct calibrator *calibrator, const struct calibrat
     calibrator->encoder.transforms = arena_allocate(arena, inputs, sizeof(struct transform));
     calibrator->resume_path = arena_printf(arena, "%s" RESUME_SUFFIX, setup->path);
     calibrator->had_resume_point = path_exists(calibrator->resume_path);
-    calibrator->forward.spill_folder = setup->spill_folder;
-    calibrator->forward.pass.measures_peak = true;
-    calibrator->forward.pass.observe_cache = cache_peaks_add;
-    calibrator->forward.pass.observer = &calibrator->cache;
+    calibrator->sensitivities =
+        arena_allocate(arena, setup->model->groups.count, sizeof(struct sensitivity));
     calibrator->cache.rotations = &calibrator->rotations;
     for (size_t i = 0; i < samples->all.count; i++)
         calibrator->is_sink[samples->all.items[i].first] = true;
+}
+
+/* Layers that an earlier run finished go with the sensitivities that it found. */
+static int find_sensitivities(struct calibrator *calibrator, struct error *err)
+{
+    struct statistics_writer *writer = &calibrator->writer;
+
+    if (writer->is_kept && statistics_reread_sensitivities(writer, calibrator->sensitivities))
+        return 0;
+    writer->is_kept = false;
+    if ((calibrator->had_resume_point && remove_file(calibrator->resume_path, err)) ||
+        probes_measure(calibrator->setup, calibrator->sensitivities, err))
+        return -1;
+    return statistics_write_sensitivities(writer, calibrator->sensitivities, err);
+}
+
+static int settle_policy(struct calibrator *calibrator, struct error *err)
+{
+    const struct calibration_setup *setup = calibrator->setup;
+    struct table by_group = { 0 };
+
+    for (size_t i = 0; i < setup->model->groups.count; i++)
+        table_add(&by_group, setup->model->groups.items[i], &calibrator->sensitivities[i]);
+    calibrator->encoder.policy = setup->policy_for(setup->context, &by_group, err);
+    table_free(&by_group);
+    return calibrator->encoder.policy ? 0 : -1;
+}
+
+static int open_forward(struct calibrator *calibrator, struct error *err)
+{
+    const struct calibration_setup *setup = calibrator->setup;
+    struct forward *forward = &calibrator->forward;
+    struct forward_size size = calibration_size_of(
+        setup, setup->workers, setup->has_parallel_experts ? setup->workers : 1);
+
+    *forward = forward_make(size, setup->samples, setup->workers, setup->kernels);
+    forward->spill_folder = setup->spill_folder;
+    forward->pass.measures_peak = true;
+    forward->pass.observe_cache = cache_peaks_add;
+    forward->pass.observer = &calibrator->cache;
+    return states_open(&calibrator->states, setup->samples->ids.count,
+                       state_width(&setup->model->architecture), setup->spill_folder, err);
 }
 
 static void calibrator_close(struct calibrator *calibrator)
@@ -401,8 +427,8 @@ int calibration_run(const struct calibration_setup *setup, struct error *err)
     calibrator_open(&calibrator, setup);
     bool failed =
         statistics_create(&calibrator.writer, setup->path, model, &setup->provenance, err) ||
-        states_open(&calibrator.states, setup->samples->ids.count,
-                    state_width(&model->architecture), setup->spill_folder, err) ||
+        find_sensitivities(&calibrator, err) ||
+        (calibrator.is_best && settle_policy(&calibrator, err)) || open_forward(&calibrator, err) ||
         calibrate_layers(&calibrator, err) || checkpoint_check_unchanged(model->checkpoint, err) ||
         statistics_commit(&calibrator.writer, err);
 

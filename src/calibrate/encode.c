@@ -76,7 +76,7 @@ static int read_rows(void *context, struct worker *worker, size_t item)
     return 0;
 }
 
-static int rotate_columns(void *context, struct worker *worker, size_t item)
+static int rotate_strip(void *context, struct worker *worker, size_t item)
 {
     const struct chunk *chunk = context;
     size_t strips = divide_up(chunk->values.cols, chunk->lanes),
@@ -86,11 +86,7 @@ static int rotate_columns(void *context, struct worker *worker, size_t item)
         cols_of(rows_of(chunk->values, item / strips * chunk->map.period + chunk->map.skip, width),
                 first, lanes);
 
-    for (size_t i = 0; i < width; i++)
-        memcpy(worker->scratch + i * lanes, row_of(strip, i), lanes * sizeof(float));
-    rotation_apply(chunk->rotation, worker->scratch, lanes, worker->scratch + width * lanes);
-    for (size_t i = 0; i < width; i++)
-        memcpy(row_of(strip, i), worker->scratch + i * lanes, lanes * sizeof(float));
+    rotate_columns(chunk->rotation, strip, worker->scratch);
     return 0;
 }
 
@@ -164,7 +160,7 @@ static int rotate_and_store(struct chunk *chunk, struct error *err)
     if (rotation) {
         chunk->lanes = MIN(LINEAR_SCRATCH / 2 / rotation->width, (size_t)MOST_LANES);
         size_t groups = chunk->values.rows / chunk->map.period;
-        if (team_run(team, groups * divide_up(chunk->values.cols, chunk->lanes), rotate_columns,
+        if (team_run(team, groups * divide_up(chunk->values.cols, chunk->lanes), rotate_strip,
                      chunk, err))
             return -1;
     }

@@ -1,11 +1,13 @@
 job_sources += files(
   'cache_peaks.c',
   'calibrate.c',
+  'divergence.c',
   'encode.c',
   'extra_samples.c',
   'fingerprint.c',
   'goals.c',
   'mtp_input.c',
+  'probes.c',
   'resume_point.c',
   'rotations.c',
   'setup.c',
@@ -13,5 +15,6 @@ job_sources += files(
   'statistics.c',
   'statistics_report.c',
   'statistics_writer.c',
+  'token_weights.c',
   'work_file.c',
 )

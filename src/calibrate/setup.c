@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "src/calibrate/encode.h"
+#include "src/calibrate/probes.h"
 
 static size_t largest_linear(const struct model *model)
 {
@@ -80,17 +81,20 @@ static double count_products(const struct calibration_setup *setup)
     return products;
 }
 
+/* The probes run first, and free their tokens. */
 struct run_cost calibration_cost_of(const struct calibration_setup *setup, unsigned experts_at_once)
 {
-    enum { BYTES_PER_TOKEN = 8 + SPILLED_BYTES_PER_TOKEN, BYTES_PER_INPUT = KIB };
+    enum { BYTES_PER_TOKEN = 8, BYTES_PER_INPUT = KIB };
     size_t tokens = setup->samples->ids.count;
-    struct run_cost cost =
-        forward_cost(calibration_size_of(setup, 0, experts_at_once), setup->samples);
+    struct run_cost cost = forward_cost(calibration_size_of(setup, 0, experts_at_once));
+    struct run_cost own = forward_token_cost(setup->model, tokens), probes = probes_cost(setup);
 
-    cost.fixed_bytes += held_values(setup, experts_at_once) * sizeof(float) +
-                        tokens * BYTES_PER_TOKEN + setup->model->inputs.count * BYTES_PER_INPUT;
+    own.fixed_bytes +=
+        held_values(setup, experts_at_once) * sizeof(float) + tokens * BYTES_PER_TOKEN;
+    cost.fixed_bytes +=
+        MAX(own.fixed_bytes, probes.fixed_bytes) + setup->model->inputs.count * BYTES_PER_INPUT;
     cost.worker_bytes += search_values_per_thread() * sizeof(float);
-    cost.state_bytes += tokens * state_width(&setup->model->architecture) * sizeof(float);
-    cost.operations = 2 * count_products(setup);
+    cost.state_bytes = MAX(own.state_bytes, probes.state_bytes);
+    cost.operations = 2 * count_products(setup) + probes.operations;
     return cost;
 }

@@ -19,11 +19,16 @@ struct calibration_setup {
 
     /* For --method best; else NULL. */
     const struct rotations *rotations;
-    const struct policy *policy;
     const char *work_path;
+
+    /* Gives the policy once the groups are measured, or NULL on failure. The table has a struct
+     * sensitivity under the name of each. */
+    const struct policy *(*policy_for)(void *context, const struct table *sensitivities,
+                                       struct error *err);
+    void *context;
 };
 
-/* These two go by the setup's model, samples and rotations alone. */
+/* These two go by the setup's model, samples, provenance and rotations alone. */
 struct forward_size calibration_size_of(const struct calibration_setup *setup, unsigned workers,
                                         unsigned experts_at_once);
 struct run_cost calibration_cost_of(const struct calibration_setup *setup,

@@ -8,6 +8,7 @@
 
 #include "quant/channels.h"
 #include "quant/floats.h"
+#include "quant/layer_math.h"
 #include "src/model/products.h"
 
 enum { KEPT_SINKS = 64, KEPT_OTHERS = 256, KEPT_TOKENS = KEPT_SINKS + KEPT_OTHERS };
@@ -19,10 +20,14 @@ enum { ROW_LOW, ROW_HIGH, ROW_FOURTH_POWERS, ROW_SINKS, ROW_OTHERS = ROW_SINKS +
  * share the cost of its search, and one consumer. */
 enum { SAMPLED_ROWS = 384, SAMPLED_EXPERT_ROWS = 128, MAX_SAMPLED_CONSUMERS = 16 };
 
+enum { MIXED_COLUMNS = 64 };
+
 struct weight_rows {
     const struct basis *basis;
     struct matrix rows;
+    struct rotation mixing; /* of those rows, if the consumer's will be rotated; else of width 0 */
     const struct module *consumers[MAX_SAMPLED_CONSUMERS];
+    float mixing_storage[2 * SAMPLED_ROWS];
     size_t ends[MAX_SAMPLED_CONSUMERS], count;
     bool is_dead[MAX_SAMPLED_CONSUMERS];
 };
@@ -93,6 +98,8 @@ static void describe_inputs(struct smoothing_problem *problem, struct input_stat
         typical[j] = sqrtf(sqrtf(typical[j]));
     problem->inputs = rows_of(all, ROW_OTHERS - sinks, sinks + others);
     problem->sink_count = sinks;
+    problem->sink_weight =
+        stats->weigher.sink_weight * (float)stats->sinks / (float)MAX(stats->others, 1);
     problem->low = row_of(all, ROW_LOW);
     problem->high = row_of(all, ROW_HIGH);
     problem->typical = typical;
@@ -132,6 +139,22 @@ static void choose_rows(struct weight_rows *sample, const struct linear_input *i
     sample->rows = matrix_of(values, rows, input->width);
 }
 
+/* out = the sum of some rows, with random signs. */
+static int sum_rows(struct worker *worker, const struct linear *linear, uint64_t first,
+                    uint64_t end, float *out)
+{
+    memset(out, 0, linear->cols * sizeof *out);
+    for (uint64_t row = first; row < end; row++) {
+        if (reader_read_at(&worker->reader, linear->tensor,
+                           (linear->first_row + row) * linear->cols, worker->scratch, linear->cols,
+                           &worker->err))
+            return -1;
+        add_scaled(out, worker->scratch, linear->cols, XXH3_64bits(&row, sizeof row) % 2 ? 1 : -1);
+    }
+    scale_all(out, linear->cols, 1 / sqrtf((float)(end - first)));
+    return 0;
+}
+
 static int read_sampled_row(void *context, struct worker *worker, size_t item)
 {
     const struct weight_rows *sample = context;
@@ -143,14 +166,46 @@ static int read_sampled_row(void *context, struct worker *worker, size_t item)
     size_t begin = consumer ? sample->ends[consumer - 1] : 0,
            count = sample->ends[consumer] - begin;
     /* One from each stretch of rows; not always its first, or heads would line up with them. */
-    uint64_t stretch = linear->rows / count;
-    uint64_t row = (item - begin) * linear->rows / count + item * 7919 % stretch;
+    uint64_t first = (item - begin) * linear->rows / count,
+             end = (item - begin + 1) * linear->rows / count;
+    if (!sample->mixing.width) {
+        first += item * 7919 % (linear->rows / count);
+        end = first + 1;
+    }
     float *out = row_of(sample->rows, item);
-    if (reader_read_at(&worker->reader, linear->tensor, (linear->first_row + row) * linear->cols,
-                       out, linear->cols, &worker->err))
+    if (sum_rows(worker, linear, first, end, out))
         return -1;
     basis_apply(sample->basis, out, linear->cols, worker->scratch);
     return 0;
+}
+
+static int mix_columns(void *context, struct worker *worker, size_t item)
+{
+    const struct weight_rows *sample = context;
+    size_t first = item * MIXED_COLUMNS;
+
+    rotate_columns(
+        &sample->mixing,
+        cols_of(sample->rows, first, MIN(sample->rows.cols - first, (size_t)MIXED_COLUMNS)),
+        worker->scratch);
+    return 0;
+}
+
+/* Rotating a linear's outputs spreads its rare huge weights over every row, where they then set the
+ * scale. So for such a linear the sample is of sums that hold every row, and is rotated too. */
+static int read_sample(struct weight_rows *sample, const struct rotations *rotations,
+                       const struct team *team, struct error *err)
+{
+    bool is_rotated = sample->count == 1 && sample->consumers[0]->part->writes == SPACE_STREAM &&
+                      rotation_of(rotations, SPACE_STREAM);
+
+    if (is_rotated)
+        sample->mixing = rotation_make(sample->rows.rows, 0, sample->mixing_storage);
+    if (team_run(team, sample->rows.rows, read_sampled_row, sample, err))
+        return -1;
+    if (!is_rotated)
+        return 0;
+    return team_run(team, divide_up(sample->rows.cols, MIXED_COLUMNS), mix_columns, sample, err);
 }
 
 static float nearest_bf16(float value)
@@ -224,15 +279,16 @@ static void mark_dead_biases(const struct weight_rows *sample, struct smoothing_
             fixed->plain_error = fixed->smoothed_error = 1;
 }
 
-static int search_with_weights(const struct linear_input *input, const struct basis *basis,
-                               struct smoothing_problem problem, const struct team *team,
-                               float *scratch, struct smoothing_result *results,
-                               struct search_result *found, struct error *err)
+static int search_with_weights(const struct linear_input *input, const struct rotations *rotations,
+                               const struct basis *basis, struct smoothing_problem problem,
+                               const struct team *team, float *scratch,
+                               struct smoothing_result *results, struct search_result *found,
+                               struct error *err)
 {
     struct weight_rows sample = { .basis = basis };
 
     choose_rows(&sample, input, scratch);
-    if (team_run(team, sample.rows.rows, read_sampled_row, &sample, err))
+    if (read_sample(&sample, rotations, team, err))
         return -1;
     size_t run_width = input->map.period - input->map.skip;
     problem.weights = sample.rows;
@@ -249,12 +305,6 @@ static int search_with_weights(const struct linear_input *input, const struct ba
     if (!found->is_searched)
         leave_unsmoothed(input, found->divisors, results);
     mark_dead_biases(&sample, &results[GOAL_STATIC]);
-
-    /* The last MLPs cancel the first token's huge activations, which magnifies its error there far
-     * beyond what the outputs show. The static divisors flatten its peaks, and so protect it. */
-    if (input->feeds_late_mlp && !basis->rotation)
-        memcpy(results[GOAL_DYNAMIC].divisors, results[GOAL_STATIC].divisors,
-               input->width * sizeof(float));
     return 0;
 }
 
@@ -279,7 +329,8 @@ int search_divisors(const struct linear_input *input, struct input_stats *stats,
 
     int status = basis_open(&basis, rotations, input, &team->workers[0].reader, err);
     if (!status && !is_starved)
-        status = search_with_weights(input, &basis, problem, team, scratch, results, result, err);
+        status = search_with_weights(input, rotations, &basis, problem, team, scratch, results,
+                                     result, err);
     if (!status && is_normed(input) && result->is_searched)
         status = snap_to_norm(input->producer, &basis, &team->workers[0], result->divisors, err);
     summarize(&result->summary, &problem, results);

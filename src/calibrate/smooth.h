@@ -4,13 +4,14 @@
 
 #include "src/calibrate/rotations.h"
 #include "src/calibrate/statistics.h"
-#include "src/model/pass.h"
+#include "src/calibrate/token_weights.h"
 
 /* Figures for each channel, and a few whole tokens. Starts zeroed. */
 struct input_stats {
     float *values;        /* input_stats_values() of them; owned */
     size_t sinks, others; /* seen: tokens that began a sequence, and the rest */
-    bool has_nan;         /* or infinity */
+    struct token_weigher weigher;
+    bool has_nan; /* or infinity */
 };
 
 size_t input_stats_values(size_t width);

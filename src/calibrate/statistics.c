@@ -1,5 +1,6 @@
 #include "src/calibrate/statistics.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -191,6 +192,24 @@ static bool has_sound_ranges(const struct outcome *outcomes)
     return true;
 }
 
+static int load_sensitivities(struct statistics *statistics, struct error *err)
+{
+    const struct model *model = statistics->model;
+
+    for (size_t i = 0; i < model->groups.count; i++) {
+        const char *group = model->groups.items[i];
+        float values[SENSITIVITY_VALUES];
+        if (!shards_find(&statistics->file->shards, group, ".sensitivity"))
+            continue;
+        if (!load(statistics, group, ".sensitivity", -FLT_MIN, values, SENSITIVITY_VALUES, err))
+            return -1;
+        table_add(&statistics->sensitivities, group,
+                  arena_copy(&statistics->file->arena, values, sizeof values));
+    }
+    statistics->measures_closely = json_string(metadata_of(statistics->file), SENSITIVITY_KEY);
+    return 0;
+}
+
 static int load_all(struct statistics *statistics, struct error *err)
 {
     const struct model *model = statistics->model;
@@ -222,7 +241,7 @@ static int load_all(struct statistics *statistics, struct error *err)
                   err) ||
             check_cache(statistics, &model->sublayers[i], err))
             return -1;
-    return 0;
+    return load_sensitivities(statistics, err);
 }
 
 /* The usual remedy for a bad file, to download it again, does not apply. */
@@ -259,7 +278,9 @@ struct statistics *statistics_open(const char *path, struct model *model, uint64
 
 void statistics_close(struct statistics *statistics)
 {
-    if (statistics)
-        checkpoint_close(statistics->file);
+    if (!statistics)
+        return;
+    table_free(&statistics->sensitivities);
+    checkpoint_close(statistics->file);
     free(statistics);
 }

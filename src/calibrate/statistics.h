@@ -2,6 +2,7 @@
  * docs/formats.md has the layout. */
 #pragma once
 
+#include "quant/sensitivity.h"
 #include "quant/smoothing.h"
 #include "src/model/model.h"
 
@@ -13,6 +14,7 @@
 #define VERSION_KEY OWN_METADATA "statistics"
 #define MODEL_KEY OWN_METADATA "model"
 #define TEXT_KEY OWN_METADATA "text"
+#define SENSITIVITY_KEY OWN_METADATA "sensitivity"
 
 /* An expert that saw fewer tokens keeps divisors of 1: its down_proj is only rounded. Its inputs
  * are scaled at run time, so it needs no range. */
@@ -43,6 +45,8 @@ struct statistics {
     struct input_summary *summaries; /* for each of the model's inputs */
     const struct tensor **divisors;  /* likewise: [GOAL_COUNT, width] */
     float *peaks;                    /* for each sublayer: the largest magnitude in it */
+    struct table sensitivities; /* by the name of a group; files of earlier releases have none */
+    bool measures_closely;
 };
 
 /* Refuses a file that is damaged, or was made from another model. If an earlier release made it,

@@ -21,7 +21,8 @@ enum { ENTRY_PEAK, ENTRY_CACHE /* of size 0 if there is none */, SUBLAYER_ENTRIE
 
 uint64_t statistics_bytes(const struct model *model)
 {
-    uint64_t values = 0, checksums = INPUT_ENTRIES * model->inputs.count + 1;
+    uint64_t values = SENSITIVITY_VALUES * model->groups.count;
+    uint64_t checksums = INPUT_ENTRIES * model->inputs.count + model->groups.count + 1;
 
     for (size_t i = 0; i < calibrated_sublayers(model); i++) {
         const struct linear *keys = cache_keys_of(&model->sublayers[i]);
@@ -44,6 +45,8 @@ static json_object *metadata_for(const struct provenance *provenance, struct are
                     arena_printf(arena, "%zu", provenance->samples));
     json_set_string(metadata, OWN_METADATA "tokens",
                     arena_printf(arena, "%zu", provenance->tokens));
+    if (provenance->measures_closely)
+        json_set_string(metadata, SENSITIVITY_KEY, "close");
     return metadata;
 }
 
@@ -80,6 +83,11 @@ static void add_entries(struct statistics_writer *writer, struct header_writer *
                 add_entry(writer, header, name, "cache", SHAPE(arena, CACHE_HALVES, keys->rows));
         table_add(&writer->entries, name, entries);
     }
+    writer->group_count = model->groups.count;
+    writer->of_groups = arena_allocate(arena, writer->group_count, sizeof *writer->of_groups);
+    for (size_t i = 0; i < writer->group_count; i++)
+        writer->of_groups[i] = add_entry(writer, header, model->groups.items[i], "sensitivity",
+                                         SHAPE(arena, SENSITIVITY_VALUES));
     writer->checksums_offset = header->data_size;
     header_add(header, CHECKSUMS_NAME, DTYPE_I64, SHAPE(arena, writer->count + 1));
 }
@@ -200,16 +208,42 @@ int statistics_write_peaks(const struct statistics_writer *writer, const struct 
     return write_entry(writer, &entries[ENTRY_PEAK], &peak, err);
 }
 
-static bool has_entry(const struct statistics_writer *writer, const struct entry *entry)
+int statistics_write_sensitivities(const struct statistics_writer *writer,
+                                   const struct sensitivity *sensitivities, struct error *err)
 {
-    void *values = allocate(entry->size, 1);
+    for (size_t i = 0; i < writer->group_count; i++)
+        if (write_entry(writer, &writer->of_groups[i], &sensitivities[i], err))
+            return -1;
+    return 0;
+}
+
+static bool reread_entry(const struct statistics_writer *writer, const struct entry *entry,
+                         void *values)
+{
     bool is_read = pread(writer->fd, values, entry->size,
                          (off_t)(writer->data_offset + entry->offset)) == (ssize_t)entry->size;
     uint64_t checksum =
         statistics_checksum(writer->header_checksum, entry->index, values, entry->size);
 
-    free(values);
     return is_read && has_checksum(writer, entry->index, checksum);
+}
+
+bool statistics_reread_sensitivities(const struct statistics_writer *writer,
+                                     struct sensitivity *sensitivities)
+{
+    for (size_t i = 0; i < writer->group_count; i++)
+        if (!reread_entry(writer, &writer->of_groups[i], &sensitivities[i]))
+            return false;
+    return true;
+}
+
+static bool has_entry(const struct statistics_writer *writer, const struct entry *entry)
+{
+    void *values = allocate(entry->size, 1);
+    bool is_there = reread_entry(writer, entry, values);
+
+    free(values);
+    return is_there;
 }
 
 bool statistics_has_sublayers(const struct statistics_writer *writer, const struct model *model,

@@ -10,6 +10,7 @@
 struct provenance {
     uint64_t model_hash, text_hash;
     size_t samples, tokens;
+    bool measures_closely; /* the sensitivities, as --max-size needs them */
 };
 
 /* Every tensor's offset is known from the start, so results are written as they come. */
@@ -20,7 +21,9 @@ struct statistics_writer {
     uint64_t data_offset, checksums_offset, header_checksum;
     size_t count;         /* of the tensors that have values */
     struct table entries; /* by input or sublayer name */
-    bool is_kept;         /* for a later run, if this one stops */
+    struct entry *of_groups;
+    size_t group_count;
+    bool is_kept; /* for a later run, if this one stops */
 };
 
 /* The size of the file, without its header. */
@@ -33,6 +36,12 @@ int statistics_create(struct statistics_writer *writer, const char *path, const 
 int statistics_write_input(const struct statistics_writer *writer, const struct linear_input *input,
                            const struct input_summary *summary, struct matrix divisors,
                            struct error *err);
+
+/* One for each of the model's groups. The second says whether an earlier run left them whole. */
+int statistics_write_sensitivities(const struct statistics_writer *writer,
+                                   const struct sensitivity *sensitivities, struct error *err);
+bool statistics_reread_sensitivities(const struct statistics_writer *writer,
+                                     struct sensitivity *sensitivities);
 
 /* `of_cache` is NULL unless the sublayer has a cache that can be quantized. */
 int statistics_write_peaks(const struct statistics_writer *writer, const struct sublayer *sublayer,

@@ -8,14 +8,13 @@
 
 #include "src/cli/scripts.h"
 #include "src/cli/values.h"
+#include "src/job/evaluate_models.h"
 
 enum {
     MAX_THREADS = 4096,
     MAX_DEVICES = 4096,
     MAX_CONTEXT = 1 << 30,
     CALIBRATION_SAMPLES = 32,
-    EVALUATION_SAMPLES = 8,
-    SAMPLE_TOKENS = 512
 };
 
 enum {
@@ -150,10 +149,12 @@ static int add_text(struct arguments *out, struct given in)
 
 static int set_max_kl(struct arguments *out, struct given in)
 {
+    struct kl_gate *gate = &out->write.gate;
     char *end;
 
-    out->max_kl = strtod(in.value, &end);
-    if (*end || !isfinite(out->max_kl) || out->max_kl < 0)
+    gate->is_set = true;
+    gate->most = strtod(in.value, &end);
+    if (*end || !isfinite(gate->most) || gate->most < 0)
         return refuse(in.err, "%s: '%s' is not a number of nats, such as 0.02", in.flag, in.value);
     return 0;
 }
@@ -204,6 +205,10 @@ static const struct flag *flags_for(struct arguments *out)
           "32, 64 or 128 weights to a scale, for w4a16 (default: the\n"
           "largest that suits the server and the model)",
           .set = set_group_size },
+        { "--max-size", QUANTIZE, "SIZE",
+          "the least error in shards of at most SIZE, such as 400G: layers\n"
+          "are raised above --scheme where that helps most",
+          .size = &write->options.max_size },
         { "--kv-cache", QUANTIZE | FIT, "NAME",
           "int8 (Ascend) or fp8: calibrated scales for an 8-bit KV cache", .set = set_kv_cache },
         { "--method", QUANTIZE, "NAME",
@@ -257,6 +262,14 @@ static const struct flag *flags_for(struct arguments *out)
           .path = &write->calibration.statistics_path },
         { "--max-kl", EVAL, "X", "fail if a model's KL from the first is over X",
           .set = set_max_kl },
+        { "--max-kl", QUANTIZE, "X", "fail if the output's KL from the source is over X",
+          .set = set_max_kl },
+        { "--text", QUANTIZE, "FILE", "the text for --max-kl (default: that of `eval`)",
+          .path = &write->gate.text_path },
+        { "--for-max-size", CALIBRATE, NULL,
+          "measure each layer's effect closely, as `quantize --max-size`\n"
+          "needs it; takes nearly twice as long",
+          .is_given = &out->measures_closely },
         { "--dtype", CONVERT, "NAME",
           "bf16, fp16 or fp32 (default: the source's 16-bit dtype, or bf16)", .set = set_dtype },
         { "--dtype", QUANTIZE, "NAME",
@@ -378,7 +391,7 @@ int arguments_parse(struct arguments *arguments, enum command_id command, char *
 {
     bool flags_ended = false;
 
-    *arguments = (struct arguments){ .command = command, .max_kl = INFINITY };
+    *arguments = (struct arguments){ .command = command, .write.gate.most = INFINITY };
     arguments->write.calibration.text =
         (struct text_request){ .count = command == COMMAND_EVAL ? EVALUATION_SAMPLES
                                                                 : CALIBRATION_SAMPLES,

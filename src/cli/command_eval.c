@@ -154,7 +154,7 @@ int command_eval(const struct invocation *invocation, struct error *err)
     const struct arguments *arguments = invocation->arguments;
     struct evaluate_request request = { arguments->operands.items, arguments->operands.count,
                                         arguments->write.calibration.text,
-                                        isfinite(arguments->max_kl) };
+                                        .needs_kl = arguments->write.gate.is_set };
     struct evaluate_result result = { 0 };
 
     if (request.needs_kl && request.count < 2)
@@ -166,7 +166,7 @@ int command_eval(const struct invocation *invocation, struct error *err)
             describe(out, &request, &result);
         else
             print_report(&request, &result);
-        status = check_results(&request, &result, arguments->max_kl, err);
+        status = check_results(&request, &result, arguments->write.gate.most, err);
     }
     arena_free(&result.arena);
     return status;

@@ -31,6 +31,16 @@ static const char *command_for(const struct fit_request *request, const struct f
     return text_stream_close(&stream, arena);
 }
 
+static const char *filling_command(const struct fit_request *request,
+                                   const struct fit_option *option, struct fit_result *result)
+{
+    bool is_whole = option->max_size % GIB == 0;
+
+    return arena_printf(&result->arena, "%s --max-size %" PRIu64 "%s",
+                        command_for(request, option, result),
+                        option->max_size / (is_whole ? GIB : MIB), is_whole ? "GiB" : "MiB");
+}
+
 /* What else to try, and what to look for if memory runs out all the same. Ends in NULL. */
 static const char **hints_for(struct fit_result *result)
 {
@@ -120,6 +130,10 @@ static void describe_option(json_object *out, const struct fit_request *request,
         return;
     json_set_text(out, "command", command_for(request, option, result));
     json_set_text(out, "serve_command", option->serve_command);
+    if (option->max_size) {
+        json_set_count(out, "max_size", option->max_size);
+        json_set_text(out, "max_size_command", filling_command(request, option, result));
+    }
     if (option->other.serve_command)
         describe_other_split(json_set_object(out, "other_split"), &option->other);
 }
@@ -263,6 +277,12 @@ static void print_advice(const struct fit_request *request, struct fit_result *r
         print_lines(stdout, "  ", command_for(request, best ? best : least, result));
     if (best && !result->is_best_as_it_is)
         print_lines(stdout, "  ", best->serve_command);
+    if (best && best->max_size) {
+        printf("For less error, give the spare memory to the layers that need it most; the cache "
+               "keeps %" PRIu64 " tokens:\n",
+               result->context);
+        print_lines(stdout, "  ", filling_command(request, best, result));
+    }
     print_other_splits(request, best ? best : least, result);
     for (const char **hint = hints_for(result); *hint; hint++)
         printf("%s\n", *hint);

@@ -56,6 +56,7 @@ static void describe(json_object *out, const struct write_request *request,
     json_set_string(out, "dtype", torch_dtype_name(result->dtype));
     json_set_count(out, "input_bytes", result->input_bytes);
     json_set_count(out, "output_bytes", result->output_bytes);
+    json_set_count(out, "shard_bytes", result->shard_bytes);
     json_set_count(out, "disk_bytes", result->disk_bytes);
     json_set_count(out, "pending_bytes", result->pending_bytes);
     json_set_count(out, "tensors", result->tensors);
@@ -88,6 +89,12 @@ static void describe(json_object *out, const struct write_request *request,
     json_object *demoted = result->method ? json_set_array(out, "not_static") : NULL;
     for (size_t i = 0; i < result->demoted.count; i++)
         json_append_string(demoted, result->demoted.items[i]);
+    json_object *raised = result->method ? json_set_object(out, "raised") : NULL;
+    for (size_t i = 0; i < result->raised.count; i++)
+        json_set_string(raised, result->raised.items[i].group,
+                        scheme_name(result->raised.items[i].scheme));
+    if (result->has_kl)
+        json_set_number(out, "kl", result->kl);
     if (result->calibration.tokens)
         describe_calibration(json_set_object(out, "calibration"), &result->calibration);
     json_set_flag(out, "published",
@@ -136,21 +143,20 @@ static void print_linears(const struct write_result *result)
 }
 
 /* Few enough are named whole. More are grouped: "down_proj in layers 1, 2, 7". */
-static void print_demoted(const struct write_result *result)
+static void print_names(const char *title, const char *const *names, size_t count)
 {
     enum { NAMED_WHOLE = 8 };
-    const char **names = result->demoted.items;
     struct arena arena = { 0 };
     struct table printed = { 0 };
 
-    for (size_t i = 0; i < result->demoted.count; i++) {
-        const char *kind = last_part(names[i], '.'), *label = i ? "" : "not static";
-        if (result->demoted.count <= NAMED_WHOLE) {
+    for (size_t i = 0; i < count; i++) {
+        const char *kind = last_part(names[i], '.'), *label = i ? "" : title;
+        if (count <= NAMED_WHOLE) {
             print_field(label, "%s", names[i]);
         } else if (!table_add(&printed, kind, kind)) {
             struct text_stream line;
             fprintf(text_stream_open(&line), "%s in layers", kind);
-            for (size_t k = i; k < result->demoted.count; k++)
+            for (size_t k = i; k < count; k++)
                 if (text_is(last_part(names[k], '.'), kind))
                     fprintf(line.file, "%s %ld", k > i ? "," : "",
                             strtol(names[k] + strcspn(names[k], "0123456789"), NULL, 10));
@@ -158,6 +164,30 @@ static void print_demoted(const struct write_result *result)
         }
     }
     table_free(&printed);
+    arena_free(&arena);
+}
+
+static void print_raised(const struct write_request *request, const struct write_result *result)
+{
+    struct arena arena = { 0 };
+    const char **names = arena_allocate(&arena, result->raised.count, sizeof *names);
+
+    for (size_t number = 0; number < MAX_SCHEMES; number++) {
+        size_t count = 0;
+        for (size_t i = 0; i < result->raised.count; i++)
+            if (scheme_number(result->raised.items[i].scheme) == number)
+                names[count++] = result->raised.items[i].group;
+        sort_names(names, count);
+        print_names(arena_printf(&arena, "to %s", scheme_name(result->by_scheme[number].scheme)),
+                    names, count);
+    }
+    if (result->raised.count && !request->options.max_size)
+        print_field("",
+                    "(rounding these inputs would be much of all the error; --layer overrides)");
+    else if (request->options.max_size && result->is_upper_bound)
+        print_field("", "(a guess: calibration will show which layers to raise)");
+    else if (request->options.max_size && !result->raised.count)
+        print_field("raised", "nothing: no layer that the server can mix would gain, and fit");
     arena_free(&arena);
 }
 
@@ -224,7 +254,10 @@ static void print_summary(const struct write_request *request, const struct writ
     if (result->calibration.tokens)
         print_calibration(&result->calibration, result->is_upper_bound);
     print_linears(result);
-    print_demoted(result);
+    print_names("not static", result->demoted.items, result->demoted.count);
+    print_raised(request, result);
+    if (result->has_kl)
+        print_field("KL", "%g from the source, within --max-kl", result->kl);
     if (result->is_upper_bound && result->has_static)
         print_field("", "(a guess: calibration will show which layers can be static)");
     if (request->is_dry_run)
@@ -269,7 +302,7 @@ int command_calibrate(const struct invocation *invocation, struct error *err)
     const struct arguments *arguments = invocation->arguments;
     struct calibrate_request request = { arguments->operands.items[0], arguments->operands.items[1],
                                          arguments->write.calibration.text,
-                                         arguments->write.is_dry_run };
+                                         arguments->write.is_dry_run, arguments->measures_closely };
     struct calibrate_result result = { 0 };
 
     if (calibrate_model(&request, &invocation->resources, &result, err))

@@ -38,7 +38,8 @@ static bool review_result(const struct job *job)
     struct error ignored = { 0 };
     struct statistics *found =
         statistics_open(job->request->statistics_path, job->model, wanted->model_hash, &ignored);
-    bool is_same = found && found->text_hash == wanted->text_hash;
+    bool is_same = found && found->text_hash == wanted->text_hash &&
+                   (found->measures_closely || !wanted->measures_closely);
 
     if (is_same)
         statistics_report(found, job->resources->reporter);
@@ -81,6 +82,7 @@ static int run(struct job *job, struct calibrate_result *result, struct error *e
     const char *folder = dirname(arena_printf(&job->arena, "%s", request->statistics_path));
     uint64_t hash;
 
+    job->step.setup.provenance.measures_closely = request->measures_closely;
     job->source = checkpoint_open(request->source, err);
     job->model = job->source ? model_open(job->source, err) : NULL;
     if (job->model)

@@ -6,7 +6,7 @@
 struct calibrate_request {
     const char *source, *statistics_path;
     struct text_request text;
-    bool is_dry_run;
+    bool is_dry_run, measures_closely;
 };
 
 struct calibrate_result {

@@ -35,6 +35,9 @@ static int open_model(struct calibration *calibration, const struct checkpoint *
     }
     if (!may_round || why.blame != BLAME_INPUT) {
         *err = why;
+        if (options->max_size)
+            return refuse(err, "--max-size has to run the model; without it, --method rtn and "
+                               "--layer can mix schemes");
         return refuse(
             err, "calibration has to run the model; --method rtn with a dynamic scheme%s does not",
             options->cache_code ? " and no --kv-cache" : "");
@@ -76,8 +79,9 @@ static bool wants_only_fp8(const struct plan_options *options)
 static void prefer_rounding(struct plan_options *options, const struct checkpoint *source,
                             bool has_adapter, bool has_data, struct reporter *reporter)
 {
-    /* With --kv-cache, the data may be only for that. */
-    bool is_asked = options->method > METHOD_RTN || (has_data && !options->cache_code);
+    /* With --kv-cache or --max-size, the data may be only for that. */
+    bool is_asked =
+        options->method > METHOD_RTN || (has_data && !options->cache_code && !options->max_size);
     const char *reason = NULL;
 
     if (!options->scheme || options->method == METHOD_RTN)
@@ -104,6 +108,17 @@ static void prefer_rounding(struct plan_options *options, const struct checkpoin
     options->method = METHOD_RTN;
 }
 
+static int check_sensitivities(const struct statistics *statistics,
+                               const struct plan_options *options, struct error *err)
+{
+    if (!options->max_size || statistics->measures_closely)
+        return 0;
+    return refuse(err,
+                  "%s: does not measure each layer's effect closely enough for --max-size; "
+                  "calibrate again with --for-max-size",
+                  statistics->file->path);
+}
+
 int calibration_prepare(struct calibration *calibration, const struct checkpoint *source,
                         bool has_adapter, struct plan_options *options,
                         const struct calibration_request *request,
@@ -124,7 +139,7 @@ int calibration_prepare(struct calibration *calibration, const struct checkpoint
     prefer_rounding(options, source, has_adapter, has_data, resources->reporter);
     if (options->method == METHOD_RTN && !has_data && has_static_layers(source))
         needs_scales = false;
-    needs_scales |= options->cache_code != CODE_FLOAT;
+    needs_scales |= options->cache_code != CODE_FLOAT || options->max_size;
     if (!options->scheme || (options->method == METHOD_RTN && !needs_scales)) {
         if (request->statistics_path || request->has_text_flags)
             report_note(resources->reporter,
@@ -144,24 +159,20 @@ int calibration_prepare(struct calibration *calibration, const struct checkpoint
         return -1;
     options->calibrates_mtp = calibration->model->mtp;
     if (request->statistics_path)
-        return 0;
+        return check_sensitivities(calibration->statistics, options, err);
     if (request->is_split)
-        return refuse(err, "calibration cannot be split by --part: each layer needs the output of "
-                           "the one before; run `requant calibrate SRC STATS` once and give every "
-                           "part --stats STATS, or use --method rtn with a dynamic scheme");
+        return refuse(err,
+                      "calibration cannot be split by --part: each layer needs the output of "
+                      "the one before; run `requant calibrate SRC STATS%s` once and give every "
+                      "part --stats STATS%s",
+                      options->max_size ? " --for-max-size" : "",
+                      options->max_size ? "" : ", or use --method rtn with a dynamic scheme");
     if (options->method == METHOD_BEST)
         choose_rotations(calibration, resources->reporter);
     calibration->is_own = true;
+    calibration->step.setup.provenance.measures_closely = options->max_size != 0;
     return calibration_step_prepare(&calibration->step, calibration->model, calibration->model_hash,
                                     &request->text, resources, err);
-}
-
-int calibration_carry_out(struct calibration *calibration, const struct plan *plan,
-                          const char *statistics_path, const char *work_path, struct error *err)
-{
-    calibration->step.setup.policy = plan->policy;
-    calibration->step.setup.work_path = work_path;
-    return calibration_step_run(&calibration->step, statistics_path, err);
 }
 
 uint64_t calibration_work_bytes(const struct plan *plan)

@@ -33,10 +33,6 @@ int calibration_prepare(struct calibration *calibration, const struct checkpoint
                         const struct resources *resources, struct error *err);
 int calibration_load(struct calibration *calibration, const char *path, struct error *err);
 
-/* Runs the step. `plan` is the one from before calibration. */
-int calibration_carry_out(struct calibration *calibration, const struct plan *plan,
-                          const char *statistics_path, const char *work_path, struct error *err);
-
 /* About how large the work file gets. */
 uint64_t calibration_work_bytes(const struct plan *plan);
 

@@ -56,8 +56,9 @@ int calibration_step_prepare(struct calibration_step *step, const struct model *
         samples_add_random_tokens(samples, model->architecture.vocabulary);
     setup->model = model;
     setup->samples = samples;
-    setup->provenance = (struct provenance){ model_hash, samples_fingerprint(samples),
-                                             report->samples, report->tokens };
+    setup->provenance =
+        (struct provenance){ model_hash, samples_fingerprint(samples), report->samples,
+                             report->tokens, setup->provenance.measures_closely };
     setup->kernels = &resources->kernels;
     setup->reporter = resources->reporter;
     return budget(step, resources, err);

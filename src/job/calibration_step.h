@@ -15,7 +15,7 @@ struct calibration_report {
 /* Starts zeroed. */
 struct calibration_step {
     struct sample_set samples;
-    struct calibration_setup setup; /* for --method best, set its rotations before preparing */
+    struct calibration_setup setup; /* set its rotations and measures_closely before preparing */
     bool spills;
     double operations;
     struct calibration_report report;

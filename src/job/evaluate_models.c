@@ -101,8 +101,7 @@ static struct forward_size size_for_all(const struct evaluator *evaluator)
         most.pool_values = MAX(most.pool_values, size.pool_values);
         most.scratch_values = MAX(most.scratch_values, size.scratch_values);
         most.rope_values = MAX(most.rope_values, size.rope_values);
-        most.routing_bytes = MAX(most.routing_bytes, size.routing_bytes);
-        most.normed_bytes = MAX(most.normed_bytes, size.normed_bytes);
+        most.batch_tokens = size.batch_tokens;
     }
     return most;
 }
@@ -116,17 +115,19 @@ static int allocate_buffers(struct evaluator *evaluator, struct error *err)
     size_t logit_values = predicts_tokens(evaluator) ? LOGIT_TOKENS * first->vocabulary : 0;
     size_t probe_tokens = samples->all.items[0].length;
     struct forward_size size = size_for_all(evaluator);
-    struct run_cost cost = forward_cost(size, samples);
+    struct run_cost cost = forward_cost(size);
     struct memory_need need = { cost.fixed_bytes, cost.worker_bytes, .uses_blas = true };
     uint64_t peak;
 
     need.fixed +=
         (2 * logit_values + PROBE_COUNT * probe_tokens * state_width(first)) * sizeof(float) +
-        tokens * (sizeof(bool) + evaluator->count * SPILLED_BYTES_PER_TOKEN) +
+        tokens * sizeof(bool) +
         pooled_outputs_bytes(&evaluator->pooling, evaluator->subjects[0].model);
-    for (size_t i = 0; i < evaluator->count; i++)
-        cost.state_bytes +=
-            tokens * state_width(&evaluator->subjects[i].model->architecture) * sizeof(float);
+    for (size_t i = 0; i < evaluator->count; i++) {
+        struct run_cost own = forward_token_cost(evaluator->subjects[i].model, tokens);
+        need.fixed += own.fixed_bytes;
+        cost.state_bytes += own.state_bytes;
+    }
     bool spills = !add_if_it_fits(evaluator->resources, &need, cost.state_bytes);
     unsigned workers = workers_within(evaluator->resources, need, &peak, err);
     if (!workers)
@@ -367,8 +368,11 @@ static int evaluate(struct evaluator *evaluator, const struct evaluate_request *
     if (samples_load(&evaluator->samples, &text, TEXT_FOR_EVALUATION, first->checkpoint->folder,
                      first->model->architecture.vocabulary, evaluator->resources->reporter, err) ||
         forward_check_samples(first->model, &evaluator->samples, err) ||
-        allocate_buffers(evaluator, err) || run_all(evaluator, err) ||
-        (result->predicts_tokens && score_all(evaluator, err)) ||
+        allocate_buffers(evaluator, err))
+        return -1;
+    if (request->is_dry_run)
+        return 0;
+    if (run_all(evaluator, err) || (result->predicts_tokens && score_all(evaluator, err)) ||
         (result->pooled && compare_pooled(evaluator, err)))
         return -1;
     result->samples = evaluator->samples.all.count;

@@ -5,11 +5,14 @@
 #include "src/job/resources.h"
 #include "src/text/samples.h"
 
+enum { EVALUATION_SAMPLES = 8 }; /* by default */
+
 struct evaluate_request {
     const char *const *paths; /* the first is the reference */
     size_t count;
     struct text_request text;
-    bool needs_kl; /* so a model that predicts no tokens is refused */
+    bool needs_kl;   /* so a model that predicts no tokens is refused */
+    bool is_dry_run; /* makes every check, and gives no figures */
 };
 
 struct block_error {

@@ -176,6 +176,21 @@ static struct other_split find_other_split(const struct job *job,
     return gains || !option->fits ? other : (struct other_split){ 0 };
 }
 
+/* In whole MiB, or in whole GiB where that loses little, since users will type it. */
+static uint64_t size_to_fill(const struct job *job, const struct deployment *deployment,
+                             const struct plan *plan)
+{
+    const struct fit_result *result = job->result;
+
+    if (!plan->options->scheme || plan->policy->is_repack)
+        return 0;
+    uint64_t size = largest_size(deployment, plan, result->parallelism, result->context);
+    size -= size % (size > 100 * GIB ? GIB : MIB);
+    if (size <= plan_shard_bytes(plan) || !can_calibrate(job->source, !result->has_weights))
+        return 0;
+    return size;
+}
+
 static void size_option(const struct job *job, struct fit_option *option, const struct plan *plan)
 {
     const struct fit_result *result = job->result;
@@ -193,6 +208,7 @@ static void size_option(const struct job *job, struct fit_option *option, const 
         plan->policy->is_repack && four_bit_keeps_codes(plan->options, job->source);
     option->has_uneven_rows = !can_cut_rows(footprint, result->parallelism);
     option->fits = option->load.cache_tokens >= result->context && !option->has_uneven_rows;
+    option->max_size = option->fits ? size_to_fill(job, deployment, plan) : 0;
     option->least_devices =
         least_devices(deployment, footprint, result->parallelism, result->context);
     if (result->parallelism.data == 1)

@@ -39,6 +39,7 @@ struct fit_option {
     uint64_t unsplit_bytes;
     struct device_load load;
     uint64_t max_context;
+    uint64_t max_size; /* for --max-size, with which it still fits; 0 if that would gain nothing */
     struct other_split other;
     unsigned least_devices; /* 0 if no number will do */
     uint64_t group_size;    /* of W4A16 */

@@ -6,6 +6,7 @@ job_sources += files(
   'evaluate_models.c',
   'fit_model.c',
   'inspect_model.c',
+  'kl_gate.c',
   'pooled_outputs.c',
   'resources.c',
   'serving.c',

@@ -10,7 +10,7 @@
 #include "src/calibrate/work_file.h"
 #include "src/job/defaults.h"
 #include "src/job/serving.h"
-#include "src/plan/planner.h"
+#include "src/plan/size_limit.h"
 #include "src/stream/executor.h"
 #include "src/stream/identity.h"
 #include "src/stream/output.h"
@@ -18,6 +18,7 @@
 #include "src/verify/verify.h"
 
 struct job {
+    struct arena arena;
     const struct write_request *request;
     const struct resources *resources;
     struct reporter *reporter;
@@ -103,7 +104,8 @@ static bool awaits_calibration(const struct job *job)
     return job->calibration.is_own && !job->calibration.statistics;
 }
 
-static int make_plan(struct job *job, struct error *err)
+/* `sensitivities` is NULL until they are measured. */
+static int plan_by(struct job *job, const struct table *sensitivities, struct error *err)
 {
     const struct calibration *calibration = &job->calibration;
     struct plan_inputs inputs = {
@@ -117,8 +119,11 @@ static int make_plan(struct job *job, struct error *err)
     };
 
     plan_free(job->plan);
+    job->plan = NULL;
+    if (settle_raises(&job->options, inputs, sensitivities, &job->arena, err))
+        return -1;
     job->plan = plan_make(&inputs, job->reporter, err);
-    if (!job->plan)
+    if (!job->plan || check_size_limit(job->plan, err))
         return -1;
 
     const char *folder = job->request->destination;
@@ -130,6 +135,22 @@ static int make_plan(struct job *job, struct error *err)
     write_result_describe(job->result, job->plan, job->side.count);
     describe_serving(job->result, job->plan, folder, features, job->reporter);
     return 0;
+}
+
+static int make_plan(struct job *job, struct error *err)
+{
+    const struct statistics *statistics = job->calibration.statistics;
+
+    return plan_by(job, statistics ? &statistics->sensitivities : NULL, err);
+}
+
+/* For --method best, which encodes as it calibrates. */
+static const struct policy *policy_for(void *context, const struct table *sensitivities,
+                                       struct error *err)
+{
+    struct job *job = context;
+
+    return plan_by(job, sensitivities, err) ? NULL : job->plan->policy;
 }
 
 /* Opens the statistics in the run folder, and plans again with them. */
@@ -307,6 +328,17 @@ static int open_destination(struct job *job, struct error *err)
     return 0;
 }
 
+static int prepare_gate(const struct job *job, struct error *err)
+{
+    const struct write_request *request = job->request;
+
+    if (request->gate.is_set && request->part.count)
+        return refuse(err, "--max-kl needs the whole output; after the parts, run the same command "
+                           "with --max-kl and without --part");
+    return kl_gate_prepare(&request->gate, request->source, &request->calibration.text,
+                           job->resources, err);
+}
+
 /* Everything that can be refused without long work, and without writing a byte. */
 static int prepare(struct job *job, struct error *err)
 {
@@ -315,7 +347,9 @@ static int prepare(struct job *job, struct error *err)
     if (resolve_target(&job->options, job->reporter, err) || open_source(job, err) ||
         check_no_overlap(request->destination, job->source, &job->side, err) ||
         check_outside_output(request->calibration.statistics_path, request->destination, err) ||
-        check_outside_output(request->calibration.text.path, request->destination, err))
+        check_outside_output(request->calibration.text.path, request->destination, err) ||
+        check_outside_output(request->gate.text_path, request->destination, err) ||
+        prepare_gate(job, err))
         return -1;
     choose_defaults(&job->options, request, job->source, job->reporter);
 
@@ -397,11 +431,14 @@ static void measure_compression(const struct job *job)
 
 static int calibrate(struct job *job, struct error *err)
 {
+    struct calibration_step *step = &job->calibration.step;
+
     if (!awaits_calibration(job))
         return 0;
-    if (calibration_carry_out(&job->calibration, job->plan,
-                              destination_run_path(&job->destination, STATISTICS_NAME),
-                              destination_run_path(&job->destination, WORK_NAME), err) ||
+    step->setup.work_path = destination_run_path(&job->destination, WORK_NAME);
+    step->setup.policy_for = policy_for;
+    step->setup.context = job;
+    if (calibration_step_run(step, destination_run_path(&job->destination, STATISTICS_NAME), err) ||
         use_own_statistics(job, err))
         return -1;
     /* More layers may have stayed float than the first plan allowed for. */
@@ -433,6 +470,27 @@ static int carry_out(struct job *job, struct error *err)
     return -1;
 }
 
+/* A folder that fails must not be served by mistake; but one that was finished may be in use. */
+static int pass_gate(struct job *job, bool was_finished, struct error *err)
+{
+    const struct write_request *request = job->request;
+    struct write_result *result = job->result;
+
+    if (kl_gate_measure(&request->gate, request->source, request->destination, job->resources,
+                        &result->kl, err))
+        return -1;
+    result->has_kl = true;
+    if (result->kl <= request->gate.most)
+        return 0;
+    error_add(err, BLAME_SYSTEM,
+              "%s: its KL of %g is over --max-kl %g; try --method best, or more bits",
+              request->destination, result->kl, request->gate.most);
+    if (was_finished || destination_unpublish(&job->destination, err))
+        return -1;
+    return fail(err, "the folder has no " CONFIG_NAME ", so that no server loads it; to accept it, "
+                     "run the same command with a higher --max-kl, which keeps the shards");
+}
+
 int write_model(const struct write_request *request, const struct resources *resources,
                 struct write_result *result, struct error *err)
 {
@@ -445,8 +503,11 @@ int write_model(const struct write_request *request, const struct resources *res
 
     *result = (struct write_result){ 0 };
     int status = prepare(&job, err);
-    if (!status && !request->is_dry_run && !result->was_finished)
+    bool was_finished = result->was_finished;
+    if (!status && !request->is_dry_run && !was_finished)
         status = carry_out(&job, err);
+    if (!status && !request->is_dry_run && request->gate.is_set)
+        status = pass_gate(&job, was_finished, err);
     if (!status && !request->is_dry_run && job.calibration.encoded)
         status = remove_file(destination_run_path(&job.destination, WORK_NAME), err);
     if (!status)
@@ -459,8 +520,10 @@ int write_model(const struct write_request *request, const struct resources *res
 
     destination_close(&job.destination);
     plan_free(job.plan);
+    free(job.options.raises.items);
     calibration_free(&job.calibration);
     side_files_close(&job.side);
     checkpoint_close(job.source);
+    arena_free(&job.arena);
     return status;
 }

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "src/job/calibration.h"
+#include "src/job/kl_gate.h"
 #include "src/job/write_result.h"
 
 struct write_request {
     const char *source, *destination;
     struct plan_options options;
     struct calibration_request calibration;
+    struct kl_gate gate;
     struct part part;
     bool is_dry_run, force;
 };

@@ -22,6 +22,7 @@ void write_result_describe(struct write_result *result, const struct plan *plan,
     result->input_bytes = checkpoint_bytes(plan->source);
     result->output_bytes = plan->tensor_bytes;
     result->disk_bytes = plan_bytes(plan);
+    result->shard_bytes = plan_shard_bytes(plan);
     result->tensors = plan->tensor_count;
     result->shards = plan->shard_count;
     result->side_files = side_files;
@@ -46,10 +47,15 @@ void write_result_describe(struct write_result *result, const struct plan *plan,
         if (is_demoted(plan->linears[i].reason) && !plan->awaits_statistics)
             array_push(&result->demoted, arena_printf(&result->arena, "%s", linear->name));
     }
+    for (size_t i = 0; i < plan->options->raises.count && !plan->awaits_statistics; i++) {
+        struct raise *raise = array_push(&result->raised, plan->options->raises.items[i]);
+        raise->group = arena_printf(&result->arena, "%s", raise->group);
+    }
 }
 
 void write_result_free(struct write_result *result)
 {
     free(result->demoted.items);
+    free(result->raised.items);
     arena_free(&result->arena);
 }

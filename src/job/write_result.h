@@ -17,6 +17,7 @@ struct write_result {
     uint64_t group_size;
     struct target target;
     uint64_t input_bytes, output_bytes; /* of tensors */
+    uint64_t shard_bytes;               /* with their headers */
     uint64_t disk_bytes;                /* of all output files but the manifest */
     uint64_t pending_bytes;             /* of those, what was left for this run to write */
     uint64_t compressed_bytes, uncompressed_bytes; /* of the compressed shards that are there */
@@ -27,6 +28,7 @@ struct write_result {
     struct linear_tally float_by_recipe; /* projections, which are not counted above */
     struct linear_tally other_tensors;   /* that are no matrix: norms, biases and the like */
     ARRAY(const char *) demoted;         /* from static */
+    raise_list raised;                   /* none before the groups are measured */
     const char *serving[2];              /* commands for servers that load it; or NULL */
     const char *compression;             /* the command that makes W8A8SC of it; or NULL */
     struct arena arena;
@@ -38,6 +40,8 @@ struct write_result {
     unsigned workers;
     uint64_t memory_bytes; /* an upper bound */
     double seconds;
+    bool has_kl; /* by --max-kl */
+    double kl;
 };
 
 /* Sets what follows from the plan, and keeps the budget. */

@@ -207,9 +207,8 @@ static struct module bind_stream_norm(struct binder *binder, const char *layer, 
 
 /* Every reader of the norm is a consumer, a router too: it stays float, but must be rescaled.
  * Statistics files have attention's input before its inner ones, and an MLP's after them. */
-static struct linear_input *bind_sublayer(struct binder *binder, struct sublayer *sublayer,
-                                          const char *layer, const struct sublayer_layout *layout,
-                                          bool is_input_first)
+static void bind_sublayer(struct binder *binder, struct sublayer *sublayer, const char *layer,
+                          const struct sublayer_layout *layout, bool is_input_first)
 {
     uint64_t hidden = binder->architecture->hidden;
     struct linear_input *input = NULL;
@@ -235,19 +234,15 @@ static struct linear_input *bind_sublayer(struct binder *binder, struct sublayer
         input = add_input(binder, &sublayer->norm, SPACE_STREAM, hidden);
     if (binder->readers.count)
         set_consumers(binder, input, binder->readers.items, binder->readers.count);
-    return input;
 }
 
 void bind_layer(struct binder *binder, struct sublayer *sublayers, const char *name, size_t number)
 {
-    uint64_t depth = binder->architecture->depth;
     struct layer_layout layout = layer_layout_of(binder->architecture, number);
 
     bind_sublayer(binder, &sublayers[ATTENTION_SUBLAYER], name,
                   &layout.sublayers[ATTENTION_SUBLAYER], true);
-    struct linear_input *of_mlp = bind_sublayer(binder, &sublayers[MLP_SUBLAYER], name,
-                                                &layout.sublayers[MLP_SUBLAYER], false);
-    of_mlp->feeds_late_mlp = number >= depth - depth / 10;
+    bind_sublayer(binder, &sublayers[MLP_SUBLAYER], name, &layout.sublayers[MLP_SUBLAYER], false);
 }
 
 /* transformers 5 can save any family under the usual names. */

@@ -71,6 +71,7 @@ struct forward_size forward_size_of(const struct model *model, const struct samp
     size_t tokens = MAX(longest, MIN(count, (size_t)BATCH_TOKENS));
     size_t widest = MAX(model_widest_input(model), sizes->kv_rank);
     struct forward_size size = {
+        .batch_tokens = MIN(count, (size_t)BATCH_TOKENS),
         .scratch_values = MAX((size_t)LINEAR_SCRATCH, STAGED_TOKENS * widest),
         .rope_values = MAX(rope_table_values(&sizes->rope, longest),
                            rope_table_values(&sizes->local_rope, longest)),
@@ -80,10 +81,6 @@ struct forward_size forward_size_of(const struct model *model, const struct samp
     if (sizes->routing.experts) {
         struct block_sizes expert = routed_expert_block.measure(sizes);
         size.expert_pool_values = pool_values_for(&expert, sizes->hidden, tokens);
-        size_t copies = sums_experts_first(&model->sublayers[MLP_SUBLAYER]) ? 3 : 1;
-        size.routing_bytes =
-            count * (sizes->routing.top_k * BYTES_PER_PICK + copies * SPILLED_BYTES_PER_TOKEN);
-        size.normed_bytes = copies * count * sizes->hidden * sizeof(float);
     }
     size.pool_values = size.expert_pool_values;
     for (size_t i = 0; i < calibrated_sublayers(model); i++) {
@@ -95,13 +92,26 @@ struct forward_size forward_size_of(const struct model *model, const struct samp
     return size;
 }
 
-struct run_cost forward_cost(struct forward_size size, const struct sample_set *samples)
+struct run_cost forward_cost(struct forward_size size)
 {
     return (struct run_cost){
-        .fixed_bytes = (size.pool_values + size.rope_values) * sizeof(float) + size.routing_bytes +
-                       samples->ids.count * (sizeof(uint32_t) + sizeof(float)),
+        .fixed_bytes = (size.pool_values + size.rope_values) * sizeof(float),
         .worker_bytes = team_worker_bytes(size.scratch_values),
-        .state_bytes = size.normed_bytes,
+    };
+}
+
+struct run_cost forward_token_cost(const struct model *model, size_t tokens)
+{
+    const struct architecture *sizes = &model->architecture;
+    size_t copies = 0; /* of the states, beside them */
+
+    if (sizes->routing.experts)
+        copies = sums_experts_first(&model->sublayers[MLP_SUBLAYER]) ? 3 : 1;
+    return (struct run_cost){
+        .fixed_bytes =
+            tokens * (sizeof(uint32_t) + sizeof(float) + sizes->routing.top_k * BYTES_PER_PICK +
+                      (1 + copies) * SPILLED_BYTES_PER_TOKEN),
+        .state_bytes = tokens * (state_width(sizes) + copies * sizes->hidden) * sizeof(float),
     };
 }
 
@@ -137,7 +147,7 @@ struct forward forward_make(struct forward_size size, const struct sample_set *s
         forward.tokens[i] = (uint32_t)i;
     for (size_t i = 0; i < samples->all.count; i++) {
         const struct sample *sample = &samples->all.items[i];
-        if (!batch || batch->tokens + sample->length > BATCH_TOKENS)
+        if (!batch || batch->tokens + sample->length > size.batch_tokens)
             batch = array_push(&forward.batches,
                                (struct batch){ .samples = sample, .first = sample->first });
         batch->sample_count++;
@@ -262,6 +272,7 @@ int forward_run_batch(struct forward *forward, const struct batch *batch, struct
 
     pass_restart(pass);
     pass->batch = batch;
+    pass->routing_weights = NULL;
     pass->tokens = forward->tokens + batch->first;
     pass->out = pass_take(pass, batch->tokens, width);
     pass->hidden = pass_take(pass, batch->tokens, width);
@@ -292,6 +303,7 @@ int forward_run_expert(struct forward *forward, struct pass *pass, size_t expert
     pass_restart(pass);
     pass->batch = NULL;
     pass->tokens = queue->tokens + first;
+    pass->routing_weights = queue->weights + first;
     pass->out = pass_take(pass, count, forward->normed.width);
     struct transfer load = { &forward->normed, pass->tokens,
                              .rows = pass_take(pass, count, forward->normed.width) };
@@ -342,7 +354,7 @@ static int add_expert_output(struct forward *forward, struct pass *pass, struct 
     struct transfer add = { forward->states,
                             pass->tokens,
                             pass->out,
-                            .weights = queue->weights + entry,
+                            .weights = pass->routing_weights,
                             .row_scale = (float)pass->architecture->output_scale,
                             .sum_scale = 1 };
 

@@ -17,10 +17,10 @@ struct run_cost {
 
 /* The buffers that running needs. Both the budget and forward_make() go by this. */
 struct forward_size {
+    size_t batch_tokens; /* the most in a batch of several samples */
     size_t pool_values, scratch_values, rope_values;
-    size_t expert_pool_values;          /* for one routed expert */
-    size_t routing_bytes, normed_bytes; /* the second spills with the states */
-    bool has_parallel_experts;          /* each worker runs experts by itself */
+    size_t expert_pool_values; /* for one routed expert */
+    bool has_parallel_experts; /* each worker runs experts by itself */
 };
 
 struct forward {
@@ -48,7 +48,10 @@ int forward_check_samples(const struct model *model, const struct sample_set *sa
                           struct error *err);
 
 struct forward_size forward_size_of(const struct model *model, const struct sample_set *samples);
-struct run_cost forward_cost(struct forward_size size, const struct sample_set *samples);
+
+/* What those buffers take; and what so many tokens add, their states included. */
+struct run_cost forward_cost(struct forward_size size);
+struct run_cost forward_token_cost(const struct model *model, size_t tokens);
 
 /* Whether it is quicker for each worker to take whole experts than for all to share each one. */
 bool suits_parallel_experts(const struct model *model, const struct sample_set *samples,

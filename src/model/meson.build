@@ -17,6 +17,7 @@ job_sources += files(
   'expert_queue.c',
   'families.c',
   'forward.c',
+  'groups.c',
   'hyper_connections.c',
   'input_rounding.c',
   'linears.c',

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "src/model/groups.h"
 #include "src/model/mtp.h"
 
 /* transformers saves a model that has no head without a prefix, and one for question answering
@@ -214,11 +215,13 @@ struct model *model_open(const struct checkpoint *checkpoint, struct error *err)
 {
     struct model *model = model_make(checkpoint);
 
-    if (!architecture_read(&model->architecture, checkpoint, err) && !bind_model(model, err) &&
-        !check_no_strays(model, err))
-        return model;
-    model_close(model);
-    return NULL;
+    if (architecture_read(&model->architecture, checkpoint, err) || bind_model(model, err) ||
+        check_no_strays(model, err)) {
+        model_close(model);
+        return NULL;
+    }
+    model_find_groups(model);
+    return model;
 }
 
 void model_drop_mtp(struct model *model)
@@ -262,6 +265,7 @@ void model_close(struct model *model)
         return;
     free(model->inputs.items);
     free(model->projectors.items);
+    free(model->groups.items);
     linears_free(&model->linears);
     arena_free(&model->arena);
     free(model);

@@ -18,6 +18,7 @@ struct module {
     const struct linear_input *input; /* NULL if no server rounds it */
     const struct input_rounding *rounding;
     const struct module *next; /* of a routed expert: the same one in the next expert */
+    size_t group;              /* 1 + its index among the model's; 0 if it is in none */
 };
 
 /* An input that linears share, and whose channels can be rescaled without changing the model:
@@ -31,8 +32,7 @@ struct linear_input {
     struct channel_map map;
     const struct module **consumers;
     size_t consumer_count;
-    bool is_routed;      /* it is an expert's, so only some tokens reach it */
-    bool feeds_late_mlp; /* in the last tenth of the layers */
+    bool is_routed; /* it is an expert's, so only some tokens reach it */
 };
 
 static inline bool is_normed(const struct linear_input *input)
@@ -59,6 +59,8 @@ struct sublayer {
     /* Of a mixture. They read the norm's output, as the block does. */
     struct block shared_expert, *experts;
     size_t expert_count;
+
+    size_t last_group; /* of its modules */
 };
 
 /* The linear that makes the keys of a cache that can be quantized; NULL if there is none. */
@@ -104,6 +106,7 @@ struct model {
     bool gives_states;               /* whether more than the head reads the final norm's output */
     ARRAY(const struct linear_input *) inputs; /* in the order of the statistics file */
     size_t inputs_before_mtp;
+    ARRAY(const char *) groups;   /* their names; see groups.h */
     const struct tensor *unbound; /* the first that has no part in all this, or NULL */
     struct name_list strays;      /* those of them that lie in a layer; none in an open model */
     const struct tensor *surplus; /* the first in a layer too many, or NULL */

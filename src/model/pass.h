@@ -39,11 +39,12 @@ struct pass {
     struct pick *picks;      /* of a mixture's router, for every token of the samples */
     unsigned experts_ahead;  /* after expert e, these threads expect to run e + this */
 
-    const struct batch *batch; /* NULL for a routed expert */
-    const uint32_t *ids;       /* of all tokens, by their index */
-    const uint32_t *tokens;    /* the index of each row's token */
-    struct matrix hidden;      /* their states, as one stream; not for a routed expert */
-    struct matrix out;         /* what is to be added to them */
+    const struct batch *batch;    /* NULL for a routed expert */
+    const uint32_t *ids;          /* of all tokens, by their index */
+    const uint32_t *tokens;       /* the index of each row's token */
+    const float *routing_weights; /* of each row's output, for a routed expert; else NULL */
+    struct matrix hidden;         /* their states, as one stream; not for a routed expert */
+    struct matrix out;            /* what is to be added to them */
 
     /* They stay in the pool until the next run. */
     struct activations activations[MAX_PASS_INPUTS];
@@ -52,7 +53,11 @@ struct pass {
     /* Shown the keys and the values that enter a cache that can be quantized; or NULL. */
     void (*observe_cache)(void *observer, const struct pass *pass, struct matrix keys,
                           struct matrix values);
-    void *observer;
+
+    /* May add noise to the input of a module that is in a group; or NULL. */
+    void (*disturb)(void *observer, const struct pass *pass, const struct module *module,
+                    struct matrix x, struct matrix transposed);
+    void *observer; /* of either */
 
     bool measures_peak;
     float peak; /* the largest magnitude that a 16-bit server would have to hold; NaN is infinite */

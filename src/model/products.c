@@ -121,6 +121,19 @@ static int stage_tokens(void *context, struct worker *worker, size_t item)
     return 0;
 }
 
+/* How many of the projections get the same input as the first. */
+static size_t count_alike(const struct pass *pass, const struct projection *projections,
+                          size_t count)
+{
+    const struct module *first = projections->module;
+    size_t alike = 1;
+
+    while (alike < count && same_rounding(projections[alike].module->rounding, first->rounding) &&
+           (!pass->disturb || projections[alike].module->group == first->group))
+        alike++;
+    return alike;
+}
+
 int project(struct pass *pass, struct matrix x, const struct projection *projections, size_t count,
             struct error *err)
 {
@@ -128,15 +141,17 @@ int project(struct pass *pass, struct matrix x, const struct projection *project
     struct matrix staged = cols_of(pass_take(pass, x.cols, staged_stride(x.rows)), 0, x.rows);
 
     for (size_t first = 0, end; first < count; first = end) {
-        const struct input_rounding *rounding = projections[first].module->rounding;
         struct product product = { x, staged, projections + first, pass->experts_ahead };
         size_t tiles = 0;
 
-        for (end = first; end < count && same_rounding(projections[end].module->rounding, rounding);
-             end++)
-            tiles += tile_count(&projections[end]);
-        if (team_run(team, divide_up(x.rows, STAGED_TOKENS), stage_tokens, &product, err) ||
-            team_run(team, tiles, multiply_tile, &product, err))
+        end = first + count_alike(pass, projections + first, count - first);
+        for (size_t i = first; i < end; i++)
+            tiles += tile_count(&projections[i]);
+        if (team_run(team, divide_up(x.rows, STAGED_TOKENS), stage_tokens, &product, err))
+            return -1;
+        if (pass->disturb && projections[first].module->group)
+            pass->disturb(pass->observer, pass, projections[first].module, x, staged);
+        if (team_run(team, tiles, multiply_tile, &product, err))
             return -1;
     }
     pass_drop(pass, staged);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "src/model/settings.h"
+#include "src/policy/raises.h"
 
 /* 0 if the config has none of the keys. */
 static uint64_t count_under(json_object *config, const char *const *keys)
@@ -196,6 +197,59 @@ static uint64_t room_in_tokens(const struct deployment *deployment, struct footp
     if (uneven_part(deployment, parallelism).what || !can_cut_rows(footprint, parallelism))
         return 0;
     return load_of(deployment, footprint, parallelism).cache_tokens;
+}
+
+/* What the linears would add if all were raised to float. */
+static struct footprint most_growth(const struct plan *plan)
+{
+    struct footprint growth = { 0 };
+
+    for (size_t i = 0; i < plan->linear_count; i++) {
+        const struct linear *linear = plan->linears[i].linear;
+        struct module_name name = weight_name_of(linear->name);
+        uint64_t dims[] = { linear->rows, linear->cols };
+        if (may_raise(plan->policy, i))
+            *share_for(&growth, &(struct piece){ .name = name.text,
+                                                 .shape = { .rank = 2, .dims = dims } }) +=
+                linear_bytes(linear, NULL) -
+                MIN(linear_bytes(linear, plan->linears[i].scheme), linear_bytes(linear, NULL));
+    }
+    return growth;
+}
+
+/* The worst case: the bytes go first to the linears that the fewest devices share. */
+static struct footprint grown_by(struct footprint footprint, struct footprint most, uint64_t bytes)
+{
+    const struct {
+        uint64_t *share, most;
+    } shares[] = { { &footprint.copied, most.copied },
+                   { &footprint.shared_experts, most.shared_experts },
+                   { &footprint.by_kv_head, most.by_kv_head },
+                   { &footprint.split, most.split },
+                   { &footprint.experts, most.experts } };
+
+    for (size_t i = 0; i < COUNT_OF(shares); i++) {
+        *shares[i].share += MIN(bytes, shares[i].most);
+        bytes -= MIN(bytes, shares[i].most);
+    }
+    return footprint;
+}
+
+uint64_t largest_size(const struct deployment *deployment, const struct plan *plan,
+                      struct parallelism parallelism, uint64_t context)
+{
+    struct footprint footprint = footprint_of(plan), most = most_growth(plan);
+    uint64_t low = 0,
+             high = most.copied + most.shared_experts + most.by_kv_head + most.split + most.experts;
+
+    while (low < high) {
+        uint64_t middle = high - (high - low) / 2;
+        if (room_in_tokens(deployment, grown_by(footprint, most, middle), parallelism) >= context)
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    return low ? plan_shard_bytes(plan) + low : 0;
 }
 
 unsigned least_devices(const struct deployment *deployment, struct footprint footprint,

@@ -62,6 +62,11 @@ struct device_load {
 struct device_load load_of(const struct deployment *deployment, struct footprint footprint,
                            struct parallelism parallelism);
 
+/* The most that the plan's shards may grow to by --max-size, and leave room for `context` tokens
+ * whichever layers are raised; 0 if none can be. */
+uint64_t largest_size(const struct deployment *deployment, const struct plan *plan,
+                      struct parallelism parallelism, uint64_t context);
+
 /* The fewest that have room for `context` tokens, if only the tensor-parallel size of `parallelism`
  * may change; 0 if no number will do. */
 unsigned least_devices(const struct deployment *deployment, struct footprint footprint,

@@ -9,4 +9,5 @@ job_sources += files(
   'kv_cache.c',
   'plan.c',
   'planner.c',
+  'size_limit.c',
 )

@@ -201,6 +201,15 @@ void plan_free(struct plan *plan)
     free(plan);
 }
 
+uint64_t plan_shard_bytes(const struct plan *plan)
+{
+    uint64_t bytes = 0;
+
+    for (size_t i = 0; i < plan->shard_count; i++)
+        bytes += plan->files.items[i].size;
+    return bytes;
+}
+
 uint64_t plan_bytes(const struct plan *plan)
 {
     uint64_t bytes = 0;

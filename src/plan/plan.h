@@ -163,8 +163,9 @@ const char *format_name(enum format format);
  * instead, if there is one. */
 void plan_choose_values(const struct plan *plan, struct piece *piece, const char *name);
 
-/* Of all files. */
+/* Of all files, and of the shards alone. */
 uint64_t plan_bytes(const struct plan *plan);
+uint64_t plan_shard_bytes(const struct plan *plan);
 
 /* NULL if there is no such linear. */
 static inline struct planned_linear *plan_linear(const struct plan *plan, const char *name)

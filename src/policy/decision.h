@@ -12,6 +12,7 @@ enum reason {
     REASON_RECIPE,    /* the vendors' recipes for the family leave it float */
     REASON_MTP,       /* an MTP layer is not calibrated, and the server cannot mix schemes */
     REASON_MOE,       /* a model with experts is static only in attention */
+    REASON_RAISED,    /* its effect on the output is worth the bytes */
 
     /* For a linear that was to be static. */
     REASON_NOT_MEASURED,   /* calibration does not reach its input */

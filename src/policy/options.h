@@ -17,6 +17,14 @@ struct choice {
     const struct scheme *scheme;
 };
 
+/* A better scheme for a fused group. */
+struct raise {
+    const char *group;
+    const struct scheme *scheme;
+};
+
+typedef ARRAY(struct raise) raise_list;
+
 struct plan_options {
     enum dtype dtype;            /* DTYPE_NONE: the source's */
     const struct scheme *scheme; /* NULL converts */
@@ -30,6 +38,8 @@ struct plan_options {
     enum format format;  /* FORMAT_NONE converts */
     struct target target;
     ARRAY(struct choice) choices;
+    uint64_t max_size;       /* of all shards; 0 for no limit */
+    raise_list raises;       /* not the user's: see size_limit.h */
     uint64_t max_shard_size; /* 0: a shard for each of the source's */
     bool compresses;
     bool ignores_mtp;    /* in calibration, as the release that began the run did */

@@ -9,6 +9,7 @@
 #include "src/model/model.h"
 #include "src/policy/family_rules.h"
 #include "src/policy/four_bit.h"
+#include "src/policy/raises.h"
 #include "src/policy/recipes.h"
 #include "src/policy/unrecognised.h"
 #include "src/text/samples.h"
@@ -363,6 +364,7 @@ static int form_intents(struct policy *policy, struct reporter *reporter, struct
         return -1;
     if (has_experts)
         apply_moe_recipe(policy, reporter);
+    raises_apply(policy);
     return 0;
 }
 
@@ -450,6 +452,14 @@ static struct decision give_way(const struct policy *policy, enum reason reason)
     return (struct decision){ can_mix ? DEFAULT_SCHEME : NULL, reason };
 }
 
+/* Static takes more bytes than dynamic, and fewer than float. */
+static const struct input_errors *guess_errors(const struct policy *policy, const char *linear_name)
+{
+    static const struct input_errors none = { 0, 0 }, high = { 1, 0 };
+
+    return has_long_tail(linear_name) && !target_mixes_schemes(&policy->target) ? &high : &none;
+}
+
 struct decision decide(const struct policy *policy, const char *linear_name,
                        const struct input_errors *measured)
 {
@@ -461,6 +471,9 @@ struct decision decide(const struct policy *policy, const char *linear_name,
         return intent;
     if (!measured)
         return has_source_grid ? intent : give_way(policy, REASON_NOT_MEASURED);
+    /* The size is settled by now, so no more can become float. */
+    if (policy->options->max_size && !target_mixes_schemes(&policy->target))
+        measured = guess_errors(policy, linear_name);
     if (!is_error_too_high(linear_name, measured))
         return intent;
     if (is_pinned(policy, linear_name))
@@ -472,11 +485,7 @@ struct decision decide(const struct policy *policy, const char *linear_name,
 
 struct decision guess_decision(const struct policy *policy, const char *linear_name)
 {
-    static const struct input_errors none = { 0, 0 }, high = { 1, 0 };
-
     if (!policy->options->calibrates_mtp && is_mtp(linear_name, policy->source->config))
         return decide(policy, linear_name, NULL);
-    /* Static takes more bytes than dynamic, and fewer than float. */
-    bool may_be_float = has_long_tail(linear_name) && !target_mixes_schemes(&policy->target);
-    return decide(policy, linear_name, may_be_float ? &high : &none);
+    return decide(policy, linear_name, guess_errors(policy, linear_name));
 }

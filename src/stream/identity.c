@@ -28,6 +28,8 @@ static void add_options(json_object *out, const struct plan *plan)
         json_set_string(out, "scheme beside the experts", scheme_name(options->beside_experts));
     if (plan->policy->group_size)
         json_set_count(out, "group-size", plan->policy->group_size);
+    if (options->max_size)
+        json_set_count(out, "max-size", options->max_size);
     if (options->cache_code)
         json_set_string(out, "kv-cache", cache_code_names[options->cache_code]);
     if (options->calibrates_mtp)

@@ -6,6 +6,8 @@
 
 enum { MAX_SAMPLES = 65536, MAX_SAMPLE_TOKENS = 32768 };
 
+enum { SAMPLE_TOKENS = 512 }; /* by default */
+
 enum text_purpose { TEXT_FOR_CALIBRATION, TEXT_FOR_EVALUATION };
 
 struct text_request {

@@ -10,6 +10,7 @@ from benchmarks.accuracy import MODELS, measuring_windows
 from benchmarks.judge import Judge, digest, mean_kl
 from benchmarks.models import download, load_tokenizer
 from benchmarks.program import requant
+from benchmarks.recipes import ALL_INT8
 
 # msModelSlim 26.1.0's KL for both languages, in nats. To measure it again, as you must if the
 # built-in text changes: scripts/bench accuracy --models 135M --recipes modelslim
@@ -23,7 +24,7 @@ MOST = {"smooth": 1.05, "best": 0.7}
 @pytest.fixture(scope="module")
 def judge(tmp_path_factory):
     source = download(MODELS["135M"])
-    built_in = Namespace(english=None, chinese=None, tiny=False)
+    built_in = Namespace(english=None, chinese=None, tiny=False, windows=6)
     windows = measuring_windows(load_tokenizer(source), built_in)
     assert digest(windows) == PEER_WINDOWS
     return Judge(source, windows, tmp_path_factory.mktemp("verdicts"))
@@ -32,7 +33,9 @@ def judge(tmp_path_factory):
 @pytest.mark.parametrize("method", MOST)
 def test_kl_beside_modelslim(tmp_path, judge, method, capsys):
     output = tmp_path / "output"
-    requant("quantize", judge.source, output, "--method", method, "--samples", str(SAMPLES))
+    requant(
+        "quantize", judge.source, output, "--method", method, "--samples", str(SAMPLES), *ALL_INT8
+    )
 
     verdict = judge.verdict_on(output)
 

@@ -104,6 +104,36 @@ def test_the_server_computes_what_eval_does(tmp_path, servers, source_of, quanti
     assert kl_from(logits_of(load_model(source)), logits) == pytest.approx(simulated, rel=0.35)
 
 
+RAISED = cases_of(
+    [
+        ("vllm", "qwen2 qwen3-moe", "w4a16", "smooth best"),
+        ("vllm-ascend", "qwen3-moe deepseek-v3", "w4a8 w4a16-experts", "best"),
+    ]
+)
+
+
+def quantize_partly_raised(source, folder, *flags):
+    least = requant("quantize", source, folder, *flags, "--dry-run")["shard_bytes"]
+    most = requant("quantize", source, folder, *flags, "--dry-run", "--max-size", "1G")
+    size = (2 * least + most["shard_bytes"]) // 3
+    return requant("quantize", source, folder, *flags, "--max-size", str(size))["raised"]
+
+
+@pytest.mark.parametrize("case", RAISED, ids="-".join)
+def test_the_server_takes_the_mix_of_max_size(tmp_path, servers, source_of, case):
+    engine, model, request, method = case
+    source, folder = source_of(model, "bf16"), tmp_path / "output"
+    text = write_samples(tmp_path / "calibration.jsonl", CALIBRATION)
+    flags = "--engine", engine, "--method", method, "--calib", text
+
+    raised = quantize_partly_raised(source, folder, *flags, *REQUESTS[request].flags.split())
+    schemes, logits = servers[engine].run(folder, PROMPT)
+
+    assert set(raised.values()) - {"float"} <= set(schemes.values())
+    assert raised
+    assert median_error(logits, logits_of(load_model(decoded(folder, tmp_path)))) < 0.08
+
+
 @pytest.mark.parametrize("module", ["up_proj", "down_proj"])
 def test_a_wrong_scale_bias_shows(tmp_path, servers, quantized, module):
     sound = quantized("vllm-ascend", "qwen3-moe", "w4a8", "rtn")
@@ -184,3 +214,20 @@ def test_verify_knows_which_families_mindie_has_no_w4a8_for(mindie, quantized, m
         mindie.load(folder, "910B", 1, False)
 
     assert any("no W4A8 experts" in problem for problem in problems_of(folder, "mindie"))
+
+
+@pytest.mark.parametrize("case", [("deepseek-v3-mtp", "w4a8"), ("qwen2", "w8a8-static")], ids=str)
+def test_mindie_takes_the_mix_of_max_size(tmp_path, mindie, source_of, case):
+    source, folder = source_of(case[0], "bf16"), tmp_path / "output"
+    text = write_samples(tmp_path / "calibration.jsonl", CALIBRATION)
+    flags = "--engine", "mindie", "--scheme", case[1], "--calib", text
+    config = read_json(source, CONFIG)
+
+    raised = quantize_partly_raised(source, folder, *flags)
+    loaded = mindie.load(folder, "910B", 2, "num_nextn_predict_layers" in config)
+
+    expected = source_tensors(decoded(folder, tmp_path))
+    modules, _ = read_back(config, expected, loaded)
+    assert set(raised.values()) == {"float"}
+    for module, (weight, _) in modules.items():
+        torch.testing.assert_close(weight, expected[f"{module}.weight"], rtol=4e-3, atol=1e-6)

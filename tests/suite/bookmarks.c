@@ -22,8 +22,10 @@ static size_t layers_kept(const char *const *words)
 {
     remove_tree("changes");
     struct run *run = expect_success(REQUANT(words, .variable = "CHANGE_LOG=changes"));
-    json_object *first = json_at(events_of(run, "progress"), "/0");
+    json_object *events = events_of(run, "progress"), *first = json_at(events, "/0");
 
+    for (size_t i = 1; !strcmp(string_at(first, "/activity"), "measuring"); i++)
+        first = json_object_array_get_idx(events, i);
     cr_assert_str_eq(string_at(first, "/activity"), "calibrating");
     cr_assert_eq(count_lines(run->err, "*continuing an earlier calibration*"),
                  count_at(first, "/done") > 0);

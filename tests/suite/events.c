@@ -37,11 +37,12 @@ Test(events, each_layer_is_reported)
 {
     write_inputs(LLAMA(.layers = 3, .hidden = 32));
     json_object *events = events_of(REQUANT(CALIBRATE("--json")), "progress");
+    size_t first = json_object_array_length(events) - 4;
 
-    cr_assert_eq(json_object_array_length(events), 4);
+    cr_assert_str_eq(string_at(events, text("/%zu/activity", first - 1)), "measuring");
     for (size_t i = 0; i < 4; i++) {
-        cr_assert_eq(count_at(events, text("/%zu/done", i)), i);
-        cr_assert_str_eq(string_at(events, text("/%zu/unit", i)), "layers");
+        cr_assert_eq(count_at(events, text("/%zu/done", first + i)), i);
+        cr_assert_str_eq(string_at(events, text("/%zu/unit", first + i)), "layers");
     }
 }
 

@@ -37,7 +37,8 @@ static void calibrate_on(size_t samples, const char *log)
 }
 
 /* The search reads rows of every down_proj, and of the first few experts' other weights; as many
- * for any text. The long text is several batches, of which each expert's share is less than one. */
+ * for any text. The long text is several batches, of which each expert's share is less than one.
+ * The probes read a weight once more, if they reach it. */
 Test(expert_reads, the_forward_pass_reads_each_routed_expert_once)
 {
     struct model *source = MIXTURE(.experts = 16, .hidden = 256, .width = 384);
@@ -47,13 +48,14 @@ Test(expert_reads, the_forward_pass_reads_each_routed_expert_once)
     write_model(source, "src");
     calibrate_on(16, "short");
     calibrate_on(64, "long");
-    cr_assert(times_mapped(shared, "short") == 1 && times_mapped(shared, "long") >= 3);
+    cr_assert(times_mapped(shared, "short") == 2 && times_mapped(shared, "long") >= 4);
     EACH_TENSOR (tensor, source) {
         if (!matches("*.experts.*", tensor->name))
             continue;
         size_t times = times_mapped(tensor->name, "long");
         bool is_sampled = matches("*.@(experts.[0-7]|down_proj).*", tensor->name);
-        cr_assert_eq(times, is_sampled ? times_mapped(tensor->name, "short") : 1, "%s: %zu times",
-                     tensor->name, times);
+        size_t least = is_sampled ? times_mapped(tensor->name, "short") - 1 : 1;
+        cr_assert(times >= least && times <= least + 1 + is_sampled, "%s: %zu times", tensor->name,
+                  times);
     }
 }

@@ -1,0 +1,304 @@
+#include "src/calibrate/probes.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+#include "quant/layer_math.h"
+#include "src/calibrate/divergence.h"
+
+/* Of the arithmetic of one pass over the calibration text, what the probes may take. */
+#define ROUGH_SHARE 0.06
+#define CLOSE_SHARE 0.8
+
+enum { LEAST_TOKENS = 24, MOST_TOKENS = 768, TEXT_SAMPLE_TOKENS = 32 };
+
+/* A sink sample has noise in its first token, and one more token that attends to it. */
+enum { LEAST_SINKS = 4, SINK_SAMPLE_TOKENS = 2, TOKENS_PER_SINK = 24 };
+
+/* In a long sample, that noise moves each later prediction by about this share of what it does to
+ * the second token's. Gradients on SmolLM2 give 0.4 in late layers, and 0.03 in early ones. */
+#define LONG_CONTEXT_SHARE 0.2
+
+/* A token that gets no noise. */
+enum { QUIET_TOKEN = TOKEN_KINDS };
+
+struct prober {
+    const struct calibration_setup *setup;
+    struct arena arena;
+    size_t tokens, sinks;      /* of one copy; copy 0 has no noise, and copy n has it in group n */
+    uint8_t *kinds;            /* of each of its tokens */
+    struct sample_set samples; /* all copies */
+    struct forward forward;
+    struct states states;
+    struct sensitivity *sensitivities;
+    size_t (*rows)[TOKEN_KINDS]; /* for each group: how many have added their errors */
+};
+
+static size_t longest_text(const struct calibration_setup *setup)
+{
+    size_t longest = 0;
+
+    for (size_t i = 0; i < setup->provenance.samples; i++)
+        longest = MAX(longest, setup->samples->all.items[i].length);
+    return longest;
+}
+
+/* On average a copy runs half of the model. */
+size_t probe_tokens_for(const struct calibration_setup *setup)
+{
+    size_t groups = setup->model->groups.count, tokens = setup->samples->ids.count;
+    double share = setup->provenance.measures_closely ? CLOSE_SHARE : ROUGH_SHARE;
+
+    if (!groups || longest_text(setup) < SINK_SAMPLE_TOKENS)
+        return 0;
+    size_t affordable = (size_t)(2 * share * (double)tokens / (double)groups);
+    return MAX((size_t)LEAST_TOKENS, MIN(affordable, MIN(tokens, (size_t)MOST_TOKENS)));
+}
+
+struct run_cost probes_cost(const struct calibration_setup *setup)
+{
+    const struct model *model = setup->model;
+    size_t tokens = probe_tokens_for(setup), all = tokens * (model->groups.count + 1);
+    size_t widest = MAX(model_widest_input(model), model->architecture.kv_rank);
+    struct run_cost cost = forward_token_cost(model, all);
+
+    cost.fixed_bytes += ((tokens + 2) * widest + noise_scratch(tokens, widest)) * sizeof(float) +
+                        divergence_bytes(model, all);
+    cost.operations = (double)model_active_parameters(model) * (double)all;
+    return cost;
+}
+
+/* ---- The text ---- */
+
+/* From somewhere in the text. With `has_opener` it begins as that sample does, such as with BOS. */
+static void add_sample(struct prober *prober, size_t length, bool has_opener)
+{
+    const struct sample_set *text = prober->setup->samples;
+    uint64_t number = prober->samples.all.count, random = XXH3_64bits(&number, sizeof number);
+    const struct sample *from = &text->all.items[number % prober->setup->provenance.samples];
+    uint32_t ids[TEXT_SAMPLE_TOKENS];
+
+    for (size_t i = 0; i < length; i++)
+        ids[i] = text->ids.items[from->first + (random % from->length + i) % from->length];
+    if (has_opener)
+        ids[0] = text->ids.items[from->first];
+    samples_add(&prober->samples, ids, length);
+}
+
+static void make_probe(struct prober *prober)
+{
+    struct sample_set *samples = &prober->samples;
+    size_t longest = MIN(longest_text(prober->setup), (size_t)TEXT_SAMPLE_TOKENS);
+
+    prober->kinds = arena_allocate(&prober->arena, prober->tokens, sizeof *prober->kinds);
+    prober->sinks = MAX((size_t)LEAST_SINKS, prober->tokens / TOKENS_PER_SINK);
+    memset(prober->kinds, QUIET_TOKEN, prober->tokens);
+    for (size_t i = 0; i < prober->sinks; i++) {
+        prober->kinds[samples->ids.count] = SINK_TOKEN;
+        add_sample(prober, SINK_SAMPLE_TOKENS, i % 2);
+    }
+    while (samples->ids.count < prober->tokens) {
+        size_t length = MIN(prober->tokens - samples->ids.count, longest);
+        memset(prober->kinds + samples->ids.count + 1, TEXT_TOKEN, length - 1);
+        add_sample(prober, length, true);
+    }
+}
+
+static void add_copies(struct prober *prober)
+{
+    struct sample_set *samples = &prober->samples;
+    size_t count = samples->all.count;
+    uint32_t *ids = arena_copy(&prober->arena, samples->ids.items, prober->tokens * sizeof *ids);
+
+    for (size_t copy = 0; copy < prober->setup->model->groups.count; copy++)
+        for (size_t i = 0; i < count; i++)
+            samples_add(samples, ids + samples->all.items[i].first, samples->all.items[i].length);
+}
+
+/* ---- The noise ---- */
+
+/* The rows of x that are to get noise for a group, and their kinds. Returns how many. */
+static size_t find_rows(const struct prober *prober, const struct pass *pass, size_t count,
+                        size_t group, uint32_t *rows, uint8_t *kinds)
+{
+    size_t found = 0;
+
+    for (size_t row = 0; row < count; row++) {
+        size_t token = pass->tokens[row];
+        if (token / prober->tokens != group || prober->kinds[token % prober->tokens] == QUIET_TOKEN)
+            continue;
+        rows[found] = (uint32_t)row;
+        kinds[found++] = prober->kinds[token % prober->tokens];
+    }
+    return found;
+}
+
+static void add_noise(void *observer, const struct pass *pass, const struct module *module,
+                      struct matrix x, struct matrix transposed)
+{
+    struct prober *prober = observer;
+    const struct rotations *rotations = prober->setup->rotations;
+    uint32_t rows[MOST_TOKENS];
+    uint8_t kinds[MOST_TOKENS];
+    size_t count = find_rows(prober, pass, x.rows, module->group, rows, kinds);
+
+    if (!count)
+        return;
+    float *values = allocate_floats((count + 2) * x.cols + noise_scratch(count, x.cols));
+    struct rotation rotation =
+        rotation_make(x.cols, module->linear->rows + module->group, values + count * x.cols);
+    struct noise_request request = {
+        .x = matrix_of(values, count, x.cols),
+        .kinds = kinds,
+        .is_rotated = module->input && rotation_of(rotations, module->input->space),
+        .has_feedback = rotations != NULL,
+        .rotation = &rotation,
+        .scratch = values + (count + 2) * x.cols,
+    };
+
+    for (size_t i = 0; i < count; i++) {
+        memcpy(row_of(request.x, i), row_of(x, rows[i]), x.cols * sizeof(float));
+        prober->rows[module->group - 1][kinds[i]]++;
+    }
+    make_noise(&request, &prober->sensitivities[module->group - 1]);
+    for (size_t j = 0; j < x.cols; j++)
+        for (size_t i = 0; i < count; i++)
+            row_of(transposed, j)[rows[i]] += row_of(request.x, i)[j];
+    free(values);
+}
+
+/* ---- The run ---- */
+
+static int branch_copies(struct prober *prober, size_t first, size_t last, struct error *err)
+{
+    struct matrix buffer =
+        matrix_of(prober->forward.pass.pool, prober->tokens, prober->states.width);
+
+    if (states_load(&prober->states, 0, buffer, err))
+        return -1;
+    for (size_t copy = first; copy <= last; copy++)
+        if (states_store(&prober->states, copy * prober->tokens, buffer, err))
+            return -1;
+    return 0;
+}
+
+/* For the copies that have branched off by now. */
+static int run_sublayer(struct prober *prober, const struct sublayer *sublayer, struct error *err)
+{
+    struct forward *forward = &prober->forward;
+    size_t tokens = (sublayer->last_group + 1) * prober->tokens;
+    size_t count = divide_up(tokens, forward->batch_tokens);
+    struct batch *last = &forward->batches.items[count - 1], whole = *last;
+
+    last->sample_count = whole.sample_count * (tokens - whole.first) / whole.tokens;
+    last->tokens = tokens - whole.first;
+    int status = forward_sublayer(forward, prober->setup->model, sublayer, forward->batches.items,
+                                  count, &prober->states, err);
+    *last = whole;
+    return status;
+}
+
+static int run_model(struct prober *prober, struct error *err)
+{
+    const struct model *model = prober->setup->model;
+    struct reporter *reporter = prober->setup->reporter;
+    struct progress progress = { "measuring", "blocks", 0, model->sublayer_count };
+
+    if (forward_embed(&prober->forward, model, &prober->states, err))
+        return -1;
+    for (size_t branched = 0; progress.done < progress.total;) {
+        const struct sublayer *sublayer = &model->sublayers[progress.done];
+        if (branch_copies(prober, branched + 1, sublayer->last_group, err) ||
+            run_sublayer(prober, sublayer, err))
+            return -1;
+        branched = sublayer->last_group;
+        progress.done++;
+        reporter->progress(reporter, &progress);
+    }
+    return 0;
+}
+
+/* ---- The gains ---- */
+
+/* Calibration will name the weight that gave a NaN. */
+static float sound(double value)
+{
+    return isfinite((float)value) && value > 0 ? (float)value : 0;
+}
+
+static void take_means(struct rounding_errors *sums, size_t rows)
+{
+    sums->weights = sound(sums->weights / (double)rows);
+    sums->dynamic_inputs = sound(sums->dynamic_inputs / (double)rows);
+    sums->static_inputs = sound(sums->static_inputs / (double)rows);
+}
+
+/* `kls` has one for each token of the group's copy. */
+static void finish_group(const struct prober *prober, size_t index, const float *kls)
+{
+    struct sensitivity *sensitivity = &prober->sensitivities[index];
+    double noise = NOISE_LEVEL * NOISE_LEVEL, own = 0, later = 0, text = 0;
+    size_t text_tokens = 0;
+
+    for (size_t token = 0; token < prober->tokens; token++)
+        if (prober->kinds[token] == SINK_TOKEN) {
+            own += kls[token];
+            later += kls[token + 1];
+        } else if (prober->kinds[token] == TEXT_TOKEN) {
+            text += kls[token];
+            text_tokens++;
+        }
+    for (enum token_kind kind = 0; kind < TOKEN_KINDS; kind++) {
+        take_means(&sensitivity->plain[kind], prober->rows[index][kind]);
+        take_means(&sensitivity->smoothed[kind], prober->rows[index][kind]);
+    }
+    sensitivity->own_gain = sound(own / (double)prober->sinks / noise);
+    sensitivity->gains[SINK_TOKEN] =
+        sound(LONG_CONTEXT_SHARE * later / (double)prober->sinks / noise);
+    sensitivity->gains[TEXT_TOKEN] = sound(text / (double)text_tokens / noise);
+}
+
+static int find_gains(struct prober *prober, struct error *err)
+{
+    const struct model *model = prober->setup->model;
+    struct matrix kls = matrix_of(allocate_floats(prober->samples.ids.count),
+                                  model->groups.count + 1, prober->tokens);
+    int status = divergence_measure(&prober->forward, model, &prober->states, kls, err);
+
+    for (size_t i = 0; i < model->groups.count && !status; i++)
+        finish_group(prober, i, row_of(kls, i + 1));
+    free(kls.values);
+    return status;
+}
+
+int probes_measure(const struct calibration_setup *setup, struct sensitivity *sensitivities,
+                   struct error *err)
+{
+    size_t groups = setup->model->groups.count;
+    struct prober prober = { setup, .tokens = probe_tokens_for(setup),
+                             .sensitivities = sensitivities };
+    struct forward_size size = forward_size_of(setup->model, setup->samples);
+
+    memset(sensitivities, 0, groups * sizeof *sensitivities);
+    if (!prober.tokens)
+        return 0;
+    prober.rows = arena_allocate(&prober.arena, groups, sizeof *prober.rows);
+    make_probe(&prober);
+    add_copies(&prober);
+    size.batch_tokens -= size.batch_tokens % prober.tokens; /* whole copies */
+    prober.forward = forward_make(size, &prober.samples, setup->workers, setup->kernels);
+    prober.forward.spill_folder = setup->spill_folder;
+    prober.forward.pass.disturb = add_noise;
+    prober.forward.pass.observer = &prober;
+
+    bool failed = states_open(&prober.states, prober.samples.ids.count,
+                              state_width(&setup->model->architecture), setup->spill_folder, err) ||
+                  run_model(&prober, err) || find_gains(&prober, err);
+    states_close(&prober.states);
+    forward_free(&prober.forward);
+    samples_free(&prober.samples);
+    arena_free(&prober.arena);
+    return failed ? -1 : 0;
+}

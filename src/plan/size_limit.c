@@ -1,0 +1,91 @@
+#include "src/plan/size_limit.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "src/policy/raises.h"
+
+static int measure(const struct plan_inputs *inputs, uint64_t *bytes, struct error *err)
+{
+    struct plan *plan = plan_make(inputs, &silent_reporter, err);
+
+    if (!plan)
+        return -1;
+    *bytes = plan_shard_bytes(plan);
+    plan_free(plan);
+    return 0;
+}
+
+static int refuse_size(const struct policy *floor, uint64_t least, struct error *err)
+{
+    const struct plan_options *options = floor->options;
+
+    return refuse(err,
+                  "--max-size %s is too small: with --scheme %s the least is %" PRIu64
+                  " bytes (%s); give at least that%s",
+                  size_text(options->max_size).text, options->scheme->name, least,
+                  size_text(least).text,
+                  has_codes(options->scheme, CODE_INT4)
+                      ? ", or use more devices"
+                      : ", or start from 4 bits with --scheme w4a8 or w4a16");
+}
+
+/* The raises know their bytes only roughly, so a plan has the last word. */
+static int fill_size(struct plan_options *options, const struct plan_inputs *inputs,
+                     const struct policy *floor, const struct table *sensitivities,
+                     struct arena *arena, struct error *err)
+{
+    uint64_t bytes;
+
+    if (measure(inputs, &bytes, err))
+        return -1;
+    if (bytes > options->max_size)
+        return refuse_size(floor, bytes, err);
+    for (uint64_t spare = options->max_size - bytes, cut = 0;; spare -= MIN(cut, spare)) {
+        options->raises = raises_within(floor, sensitivities, spare, arena);
+        if (measure(inputs, &bytes, err))
+            return -1;
+        if (bytes <= options->max_size)
+            return 0;
+        free(options->raises.items);
+        options->raises = (raise_list){ 0 };
+        if (!spare)
+            return 0;
+        cut = MAX(2 * cut, bytes - options->max_size);
+    }
+}
+
+int settle_raises(struct plan_options *options, struct plan_inputs inputs,
+                  const struct table *sensitivities, struct arena *arena, struct error *err)
+{
+    int status = 0;
+
+    free(options->raises.items);
+    options->raises = (raise_list){ 0 };
+    if (!options->max_size && !sensitivities)
+        return 0;
+    struct policy *floor = policy_make(options, inputs.source, &silent_reporter, err);
+    if (!floor)
+        return -1;
+    inputs.statistics = NULL;
+    inputs.encoded = NULL;
+    inputs.awaits_statistics = true;
+    if (options->max_size)
+        status = fill_size(options, &inputs, floor, sensitivities, arena, err);
+    else
+        options->raises = raises_by_default(floor, sensitivities, arena);
+    policy_free(floor);
+    return status;
+}
+
+int check_size_limit(const struct plan *plan, struct error *err)
+{
+    uint64_t limit = plan->options->max_size, bytes = plan_shard_bytes(plan);
+
+    if (!limit || bytes <= limit)
+        return 0;
+    return refuse(err,
+                  "%s: layers that calibration does not reach stay float, which makes %" PRIu64
+                  " bytes, over --max-size; use --scheme w8a8, or --skip those layers",
+                  plan->source->path, bytes);
+}
