@@ -45,7 +45,8 @@ Test(bookmarks, finished_layers_are_not_run_again)
         start_case(text("command %td", words - commands));
         write_inputs(SMALL());
         cr_assert_eq(layers_kept(*words), 0);
-        size_t per_layer = (results_written() - 2) / 3; /* the header, and its checksum */
+        /* The header and the 12 groups' sensitivities come first, each with a checksum. */
+        size_t per_layer = (results_written() - 2 * (1 + 12)) / 3;
         remove_tree("changes");
         const char *wanted = exists("out") ? fingerprint("out") : fingerprint(".");
         remove_tree("out");
