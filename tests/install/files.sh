@@ -43,7 +43,7 @@ check_completion() {
     check "completes every flag" \
         equal "$(offers "$1" quantize -)" "$(flags_of "$1/bin/requant" quantize | xargs)"
     check "completes schemes" \
-        equal "$(offers "$1" quantize --scheme '')" "w8a8 w8a8-static w8a16 fp8"
+        equal "$(offers "$1" quantize --scheme '')" "w8a8 w8a8-static w8a16 fp8 w4a8 w4a16 w8a8s"
     check "completes devices" equal "$(offers "$1" fit --device K)" "K100 K100_AI"
     check "completes after =" equal "$(offers "$1" verify --engine = v)" "vllm vllm-ascend"
     check "completes operands as paths" equal "$(offers "$1" convert --force '')" paths
