@@ -37,9 +37,10 @@ def options_of(result):
 
 def comparable(option):
     """Without paths, and without the tensors that a note lists in their order in the files."""
-    note = (option.get("note") or "").partition(": model.")[0]
-    other = option.get("other_split", {}) | {"serve_command": None}
-    return option | {"command": None, "serve_command": None, "note": note, "other_split": other}
+    note = re.sub(r"/[^\s:]+|: \w*model\..*", "", option.get("note") or "")
+    commands = dict.fromkeys(["command", "serve_command", "max_size_command"])
+    other = option.get("other_split", {}) | commands
+    return option | commands | {"note": note, "other_split": other}
 
 
 @pytest.fixture(scope="module", params=VARIANTS)

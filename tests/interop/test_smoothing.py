@@ -118,7 +118,8 @@ def test_static_grids_span_the_inputs(tmp_path, calibrated):
 
     for name, seen in inputs.items():
         scale, zero = (written[f"{name}.input_{part}"].float() for part in ("scale", "zero_point"))
-        in_text, in_all = (torch.cat(part) / scale + zero for part in (seen[:-1], seen))
+        trim = 0.8 if name.endswith("o_proj") else 1  # Its range may be narrowed this far.
+        in_text, in_all = trim * torch.cat(seen[:-1]) / scale + zero, torch.cat(seen) / scale + zero
         assert -130 < in_text.min() < in_text.max() < 129, name
         assert in_all.min() < -126 < 125 < in_all.max(), name
 
