@@ -27,6 +27,9 @@ LAYER = R1 | {
     "first_k_dense_replace": 0,
     "num_nextn_predict_layers": 0,
 }
+# Memory depends on the widths and not on the number of experts, and a dense layer is the widest.
+EACH_KIND = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 16}
+BEST_W4A8 = ("--scheme", "w4a8", "--method", "best", "--engine", "vllm-ascend")
 
 
 @dataclass(frozen=True)
@@ -47,9 +50,26 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--samples", type=int, default=4, help=f"of {LENGTH} tokens each (default: %(default)s)")
     add("--keep", action="store_true", help="keep the generated source, 11.6 GB, for the next run")
+    add("--best-w4a8", action="store_true", help="only measure the memory of that method")
 
 
 def run(options: argparse.Namespace) -> None:
+    (measure_best if options.best_w4a8 else measure_layer)(options)
+
+
+def measure_best(options: argparse.Namespace) -> None:
+    config = LAYER | EACH_KIND | (TINY if options.tiny else {})
+    with (
+        generated("r1-kinds", config, write_pooled, options) as source,
+        TemporaryDirectory(dir=options.work) as scratch,
+    ):
+        flags = [*BEST_W4A8, *random_text(Path(scratch), config, options.samples)]
+        done = measure(requant_command("quantize", source, Path(scratch, "output"), *flags))
+    print(f"A dense layer and a mixture of R1's widths, {options.samples * LENGTH:,} tokens.\n")
+    print_table([{"CPU time": f"{done.cpu_seconds:.0f} s", "Peak RSS": f"{done.peak_mib:.0f} MiB"}])
+
+
+def measure_layer(options: argparse.Namespace) -> None:
     config = LAYER | TINY if options.tiny else LAYER
     tokens = options.samples * LENGTH
     print(
@@ -70,16 +90,20 @@ def run(options: argparse.Namespace) -> None:
     print_table([estimate_row(done, limits, config)])
 
 
+def random_text(folder: Path, config: Config, count: int) -> list[str]:
+    """Writes the samples, and returns the flags that name them."""
+    generator, vocabulary = random.Random(0), range(config["vocab_size"])
+    samples = (generator.choices(vocabulary, k=LENGTH) for _ in range(count))
+    return ["--calib", str(write_samples(folder / "text.jsonl", samples)), "--samples", str(count)]
+
+
 def quantize(
     source: Path, config: Config, options: argparse.Namespace
 ) -> tuple[Measurement, list[float]]:
     """Also returns how many tokens each expert saw."""
-    generator, vocabulary = random.Random(0), range(config["vocab_size"])
-    samples = (generator.choices(vocabulary, k=LENGTH) for _ in range(options.samples))
     with TemporaryDirectory(dir=options.work) as scratch:
-        text, output = write_samples(Path(scratch, "text.jsonl"), samples), Path(scratch, "output")
+        output, flags = Path(scratch, "output"), random_text(Path(scratch), config, options.samples)
         evict(source)
-        flags = ["--calib", str(text), "--samples", str(options.samples)]
         done = measure(requant_command("quantize", source, output, *flags))
         found = load_file(output / ".requant" / "statistics.safetensors")
     assert json.loads(done.stdout)["calibration"]["tokens"] == options.samples * LENGTH
