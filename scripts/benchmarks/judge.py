@@ -1,5 +1,6 @@
 """How far a folder's predictions are from its source's, by transformers in F32."""
 
+import gc
 import hashlib
 import json
 import math
@@ -63,6 +64,7 @@ class Judge:
         )
 
     def examine(self, folder: Path, spared: tuple[str, ...]) -> Verdict:
+        gc.collect()  # A quantized model has cycles, so the last one may still fill the memory.
         model = load_any(folder)
         for module in map(model.get_submodule, spared):
             unrounded = {"input_activations": None}
