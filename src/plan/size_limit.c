@@ -5,6 +5,9 @@
 
 #include "src/policy/raises.h"
 
+/* How often unspent bytes are offered again. Each time costs a plan. */
+enum { MOST_OFFERS = 3 };
+
 static int measure(const struct plan_inputs *inputs, uint64_t *bytes, struct error *err)
 {
     struct plan *plan = plan_make(inputs, &silent_reporter, err);
@@ -30,28 +33,42 @@ static int refuse_size(const struct policy *floor, uint64_t least, struct error 
                       : ", or start from 4 bits with --scheme w4a8 or w4a16");
 }
 
-/* The raises know their bytes only roughly, so a plan has the last word. */
+static void drop_raises(struct plan_options *options)
+{
+    free(options->raises.items);
+    options->raises = (raise_list){ 0 };
+}
+
+/* The raises know their bytes only roughly, so a plan has the last word. They may count too many,
+ * since W4A8 has tensors that W8A8 lacks; what they spent only in their count is offered again. */
 static int fill_size(struct plan_options *options, const struct plan_inputs *inputs,
                      const struct policy *floor, const struct table *sensitivities,
                      struct arena *arena, struct error *err)
 {
-    uint64_t bytes;
+    uint64_t limit = options->max_size, bytes, cut = 0;
 
     if (measure(inputs, &bytes, err))
         return -1;
-    if (bytes > options->max_size)
+    if (bytes > limit)
         return refuse_size(floor, bytes, err);
-    for (uint64_t spare = options->max_size - bytes, cut = 0;; spare -= MIN(cut, spare)) {
-        options->raises = raises_within(floor, sensitivities, spare, arena);
+    uint64_t spare = limit - bytes;
+    for (int round = 0;; round++) {
+        uint64_t unspent = spare;
+        options->raises = raises_within(floor, sensitivities, &unspent, arena);
         if (measure(inputs, &bytes, err))
             return -1;
-        if (bytes <= options->max_size)
+        bool is_overcounted = round < MOST_OFFERS && !cut && bytes + unspent < limit;
+        if (bytes <= limit && !is_overcounted)
             return 0;
-        free(options->raises.items);
-        options->raises = (raise_list){ 0 };
+        drop_raises(options);
+        if (is_overcounted) {
+            spare += limit - bytes - unspent;
+            continue;
+        }
         if (!spare)
             return 0;
-        cut = MAX(2 * cut, bytes - options->max_size);
+        cut = MAX(2 * cut, bytes - limit);
+        spare -= MIN(cut, spare);
     }
 }
 
@@ -60,8 +77,7 @@ int settle_raises(struct plan_options *options, struct plan_inputs inputs,
 {
     int status = 0;
 
-    free(options->raises.items);
-    options->raises = (raise_list){ 0 };
+    drop_raises(options);
     if (!options->max_size && !sensitivities)
         return 0;
     struct policy *floor = policy_make(options, inputs.source, &silent_reporter, err);

@@ -208,20 +208,22 @@ static struct step best_step(candidate_list candidates, int64_t spare, bool may_
 /* Greedy, as for a fractional knapsack. One group stays quantized: a server refuses a folder that
  * is described so and has no such layer. */
 raise_list raises_within(const struct policy *floor, const struct table *sensitivities,
-                         uint64_t spare, struct arena *arena)
+                         uint64_t *spare, struct arena *arena)
 {
     candidate_list candidates = find_candidates(floor, sensitivities, arena);
-    int64_t left = (int64_t)MIN(spare, (uint64_t)INT64_MAX);
+    int64_t left = (int64_t)MIN(*spare, (uint64_t)INT64_MAX);
     size_t quantized = candidates.count;
 
     for (;;) {
         struct step step = best_step(candidates, left, quantized > 1);
         if (!step.candidate)
-            return raises_of(candidates);
+            break;
         step.candidate->chosen = step.rung;
         quantized -= !step.candidate->rungs[step.rung].scheme;
         left -= step.bytes;
     }
+    *spare = (uint64_t)left;
+    return raises_of(candidates);
 }
 
 static int by_input_effect(const void *left, const void *right)

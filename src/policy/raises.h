@@ -6,10 +6,10 @@
 /* In all of these, `floor` is a policy with no raises, and `sensitivities` has a struct sensitivity
  * under the name of each group. The names of the raises live in `arena`. */
 
-/* The raises of least KL that add about `spare` bytes at most. Before anything is measured,
- * `sensitivities` is NULL, and all groups count alike. */
+/* The raises of least KL that add about `*spare` bytes at most; those are taken from it. Before
+ * anything is measured, `sensitivities` is NULL, and all groups count alike. */
 raise_list raises_within(const struct policy *floor, const struct table *sensitivities,
-                         uint64_t spare, struct arena *arena);
+                         uint64_t *spare, struct arena *arena);
 
 /* With no size given: to float, for the rare group whose inputs' rounding is much of all the KL. */
 raise_list raises_by_default(const struct policy *floor, const struct table *sensitivities,

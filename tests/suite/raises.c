@@ -7,6 +7,7 @@
 SUITE(raises);
 
 #define W4A16 "--scheme", "w4a16", "--group-size", "32"
+#define W4A8 "--scheme", "w4a8", "--engine", "vllm-ascend"
 #define LOUD "model.layers.2.mlp.down_proj"
 
 /* One MLP adds far more to the stream than the others, so the layer after it matters least. */
@@ -84,6 +85,17 @@ Test(raises, every_size_is_kept_and_loads)
         }
         cr_assert_gt(shard_bytes(), least, "%s", current_case());
     }
+}
+
+Test(raises, the_bytes_of_dropped_4_bit_tensors_are_spent_too)
+{
+    write_inputs(MIXTURE(.width = 256));
+    expect_success(REQUANT(SMOOTH(W4A8, "--max-size", "1G")));
+    size_t most = shard_bytes();
+
+    /* The last raise needs some room, since its count includes the scales that it drops. */
+    expect_success(REQUANT(SMOOTH(W4A8, "--max-size", text("%zu", most + 20000), "--force")));
+    cr_assert_eq(shard_bytes(), most);
 }
 
 Test(raises, mindie_keeps_all_experts_alike)
