@@ -58,9 +58,9 @@ struct effect effect_of(const struct sensitivity *sensitivity, const struct sche
     return (struct effect){ kl_of(sensitivity, of_weights), kl_of(sensitivity, of_inputs) };
 }
 
-double sink_gain(const struct sensitivity *sensitivity)
+double sink_gain(const struct sensitivity *sensitivity, double own_weight)
 {
-    return sensitivity->gains[SINK_TOKEN] + sensitivity->own_gain / SEQUENCE_TOKENS;
+    return sensitivity->gains[SINK_TOKEN] + own_weight * sensitivity->own_gain / SEQUENCE_TOKENS;
 }
 
 /* ---- Noise, and the errors of rounding ---- */

@@ -40,8 +40,8 @@ struct effect {
 struct effect effect_of(const struct sensitivity *sensitivity, const struct scheme *scheme,
                         bool is_smoothed);
 
-/* The whole gain of sink tokens. */
-double sink_gain(const struct sensitivity *sensitivity);
+/* The whole gain of sink tokens, if their own predictions count `own_weight` times. */
+double sink_gain(const struct sensitivity *sensitivity, double own_weight);
 
 /* The noise's RMS, over that of the input. */
 #define NOISE_LEVEL 0.1f

@@ -8,11 +8,8 @@
 #include "quant/channels.h"
 #include "quant/layer_math.h"
 
-/* Rounded weights shift the outputs of all tokens alike. Attention averages other noise away but
- * not that, so the mean error counts this many times over. */
-#define SHIFT_WEIGHT 8
-
-/* GPTQ cancels that shift, and leaves about this share of the other error. */
+/* GPTQ cancels the shift that SHIFT_WEIGHT is for, and leaves about this share of the other error.
+ */
 #define FEEDBACK_SHARE 0.6f
 
 /* Keeps rescaled norms, weights and scales well inside FP16's range. */

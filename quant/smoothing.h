@@ -6,6 +6,10 @@
 #include "quant/encoding.h"
 #include "quant/matrix.h"
 
+/* Rounded weights shift the outputs of all tokens alike. Attention averages other noise away but
+ * not that, so the mean error counts this many times over. */
+#define SHIFT_WEIGHT 8
+
 /* What is rounded beside the weights. */
 enum goal {
     GOAL_DYNAMIC, /* inputs, by a scale for each token */

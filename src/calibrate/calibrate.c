@@ -79,7 +79,8 @@ static void gather(struct calibrator *calibrator, const struct pass *pass)
 
         if (!stats->values)
             stats->weigher.sink_weight =
-                sink_weight_at(input, calibrator->sensitivities, calibrator->setup->samples);
+                sink_weight_at(input, calibrator->sensitivities, calibrator->setup->samples,
+                               calibrator->setup->rotations != NULL);
         float *weights = weigh_tokens(&stats->weigher, pass, activations,
                                       calibrator->forward.energies, calibrator->is_sink);
         if (rotation_of(&calibrator->rotations, input->space)) /* x = x R^T */

@@ -3,19 +3,23 @@
 #include <math.h>
 
 #include "quant/layer_math.h"
+#include "quant/smoothing.h"
 
 /* Of all sink tokens over all the others. The probes are few, and no one figure should decide. */
 #define MOST_SINK_SHARE 20.0
 
 float sink_weight_at(const struct linear_input *input, const struct sensitivity *sensitivities,
-                     const struct sample_set *samples)
+                     const struct sample_set *samples, bool has_feedback)
 {
+    /* Without GPTQ the search magnifies the text's mean error. That must not outweigh a sink's own
+     * prediction, which is at risk in the last layers, where little attention follows. */
+    double own_weight = has_feedback ? 1 : SHIFT_WEIGHT;
     double of_sinks = 0, of_text = 0, sinks = (double)samples->all.count;
 
     for (size_t i = 0; i < input->consumer_count; i++) {
         size_t group = input->consumers[i]->group;
         if (group && (!i || group != input->consumers[i - 1]->group)) {
-            of_sinks += sink_gain(&sensitivities[group - 1]);
+            of_sinks += sink_gain(&sensitivities[group - 1], own_weight);
             of_text += sensitivities[group - 1].gains[TEXT_TOKEN];
         }
     }

@@ -13,7 +13,7 @@ struct token_weigher {
 
 /* `sensitivities` has one for each of the model's groups. */
 float sink_weight_at(const struct linear_input *input, const struct sensitivity *sensitivities,
-                     const struct sample_set *samples);
+                     const struct sample_set *samples, bool has_feedback);
 
 /* One for each row of the activations; the caller frees them. `energies` and `is_sink` are indexed
  * by token. */
