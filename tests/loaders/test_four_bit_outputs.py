@@ -116,6 +116,8 @@ def quantize_partly_raised(source, folder, *flags):
     least = requant("quantize", source, folder, *flags, "--dry-run")["shard_bytes"]
     most = requant("quantize", source, folder, *flags, "--dry-run", "--max-size", "1G")
     size = (2 * least + most["shard_bytes"]) // 3
+    if len(most["raised"]) == 1:  # One layer of experts is all that is quantized.
+        size = "1G"
     return requant("quantize", source, folder, *flags, "--max-size", str(size))["raised"]
 
 

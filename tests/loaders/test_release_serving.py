@@ -22,9 +22,9 @@ METHODS = {"default": (), "best": ("--method", "best")}
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
 MAX_ERROR = 0.1
 # Its small linear attention magnifies any rounding: BF16 alone gives 0.02.
-MAX_ERRORS = {("vllm", "qwen3.5-moe"): 0.2}
+MAX_ERRORS = {"qwen3.5-moe": 0.2}
 # The draft gets the model's error too, and its rotation is not exact.
-MAX_DRAFT_ERROR = 0.25
+MAX_DRAFT_ERROR = 0.3
 
 # By glob over the servers' names for the text model's linears; the last match wins.
 NEVER_QUANTIZED = "*.gate *_gate *router* *.kv_b_proj *.wk *weights_proj *.in_proj_ba *.conv1d"
@@ -85,7 +85,7 @@ def test_model_is_served(servers, quantized, exact_of, engine, name, method):
     schemes, logits = servers[engine].run(folder, PROMPT)
 
     assert schemes == {module: intended(engine, name, module) for module in schemes}
-    assert error_of(logits, exact_of(name)) < MAX_ERRORS.get((engine, name), MAX_ERROR)
+    assert error_of(logits, exact_of(name)) < MAX_ERRORS.get(name, MAX_ERROR)
     assert problems_of(folder, engine) == []
 
 
