@@ -17,8 +17,9 @@ from benchmarks.recipes import ALL_INT8
 PEER_KL = 0.0106
 PEER_WINDOWS = "d2475464ae1d0331"  # The digest of the tokens that it was measured on.
 SAMPLES = 8
-# Our KL over the peer's. It is about 0.93 and 0.59; another processor rounds differently by chance.
-MOST = {"smooth": 1.05, "best": 0.7}
+# Our KL over the peer's. It is about 0.91, and from 0.62 to 0.70: another processor rounds
+# differently by chance, which can move one Chinese window by a quarter.
+MOST = {"smooth": 1.05, "best": 0.78}
 
 
 @pytest.fixture(scope="module")
