@@ -9,7 +9,7 @@ unsigned cpu_features(void)
 #if defined(__x86_64__)
     unsigned a, b, c, d;
     if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C))
-        return CPU_AVX2;
+        return __builtin_cpu_supports("avx512f") ? CPU_AVX2 | CPU_AVX512 : CPU_AVX2;
     return 0;
 #elif defined(__aarch64__)
     return CPU_NEON; /* part of the base architecture */
@@ -21,6 +21,11 @@ unsigned cpu_features(void)
 struct kernels kernels_for(unsigned cpu)
 {
 #if defined(__x86_64__)
+    if (cpu & CPU_AVX512) {
+        struct kernels kernels = kernels_avx2;
+        kernels.int4_errors = int4_errors_avx512;
+        return kernels;
+    }
     if (cpu & CPU_AVX2)
         return kernels_avx2;
 #elif defined(__aarch64__)

@@ -6,7 +6,7 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { CPU_AVX2 = 1 << 0 /* with F16C */, CPU_NEON = 1 << 1 };
+enum { CPU_AVX2 = 1 << 0 /* with F16C */, CPU_NEON = 1 << 1, CPU_AVX512 = 1 << 2 };
 
 /* out[i] = value(in[i]) * scale, in one F32 product. */
 typedef void dequantize_kernel(float *out, const void *in, size_t n, float scale);
@@ -102,3 +102,4 @@ struct kernels kernels_for(unsigned cpu);
 /* The definitions, which the SIMD versions also use for the values after their last vector. */
 extern const struct kernels kernels_c;
 extern const struct kernels kernels_avx2, kernels_neon;
+error_kernel int4_errors_avx512;

@@ -7,6 +7,12 @@ if host_machine.cpu_family() == 'x86_64'
     c_args: ['-mavx2', '-mf16c'],
     include_directories: top,
   )
+  simd += static_library(
+    'quant_avx512',
+    'kernels_avx512.c',
+    c_args: '-mavx512f',
+    include_directories: top,
+  )
 elif host_machine.cpu_family() == 'aarch64'
   simd += static_library('quant_neon', 'kernels_neon.c', include_directories: top)
 endif
