@@ -98,12 +98,13 @@ static size_t group_at_column(const struct encoding *encoding, size_t col, size_
 }
 
 void find_row_scales(const struct kernels *kernels, const struct encoding *encoding, float *scales,
-                     const float *row, size_t width, float max_magnitude, enum precision precision)
+                     const float *row, const float *importance, size_t width, float max_magnitude,
+                     enum precision precision)
 {
     if (encoding->code == CODE_INT4) {
         for (size_t col = 0; col < width; col += group_width(encoding, width))
-            *scales++ =
-                search_int4_scale(kernels, row + col, group_at_column(encoding, col, width));
+            *scales++ = search_int4_scale(kernels, row + col, importance ? importance + col : NULL,
+                                          group_at_column(encoding, col, width));
         return;
     }
     assert(!encoding->block.cols);

@@ -69,9 +69,11 @@ float symmetric_scale(float max_magnitude, float largest, enum precision precisi
 struct affine grid_for(const struct encoding *encoding, struct range range,
                        enum precision precision);
 
-/* Sets a scale for each group of a row of finite weights, whose largest magnitude is given. */
+/* Sets a scale for each group of a row of finite weights, whose largest magnitude is given. For
+ * INT4, `importance` weighs the error of each column, unless it is NULL. */
 void find_row_scales(const struct kernels *kernels, const struct encoding *encoding, float *scales,
-                     const float *row, size_t width, float max_magnitude, enum precision precision);
+                     const float *row, const float *importance, size_t width, float max_magnitude,
+                     enum precision precision);
 
 /* Gives finite values their nearest symmetric codes, a byte each; integers in two's complement. */
 void encode_values(const struct kernels *kernels, enum code code, uint8_t *codes, const float *x,

@@ -26,8 +26,8 @@ struct trial {
 };
 
 /* Returns whether the smallest of these scales is the best so far. */
-static bool try_scales(const struct kernels *kernels, const float *x, size_t n, float base,
-                       struct trial *best)
+static bool try_scales(const struct kernels *kernels, const float *x, const float *importance,
+                       size_t n, float base, struct trial *best)
 {
     const float *ratios = n > WIDEST_GROUP ? for_rows : for_groups;
     float scales[TRIED_SCALES], inverses[TRIED_SCALES], errors[TRIED_SCALES];
@@ -37,7 +37,7 @@ static bool try_scales(const struct kernels *kernels, const float *x, size_t n, 
         scales[k] = nearest_int4_scale(base * ratios[k]);
         inverses[k] = 1 / scales[k];
     }
-    kernels->int4_errors(errors, x, n, inverses);
+    kernels->int4_errors(errors, x, importance, n, inverses);
     for (size_t k = 0; k < TRIED_SCALES; k++) {
         double error = (double)errors[k] * scales[k] * scales[k];
         if (error < best->error) {
@@ -48,12 +48,13 @@ static bool try_scales(const struct kernels *kernels, const float *x, size_t n, 
     return winner == TRIED_SCALES - 1;
 }
 
-float search_int4_scale(const struct kernels *kernels, const float *x, size_t n)
+float search_int4_scale(const struct kernels *kernels, const float *x, const float *importance,
+                        size_t n)
 {
     struct trial best = { unclipped_int4_scale(range_of(x, NULL, n)), INFINITY };
 
     for (int round = 0; round < MOST_ROUNDS; round++)
-        if (!try_scales(kernels, x, n, best.scale, &best))
+        if (!try_scales(kernels, x, importance, n, best.scale, &best))
             break;
     return best.scale;
 }

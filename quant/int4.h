@@ -14,8 +14,18 @@ static inline float unclipped_int4_scale(struct range range)
     return range.high / 7 > range.low / -8 ? range.high / 7 : range.low / -8;
 }
 
-/* The scale with the least squared error among those that are tried. The values are finite. */
-float search_int4_scale(const struct kernels *kernels, const float *x, size_t n);
+/* The scale with the least squared error among those that are tried. The values are finite. Each
+ * one's error is weighted by its importance, unless that is NULL. */
+float search_int4_scale(const struct kernels *kernels, const float *x, const float *importance,
+                        size_t n);
+
+/* Smoothing enlarges the columns whose inputs are largest, so a plain search would clip just those.
+ * A divisor is about input^a, for an `a` near 1/3. The squared input that is left, which weighs the
+ * column's error, is then about divisor^4. */
+static inline float smoothed_importance(float divisor)
+{
+    return (divisor * divisor) * (divisor * divisor);
+}
 
 /* These pack codes of a byte each in place. The first takes an even `count`, and puts each code 8
  * above its value, the first of a pair in the low nibble. The second takes two rows of `count`, and

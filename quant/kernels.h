@@ -29,10 +29,11 @@ typedef void group_kernel(float *out, const void *in, size_t n, struct scale_gro
 
 enum { TRIED_SCALES = 8 };
 
-/* errors[k] = the sum of (t - the INT4 code nearest to t)^2, for t = in[i] * inverses[k]. The even
- * and the odd i are each summed in order, and then added. The inputs are finite. */
-typedef void error_kernel(float errors[TRIED_SCALES], const float *in, size_t n,
-                          const float inverses[TRIED_SCALES]);
+/* errors[k] = the sum of (t - the INT4 code nearest to t)^2 * importance[i], for t = in[i] *
+ * inverses[k]. The even and the odd i are each summed in order, and then added. The inputs are
+ * finite. If `importance` is NULL, it is 1. */
+typedef void error_kernel(float errors[TRIED_SCALES], const float *in, const float *importance,
+                          size_t n, const float inverses[TRIED_SCALES]);
 
 typedef void widen_kernel(float *out, const void *in, size_t n);
 typedef void narrow_kernel(void *out, const float *in, size_t n);

@@ -308,29 +308,32 @@ static void to_i4_avx2(uint8_t *out, const float *in, size_t n, float scale)
         kernels_c.to_i4(out + i, in + i, n - i, scale);
 }
 
-static __m256 add_int4_error(__m256 sum, const float *value, __m256 inverses)
+static __m256 add_int4_error(__m256 sum, const float *in, const float *importance, size_t i,
+                             __m256 inverses)
 {
-    __m256 exact = _mm256_mul_ps(_mm256_broadcast_ss(value), inverses);
+    __m256 exact = _mm256_mul_ps(_mm256_broadcast_ss(in + i), inverses);
     __m256 code =
         _mm256_round_ps(within_int4(exact), _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-    __m256 error = _mm256_sub_ps(exact, code);
+    __m256 error = _mm256_sub_ps(exact, code), cost = _mm256_mul_ps(error, error);
 
-    return _mm256_add_ps(sum, _mm256_mul_ps(error, error));
+    if (importance)
+        cost = _mm256_mul_ps(cost, _mm256_broadcast_ss(importance + i));
+    return _mm256_add_ps(sum, cost);
 }
 
 /* Each lane tries one scale. */
-static void int4_errors_avx2(float errors[TRIED_SCALES], const float *in, size_t n,
-                             const float inverses[TRIED_SCALES])
+static void int4_errors_avx2(float errors[TRIED_SCALES], const float *in, const float *importance,
+                             size_t n, const float inverses[TRIED_SCALES])
 {
     __m256 tried = _mm256_loadu_ps(inverses), even = _mm256_setzero_ps(), odd = even;
     size_t i = 0;
 
     for (; i + 2 <= n; i += 2) {
-        even = add_int4_error(even, in + i, tried);
-        odd = add_int4_error(odd, in + i + 1, tried);
+        even = add_int4_error(even, in, importance, i, tried);
+        odd = add_int4_error(odd, in, importance, i + 1, tried);
     }
     if (i < n)
-        even = add_int4_error(even, in + i, tried);
+        even = add_int4_error(even, in, importance, i, tried);
     _mm256_storeu_ps(errors, _mm256_add_ps(even, odd));
 }
 

@@ -104,14 +104,14 @@ static void to_i4_c(uint8_t *out, const float *in, size_t n, float scale)
         out[i] = (uint8_t)(int)nearest_int4(in[i] / scale);
 }
 
-static void int4_errors_c(float errors[TRIED_SCALES], const float *in, size_t n,
-                          const float inverses[TRIED_SCALES])
+static void int4_errors_c(float errors[TRIED_SCALES], const float *in, const float *importance,
+                          size_t n, const float inverses[TRIED_SCALES])
 {
     for (size_t k = 0; k < TRIED_SCALES; k++) {
         float sums[2] = { 0, 0 };
         for (size_t i = 0; i < n; i++) {
             float exact = in[i] * inverses[k], error = exact - nearest_int4(exact);
-            sums[i % 2] += error * error;
+            sums[i % 2] += error * error * (importance ? importance[i] : 1);
         }
         errors[k] = sums[0] + sums[1];
     }

@@ -264,30 +264,34 @@ static void to_i4_neon(uint8_t *out, const float *in, size_t n, float scale)
         kernels_c.to_i4(out + i, in + i, n - i, scale);
 }
 
-static float32x4x2_t add_int4_error(float32x4x2_t sum, float value, float32x4x2_t inverses)
+static float32x4x2_t add_int4_error(float32x4x2_t sum, const float *in, const float *importance,
+                                    size_t i, float32x4x2_t inverses)
 {
     for (size_t half = 0; half < 2; half++) {
-        float32x4_t exact = vmulq_n_f32(inverses.val[half], value);
+        float32x4_t exact = vmulq_n_f32(inverses.val[half], in[i]);
         float32x4_t error = vsubq_f32(exact, vrndnq_f32(within_int4(exact)));
-        sum.val[half] = vaddq_f32(sum.val[half], vmulq_f32(error, error));
+        float32x4_t cost = vmulq_f32(error, error);
+        if (importance)
+            cost = vmulq_n_f32(cost, importance[i]);
+        sum.val[half] = vaddq_f32(sum.val[half], cost);
     }
     return sum;
 }
 
 /* Each lane tries one scale. */
-static void int4_errors_neon(float errors[TRIED_SCALES], const float *in, size_t n,
-                             const float inverses[TRIED_SCALES])
+static void int4_errors_neon(float errors[TRIED_SCALES], const float *in, const float *importance,
+                             size_t n, const float inverses[TRIED_SCALES])
 {
     float32x4x2_t tried = { { vld1q_f32(inverses), vld1q_f32(inverses + 4) } };
     float32x4x2_t even = { { vdupq_n_f32(0), vdupq_n_f32(0) } }, odd = even;
     size_t i = 0;
 
     for (; i + 2 <= n; i += 2) {
-        even = add_int4_error(even, in[i], tried);
-        odd = add_int4_error(odd, in[i + 1], tried);
+        even = add_int4_error(even, in, importance, i, tried);
+        odd = add_int4_error(odd, in, importance, i + 1, tried);
     }
     if (i < n)
-        even = add_int4_error(even, in[i], tried);
+        even = add_int4_error(even, in, importance, i, tried);
     for (size_t half = 0; half < 2; half++)
         vst1q_f32(errors + 4 * half, vaddq_f32(even.val[half], odd.val[half]));
 }

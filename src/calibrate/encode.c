@@ -140,7 +140,7 @@ static int store_rows(void *context, struct worker *worker, size_t item)
             return -1;
         if (encoding)
             find_row_scales(kernels, encoding, scales + i * group_count(encoding, rows.cols),
-                            row_of(rows, i), rows.cols, most, scale_precision(policy));
+                            row_of(rows, i), NULL, rows.cols, most, scale_precision(policy));
     }
     if (encoding)
         encode_rows(chunk, worker, rows, scales, out);

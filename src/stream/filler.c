@@ -32,7 +32,7 @@ static size_t batch_bytes(const struct plan *plan)
 
 uint64_t filler_bytes(const struct plan *plan)
 {
-    return WINDOW_BYTES + READER_BYTES + buffer_values(plan) * (4 * sizeof(float) + 3) +
+    return WINDOW_BYTES + READER_BYTES + buffer_values(plan) * (5 * sizeof(float) + 3) +
            panel_bytes(plan) + batch_bytes(plan);
 }
 
@@ -48,6 +48,7 @@ struct filler filler_make(const struct plan *plan, const struct kernels *kernels
         .scales = allocate_floats(buffer_values(plan)),
         .column_factors = allocate_floats(buffer_values(plan)),
         .row_divisors = allocate_floats(buffer_values(plan)),
+        .importance = allocate_floats(buffer_values(plan)),
         .batch = allocate(batch_bytes(plan), 1),
     };
 
@@ -68,6 +69,7 @@ void filler_release(struct filler *filler)
     free(filler->scales);
     free(filler->column_factors);
     free(filler->row_divisors);
+    free(filler->importance);
     free(filler->batch);
     free(filler->reader.panel.bytes);
 }
@@ -111,6 +113,12 @@ int filler_read(struct filler *filler, const struct piece *piece, struct stretch
     return 0;
 }
 
+static bool has_importance(const struct piece *piece)
+{
+    return piece->fold && piece->fold->columns.file && piece->encoding &&
+           piece->encoding->code == CODE_INT4;
+}
+
 int filler_begin(struct filler *filler, const struct piece *piece, struct stretch source,
                  struct error *err)
 {
@@ -119,6 +127,9 @@ int filler_begin(struct filler *filler, const struct piece *piece, struct stretc
         return 0;
     if (load_divisors(piece->fold->columns, filler->column_factors, err))
         return -1;
+    if (has_importance(piece))
+        for (size_t col = 0; col < piece->fold->columns.count; col++)
+            filler->importance[col] = smoothed_importance(filler->column_factors[col]);
     return load_divisors(piece->fold->rows, filler->row_divisors, err);
 }
 
@@ -173,7 +184,8 @@ int filler_round_row(struct filler *filler, const struct piece *piece, uint64_t 
     float most = kernels->max_magnitude(filler->values, tensor->cols);
     if (check_row(tensor, row, most, filler->plan->dtype, err))
         return -1;
-    find_row_scales(kernels, piece->encoding, filler->scales, filler->values, tensor->cols, most,
+    find_row_scales(kernels, piece->encoding, filler->scales, filler->values,
+                    has_importance(piece) ? filler->importance : NULL, tensor->cols, most,
                     precision_of(filler->plan));
     if (codes)
         encode_row(kernels, piece->encoding, codes, filler->values, tensor->cols, filler->scales);

@@ -26,6 +26,7 @@ struct filler {
     float *scales;                        /* one for each group of a row */
     struct affine *grids;                 /* the source's, likewise */
     float *column_factors, *row_divisors; /* of the piece being folded */
+    float *importance;                    /* of its columns, for INT4 */
     uint8_t *batch;                       /* rows that are about to be transposed */
 
     /* Told of each NaN or infinity that is carried over, at least once for each tensor. */

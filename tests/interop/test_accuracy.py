@@ -10,7 +10,7 @@ from benchmarks.accuracy import MODELS, measuring_windows
 from benchmarks.judge import Judge, digest, mean_kl
 from benchmarks.models import download, load_tokenizer
 from benchmarks.program import requant
-from benchmarks.recipes import ALL_INT8
+from benchmarks.recipes import ALL_INT8, w4a16
 
 # msModelSlim 26.1.0's KL for both languages, in nats. To measure it again, as you must if the
 # built-in text changes: scripts/bench accuracy --models 135M --recipes modelslim
@@ -45,3 +45,16 @@ def test_kl_beside_modelslim(tmp_path, judge, method, capsys):
         print(f"\n--method {method} has {ratio:.2f} of msModelSlim's KL", file=sys.stderr)
     assert verdict["projections"].keys() == {"dynamic"}  # None is spared, as none of the peer's is.
     assert 0 < ratio < MOST[method]
+
+
+def test_smoothing_helps_four_bits(tmp_path, judge):
+    """It has 0.61 of rounding's KL; but 0.75 if the scales clip the columns that it enlarged."""
+    flags = w4a16("").flags
+    requant("quantize", judge.source, tmp_path / "rtn", *flags, "--method", "rtn")
+    requant("quantize", judge.source, tmp_path / "smooth", *flags, "--samples", "4")
+
+    _, rounded, smoothed = requant(
+        "eval", judge.source, tmp_path / "rtn", tmp_path / "smooth", "--samples", "2"
+    )["models"]
+
+    assert 0 < smoothed["kl"] < 0.69 * rounded["kl"]

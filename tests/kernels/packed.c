@@ -87,7 +87,7 @@ static bool looks_up_nibbles(const struct kernels *kernels, size_t n)
 }
 
 /* Near the sum in double, and to the bit what plain C gives, so that all hosts choose one scale. */
-static bool sums_int4_errors(const struct kernels *kernels, size_t n)
+static bool sums_int4_errors(const struct kernels *kernels, const float *importance, size_t n)
 {
     float *in = (float *)random_bytes(INPUT, n * sizeof(float));
     float *inverses = random_floats(SCALES, TRIED_SCALES),
@@ -98,18 +98,28 @@ static bool sums_int4_errors(const struct kernels *kernels, size_t n)
         in[i] = (float)random_below(&seed, 2001) / 100 - 10;
     for (size_t k = 0; k < TRIED_SCALES; k++)
         inverses[k] = 0.25f * (float)(k + 1);
-    kernels->int4_errors(found, in, n, inverses);
-    kernels_c.int4_errors(plain, in, n, inverses);
+    kernels->int4_errors(found, in, importance, n, inverses);
+    kernels_c.int4_errors(plain, in, importance, n, inverses);
     for (size_t k = 0; k < TRIED_SCALES; k++) {
         double wanted = 0;
         for (size_t i = 0; i < n; i++) {
             double exact = (double)in[i] * inverses[k];
-            wanted += pow(exact - fmax(fmin(round(exact), 7), -8), 2);
+            wanted +=
+                pow(exact - fmax(fmin(round(exact), 7), -8), 2) * (importance ? importance[i] : 1);
         }
         if (found[k] != plain[k] || fabs(found[k] - wanted) > 1e-4 * wanted + 1e-6)
             return false;
     }
     return true;
+}
+
+static const float *random_importance(size_t n)
+{
+    float *importance = (float *)fenced(ZERO_POINTS, n * sizeof(float), 0, at_start);
+
+    for (size_t i = 0; i < n; i++)
+        importance[i] = (float)random_below(&seed, 1000) / 77;
+    return importance;
 }
 
 /* Any bits pass, NaNs too, and the gaps between the rows of the output stay as they were. */
@@ -142,7 +152,8 @@ static void check_level(unsigned cpu)
         }
         if (!scales_by_index(&kernels, n, 1 + n % 11))
             report_failure("from_indexed_i8, cpu %#x, length %zu", cpu, n);
-        if (!sums_int4_errors(&kernels, n))
+        if (!sums_int4_errors(&kernels, NULL, n) ||
+            !sums_int4_errors(&kernels, random_importance(n), n))
             report_failure("int4_errors, cpu %#x, length %zu", cpu, n);
         if (!looks_up_nibbles(&kernels, n))
             report_failure("look_up_nibbles, cpu %#x, length %zu", cpu, n);
