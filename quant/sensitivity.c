@@ -187,8 +187,20 @@ static void add_errors(const struct noise_maker *maker, bool is_smoothed,
     }
 }
 
+/* The experts of a layer share one gain, but a sink token is huge in only a few of their inputs.
+ * So its noise grows with each input, or the gain of one would multiply the error of another. */
+static float noise_growth(const struct noise_maker *maker, size_t row)
+{
+    const struct noise_request *request = maker->request;
+
+    if (!request->is_routed || request->kinds[row] != SINK_TOKEN)
+        return 1;
+    return fmaxf(sum_of_squares(smoothed_row(maker, row), request->x.cols) / maker->energies[row],
+                 1);
+}
+
 /* A rotated copy of the row. Like the error of rounded weights, that is alike for like tokens. */
-static void replace_by_noise(const struct noise_maker *maker, size_t row)
+static void replace_by_noise(const struct noise_maker *maker, size_t row, float energy)
 {
     const struct noise_request *request = maker->request;
     float *noise = smoothed_row(maker, row), *out = row_of(request->x, row);
@@ -198,15 +210,15 @@ static void replace_by_noise(const struct noise_maker *maker, size_t row)
     /* Sink tokens are all alike, and would try only one direction. */
     for (size_t j = 0, shift = request->kinds[row] == SINK_TOKEN ? row : 0; j < width; j++)
         out[j] = noise[(j + shift) % width] * row_of(maker->vectors, ROW_DIVISORS)[j];
-    scale_all(out, width,
-              NOISE_LEVEL * sqrtf(maker->energies[row]) / sqrtf(sum_of_squares(out, width) + TINY));
+    scale_all(out, width, NOISE_LEVEL * sqrtf(energy) / sqrtf(sum_of_squares(out, width) + TINY));
 }
 
-void make_noise(const struct noise_request *request, struct sensitivity *sums)
+double make_noise(const struct noise_request *request, struct sensitivity *sums)
 {
     struct matrix x = request->x;
     struct noise_maker maker = { request, matrix_of(request->scratch, ROWS, x.cols),
                                  .energies = request->scratch + ROWS * x.cols };
+    double sink_noise = 0;
 
     memset(request->scratch, 0, ROWS * x.cols * sizeof(float));
     for (size_t row = 0; row < x.rows; row++)
@@ -217,6 +229,10 @@ void make_noise(const struct noise_request *request, struct sensitivity *sums)
     find_energies(&maker);
     add_errors(&maker, false, sums->plain);
     add_errors(&maker, true, sums->smoothed);
-    for (size_t row = 0; row < x.rows; row++)
-        replace_by_noise(&maker, row);
+    for (size_t row = 0; row < x.rows; row++) {
+        float growth = noise_growth(&maker, row);
+        replace_by_noise(&maker, row, growth * maker.energies[row]);
+        sink_noise += request->kinds[row] == SINK_TOKEN ? growth : 0;
+    }
+    return sink_noise;
 }

@@ -16,7 +16,7 @@
 enum token_kind { TEXT_TOKEN, SINK_TOKEN, TOKEN_KINDS };
 
 /* Mean squared errors. A text token's are relative to its own input, and a sink token's to that of
- * a usual text token. */
+ * a usual text token. In routed experts, a sink token's are relative to its own if that is more. */
 struct rounding_errors {
     float weights; /* if they were wrong by all of their RMS */
     float dynamic_inputs, static_inputs;
@@ -52,11 +52,13 @@ struct noise_request {
     const uint8_t *kinds;
     bool is_rotated;   /* before it is rounded */
     bool has_feedback; /* the weights are rounded by GPTQ, which cancels their mean error */
+    bool is_routed;    /* the linear is a routed expert's */
     const struct rotation *rotation; /* any, as wide as x */
     float *scratch;                  /* noise_scratch() values */
 };
 
 size_t noise_scratch(size_t rows, size_t width);
 
-/* Adds each row's errors to those of `sums`. */
-void make_noise(const struct noise_request *request, struct sensitivity *sums);
+/* Adds each row's errors to those of `sums`. Returns the sum of the sink tokens' squared noise,
+ * over that of a usual text token. */
+double make_noise(const struct noise_request *request, struct sensitivity *sums);

@@ -34,6 +34,7 @@ struct prober {
     struct states states;
     struct sensitivity *sensitivities;
     size_t (*rows)[TOKEN_KINDS]; /* for each group: how many have added their errors */
+    double *sink_noise;          /* for each group: the sum of what make_noise() returned */
 };
 
 static size_t longest_text(const struct calibration_setup *setup)
@@ -154,6 +155,7 @@ static void add_noise(void *observer, const struct pass *pass, const struct modu
         .kinds = kinds,
         .is_rotated = module->input && rotation_of(rotations, module->input->space),
         .has_feedback = rotations != NULL,
+        .is_routed = experts_prefix(module->linear->name) > 0,
         .rotation = &rotation,
         .scratch = values + (count + 2) * x.cols,
     };
@@ -162,7 +164,8 @@ static void add_noise(void *observer, const struct pass *pass, const struct modu
         memcpy(row_of(request.x, i), row_of(x, rows[i]), x.cols * sizeof(float));
         prober->rows[module->group - 1][kinds[i]]++;
     }
-    make_noise(&request, &prober->sensitivities[module->group - 1]);
+    prober->sink_noise[module->group - 1] +=
+        make_noise(&request, &prober->sensitivities[module->group - 1]);
     for (size_t j = 0; j < x.cols; j++)
         for (size_t i = 0; i < count; i++)
             row_of(transposed, j)[rows[i]] += row_of(request.x, i)[j];
@@ -228,11 +231,11 @@ static float sound(double value)
     return isfinite((float)value) && value > 0 ? (float)value : 0;
 }
 
-static void take_means(struct rounding_errors *sums, size_t rows)
+static void take_means(struct rounding_errors *sums, double rows)
 {
-    sums->weights = sound(sums->weights / (double)rows);
-    sums->dynamic_inputs = sound(sums->dynamic_inputs / (double)rows);
-    sums->static_inputs = sound(sums->static_inputs / (double)rows);
+    sums->weights = sound(sums->weights / rows);
+    sums->dynamic_inputs = sound(sums->dynamic_inputs / rows);
+    sums->static_inputs = sound(sums->static_inputs / rows);
 }
 
 /* `kls` has one for each token of the group's copy. */
@@ -250,9 +253,12 @@ static void finish_group(const struct prober *prober, size_t index, const float 
             text += kls[token];
             text_tokens++;
         }
+    /* The errors must be relative to what the noise was. */
+    double units[TOKEN_KINDS] = { [TEXT_TOKEN] = (double)prober->rows[index][TEXT_TOKEN],
+                                  [SINK_TOKEN] = prober->sink_noise[index] };
     for (enum token_kind kind = 0; kind < TOKEN_KINDS; kind++) {
-        take_means(&sensitivity->plain[kind], prober->rows[index][kind]);
-        take_means(&sensitivity->smoothed[kind], prober->rows[index][kind]);
+        take_means(&sensitivity->plain[kind], units[kind]);
+        take_means(&sensitivity->smoothed[kind], units[kind]);
     }
     sensitivity->own_gain = sound(own / (double)prober->sinks / noise);
     sensitivity->gains[SINK_TOKEN] =
@@ -285,6 +291,7 @@ int probes_measure(const struct calibration_setup *setup, struct sensitivity *se
     if (!prober.tokens)
         return 0;
     prober.rows = arena_allocate(&prober.arena, groups, sizeof *prober.rows);
+    prober.sink_noise = arena_allocate(&prober.arena, groups, sizeof *prober.sink_noise);
     make_probe(&prober);
     add_copies(&prober);
     size.batch_tokens -= size.batch_tokens % prober.tokens; /* whole copies */
