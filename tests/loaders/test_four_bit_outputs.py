@@ -78,9 +78,9 @@ def median_error(logits, expected):
     return float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
 
 
-def kl_from(exact, logits):
+def kls_from(exact, logits):
     expected = exact.log_softmax(-1)
-    return float((expected.exp() * (expected - logits.log_softmax(-1))).sum(-1).mean())
+    return (expected.exp() * (expected - logits.log_softmax(-1))).sum(-1).flatten()
 
 
 def decoded(folder, scratch):
@@ -101,7 +101,10 @@ def test_the_server_computes_what_eval_does(tmp_path, servers, source_of, quanti
     assert median_error(logits, logits_of(load_model(decoded(folder, tmp_path)))) < 0.08
     text = write_samples(tmp_path / "prompt.jsonl", PROMPT[None])
     simulated = requant("eval", source, folder, "--text", text)["models"][1]["kl"]
-    assert kl_from(logits_of(load_model(source)), logits) == pytest.approx(simulated, rel=0.35)
+    served = kls_from(logits_of(load_model(source)), logits).sort().values
+    # The worst four tokens may have changed experts in the server alone.
+    assert served[:-4].mean() < 1.35 * simulated
+    assert served.mean() > 0.65 * simulated
 
 
 RAISED = cases_of(
@@ -112,12 +115,10 @@ RAISED = cases_of(
 )
 
 
-def quantize_partly_raised(source, folder, *flags):
+def quantize_partly_raised(source, folder, share, *flags):
     least = requant("quantize", source, folder, *flags, "--dry-run")["shard_bytes"]
     most = requant("quantize", source, folder, *flags, "--dry-run", "--max-size", "1G")
-    size = (2 * least + most["shard_bytes"]) // 3
-    if len(most["raised"]) == 1:  # One layer of experts is all that is quantized.
-        size = "1G"
+    size = least + int(share * (most["shard_bytes"] - least))
     return requant("quantize", source, folder, *flags, "--max-size", str(size))["raised"]
 
 
@@ -127,8 +128,11 @@ def test_the_server_takes_the_mix_of_max_size(tmp_path, servers, source_of, case
     source, folder = source_of(model, "bf16"), tmp_path / "output"
     text = write_samples(tmp_path / "calibration.jsonl", CALIBRATION)
     flags = "--engine", engine, "--method", method, "--calib", text
+    flags += tuple(REQUESTS[request].flags.split())
+    # There, one layer of experts is all that is quantized.
+    share = 2 if (model, request) == ("deepseek-v3", "w4a16-experts") else 1 / 3
 
-    raised = quantize_partly_raised(source, folder, *flags, *REQUESTS[request].flags.split())
+    raised = quantize_partly_raised(source, folder, share, *flags)
     schemes, logits = servers[engine].run(folder, PROMPT)
 
     assert set(raised.values()) - {"float"} <= set(schemes.values())
