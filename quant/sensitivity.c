@@ -213,12 +213,12 @@ static void replace_by_noise(const struct noise_maker *maker, size_t row, float 
     scale_all(out, width, NOISE_LEVEL * sqrtf(energy) / sqrtf(sum_of_squares(out, width) + TINY));
 }
 
-double make_noise(const struct noise_request *request, struct sensitivity *sums)
+void make_noise(const struct noise_request *request, struct sensitivity *sums,
+                double noise[TOKEN_KINDS])
 {
     struct matrix x = request->x;
     struct noise_maker maker = { request, matrix_of(request->scratch, ROWS, x.cols),
                                  .energies = request->scratch + ROWS * x.cols };
-    double sink_noise = 0;
 
     memset(request->scratch, 0, ROWS * x.cols * sizeof(float));
     for (size_t row = 0; row < x.rows; row++)
@@ -232,7 +232,6 @@ double make_noise(const struct noise_request *request, struct sensitivity *sums)
     for (size_t row = 0; row < x.rows; row++) {
         float growth = noise_growth(&maker, row);
         replace_by_noise(&maker, row, growth * maker.energies[row]);
-        sink_noise += request->kinds[row] == SINK_TOKEN ? growth : 0;
+        noise[request->kinds[row]] += growth;
     }
-    return sink_noise;
 }

@@ -59,6 +59,7 @@ struct noise_request {
 
 size_t noise_scratch(size_t rows, size_t width);
 
-/* Adds each row's errors to those of `sums`. Returns the sum of the sink tokens' squared noise,
- * over that of a usual text token. */
-double make_noise(const struct noise_request *request, struct sensitivity *sums);
+/* Adds each row's errors to those of `sums`, and to `noise` its squared noise over the usual: 1, or
+ * more for a sink token in a routed expert. */
+void make_noise(const struct noise_request *request, struct sensitivity *sums,
+                double noise[TOKEN_KINDS]);

@@ -33,8 +33,7 @@ struct prober {
     struct forward forward;
     struct states states;
     struct sensitivity *sensitivities;
-    size_t (*rows)[TOKEN_KINDS]; /* for each group: how many have added their errors */
-    double *sink_noise;          /* for each group: the sum of what make_noise() returned */
+    double (*noise)[TOKEN_KINDS]; /* for each group: what its summed errors are relative to */
 };
 
 static size_t longest_text(const struct calibration_setup *setup)
@@ -160,12 +159,10 @@ static void add_noise(void *observer, const struct pass *pass, const struct modu
         .scratch = values + (count + 2) * x.cols,
     };
 
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < count; i++)
         memcpy(row_of(request.x, i), row_of(x, rows[i]), x.cols * sizeof(float));
-        prober->rows[module->group - 1][kinds[i]]++;
-    }
-    prober->sink_noise[module->group - 1] +=
-        make_noise(&request, &prober->sensitivities[module->group - 1]);
+    make_noise(&request, &prober->sensitivities[module->group - 1],
+               prober->noise[module->group - 1]);
     for (size_t j = 0; j < x.cols; j++)
         for (size_t i = 0; i < count; i++)
             row_of(transposed, j)[rows[i]] += row_of(request.x, i)[j];
@@ -231,11 +228,11 @@ static float sound(double value)
     return isfinite((float)value) && value > 0 ? (float)value : 0;
 }
 
-static void take_means(struct rounding_errors *sums, double rows)
+static void take_means(struct rounding_errors *sums, double noise)
 {
-    sums->weights = sound(sums->weights / rows);
-    sums->dynamic_inputs = sound(sums->dynamic_inputs / rows);
-    sums->static_inputs = sound(sums->static_inputs / rows);
+    sums->weights = sound(sums->weights / noise);
+    sums->dynamic_inputs = sound(sums->dynamic_inputs / noise);
+    sums->static_inputs = sound(sums->static_inputs / noise);
 }
 
 /* `kls` has one for each token of the group's copy. */
@@ -253,12 +250,9 @@ static void finish_group(const struct prober *prober, size_t index, const float 
             text += kls[token];
             text_tokens++;
         }
-    /* The errors must be relative to what the noise was. */
-    double units[TOKEN_KINDS] = { [TEXT_TOKEN] = (double)prober->rows[index][TEXT_TOKEN],
-                                  [SINK_TOKEN] = prober->sink_noise[index] };
     for (enum token_kind kind = 0; kind < TOKEN_KINDS; kind++) {
-        take_means(&sensitivity->plain[kind], units[kind]);
-        take_means(&sensitivity->smoothed[kind], units[kind]);
+        take_means(&sensitivity->plain[kind], prober->noise[index][kind]);
+        take_means(&sensitivity->smoothed[kind], prober->noise[index][kind]);
     }
     sensitivity->own_gain = sound(own / (double)prober->sinks / noise);
     sensitivity->gains[SINK_TOKEN] =
@@ -290,8 +284,7 @@ int probes_measure(const struct calibration_setup *setup, struct sensitivity *se
     memset(sensitivities, 0, groups * sizeof *sensitivities);
     if (!prober.tokens)
         return 0;
-    prober.rows = arena_allocate(&prober.arena, groups, sizeof *prober.rows);
-    prober.sink_noise = arena_allocate(&prober.arena, groups, sizeof *prober.sink_noise);
+    prober.noise = arena_allocate(&prober.arena, groups, sizeof *prober.noise);
     make_probe(&prober);
     add_copies(&prober);
     size.batch_tokens -= size.batch_tokens % prober.tokens; /* whole copies */
