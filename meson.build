@@ -19,12 +19,25 @@ add_project_arguments(
 )
 top = include_directories('.')
 
-subdir('quant')
 if not get_option('kernels_only')
   subdir('base')
+endif
+subdir('quant')
+if not get_option('kernels_only')
   subdir('formats')
   subdir('src')
   requant = executable('requant', cli_sources, dependencies: job, install: true)
+
+  # For `scripts/bench cores`.
+  traced = ['calibration_run', 'free', 'gemm_multiply', 'multiply_packed', 'pread64', 'pwrite64']
+  executable(
+    'requant-trace',
+    cli_sources,
+    'scripts/benchmarks/trace.c',
+    link_args: '-Wl,--wrap=' + ',--wrap='.join(traced),
+    dependencies: job,
+    build_by_default: false,
+  )
 
   manual = get_option('datadir') / 'doc/requant'
   install_man('docs/requant.1')

@@ -24,29 +24,46 @@ static _Thread_local struct guard *volatile current_guard;
 
 void mapping_release(struct mapping *mapping)
 {
-    if (mapping->is_copy)
+    if (mapping->capacity)
         free(mapping->bytes);
     else if (mapping->bytes)
         munmap(mapping->bytes, mapping->size);
-    *mapping = (struct mapping){ .span = mapping->span };
+    *mapping = (struct mapping){ .span = mapping->span, .prefers_copy = mapping->prefers_copy };
+}
+
+/* Keeps the buffer of an earlier copy if that is large enough. */
+static int copy_from(struct mapping *mapping, const struct input_file *file, uint64_t offset,
+                     size_t size, struct error *err)
+{
+    if (size > mapping->capacity) {
+        mapping_release(mapping);
+        mapping->bytes = must(malloc(size));
+        mapping->capacity = size;
+    }
+    mapping->file = NULL;
+    if (input_read(file, offset, mapping->bytes, size, err))
+        return -1;
+    mapping->file = file;
+    mapping->offset = offset;
+    mapping->size = size;
+    return 0;
 }
 
 static int move_to(struct mapping *mapping, const struct input_file *file, uint64_t offset,
-                   size_t size, struct error *err)
+                   uint64_t end, struct error *err)
 {
-    mapping_release(mapping);
-    memory_cap_admit(size);
-    void *bytes = mmap(NULL, size, PROT_READ, MAP_SHARED | MAP_POPULATE, file->fd, (off_t)offset);
-    bool is_copy = bytes == MAP_FAILED;
+    uint64_t first = offset - offset % ALIGNMENT;
 
-    if (is_copy) {
-        bytes = must(malloc(size));
-        if (input_read(file, offset, bytes, size, err)) {
-            free(bytes);
-            return -1;
-        }
-    }
-    *mapping = (struct mapping){ mapping->span, file, offset, size, bytes, is_copy };
+    if (mapping->prefers_copy)
+        return copy_from(mapping, file, offset, end - offset, err);
+    mapping_release(mapping);
+    memory_cap_admit(end - first);
+    void *bytes =
+        mmap(NULL, end - first, PROT_READ, MAP_SHARED | MAP_POPULATE, file->fd, (off_t)first);
+
+    if (bytes == MAP_FAILED)
+        return copy_from(mapping, file, first, end - first, err);
+    *mapping = (struct mapping){ mapping->span, false, file, first, end - first, bytes, 0 };
     return 0;
 }
 
@@ -55,9 +72,8 @@ const uint8_t *mapping_view(struct mapping *mapping, const struct input_file *fi
 {
     if (mapping->file != file || offset < mapping->offset ||
         offset + size > mapping->offset + mapping->size) {
-        uint64_t first = offset - offset % ALIGNMENT;
         uint64_t last = MAX(offset + size, MIN(offset + mapping->span, end));
-        if (move_to(mapping, file, first, last - first, err))
+        if (move_to(mapping, file, offset, last, err))
             return NULL;
     }
     // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it misses that move_to() replaces the bytes.

@@ -6,11 +6,16 @@
 /* One thread's. Zero it and set `span`, the bytes that it takes in at a time. */
 struct mapping {
     size_t span;
+
+    /* Each mapping takes a lock of the whole process, and each unmapping interrupts every core that
+     * runs it. Reading into one buffer does neither. */
+    bool prefers_copy;
+
     const struct input_file *file;
     uint64_t offset;
     size_t size;
     uint8_t *bytes;
-    bool is_copy;
+    size_t capacity; /* of `bytes`, if they are a copy; else 0 */
 };
 
 /* The most memory that a mapping holds, beyond the larger of `span` and a request. */

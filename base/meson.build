@@ -17,6 +17,7 @@ base = declare_dependency(
     'mapping.c',
     'memory.c',
     'memory_cap.c',
+    'parallel.c',
     'pattern.c',
     'report.c',
     'seekable.c',

@@ -2,22 +2,31 @@
 
 #include <math.h>
 
+#include "base/memory.h"
+#include "base/parallel.h"
 #include "quant/layer_math.h"
 #include "quant/vectorize.h"
 
 /* Columns are summed in strips, each by one thread, so that the order of the sums is fixed. */
-enum { STRIP = 256 };
+enum { STRIP = 128, ROWS_AHEAD = 8, LINE = 16 };
 
-static size_t strip_end(size_t first, size_t width)
-{
-    return first + STRIP < width ? first + STRIP : width;
-}
+struct addition {
+    struct channel_figures figures;
+    struct matrix x;
+    const float *weights;
+    float *factors; /* of each row's squares; NaN if it is not finite */
+};
 
-VECTORIZED static void add_token(struct channel_figures figures, const float *x, size_t first,
-                                 size_t end, float inverse_square)
+struct lengths {
+    float *out;
+    struct matrix x;
+};
+
+VECTORIZED static void add_token(struct channel_figures figures, const float *x, size_t n,
+                                 float inverse_square)
 {
 #pragma omp simd
-    for (size_t j = first; j < end; j++) {
+    for (size_t j = 0; j < n; j++) {
         float square = x[j] * x[j] * inverse_square + 1e-12f; /* whose square is still normal */
         figures.low[j] = smaller(x[j], figures.low[j]);
         figures.high[j] = larger(x[j], figures.high[j]);
@@ -25,37 +34,62 @@ VECTORIZED static void add_token(struct channel_figures figures, const float *x,
     }
 }
 
+static void find_factor(void *context, size_t row)
+{
+    const struct addition *job = context;
+    float mean = sum_of_squares(row_of(job->x, row), job->x.cols) / (float)job->x.cols;
+
+    job->factors[row] = isfinite(mean) ? sqrtf(job->weights[row]) / sqrtf(mean + 1e-30f) : NAN;
+}
+
+/* The sums are kept apart until the end, since a neighbour's would share their cache lines. */
+static void add_strip(void *context, size_t item)
+{
+    const struct addition *job = context;
+    size_t first = item * STRIP;
+    struct matrix x = cols_from(job->x, first, STRIP);
+    _Alignas(64) float low[STRIP] = { 0 }, high[STRIP] = { 0 }, fourth_powers[STRIP] = { 0 };
+
+    for (size_t row = 0; row < x.rows; row++) {
+        for (size_t j = 0; j < x.cols && row + ROWS_AHEAD < x.rows; j += LINE)
+            __builtin_prefetch(row_of(x, row + ROWS_AHEAD) + j);
+        add_token((struct channel_figures){ low, high, fourth_powers }, row_of(x, row), x.cols,
+                  job->factors[row]);
+    }
+    for (size_t j = 0; j < x.cols; j++) {
+        job->figures.low[first + j] = smaller(low[j], job->figures.low[first + j]);
+        job->figures.high[first + j] = larger(high[j], job->figures.high[first + j]);
+        job->figures.fourth_powers[first + j] += fourth_powers[j];
+    }
+}
+
 bool channels_add(struct channel_figures figures, struct matrix x, const float *weights,
                   float *scratch, unsigned threads)
 {
-    bool is_finite = true;
+    struct addition job = { figures, x, weights, scratch };
 
-#pragma omp parallel num_threads(threads)
-    {
-#pragma omp for reduction(&& : is_finite)
-        for (size_t row = 0; row < x.rows; row++) {
-            float mean = sum_of_squares(row_of(x, row), x.cols) / (float)x.cols;
-            is_finite = is_finite && isfinite(mean);
-            scratch[row] = sqrtf(weights[row]) / sqrtf(mean + 1e-30f);
-        }
-#pragma omp for
-        for (size_t first = 0; first < x.cols; first += STRIP)
-            for (size_t row = 0; row < x.rows; row++)
-                add_token(figures, row_of(x, row), first, strip_end(first, x.cols), scratch[row]);
-    }
-    return is_finite;
+    parallel_for_rows(threads, x.rows, find_factor, &job);
+    parallel_for(threads, divide_up(x.cols, STRIP), add_strip, &job);
+    for (size_t row = 0; row < x.rows; row++)
+        if (isnan(scratch[row]))
+            return false;
+    return true;
+}
+
+static void measure_strip(void *context, size_t item)
+{
+    const struct lengths *job = context;
+    struct matrix x = cols_from(job->x, item * STRIP, STRIP);
+    float sums[STRIP] = { 0 };
+
+    for (size_t row = 0; row < x.rows; row++)
+        for (size_t j = 0; j < x.cols; j++)
+            sums[j] += row_of(x, row)[j] * row_of(x, row)[j];
+    for (size_t j = 0; j < x.cols; j++)
+        job->out[item * STRIP + j] = sqrtf(sums[j]);
 }
 
 void column_norms(float *out, struct matrix x, unsigned threads)
 {
-#pragma omp parallel for num_threads(threads)
-    for (size_t first = 0; first < x.cols; first += STRIP) {
-        size_t end = strip_end(first, x.cols);
-        float sums[STRIP] = { 0 };
-        for (size_t row = 0; row < x.rows; row++)
-            for (size_t j = first; j < end; j++)
-                sums[j - first] += row_of(x, row)[j] * row_of(x, row)[j];
-        for (size_t j = first; j < end; j++)
-            out[j] = sqrtf(sums[j - first]);
-    }
+    parallel_for(threads, divide_up(x.cols, STRIP), measure_strip, &(struct lengths){ out, x });
 }

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/memory.h"
 #include "quant/int4.h"
 #include "quant/layer_math.h"
 #include "quant/vectorize.h"
@@ -134,16 +135,18 @@ static size_t channel_at(const struct hessian *factor, size_t start, size_t plac
     return start + (factor->order ? factor->order[start + place] : place);
 }
 
-/* `scratch` is as wide as the weights. */
-static void choose_row_scales(struct matrix weights, const struct hessian *factor, float *scales,
-                              float *scratch)
+void gptq_choose_scales(const struct gptq *job, float *scratch)
 {
+    const struct hessian *factor = job->factor;
+    struct matrix weights = job->weights;
     size_t step = segment_width(factor->width, factor->group);
 
+    if (job->encoding->code != CODE_INT4 || job->encoding->block.cols)
+        return;
     for (size_t i = 0; i < weights.cols; i++)
         scratch[channel_at(factor, i - i % step, i % step)] = factor->pivots[i];
     for (size_t row = 0; row < weights.rows; row++)
-        scales[row] = choose_row_scale(row_of(weights, row), scratch, weights.cols);
+        job->scales[row] = choose_row_scale(row_of(weights, row), scratch, weights.cols);
 }
 
 /* For the segment from channel `start` on. */
@@ -159,58 +162,79 @@ static void load_columns(struct matrix columns, struct matrix weights, const str
             row_of(columns, j)[row] = row_of(weights, row)[channel];
 }
 
-/* Columns `first` to `end` of the segment from channel `start` on. Its targets follow `columns`. */
-static struct block block_of(enum code code, struct matrix columns, const struct hessian *factor,
-                             size_t start, size_t first, size_t end)
-{
-    struct matrix strip = cols_of(hessian_segment(factor, start), first, end - first);
-    size_t later = columns.rows - end;
-    struct block block = { code, rows_of(columns, first, strip.cols),
-                           matrix_of(row_of(columns, columns.rows), strip.cols, columns.cols),
-                           rows_of(strip, first, strip.cols),
-                           factor->pivots ? factor->pivots + start + first : NULL };
+/* Some rows of one segment, as they are being rounded. */
+struct rounding {
+    const struct gptq *job;
+    size_t start;          /* the segment's first channel */
+    struct matrix lower;   /* its L */
+    struct matrix columns; /* weights, and once they are rounded, their errors */
+    float *spare;
+};
 
-    memcpy(block.targets.values, block.weights.values, strip.cols * columns.cols * sizeof(float));
-    if (later)
-        add_column_products(block.targets, rows_of(strip, end, later),
-                            rows_of(columns, end, later));
-    return block;
+/* Adds to the targets of the columns from `first` on what the errors after them, up to `end`, ask
+ * for. */
+static void feed_back(const struct rounding *rounding, struct matrix targets, size_t first,
+                      size_t end)
+{
+    size_t later = first + targets.rows;
+    struct matrix strip = cols_of(rounding->lower, first, targets.rows);
+
+    gemm_multiply(rounding->job->gemm, targets, GEMM_ADD,
+                  transposed(rows_of(strip, later, end - later)),
+                  as_is(rows_of(rounding->columns, later, end - later)));
 }
 
-static void round_segment(const struct encoding *encoding, struct matrix weights,
-                          const struct hessian *factor, size_t start, float *scales, int8_t *codes,
-                          float *scratch)
+/* For the columns from `first` on, whose targets are whole. */
+static void round_and_store(const struct rounding *rounding, struct matrix targets, size_t first)
 {
-    size_t group = encoding->block.cols, step = group ? group : GPTQ_COLUMNS;
-    size_t groups = group_count(encoding, weights.cols);
-    struct matrix columns = matrix_of(scratch, hessian_segment(factor, start).cols, weights.rows);
+    const struct gptq *job = rounding->job;
+    const struct hessian *factor = job->factor;
+    size_t group = job->encoding->block.cols, count = targets.rows, start = rounding->start;
+    size_t groups = group_count(job->encoding, factor->width);
+    struct block block = { job->encoding->code, rows_of(rounding->columns, first, count), targets,
+                           cols_of(rows_of(rounding->lower, first, count), first, count),
+                           factor->pivots ? factor->pivots + start + first : NULL };
     float of_group[GPTQ_ROWS];
 
-    load_columns(columns, weights, factor, start);
-    for (size_t end = columns.rows, first; end; end = first) {
-        first = (end - 1) / step * step;
-        struct block block = block_of(encoding->code, columns, factor, start, first, end);
-
+    if (group)
+        choose_group_scales(&block, of_group, rounding->spare);
+    round_block(&block, group ? of_group : job->scales, NULL);
+    for (size_t row = 0; row < targets.cols; row++) {
+        int8_t *codes = job->codes + row * factor->width;
         if (group)
-            choose_group_scales(&block, of_group, row_of(block.targets, block.targets.rows));
-        round_block(&block, group ? of_group : scales, NULL);
-        for (size_t row = 0; row < weights.rows; row++) {
-            if (group)
-                scales[row * groups + channel_at(factor, start, first) / group] = of_group[row];
-            for (size_t j = first; j < end; j++)
-                codes[row * weights.cols + channel_at(factor, start, j)] =
-                    (int8_t)row_of(block.targets, j - first)[row];
-        }
+            job->scales[row * groups + channel_at(factor, start, first) / group] = of_group[row];
+        for (size_t j = 0; j < count; j++)
+            codes[channel_at(factor, start, first + j)] = (int8_t)row_of(targets, j)[row];
     }
 }
 
-void gptq_round(const struct encoding *encoding, struct matrix weights,
-                const struct hessian *factor, float *scales, int8_t *codes, float *scratch)
+/* The errors of all later panels reach this one in a single product, which is far quicker than one
+ * for each block. */
+static void round_panel(const struct rounding *rounding, struct matrix targets, size_t first)
 {
-    size_t step = segment_width(factor->width, factor->group);
+    size_t group = rounding->job->encoding->block.cols, step = group ? group : GPTQ_COLUMNS;
 
-    if (encoding->code == CODE_INT4 && !encoding->block.cols)
-        choose_row_scales(weights, factor, scales, scratch);
-    for (size_t start = 0; start < weights.cols; start += step)
-        round_segment(encoding, weights, factor, start, scales, codes, scratch);
+    memcpy(targets.values, row_of(rounding->columns, first),
+           targets.rows * targets.cols * sizeof(float));
+    feed_back(rounding, targets, first, rounding->columns.rows);
+    for (size_t block = divide_up(targets.rows, step); block--;) {
+        struct matrix own = rows_from(targets, block * step, step);
+        feed_back(rounding, own, first + block * step, first + targets.rows);
+        round_and_store(rounding, own, first + block * step);
+    }
+}
+
+void gptq_round_segment(const struct gptq *job, size_t segment, float *scratch)
+{
+    size_t start = segment * segment_width(job->factor->width, job->factor->group);
+    struct matrix lower = hessian_segment(job->factor, start);
+    struct matrix columns = matrix_of(scratch, lower.cols, job->weights.rows);
+    struct matrix targets = matrix_of(row_of(columns, columns.rows), GPTQ_PANEL, columns.cols);
+    struct rounding rounding = { job, start, lower, columns, row_of(targets, targets.rows) };
+
+    load_columns(columns, job->weights, job->factor, start);
+    for (size_t panel = divide_up(columns.rows, GPTQ_PANEL); panel--;) {
+        size_t first = panel * GPTQ_PANEL;
+        round_panel(&rounding, rows_from(targets, 0, columns.rows - first), first);
+    }
 }

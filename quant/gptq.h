@@ -9,15 +9,29 @@
 #include "quant/encoding.h"
 #include "quant/hessian.h"
 
-/* The most rows at a time, and the scratch that they take. */
+/* The most rows at a time; the columns of a block and of a panel; and the scratch for all that. */
 enum {
-    GPTQ_ROWS = 128,
-    GPTQ_COLUMNS = 64,
-    GPTQ_SCRATCH = (MOST_SEGMENT + 3 * MOST_GROUP) * GPTQ_ROWS
+    GPTQ_ROWS = 160,
+    GPTQ_COLUMNS = 48,
+    GPTQ_PANEL = 3 * MOST_GROUP,
+    GPTQ_SCRATCH = (MOST_SEGMENT + GPTQ_PANEL + 2 * MOST_GROUP) * GPTQ_ROWS
 };
 
-/* `factor` has been through hessian_factor(), with the encoding's groups if it has any. The codes
- * are symmetric integers, a byte each, and both they and the scales lie row by row. For INT4 the
- * scales are chosen here; other codes come with one for each row. */
-void gptq_round(const struct encoding *encoding, struct matrix weights,
-                const struct hessian *factor, float *scales, int8_t *codes, float *scratch);
+/* Some rows of a linear. A row's result does not depend on the others. */
+struct gptq {
+    const struct encoding *encoding;
+    struct gemm gemm;
+    struct matrix weights;
+    const struct hessian *factor; /* after hessian_factor(), with the encoding's groups if any */
+
+    /* Both lie row by row. The codes are symmetric integers, a byte each. For INT4 the scales are
+     * chosen here; other codes come with one for each row. */
+    float *scales;
+    int8_t *codes;
+};
+
+/* Call this first. `scratch` is as wide as the weights. */
+void gptq_choose_scales(const struct gptq *job, float *scratch);
+
+/* Segments may be rounded in any order, or at once. */
+void gptq_round_segment(const struct gptq *job, size_t segment, float *scratch);

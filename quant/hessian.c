@@ -2,28 +2,46 @@
 
 #include <float.h>
 #include <math.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
+#include "base/memory.h"
+#include "base/parallel.h"
+#include "quant/cholesky.h"
 #include "quant/layer_math.h"
 
-/* Tiles have one size for any number of threads, so that the bits repeat. */
-enum { TILE = 384, DAMPING_TRIES = 3 };
+enum { TILE = 384, BAND_ROWS = 32, DAMPING_TRIES = 3 };
 
-static size_t count_of(size_t width, size_t step)
-{
-    return (width + step - 1) / step;
-}
+struct addition {
+    const struct hessian *hessian;
+    struct gemm gemm;
+    struct matrix x;
+    size_t segment_tiles;
+};
 
-static size_t part_at(size_t first, size_t step, size_t width)
-{
-    return width - first < step ? width - first : step;
-}
+/* The work on one segment. Factoring destroys its lower triangle, so a copy waits in the upper one
+ * and in `diagonal`. */
+struct segment {
+    struct matrix h;
+    const float *divisors;
+    const uint32_t *order;
+    float *diagonal;
+    unsigned threads;
+};
+
+struct factoring {
+    const struct hessian *hessian;
+    const float *divisors;
+    float *diagonal;
+    unsigned threads;
+    atomic_bool has_failed;
+};
 
 size_t segment_width(size_t width, size_t group)
 {
-    size_t even = width ? count_of(width, count_of(width, MOST_SEGMENT)) : 0;
+    size_t even = width ? divide_up(width, divide_up(width, MOST_SEGMENT)) : 0;
 
-    return group && even < width ? count_of(even, group) * group : even;
+    return group && even < width ? divide_up(even, group) * group : even;
 }
 
 size_t hessian_values(size_t width)
@@ -34,70 +52,72 @@ size_t hessian_values(size_t width)
 struct matrix hessian_segment(const struct hessian *hessian, size_t first)
 {
     size_t step = segment_width(hessian->width, hessian->group);
-    size_t side = part_at(first, step, hessian->width);
+    size_t side = MIN(hessian->width - first, step);
     return matrix_of(hessian->values + first * step, side, side);
 }
 
-static struct matrix strip_of(struct matrix x, size_t tile)
+size_t segment_count(const struct hessian *hessian)
 {
-    return cols_of(x, tile * TILE, part_at(tile * TILE, TILE, x.cols));
+    return divide_up(hessian->width, segment_width(hessian->width, hessian->group));
 }
 
-static struct matrix tile_of(struct matrix h, size_t row, size_t col)
+static void add_tile(void *context, size_t item)
 {
-    return strip_of(rows_of(h, row * TILE, part_at(row * TILE, TILE, h.rows)), col);
+    const struct addition *job = context;
+    const struct hessian *hessian = job->hessian;
+    size_t first = item / job->segment_tiles * segment_width(hessian->width, hessian->group);
+    struct triangle_place at = triangle_place_of(item % job->segment_tiles);
+    struct matrix h = hessian_segment(hessian, first), x = cols_of(job->x, first, h.cols);
+    enum gemm_update update = hessian->tokens ? GEMM_ADD : GEMM_SET;
+
+    if (at.row * TILE >= h.rows) /* the last segment is narrower */
+        return;
+    struct matrix out = cols_from(rows_from(h, at.row * TILE, TILE), at.col * TILE, TILE);
+    struct operand left = transposed(cols_from(x, at.row * TILE, TILE));
+
+    if (at.row == at.col)
+        gemm_multiply_lower(job->gemm, out, update, left);
+    else
+        gemm_multiply(job->gemm, out, update, left, as_is(cols_from(x, at.col * TILE, TILE)));
 }
 
-void hessian_add(struct hessian *hessian, struct matrix x, unsigned threads)
+void hessian_add(struct hessian *hessian, struct matrix x, struct gemm gemm, unsigned threads)
 {
-#pragma omp parallel num_threads(threads)
-    for (size_t first = 0; first < x.cols; first += segment_width(x.cols, hessian->group)) {
-        struct matrix h = hessian_segment(hessian, first), part = cols_of(x, first, h.cols);
-        size_t tiles = count_of(h.rows, TILE);
-#pragma omp for schedule(dynamic) collapse(2) nowait
-        for (size_t row = 0; row < tiles; row++)
-            for (size_t col = 0; col < tiles; col++)
-                if (col <= row)
-                    add_column_products(tile_of(h, row, col), strip_of(part, row),
-                                        strip_of(part, col));
-    }
+    size_t side = divide_up(segment_width(hessian->width, hessian->group), TILE);
+    struct addition job = { hessian, gemm, x, triangle_size(side) };
+
+    parallel_for(threads, segment_count(hessian) * job.segment_tiles, add_tile, &job);
     hessian->tokens += x.rows;
 }
 
-static bool cholesky(struct matrix h, unsigned threads)
+/* Copies a band of the lower triangle to the upper one and to `diagonal`. */
+static void save_band(void *context, size_t item)
 {
-    size_t tiles = count_of(h.rows, TILE);
+    const struct segment *segment = context;
+    struct matrix h = segment->h;
+    size_t first = item * BAND_ROWS, end = MIN(first + BAND_ROWS, h.rows);
 
-    for (size_t step = 0; step < tiles; step++) {
-        if (!cholesky_lower(tile_of(h, step, step)))
-            return false;
-#pragma omp parallel num_threads(threads)
-        {
-#pragma omp for schedule(dynamic)
-            for (size_t i = step + 1; i < tiles; i++)
-                divide_by_transposed_lower(tile_of(h, i, step), tile_of(h, step, step));
-#pragma omp for schedule(dynamic) collapse(2)
-            for (size_t i = step + 1; i < tiles; i++)
-                for (size_t j = step + 1; j < tiles; j++)
-                    if (j <= i)
-                        subtract_transposed(tile_of(h, i, j), tile_of(h, i, step),
-                                            tile_of(h, j, step));
-        }
+    transpose(cols_of(rows_of(h, 0, first), first, end - first),
+              cols_of(rows_of(h, first, end - first), 0, first));
+    for (size_t i = first; i < end; i++) {
+        for (size_t j = first; j < i; j++)
+            row_of(h, j)[i] = row_of(h, i)[j];
+        segment->diagonal[i] = row_of(h, i)[i];
     }
-    return true;
 }
 
-/* Factoring destroys the lower triangle, so a copy waits in the upper one and in `diagonal`. */
-static void divide_and_save(struct matrix h, const float *divisors, float *diagonal,
-                            unsigned threads)
+static void save(struct segment *segment)
 {
-#pragma omp parallel for schedule(dynamic, 64) num_threads(threads)
-    for (size_t i = 0; i < h.rows; i++) {
-        float *row = row_of(h, i);
-        for (size_t j = 0; j <= i; j++)
-            row_of(h, j)[i] = row[j] = row[j] / (divisors[i] * divisors[j]);
-        diagonal[i] = row[i];
-    }
+    parallel_for(segment->threads, divide_up(segment->h.rows, BAND_ROWS), save_band, segment);
+}
+
+static void divide_row(void *context, size_t i)
+{
+    const struct segment *segment = context;
+    float *row = row_of(segment->h, i);
+
+    for (size_t j = 0; j <= i; j++)
+        row[j] /= segment->divisors[i] * segment->divisors[j];
 }
 
 static int by_importance(const void *left, const void *right, void *importance)
@@ -131,22 +151,16 @@ static void choose_order(uint32_t *order, size_t width, size_t group, float *dia
         sort_by_importance(order + i * group, ranking[i] * group, group, diagonal);
 }
 
-/* Of a matrix that divide_and_save() has left. */
-static void reorder(struct matrix h, const uint32_t *order, float *diagonal, unsigned threads)
+/* From the saved copy. */
+static void reorder_row(void *context, size_t i)
 {
-#pragma omp parallel for schedule(dynamic, 64) num_threads(threads)
-    for (size_t i = 0; i < h.rows; i++) {
-        row_of(h, i)[i] = diagonal[order[i]];
-        for (size_t j = 0; j < i; j++)
-            row_of(h, i)[j] =
-                order[i] < order[j] ? row_of(h, order[i])[order[j]] : row_of(h, order[j])[order[i]];
-    }
-#pragma omp parallel for schedule(dynamic, 64) num_threads(threads)
-    for (size_t i = 0; i < h.rows; i++) {
-        for (size_t j = 0; j < i; j++)
-            row_of(h, j)[i] = row_of(h, i)[j];
-        diagonal[i] = row_of(h, i)[i];
-    }
+    const struct segment *segment = context;
+    const uint32_t *order = segment->order;
+    struct matrix h = segment->h;
+
+    row_of(h, i)[i] = segment->diagonal[order[i]];
+    for (size_t j = 0; j < i; j++)
+        row_of(h, i)[j] = row_of(h, MIN(order[i], order[j]))[MAX(order[i], order[j])];
 }
 
 static void restore(struct matrix h)
@@ -167,55 +181,74 @@ static void set_damped_diagonal(struct matrix h, const float *diagonal, float da
         row_of(h, i)[i] = diagonal[i] + damping * (diagonal[i] + (float)(sum / (double)h.rows)) / 2;
 }
 
-static bool normalize_columns(struct matrix h, float *inverses, unsigned threads)
+static void normalize_row(void *context, size_t i)
 {
+    const struct segment *segment = context;
+
+    multiply_each(row_of(segment->h, i), row_of(segment->h, i), segment->diagonal, i + 1);
+}
+
+/* Leaves 1 / sqrt(D) in `diagonal`. */
+static bool normalize_columns(struct segment *segment)
+{
+    struct matrix h = segment->h;
+
     for (size_t i = 0; i < h.rows; i++)
-        inverses[i] = 1 / row_of(h, i)[i];
-#pragma omp parallel for schedule(dynamic, 64) num_threads(threads)
-    for (size_t i = 0; i < h.rows; i++)
-        multiply_each(row_of(h, i), row_of(h, i), inverses, i + 1);
+        segment->diagonal[i] = 1 / row_of(h, i)[i];
+    parallel_for_rows(segment->threads, h.rows, normalize_row, segment);
     /* A NaN or infinity anywhere reaches a later pivot. */
     for (size_t i = 0; i < h.rows; i++)
-        if (!isnormal(inverses[i]))
+        if (!isnormal(segment->diagonal[i]))
             return false;
     return true;
 }
 
-/* Leaves 1 / sqrt(D) in `diagonal`. */
-static bool factor_segment(struct matrix h, size_t tokens, unsigned threads, float *diagonal)
+static bool damp_and_factor(struct segment *segment, size_t tokens)
 {
     /* The fewer the tokens, the more of what H shows is chance. */
-    float damping = 0.003f + 0.25f * (float)h.rows / (float)tokens;
+    float damping = 0.003f + 0.25f * (float)segment->h.rows / (float)tokens;
 
     for (int i = 0; i < DAMPING_TRIES; i++) {
         if (i) {
-            restore(h);
+            restore(segment->h);
             damping *= 10;
         }
-        set_damped_diagonal(h, diagonal, damping);
-        if (cholesky(h, threads))
-            return normalize_columns(h, diagonal, threads);
+        set_damped_diagonal(segment->h, segment->diagonal, damping);
+        if (cholesky(segment->h, segment->threads))
+            return normalize_columns(segment);
     }
     return false;
+}
+
+static void factor_segment(void *context, size_t item)
+{
+    struct factoring *job = context;
+    const struct hessian *hessian = job->hessian;
+    size_t first = item * segment_width(hessian->width, hessian->group);
+    struct segment segment = { hessian_segment(hessian, first), job->divisors + first,
+                               .diagonal = job->diagonal + first, .threads = job->threads };
+    size_t side = segment.h.rows;
+
+    parallel_for_rows(job->threads, side, divide_row, &segment);
+    save(&segment);
+    if (hessian->order) {
+        segment.order = hessian->order + first;
+        choose_order(hessian->order + first, side, hessian->group ? hessian->group : side,
+                     segment.diagonal);
+        parallel_for_rows(job->threads, side, reorder_row, &segment);
+        save(&segment);
+    }
+    if (!damp_and_factor(&segment, hessian->tokens))
+        job->has_failed = true;
+    for (size_t i = 0; hessian->pivots && i < side; i++)
+        hessian->pivots[first + i] = 1 / (segment.diagonal[i] * segment.diagonal[i]);
 }
 
 bool hessian_factor(struct hessian *hessian, const float *divisors, unsigned threads,
                     float *scratch)
 {
-    size_t step = segment_width(hessian->width, hessian->group);
+    struct factoring job = { hessian, divisors, scratch, threads, false };
 
-    for (size_t first = 0; first < hessian->width; first += step) {
-        struct matrix h = hessian_segment(hessian, first);
-        divide_and_save(h, divisors + first, scratch, threads);
-        if (hessian->order) {
-            choose_order(hessian->order + first, h.rows, hessian->group ? hessian->group : h.rows,
-                         scratch);
-            reorder(h, hessian->order + first, scratch, threads);
-        }
-        if (!factor_segment(h, hessian->tokens, threads, scratch))
-            return false;
-        for (size_t i = 0; hessian->pivots && i < h.rows; i++)
-            hessian->pivots[first + i] = 1 / (scratch[i] * scratch[i]);
-    }
-    return true;
+    parallel_for(threads, segment_count(hessian), factor_segment, &job);
+    return !job.has_failed;
 }

@@ -6,12 +6,12 @@
 
 #include <stdint.h>
 
-#include "quant/matrix.h"
+#include "quant/gemm.h"
 
 enum { MOST_SEGMENT = 8192, MOST_GROUP = 128 };
 
 struct hessian {
-    float *values; /* the caller's: hessian_values() of them, zeroed */
+    float *values; /* the caller's: hessian_values() of them */
     size_t width;
     size_t tokens;
 
@@ -28,10 +28,12 @@ size_t hessian_values(size_t width);
 /* The width of each segment but the last, which may be narrower. */
 size_t segment_width(size_t width, size_t group);
 
+size_t segment_count(const struct hessian *hessian);
+
 /* The square of the segment that starts at channel `first`. Only its lower triangle counts. */
 struct matrix hessian_segment(const struct hessian *hessian, size_t first);
 
-void hessian_add(struct hessian *hessian, struct matrix x, unsigned threads);
+void hessian_add(struct hessian *hessian, struct matrix x, struct gemm gemm, unsigned threads);
 
 /* Replaces H, taken for the inputs over their divisors, by L of H = L D L^T with a diagonal of
  * ones. Returns false if no damping makes that possible. `scratch` is as wide as H. */

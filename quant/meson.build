@@ -1,21 +1,20 @@
 # Only these files are compiled for an instruction set that the host may lack.
-simd = []
+simd_flags = {}
 if host_machine.cpu_family() == 'x86_64'
-  simd += static_library(
-    'quant_avx2',
-    'kernels_avx2.c',
-    c_args: ['-mavx2', '-mf16c'],
-    include_directories: top,
-  )
-  simd += static_library(
-    'quant_avx512',
-    'kernels_avx512.c',
-    c_args: '-mavx512f',
-    include_directories: top,
-  )
+  simd_flags = {
+    'kernels_avx2': ['-mavx2', '-mf16c'],
+    'kernels_avx512': ['-mavx512f'],
+    'gemm_avx2': ['-mavx2', '-mfma'],
+    'gemm_avx512': ['-mavx512f'],
+    'gemm_avx512_bf16': ['-mavx512bw', '-mavx512bf16'],
+  }
 elif host_machine.cpu_family() == 'aarch64'
-  simd += static_library('quant_neon', 'kernels_neon.c', include_directories: top)
+  simd_flags = { 'kernels_neon': [], 'gemm_neon': [] }
 endif
+simd = []
+foreach name, flags : simd_flags
+  simd += static_library(name, name + '.c', c_args: flags, include_directories: top)
+endforeach
 
 # Neither changes a result: we read no errno and no exception flags. Loops then vectorise.
 vector_flags = ['-fno-math-errno', '-fno-trapping-math']
@@ -24,6 +23,8 @@ quant = declare_dependency(
   link_with: static_library(
     'quant',
     'encoding.c',
+    'gemm.c',
+    'gemm_c.c',
     'int4.c',
     'kernels.c',
     'kernels_c.c',
@@ -38,28 +39,17 @@ quant = declare_dependency(
 )
 
 if not get_option('kernels_only')
-  # openEuler and Fedora have no .pc file. Their OpenMP build is libopenblaso; libopenblas is serial.
-  openblas = cc.find_library('openblaso', has_headers: 'openblas/cblas.h', required: false)
-  cblas_header = 'openblas/cblas.h'
-  if not openblas.found()
-    openblas = dependency('openblas', include_type: 'system')
-    cblas_header = 'cblas.h'
-  endif
-  blas = declare_dependency(
-    dependencies: openblas,
-    compile_args: '-DCBLAS_HEADER=<@0@>'.format(cblas_header),
-  )
-
-  math_needs = [quant, blas, dependency('openmp')]
+  math_needs = [quant, base]
   calibration_math = declare_dependency(
     link_with: static_library(
       'calibration_math',
       'channels.c',
+      'cholesky.c',
       'delta_rule.c',
       'gptq.c',
       'hessian.c',
       'layer_math.c',
-      'matrix.c',
+      'noise.c',
       'rope.c',
       'rotation.c',
       'routing.c',

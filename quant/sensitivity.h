@@ -7,10 +7,6 @@
  * their RMS do to the output what an input does that is wrong by the same share. */
 #pragma once
 
-#include <stdint.h>
-
-#include "quant/matrix.h"
-#include "quant/rotation.h"
 #include "quant/scheme.h"
 
 enum token_kind { TEXT_TOKEN, SINK_TOKEN, TOKEN_KINDS };
@@ -42,24 +38,3 @@ struct effect effect_of(const struct sensitivity *sensitivity, const struct sche
 
 /* The whole gain of sink tokens, if their own predictions count `own_weight` times. */
 double sink_gain(const struct sensitivity *sensitivity, double own_weight);
-
-/* The noise's RMS, over that of the input. */
-#define NOISE_LEVEL 0.1f
-
-/* The rows of a linear's input that are to get noise. */
-struct noise_request {
-    struct matrix x; /* is replaced by the noise */
-    const uint8_t *kinds;
-    bool is_rotated;   /* before it is rounded */
-    bool has_feedback; /* the weights are rounded by GPTQ, which cancels their mean error */
-    bool is_routed;    /* the linear is a routed expert's */
-    const struct rotation *rotation; /* any, as wide as x */
-    float *scratch;                  /* noise_scratch() values */
-};
-
-size_t noise_scratch(size_t rows, size_t width);
-
-/* Adds each row's errors to those of `sums`, and to `noise` its squared noise over the usual: 1, or
- * more for a sink token in a routed expert. */
-void make_noise(const struct noise_request *request, struct sensitivity *sums,
-                double noise[TOKEN_KINDS]);

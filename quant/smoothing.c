@@ -2,11 +2,13 @@
 
 #include <float.h>
 #include <math.h>
-#include <omp.h>
 #include <string.h>
 
+#include "base/memory.h"
+#include "base/parallel.h"
 #include "quant/channels.h"
 #include "quant/layer_math.h"
+#include "quant/vectorize.h"
 
 /* GPTQ cancels the shift that SHIFT_WEIGHT is for, and leaves about this share of the other error.
  */
@@ -16,10 +18,12 @@
 #define LEAST_DIVISOR 0x1p-6f
 #define MOST_DIVISOR 0x1p10f
 
-enum {
-    DEPTH = 512, /* channels rounded and multiplied at a time */
-    REFERENCE_TILE = 64,
-};
+/* A trial's channels are cut into slices, whose outputs are then added in order. DEPTH of them are
+ * rounded and multiplied at a time, in bands of rows. */
+enum { DEPTH = BLOCK_DEPTH, LEAST_SLICE = 2 * DEPTH, MOST_SLICES = 16, BAND_ROWS = 48 };
+
+/* With so many threads, it is quicker to try all caps at once than only those that are needed. */
+enum { MANY_THREADS = 64 };
 
 /* Divisors are input^a / weight^b. An input channel's size is its peak or its typical value, and a
  * weight column's is its RMS. The first candidate of each goal changes nothing. */
@@ -61,7 +65,20 @@ struct search {
     struct matrix reference; /* the exact outputs */
     float *importance;       /* of each input's squared error */
     float *log_peaks, *log_typical, *log_weights;
-    struct matrix divisors; /* for each candidate: a row of them, and one of their inverses */
+    struct matrix divisors; /* for each trial: a row of them, and one of their inverses */
+    struct matrix lanes;    /* a row of scratch for each trial that runs at once */
+};
+
+/* One measurement of the error. With GOAL_NONE it only computes the exact outputs. */
+struct trial {
+    const struct search *search;
+    enum goal goal;
+    float *divisors, *inverses;
+    float kept_range, error;
+
+    /* While it runs. */
+    struct affine *grids; /* of each row of the weights, and then of the inputs */
+    float *outputs;       /* of each slice */
 };
 
 static float *take(struct search *search, size_t count)
@@ -78,24 +95,161 @@ struct range smoothed_range(const float *low, const float *high, const float *di
     struct range range = { 0, 0 };
 
     for (size_t j = 0; j < width; j++) {
-        range.low = fminf(range.low, divisors ? low[j] / divisors[j] : low[j]);
-        range.high = fmaxf(range.high, divisors ? high[j] / divisors[j] : high[j]);
+        range.low = smaller(divisors ? low[j] / divisors[j] : low[j], range.low);
+        range.high = larger(divisors ? high[j] / divisors[j] : high[j], range.high);
     }
     return range;
+}
+
+/* ---- Multiplying as a server would ---- */
+
+static size_t slice_width(size_t width)
+{
+    return MAX(round_up(divide_up(width, MOST_SLICES), LEAST_SLICE), (uint64_t)LEAST_SLICE);
+}
+
+static size_t slice_count(size_t width)
+{
+    return divide_up(width, slice_width(width));
+}
+
+static struct matrix outputs_of(const struct trial *trial, size_t slice)
+{
+    struct matrix exact = trial->search->reference;
+
+    return matrix_of(trial->outputs + slice * exact.rows * exact.cols, exact.rows, exact.cols);
+}
+
+static void find_grid(void *context, size_t row)
+{
+    const struct trial *trial = context;
+    struct matrix x = trial->search->problem->inputs, w = trial->search->problem->weights;
+    struct range range = row < w.rows ? range_of(row_of(w, row), trial->divisors, w.cols)
+                                      : range_of(row_of(x, row - w.rows), trial->inverses, x.cols);
+
+    trial->grids[row] = grid_for(&symmetric, range, PRECISION_F32);
+}
+
+static void find_grids(struct trial *trial)
+{
+    const struct smoothing_problem *problem = trial->search->problem;
+    size_t weights = problem->weights.rows, all = weights + problem->inputs.rows;
+
+    parallel_for_rows(problem->threads, trial->goal == GOAL_DYNAMIC ? all : weights, find_grid,
+                      trial);
+    if (trial->goal != GOAL_STATIC)
+        return;
+    struct range range =
+        smoothed_range(problem->low, problem->high, trial->divisors, trial->search->width);
+    struct affine fixed = grid_for(&asymmetric, range, PRECISION_F32);
+
+    fixed.scale *= trial->kept_range;
+    for (size_t row = weights; row < all; row++)
+        trial->grids[row] = fixed;
+}
+
+VECTORIZED static void lessen_errors(float *rounded, const float *exact, const float *factors,
+                                     size_t n)
+{
+#pragma omp simd
+    for (size_t j = 0; j < n; j++)
+        rounded[j] = FEEDBACK_SHARE * rounded[j] + (1 - FEEDBACK_SHARE) * exact[j] * factors[j];
+}
+
+/* A band of the weights or the inputs, from that row and column on, as the trial has it. */
+static struct matrix served_band(const struct trial *trial, bool is_weights, size_t row, size_t col,
+                                 float *room)
+{
+    const struct smoothing_problem *problem = trial->search->problem;
+    struct matrix whole = is_weights ? problem->weights : problem->inputs;
+    struct matrix exact = cols_from(rows_from(whole, row, BAND_ROWS), col, DEPTH);
+    struct matrix out = { room, exact.rows, exact.cols, DEPTH };
+
+    if (trial->goal == GOAL_NONE)
+        return exact;
+    const float *factors = (is_weights ? trial->divisors : trial->inverses) + col;
+    const struct affine *grids = trial->grids + (is_weights ? 0 : problem->weights.rows) + row;
+
+    for (size_t i = 0; i < out.rows; i++) {
+        multiply_each(row_of(out, i), row_of(exact, i), factors, out.cols);
+        if (is_weights || trial->goal != GOAL_WEIGHTS)
+            round_to_grid(CODE_INT8, row_of(out, i), out.cols, grids[i]);
+        if (is_weights && problem->has_feedback)
+            lessen_errors(row_of(out, i), row_of(exact, i), factors, out.cols);
+    }
+    return out;
+}
+
+static void multiply_slice(void *context, size_t slice)
+{
+    const struct trial *trial = context;
+    struct gemm gemm = trial->search->problem->gemm;
+    struct matrix out = outputs_of(trial, slice);
+    size_t width = trial->search->width, first = slice * slice_width(width);
+    _Alignas(64) float room[BAND_ROWS * DEPTH], strips[BAND_ROWS * DEPTH],
+        panels[MOST_WEIGHT_ROWS * DEPTH];
+
+    for (size_t col = first; col < MIN(first + slice_width(width), width); col += DEPTH) {
+        size_t depth = packed_depth(gemm, MIN(width - col, (size_t)DEPTH));
+        struct packed x = { strips, depth }, w = { panels, depth };
+
+        for (size_t row = 0; row < out.cols; row += BAND_ROWS)
+            pack_right(gemm, packed_from(w, row), 0,
+                       transposed(served_band(trial, true, row, col, room)));
+        for (size_t row = 0; row < out.rows; row += BAND_ROWS) {
+            pack_left(gemm, x, 0, as_is(served_band(trial, false, row, col, room)));
+            multiply_packed(gemm, rows_from(out, row, BAND_ROWS),
+                            col == first ? GEMM_SET : GEMM_ADD, x, w);
+        }
+    }
+}
+
+static void add_slices(void *context, size_t row)
+{
+    const struct trial *trial = context;
+    struct matrix sum = outputs_of(trial, 0);
+
+    for (size_t slice = 1; slice < slice_count(trial->search->width); slice++)
+        add_scaled(row_of(sum, row), row_of(outputs_of(trial, slice), row), sum.cols, 1);
+}
+
+static struct matrix find_outputs(struct trial *trial, unsigned lane)
+{
+    const struct search *search = trial->search;
+    unsigned threads = search->problem->threads;
+    size_t slices = slice_count(search->width);
+
+    trial->outputs = row_of(search->lanes, lane);
+    trial->grids = (struct affine *)outputs_of(trial, slices).values;
+    if (trial->goal != GOAL_NONE)
+        find_grids(trial);
+    parallel_for(threads, slices, multiply_slice, trial);
+    if (slices > 1)
+        parallel_for_rows(threads, search->reference.rows, add_slices, trial);
+    return outputs_of(trial, 0);
+}
+
+/* ---- Preparing ---- */
+
+struct rescaling {
+    struct matrix rows;
+    float factor;
+};
+
+static void rescale_row(void *context, size_t row)
+{
+    const struct rescaling *job = context;
+
+    scale_all(row_of(job->rows, row), job->rows.cols, job->factor);
 }
 
 static void compute_reference(const struct search *search)
 {
     const struct smoothing_problem *problem = search->problem;
     struct matrix reference = search->reference;
+    struct matrix exact = find_outputs(&(struct trial){ search, .goal = GOAL_NONE }, 0);
 
-#pragma omp parallel for num_threads(problem->threads)
-    for (size_t first = 0; first < reference.rows; first += REFERENCE_TILE) {
-        size_t rows =
-            reference.rows - first < REFERENCE_TILE ? reference.rows - first : REFERENCE_TILE;
-        multiply_transposed(rows_of(reference, first, rows), rows_of(problem->inputs, first, rows),
-                            problem->weights, false);
-    }
+    memcpy(reference.values, exact.values, exact.rows * exact.cols * sizeof(float));
     for (size_t i = 0, begin = 0; i < problem->consumer_count;
          begin = problem->consumer_ends[i++]) {
         size_t rows = problem->consumer_ends[i] - begin;
@@ -104,7 +258,8 @@ static void compute_reference(const struct search *search)
             energy += sum_of_squares(row_of(reference, token) + begin, rows);
         problem->is_dead[i] = sqrt(energy / (double)(reference.rows * rows)) < DEAD_MAGNITUDE;
         float factor = energy > 0 ? (float)sqrt((double)reference.rows / energy) : 1;
-        scale_all(row_of(problem->weights, begin), rows * search->width, factor);
+        parallel_for_rows(problem->threads, rows, rescale_row,
+                          &(struct rescaling){ rows_of(problem->weights, begin, rows), factor });
         for (size_t token = 0; token < reference.rows; token++)
             scale_all(row_of(reference, token) + begin, rows, factor);
     }
@@ -191,43 +346,17 @@ static void make_divisors(const struct search *search, const struct candidate *c
     tie_channels(divisors, search->width, search->problem->run_width, search->problem->tied_runs);
     float mean = (float)(sum / (double)search->width);
     for (size_t j = 0; j < search->width; j++)
-        divisors[j] = fminf(fmaxf(expf(divisors[j] - mean), LEAST_DIVISOR), MOST_DIVISOR);
+        divisors[j] = smaller(larger(expf(divisors[j] - mean), LEAST_DIVISOR), MOST_DIVISOR);
 }
 
-static size_t thread_values(size_t inputs, size_t weight_rows)
-{
-    return ((inputs + weight_rows) * (DEPTH + 2) + inputs * weight_rows + 15) / 16 * 16;
-}
+/* ---- Searching ---- */
 
-/* out = some columns of x * factors, each row rounded on its grid if there are grids. */
-static void round_columns(struct matrix out, struct matrix x, size_t first, const float *factors,
-                          const struct affine *grids)
+static float relative_error(const struct search *search, struct matrix out)
 {
-    for (size_t row = 0; row < x.rows; row++) {
-        multiply_each(row_of(out, row), row_of(x, row) + first, factors + first, out.cols);
-        if (grids)
-            round_to_grid(CODE_INT8, row_of(out, row), out.cols, grids[row]);
-    }
-}
-
-static void lessen_errors(struct matrix rounded, struct matrix x, size_t first,
-                          const float *factors)
-{
-    for (size_t row = 0; row < x.rows; row++) {
-        const float *exact = row_of(x, row) + first;
-        float *out = row_of(rounded, row);
-        for (size_t j = 0; j < rounded.cols; j++)
-            out[j] = FEEDBACK_SHARE * out[j] + (1 - FEEDBACK_SHARE) * exact[j] * factors[first + j];
-    }
-}
-
-/* `shift` is scratch, as wide as the outputs. */
-static float relative_error(const struct search *search, struct matrix out, float *shift)
-{
+    float shift[MOST_WEIGHT_ROWS] = { 0 };
     struct matrix exact = search->reference;
     double error = 0, energy = DBL_MIN, shift_importance = DBL_MIN;
 
-    memset(shift, 0, out.cols * sizeof *shift);
     for (size_t row = 0; row < out.rows; row++) {
         float importance = search->importance[row];
         add_scaled(row_of(out, row), row_of(exact, row), out.cols, -1);
@@ -243,72 +372,72 @@ static float relative_error(const struct search *search, struct matrix out, floa
     return (float)sqrt(error / energy);
 }
 
-/* Rounds both sides as a server would, and compares the outputs with the exact ones. */
-static float measure(const struct search *search, enum goal goal, const float *divisors,
-                     const float *inverses, float kept_range, float *scratch)
+static void run_trial(void *context, size_t index, unsigned lane)
 {
-    const struct smoothing_problem *problem = search->problem;
-    struct matrix x = problem->inputs, w = problem->weights;
-    struct matrix out = matrix_of(scratch + (x.rows + w.rows) * DEPTH, x.rows, w.rows);
-    struct affine *x_grids = (struct affine *)row_of(out, out.rows), *w_grids = x_grids + x.rows;
-    struct affine fixed = grid_for(
-        &asymmetric, smoothed_range(problem->low, problem->high, divisors, x.cols), PRECISION_F32);
+    struct trial *trial = (struct trial *)context + index;
 
-    fixed.scale *= kept_range;
-    for (size_t row = 0; row < x.rows; row++)
-        x_grids[row] =
-            goal == GOAL_DYNAMIC
-                ? grid_for(&symmetric, range_of(row_of(x, row), inverses, x.cols), PRECISION_F32)
-                : fixed;
-    for (size_t row = 0; row < w.rows; row++)
-        w_grids[row] =
-            grid_for(&symmetric, range_of(row_of(w, row), divisors, w.cols), PRECISION_F32);
-    for (size_t first = 0; first < x.cols; first += DEPTH) {
-        size_t depth = x.cols - first < DEPTH ? x.cols - first : DEPTH;
-        struct matrix x_part = matrix_of(scratch, x.rows, depth);
-        struct matrix w_part = matrix_of(scratch + x.rows * DEPTH, w.rows, depth);
-        round_columns(x_part, x, first, inverses, goal == GOAL_WEIGHTS ? NULL : x_grids);
-        round_columns(w_part, w, first, divisors, w_grids);
-        if (problem->has_feedback)
-            lessen_errors(w_part, w, first, divisors);
-        multiply_transposed(out, x_part, w_part, first > 0);
-    }
-    return relative_error(search, out, scratch);
+    for (size_t j = 0; j < trial->search->width; j++)
+        trial->inverses[j] = 1 / trial->divisors[j];
+    trial->error = relative_error(trial->search, find_outputs(trial, lane));
 }
 
-/* For those in the row of that candidate. */
-static float try_divisors(const struct search *search, size_t index, enum goal goal, float *scratch)
+static void run_trials(const struct search *search, struct trial *trials, size_t count)
 {
-    float *divisors = row_of(search->divisors, 2 * index),
-          *inverses = row_of(search->divisors, 2 * index + 1);
-
-    for (size_t j = 0; j < search->width; j++)
-        inverses[j] = 1 / divisors[j];
-    return measure(search, goal, divisors, inverses, 1, scratch);
+    parallel_for_lanes(search->problem->threads, search->lanes.rows, count, run_trial, trials);
 }
 
-static float try_candidate(const struct search *search, size_t index, float *scratch)
+/* Its divisors are yet to be filled in. */
+static struct trial trial_at(const struct search *search, size_t index, enum goal goal)
 {
-    make_divisors(search, &candidates[index], row_of(search->divisors, 2 * index));
-    return try_divisors(search, index, candidates[index].goal, scratch);
+    return (struct trial){ search, goal, row_of(search->divisors, 2 * index),
+                           row_of(search->divisors, 2 * index + 1), .kept_range = 1 };
 }
 
-static bool is_plain(size_t candidate)
+static void adopt(struct smoothing_result *result, const struct trial *trial)
 {
-    return candidates[candidate].input_power == 0;
+    result->smoothed_error = trial->error;
+    result->kept_range = trial->kept_range;
+    memcpy(result->divisors, trial->divisors, trial->search->width * sizeof(float));
 }
 
-static void choose(const struct search *search, const float *errors,
-                   struct smoothing_result *results)
+static bool is_plain(const struct candidate *candidate)
 {
-    for (size_t i = 0; i < CANDIDATES; i++) {
-        struct smoothing_result *result = &results[candidates[i].goal];
-        if (!result->divisors || !(is_plain(i) || errors[i] < result->smoothed_error))
-            continue;
-        if (is_plain(i))
-            result->plain_error = errors[i];
-        result->smoothed_error = errors[i];
-        memcpy(result->divisors, row_of(search->divisors, 2 * i), search->width * sizeof(float));
+    return candidate->input_power == 0;
+}
+
+struct contest {
+    const struct candidate *candidates[CANDIDATES];
+    struct trial trials[CANDIDATES];
+    size_t count;
+};
+
+static void prepare_candidate(void *context, size_t index)
+{
+    const struct contest *contest = context;
+    const struct trial *trial = &contest->trials[index];
+
+    make_divisors(trial->search, contest->candidates[index], trial->divisors);
+}
+
+static void try_candidates(const struct search *search, struct smoothing_result *results)
+{
+    struct contest contest = { 0 };
+
+    for (const struct candidate *row = candidates; row < candidates + CANDIDATES; row++)
+        if (results[row->goal].divisors && (!search->problem->is_fixed || is_plain(row))) {
+            contest.candidates[contest.count] = row;
+            contest.trials[contest.count] = trial_at(search, contest.count, row->goal);
+            contest.count++;
+        }
+    parallel_for(search->problem->threads, contest.count, prepare_candidate, &contest);
+    run_trials(search, contest.trials, contest.count);
+    for (size_t i = 0; i < contest.count; i++) {
+        const struct trial *trial = &contest.trials[i];
+        struct smoothing_result *result = &results[trial->goal];
+        if (is_plain(contest.candidates[i]))
+            result->plain_error = trial->error;
+        if (is_plain(contest.candidates[i]) || trial->error < result->smoothed_error)
+            adopt(result, trial);
     }
 }
 
@@ -320,45 +449,60 @@ static void cap_peaks(const struct search *search, float *divisors, float share)
     float cap = share * range_magnitude(range);
 
     for (size_t j = 0; j < search->width; j++)
-        divisors[j] = logf(fmaxf(divisors[j], fmaxf(-problem->low[j], problem->high[j]) / cap));
+        divisors[j] = logf(larger(larger(-problem->low[j], problem->high[j]) / cap, divisors[j]));
     tie_channels(divisors, search->width, problem->run_width, problem->tied_runs);
     for (size_t j = 0; j < search->width; j++)
-        divisors[j] = fminf(expf(divisors[j]), MOST_DIVISOR);
+        divisors[j] = smaller(expf(divisors[j]), MOST_DIVISOR);
 }
 
 /* One power for all channels cannot flatten a few huge ones without harm to the others. */
-static void try_caps(const struct search *search, enum goal goal, struct smoothing_result *result,
-                     float *scratch)
+static void try_caps(const struct search *search, enum goal goal, struct smoothing_result *result)
 {
-    float *divisors = row_of(search->divisors, 2 * (size_t)goal);
+    struct trial trials[MOST_CAP_STEPS];
+    size_t tried = 0, due = CAP_PATIENCE;
 
-    memcpy(divisors, result->divisors, search->width * sizeof(float));
-    for (int step = 1, best = 0; step <= MOST_CAP_STEPS && step <= best + CAP_PATIENCE; step++) {
-        cap_peaks(search, divisors, cap_steps[goal]);
-        float error = try_divisors(search, goal, goal, scratch);
-        if (!(error < result->smoothed_error))
-            continue;
-        best = step;
-        result->smoothed_error = error;
-        memcpy(result->divisors, divisors, search->width * sizeof(float));
+    for (size_t step = 0; step < due; step++) {
+        if (step == tried) {
+            tried = search->problem->threads < MANY_THREADS ? due : MOST_CAP_STEPS;
+            for (size_t i = step; i < tried; i++) {
+                trials[i] = trial_at(search, i, goal);
+                memcpy(trials[i].divisors, i ? trials[i - 1].divisors : result->divisors,
+                       search->width * sizeof(float));
+                cap_peaks(search, trials[i].divisors, cap_steps[goal]);
+            }
+            run_trials(search, trials + step, tried - step);
+        }
+        if (trials[step].error < result->smoothed_error) {
+            adopt(result, &trials[step]);
+            due = MIN(step + 1 + CAP_PATIENCE, (size_t)MOST_CAP_STEPS);
+        }
     }
 }
 
-static void trim_range(const struct search *search, struct smoothing_result *result,
-                       float *thread_scratch, size_t per_thread)
+static void trim_range(const struct search *search, struct smoothing_result *result)
 {
-    float *inverses = row_of(search->divisors, 0), errors[TRIMS];
+    struct trial trials[TRIMS];
 
-    for (size_t j = 0; j < search->width; j++)
-        inverses[j] = 1 / result->divisors[j];
-#pragma omp parallel for num_threads(search->problem->threads)
-    for (size_t i = 0; i < TRIMS; i++)
-        errors[i] = measure(search, GOAL_STATIC, result->divisors, inverses, trims[i],
-                            thread_scratch + omp_get_thread_num() * per_thread);
-    for (size_t i = 0; i < TRIMS && errors[i] < result->smoothed_error; i++) {
-        result->smoothed_error = errors[i];
-        result->kept_range = trims[i];
+    for (size_t i = 0; i < TRIMS; i++) {
+        trials[i] = trial_at(search, i, GOAL_STATIC);
+        trials[i].kept_range = trims[i];
+        memcpy(trials[i].divisors, result->divisors, search->width * sizeof(float));
     }
+    run_trials(search, trials, TRIMS);
+    for (size_t i = 0; i < TRIMS && trials[i].error < result->smoothed_error; i++)
+        adopt(result, &trials[i]);
+}
+
+/* A slice's outputs, and room for the grids. */
+static size_t slice_values(size_t inputs, size_t weight_rows)
+{
+    return round_up(inputs * weight_rows + 2 * (inputs + weight_rows), 16);
+}
+
+/* The slices of all trials that run at once: enough to keep the threads busy. */
+static size_t slices_at_once(size_t width, unsigned threads)
+{
+    return MIN(divide_up(width, LEAST_SLICE), (uint64_t)MOST_SLICES) + 2 * (size_t)threads;
 }
 
 size_t smoothing_scratch(size_t inputs, size_t weight_rows, size_t width, unsigned threads)
@@ -366,7 +510,7 @@ size_t smoothing_scratch(size_t inputs, size_t weight_rows, size_t width, unsign
     enum { VECTORS = 3 + 2 * CANDIDATES, PADDING = 8 * 16 };
 
     return inputs * (weight_rows + 1) + VECTORS * width + PADDING +
-           threads * thread_values(inputs, weight_rows);
+           slices_at_once(width, threads) * slice_values(inputs, weight_rows);
 }
 
 static bool has_live_consumer(const struct smoothing_problem *problem)
@@ -389,10 +533,12 @@ bool smoothing_search(const struct smoothing_problem *problem,
                       struct smoothing_result results[GOAL_COUNT])
 {
     size_t inputs = problem->inputs.rows, width = problem->inputs.cols;
-    size_t per_thread = thread_values(inputs, problem->weights.rows);
+    size_t lane_values = slice_count(width) * slice_values(inputs, problem->weights.rows);
+    size_t lanes =
+        MIN(slices_at_once(width, problem->threads) / slice_count(width), problem->threads);
     struct search search = { .problem = problem, .width = width, .next = problem->scratch };
-    float *thread_scratch = take(&search, problem->threads * per_thread), errors[CANDIDATES];
 
+    search.lanes = matrix_of(take(&search, lanes * lane_values), lanes, lane_values);
     search.reference =
         matrix_of(take(&search, inputs * problem->weights.rows), inputs, problem->weights.rows);
     search.importance = take(&search, inputs);
@@ -407,20 +553,11 @@ bool smoothing_search(const struct smoothing_problem *problem,
         return false;
     weigh_inputs(&search);
     size_channels(&search);
-#pragma omp parallel for schedule(dynamic) num_threads(problem->threads)
-    for (size_t i = 0; i < CANDIDATES; i++) {
-        errors[i] = INFINITY;
-        if (results[candidates[i].goal].divisors && (!problem->is_fixed || is_plain(i)))
-            errors[i] =
-                try_candidate(&search, i, thread_scratch + omp_get_thread_num() * per_thread);
-    }
-    choose(&search, errors, results);
-#pragma omp parallel for num_threads(problem->threads)
-    for (int goal = 0; goal < GOAL_WEIGHTS; goal++)
+    try_candidates(&search, results);
+    for (enum goal goal = 0; goal < GOAL_WEIGHTS; goal++)
         if (results[goal].divisors && !problem->is_fixed)
-            try_caps(&search, goal, &results[goal],
-                     thread_scratch + omp_get_thread_num() * per_thread);
+            try_caps(&search, goal, &results[goal]);
     if (problem->may_trim && results[GOAL_STATIC].divisors)
-        trim_range(&search, &results[GOAL_STATIC], thread_scratch, per_thread);
+        trim_range(&search, &results[GOAL_STATIC]);
     return has_finite_errors(results);
 }

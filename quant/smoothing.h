@@ -3,8 +3,7 @@
  * divisors with the least output error. */
 #pragma once
 
-#include "quant/encoding.h"
-#include "quant/matrix.h"
+#include "quant/gemm.h"
 
 /* Rounded weights shift the outputs of all tokens alike. Attention averages other noise away but
  * not that, so the mean error counts this many times over. */
@@ -22,6 +21,8 @@ enum goal {
 
 /* Values below FP16's least step count for nothing beside others. */
 #define DEAD_MAGNITUDE 0x1p-24f
+
+enum { MOST_WEIGHT_ROWS = 384 };
 
 struct smoothing_problem {
     /* Sampled inputs. The first `sink_count` are sink tokens: each began a sequence. */
@@ -45,6 +46,7 @@ struct smoothing_problem {
     bool is_fixed;     /* no channel can be rescaled, so the errors are only measured */
     bool has_feedback; /* the weights will be rounded by GPTQ */
     bool may_trim;     /* a static grid may leave out the rarest inputs */
+    struct gemm gemm;
     unsigned threads;
     float *scratch; /* smoothing_scratch() values */
 };

@@ -2,10 +2,10 @@
  * depends on the instruction set, so their bits repeat only on one kind of CPU. */
 #pragma once
 
-/* NEON is the aarch64 baseline; x86-64 needs a second copy, chosen when the program loads.
+/* NEON is the aarch64 baseline; x86-64 needs more copies, chosen when the program loads.
  * Other files cannot link to the clones that clang 14 makes. */
 #if defined(__x86_64__) && !defined(__clang__)
-#define VECTORIZED __attribute__((target_clones("avx2", "default")))
+#define VECTORIZED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define VECTORIZED
 #endif

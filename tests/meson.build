@@ -44,24 +44,36 @@ endif
 faults = shared_module(
   'faults',
   'support/faults.c',
-  dependencies: [
-    blas.partial_dependency(compile_args: true, includes: true),
-    cc.find_library('dl', required: false),
-  ],
+  dependencies: cc.find_library('dl', required: false),
   override_options: unsanitized,
 )
 
 # Compiled again for the suite, which cannot link a sanitized library.
 best_math = files(
+  '../base/parallel.c',
+  '../quant/cholesky.c',
   '../quant/encoding.c',
+  '../quant/gemm.c',
+  '../quant/gemm_c.c',
+  '../quant/kernels_c.c',
   '../quant/gptq.c',
   '../quant/hessian.c',
   '../quant/int4.c',
   '../quant/scheme.c',
   '../quant/layer_math.c',
-  '../quant/matrix.c',
   '../quant/rotation.c',
 )
+
+unsanitized_simd = []
+foreach name, flags : simd_flags
+  unsanitized_simd += static_library(
+    name,
+    '../quant/' + name + '.c',
+    c_args: flags,
+    include_directories: top,
+    override_options: unsanitized,
+  )
+endforeach
 
 suite = executable(
   'suite',
@@ -144,7 +156,6 @@ suite = executable(
     '-DIS_SANITIZED=@0@'.format(get_option('b_sanitize') != 'none'),
   ],
   dependencies: [
-    blas,
     fixtures,
     criterion,
     dependency('libpcre2-8'),
@@ -152,6 +163,7 @@ suite = executable(
     dependency('libzstd'),
     dependency('openmp'),
   ],
+  link_with: unsanitized_simd,
   override_options: unsanitized + ['optimization=1'],
 )
 test('suite', suite, depends: [requant, faults, print_tokens], timeout: 600)

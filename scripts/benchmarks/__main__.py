@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks import accuracy, batch, calibrate, draft, experts, scale, sizes, speed
+from benchmarks import accuracy, batch, calibrate, cores, draft, experts, scale, sizes, speed
 
 # Each module has a docstring, add_options(parser) and run(options).
 BENCHMARKS = {
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "accuracy": accuracy,
     "sizes": sizes,
     "calibrate": calibrate,
+    "cores": cores,
     "draft": draft,
     "experts": experts,
     "batch": batch,

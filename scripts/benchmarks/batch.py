@@ -1,4 +1,4 @@
-"""Measures resuming, one part of DeepSeek-R1, --compress, and the serial share."""
+"""Measures resuming, one part of DeepSeek-R1, and --compress."""
 
 import argparse
 import filecmp
@@ -8,19 +8,16 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from benchmarks.calibrate import BEST, SPEED_CASE, inputs_of
 from benchmarks.jobs import JOBS, THREADS, W8A8, requant_command
 from benchmarks.markdown import gigabytes, print_table
 from benchmarks.measure import Measurement, measure, read_all
 from benchmarks.models import download
 from benchmarks.plans import R1_RELEASE, sparse_copy
 from benchmarks.program import Command, output_of
-from benchmarks.serial import Split, split_of
 from benchmarks.shapes import R1
 from benchmarks.sources import (
     TINY,
@@ -35,7 +32,7 @@ from benchmarks.speed import spread
 Row = dict[str, str]
 Options = argparse.Namespace
 
-PARTS = ["resume", "part", "compress", "serial"]
+PARTS = ["resume", "part", "compress"]
 KILL_AT = 0.9
 MANIFEST = "requant-manifest.json"
 R1_JOBS = [JOBS["fp8-bf16"], JOBS["fp8-w8a8"]]
@@ -68,9 +65,6 @@ def run(options: Options) -> None:
         print_table(writing for writing, _ in rows)
         print()
         print_table(reading for _, reading in rows)
-    if "serial" in options.parts:
-        print("\nThe serial share of CPU time.\n")
-        print_table({"Job": title} | split.cells() for title, split in splits(options))
 
 
 @contextmanager
@@ -114,7 +108,7 @@ def resume_conversion(source: Path, options: Options) -> tuple[Measurement, Meas
 def resume_calibration(options: Options) -> tuple[Measurement, Measurement]:
     source = download("HuggingFaceTB/SmolLM2-135M-Instruct")
     layers = json.loads((source / "config.json").read_text())["num_hidden_layers"]
-    flags = "--samples", "8", "--seq-len", "8" if options.tiny else "512"
+    flags = "--save-every", "0", "--samples", "8", "--seq-len", "8" if options.tiny else "512"
     read_all(source)
     with new_path(options) as unbroken, new_path(options) as broken:
         whole = measure(requant_command("calibrate", source, unbroken, *flags))
@@ -240,30 +234,3 @@ def repeat(
         with new_path(options) as output:
             runs.append(measure(command(output)))
     return runs
-
-
-def splits(options: Options) -> Iterator[tuple[str, Split]]:
-    yield from conversion_splits(options)
-    with inputs_of(SPEED_CASE, options) as inputs, inputs.new_output() as output:
-        split = split_of(
-            requant_command("calibrate", inputs.source, output, "--calib", inputs.text)
-        )
-    yield f"`calibrate`, {SPEED_CASE.layers} of QwQ's layers, {SPEED_CASE.tokens:,} tokens", split
-    with smollm2("135M", options) as source, new_path(options) as output:
-        split = split_of(requant_command("quantize", source, output, *BEST, "--samples", "4"))
-    yield "`--method best`, SmolLM2-135M, 4 samples", split
-
-
-def conversion_splits(options: Options) -> Iterator[tuple[str, Split]]:
-    """Planning and publishing grow with the number of tensors, and the rest with their bytes."""
-    with r1_slice(options) as source, narrow_r1(options) as narrow:
-        read_all(source)
-        size = sum(shard.stat().st_size for shard in source.glob("*.safetensors"))
-        for job in R1_JOBS:
-            with new_path(options) as output:
-                small = split_of(job.command(source, output))
-            yield f"{job.title}, R1's slice of {gigabytes(size)}", small
-            with new_path(options) as output:
-                listed = split_of(job.command(narrow, output))
-            estimate = replace(listed, few=0, many=small.parallel * R1_RELEASE.size / size)
-            yield f"{job.title}, all of R1 (estimate: its tensor list, the slice's rate)", estimate

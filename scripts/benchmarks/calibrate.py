@@ -1,25 +1,28 @@
-"""Times calibration against sgemm and llm-compressor, and measures its memory, on QwQ's layers."""
+"""Times calibration against matrix libraries and llm-compressor, and measures its memory."""
 
 import argparse
 import json
 import math
 import random
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from safetensors import safe_open
+
 from benchmarks.jobs import THREADS, measure_peer, peer_cells, requant_command
 from benchmarks.markdown import print_table
 from benchmarks.measure import Measurement, measure, read_all
-from benchmarks.program import output_of
+from benchmarks.models import download
+from benchmarks.rates import Rates, beside_rates
 from benchmarks.samples import write_samples
 from benchmarks.shapes import Config, entries_of
 from benchmarks.sources import generated, slice_of, write_repeated
 
-PARTS = ["speed", "memory", "best"]
+PARTS = ["speed", "granite", "memory", "best"]
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,9 @@ def run(options: argparse.Namespace) -> None:
         print(f"\nOne layer and the default samples, {DEFAULT_CASE.tokens:,} tokens.\n")
         with inputs_of(DEFAULT_CASE, options) as inputs:
             print_table([calibrate_row(inputs)])
+    if "granite" in options.parts and not options.tiny:
+        print(f"\n{GRANITE}, on the built-in text.\n")
+        print_table([granite_row(options)])
     if "memory" in options.parts:
         print("\n`requant quantize`, calibration included, by depth.\n")
         cases = FULL_MEMORY_CASES if options.full else MEMORY_CASES
@@ -125,25 +131,35 @@ def inputs_of(case: Case, options: argparse.Namespace) -> Iterator[Inputs]:
 
 
 def calibrate_row(inputs: Inputs) -> dict[str, str]:
-    """The forward pass is taken at the faster of the two rates."""
-    before = sgemm_rate(inputs.case.tokens, inputs.config["hidden_size"])
-    done = inputs.run_requant("calibrate")
-    after = sgemm_rate(inputs.case.tokens, inputs.config["hidden_size"])
-    operations = 2 * projection_parameters(inputs.config) * inputs.case.tokens
-    forward = operations / max(before, after)
+    done, rates = beside_rates(lambda: inputs.run_requant("calibrate"))
+    return speed_cells(done, rates, 2 * projection_parameters(inputs.config) * inputs.case.tokens)
+
+
+def granite_row(options: argparse.Namespace) -> dict[str, str]:
+    source = download(GRANITE)
+    config = json.loads((source / "config.json").read_text())
+    share = config["num_experts_per_tok"] / config["num_local_experts"]
+    active = 0.0
+    with safe_open(source / "model.safetensors", "pt") as file:
+        for name in filter(lambda name: ".layers." in name, file.keys()):
+            shape = file.get_slice(name).get_shape()
+            active += math.prod(shape) * (share if len(shape) == 3 else 1)
+    read_all(source)
+    with TemporaryDirectory(dir=options.work) as scratch:
+        command = requant_command("calibrate", source, Path(scratch, "statistics"))
+        done, rates = beside_rates(lambda: measure(command))
+    return speed_cells(done, rates, 2 * active * json.loads(done.stdout)["tokens"])
+
+
+def speed_cells(done: Measurement, rates: Rates, operations: float) -> dict[str, str]:
+    forward = operations / max(rates)
     return {
-        "`sgemm` before, after": f"{before / 1e9:.0f}, {after / 1e9:.0f} GFLOP/s",
+        "OpenBLAS F32, PyTorch BF16": f"{rates.f32 / 1e9:.0f}, {rates.bf16 / 1e9:.0f} GFLOP/s",
         "Forward pass": f"{operations / 1e12:.2f} TFLOP, {forward:.1f} s",
-        "`requant calibrate`": f"{done.seconds:.1f} s",
+        "`requant calibrate`": f"{done.seconds:.1f} s, {json.loads(done.stdout)['precision']}",
         "Peak RSS": f"{done.peak_mib:.0f} MiB",
         "calibrate / forward pass": f"{done.seconds / forward:.2f}",
     }
-
-
-def sgemm_rate(tokens: int, hidden: int) -> float:
-    """On one square projection, and as many tokens as it takes to reach full speed."""
-    shape = min(tokens, 4096), hidden, hidden
-    return float(output_of([sys.executable, "-m", "benchmarks.sgemm", *map(str, shape)]))
 
 
 def projection_parameters(config: Config) -> int:

@@ -11,10 +11,10 @@ from tempfile import TemporaryDirectory
 
 from safetensors.torch import load_file
 
-from benchmarks.calibrate import sgemm_rate
 from benchmarks.jobs import THREADS, requant_command
 from benchmarks.markdown import gigabytes, print_table
 from benchmarks.measure import Measurement, evict, measure, read_all, time_dd
+from benchmarks.rates import measure_rates
 from benchmarks.samples import write_samples
 from benchmarks.shapes import R1, Config, entries_of, with_scales
 from benchmarks.sources import TINY, generated, write_pooled
@@ -39,7 +39,7 @@ class Limits:
     products: float
     reading: float
     writing: float
-    rate: float  # Of sgemm, in FLOP per second.
+    rate: float  # Of products, in FLOP per second.
 
     @property
     def total(self) -> float:
@@ -50,6 +50,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--samples", type=int, default=4, help=f"of {LENGTH} tokens each (default: %(default)s)")
     add("--keep", action="store_true", help="keep the generated source, 11.6 GB, for the next run")
+    add("--best", action="store_true", help="also time `--method best`")
     add("--best-w4a8", action="store_true", help="only measure the memory of that method")
 
 
@@ -78,14 +79,18 @@ def measure_layer(options: argparse.Namespace) -> None:
         f"{tokens:,} tokens, {THREADS} threads.\n"
     )
     with generated("r1-layer", config, write_pooled, options) as source:
-        before = sgemm_rate(tokens, config["hidden_size"])
+        before = max(measure_rates())
         done, loads = quantize(source, config, options)
-        rate = max(before, sgemm_rate(tokens, config["hidden_size"]))
+        rate = max(before, *measure_rates())
+        best = quantize(source, config, options, "--method", "best")[0] if options.best else None
         evict(source)
         reading = read_all(source)
     writing = time_writing(json.loads(done.stdout)["output_bytes"], options.work)
     limits = Limits(operations(config, tokens) / rate, reading, writing, rate)
     print_table([layer_row(done, limits, loads)])
+    if best:
+        ratio = best.seconds / done.seconds
+        print(f"\n`best`: {best.seconds:.0f} s, {ratio:.2f} times that; {best.peak_mib:.0f} MiB.")
     print(f"\nAn estimate from that, for all of R1 and the default {DEFAULT_TOKENS:,} tokens.\n")
     print_table([estimate_row(done, limits, config)])
 
@@ -98,13 +103,13 @@ def random_text(folder: Path, config: Config, count: int) -> list[str]:
 
 
 def quantize(
-    source: Path, config: Config, options: argparse.Namespace
+    source: Path, config: Config, options: argparse.Namespace, *more: str
 ) -> tuple[Measurement, list[float]]:
     """Also returns how many tokens each expert saw."""
     with TemporaryDirectory(dir=options.work) as scratch:
         output, flags = Path(scratch, "output"), random_text(Path(scratch), config, options.samples)
         evict(source)
-        done = measure(requant_command("quantize", source, output, *flags))
+        done = measure(requant_command("quantize", source, output, *flags, *more))
         found = load_file(output / ".requant" / "statistics.safetensors")
     assert json.loads(done.stdout)["calibration"]["tokens"] == options.samples * LENGTH
     experts = range(config["n_routed_experts"])

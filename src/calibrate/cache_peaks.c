@@ -1,9 +1,11 @@
 #include "src/calibrate/cache_peaks.h"
 
 #include <math.h>
-#include <omp.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+
+enum { ITEM_TOKENS = 64 };
 
 /* RoPE turns its slowest pairs of channels hardly at all within a sample, but all the way round in
  * a long context. So a channel is given the length of its pair, which no position changes. */
@@ -11,12 +13,16 @@ static void add_keys(float *peaks, struct matrix head, const struct rope *rope)
 {
     size_t turning = rope ? rope->width : 0;
 
-    for (size_t token = 0; token < head.rows; token++) {
-        const float *key = row_of(head, token);
-        for (size_t i = 0; i < head.cols; i++) {
-            float partner = i < turning ? key[rope_partner(rope, i)] : 0;
-            peaks[i] = MAX(peaks[i], sqrtf(key[i] * key[i] + partner * partner));
+    for (size_t i = 0; i < head.cols; i++) {
+        size_t partner = i < turning ? rope_partner(rope, i) : i;
+        float most = 0;
+
+        for (size_t token = 0; token < head.rows && partner >= i; token++) {
+            const float *key = row_of(head, token);
+            float other = partner > i ? key[partner] : 0;
+            most = MAX(most, key[i] * key[i] + other * other);
         }
+        peaks[i] = partner < i ? peaks[partner] : sqrtf(most);
     }
 }
 
@@ -33,26 +39,52 @@ static void add_values(float *peaks, struct matrix head, const struct rotation *
     }
 }
 
+/* An item takes one head of one half, for some tokens. */
+struct observation {
+    struct cache_peaks *peaks;
+    const struct pass *pass;
+    struct matrix halves[CACHE_HALVES];
+    size_t width; /* of a head */
+    pthread_mutex_t lock;
+};
+
+static void add_head(void *context, size_t item)
+{
+    struct observation *job = context;
+    size_t cols = job->halves[CACHE_KEYS].cols, heads = cols / job->width;
+    size_t half = item % CACHE_HALVES, at = item / CACHE_HALVES % heads * job->width;
+    struct matrix head = rows_from(cols_of(job->halves[half], at, job->width),
+                                   item / CACHE_HALVES / heads * ITEM_TOKENS, ITEM_TOKENS);
+    float *own = team_worker(&job->pass->team)->scratch,
+          *all = job->peaks->values + half * cols + at;
+
+    memset(own, 0, head.cols * sizeof *own);
+    if (half == CACHE_KEYS)
+        add_keys(own, head, job->pass->sublayer->rope);
+    else
+        add_values(own, head, rotation_of(job->peaks->rotations, SPACE_VALUES), own + head.cols);
+    pthread_mutex_lock(&job->lock);
+    for (size_t i = 0; i < head.cols; i++)
+        all[i] = MAX(all[i], own[i]);
+    pthread_mutex_unlock(&job->lock);
+}
+
 void cache_peaks_add(void *context, const struct pass *pass, struct matrix keys,
                      struct matrix values)
 {
-    struct cache_peaks *peaks = context;
-    const struct sublayer *sublayer = pass->sublayer;
-    size_t width = sublayer->block.kind->measure(pass->architecture).values.period;
+    struct observation job = {
+        context,
+        pass,
+        { [CACHE_KEYS] = keys, [CACHE_VALUES] = values },
+        pass->sublayer->block.kind->measure(pass->architecture).values.period,
+        PTHREAD_MUTEX_INITIALIZER
+    };
+    size_t heads = keys.cols / job.width;
 
-    if (!peaks->values)
-        peaks->values = allocate(CACHE_HALVES * keys.cols, sizeof(float));
-#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(pass->team.size)
-    for (size_t half = 0; half < CACHE_HALVES; half++)
-        for (size_t at = 0; at < keys.cols; at += width) {
-            float *own = peaks->values + half * keys.cols + at;
-            if (half == CACHE_KEYS)
-                add_keys(own, cols_of(keys, at, width), sublayer->rope);
-            else
-                add_values(own, cols_of(values, at, width),
-                           rotation_of(peaks->rotations, SPACE_VALUES),
-                           pass->team.workers[omp_get_thread_num()].scratch);
-        }
+    if (!job.peaks->values)
+        job.peaks->values = allocate(CACHE_HALVES * keys.cols, sizeof(float));
+    parallel_for(pass->team.size, CACHE_HALVES * heads * divide_up(keys.rows, ITEM_TOKENS),
+                 add_head, &job);
 }
 
 void cache_peaks_clear(struct cache_peaks *peaks)

@@ -10,16 +10,16 @@
 #include "src/calibrate/calibrate.h"
 
 #include <math.h>
-#include <omp.h>
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/host.h"
 #include "quant/layer_math.h"
 #include "src/calibrate/cache_peaks.h"
 #include "src/calibrate/encode.h"
 #include "src/calibrate/mtp_input.h"
 #include "src/calibrate/probes.h"
-#include "src/calibrate/resume_point.h"
+#include "src/calibrate/saver.h"
 
 struct calibrator {
     const struct calibration_setup *setup;
@@ -40,32 +40,37 @@ struct calibrator {
 
 /* ---- Gather ---- */
 
-/* The norm's weight moves into the consumers, so a normed input is taken without it. */
-static void rotate_activations(const struct team *team, const struct rotations *rotations,
-                               const struct activations *activations)
-{
-    const struct linear_input *input = activations->input;
-    const float *scales = input->space == SPACE_STREAM ? rotations->stream_scales : NULL;
-    struct matrix x = activations->x;
+struct rotating {
+    const struct team *team;
+    const struct rotations *rotations;
+    const struct activations *activations;
+};
 
-#pragma omp parallel for num_threads(team->size)
-    for (size_t row = 0; row < x.rows; row++) {
-        float *values = row_of(x, row);
-        if (scales)
-            multiply_each(values, row_of(activations->unnormed, row), scales, x.cols);
-        if (is_normed(input))
-            rms_norm(values, scales ? values : row_of(activations->unnormed, row), NULL, x.cols,
-                     (float)activations->epsilon);
-        rotate_runs(rotation_of(rotations, input->space), values, x.cols,
-                    team->workers[omp_get_thread_num()].scratch);
-    }
+/* The norm's weight moves into the consumers, so a normed input is taken without it. */
+static void rotate_token(void *context, size_t row)
+{
+    const struct rotating *job = context;
+    const struct activations *activations = job->activations;
+    const struct linear_input *input = activations->input;
+    const float *scales = input->space == SPACE_STREAM ? job->rotations->stream_scales : NULL;
+    float *values = row_of(activations->x, row);
+    size_t width = activations->x.cols;
+
+    if (scales)
+        multiply_each(values, row_of(activations->unnormed, row), scales, width);
+    if (is_normed(input))
+        rms_norm(values, scales ? values : row_of(activations->unnormed, row), NULL, width,
+                 (float)activations->epsilon);
+    rotate_runs(rotation_of(job->rotations, input->space), values, width,
+                team_worker(job->team)->scratch);
 }
 
-static void scale_rows(const struct team *team, struct matrix x, const float *weights)
+/* `in` is a column of weights. */
+static void weigh_token(void *context, size_t row)
 {
-#pragma omp parallel for num_threads(team->size)
-    for (size_t row = 0; row < x.rows; row++)
-        scale_all(row_of(x, row), x.cols, sqrtf(weights[row]));
+    const struct row_job *job = context;
+
+    scale_all(row_of(job->out, row), job->out.cols, sqrtf(*row_of(job->in, row)));
 }
 
 /* Takes in each input x, [tokens, width], of the pass's last run; this changes x. */
@@ -84,12 +89,15 @@ static void gather(struct calibrator *calibrator, const struct pass *pass)
         float *weights = weigh_tokens(&stats->weigher, pass, activations,
                                       calibrator->forward.energies, calibrator->is_sink);
         if (rotation_of(&calibrator->rotations, input->space)) /* x = x R^T */
-            rotate_activations(&pass->team, &calibrator->rotations, activations);
+            parallel_for_rows(
+                pass->team.size, x.rows, rotate_token,
+                &(struct rotating){ &pass->team, &calibrator->rotations, activations });
         input_stats_add(stats, pass, x, weights, calibrator->is_sink);
         if (calibrator->is_best) { /* H += x^T diag(weights) x, [width, width] */
             weigh_sinks_in_full(&stats->weigher, pass, calibrator->is_sink, weights, x.rows);
-            scale_rows(&pass->team, x, weights);
-            encoder_add_activations(&calibrator->encoder, input, x, pass->team.size);
+            pass_for_rows(pass, weigh_token,
+                          (struct row_job){ x, .in = matrix_of(weights, x.rows, 1) });
+            encoder_add_activations(&calibrator->encoder, pass, input, x);
         }
         free(weights);
     }
@@ -207,7 +215,7 @@ static int enter_mtp_layer(struct calibrator *calibrator, struct error *err)
 
     if (mtp_make_input(&calibrator->forward, model, is_normed ? FEED_NORMED : FEED_UNNORMED,
                        &calibrator->states, &means, err) ||
-        find_stream_scales(model, means.energies, &pass->team.workers[0].reader, scales, &level,
+        find_stream_scales(model, means.energies, &team_worker(&pass->team)->reader, scales, &level,
                            err))
         return -1;
     calibrator->rotations.stream_scales = scales;
@@ -233,13 +241,6 @@ static int calibrate_layer(struct calibrator *calibrator, size_t layer, struct e
 }
 
 /* ---- Stopping and resuming ---- */
-
-/* The pool is idle between layers. */
-static struct matrix spare_rows(const struct calibrator *calibrator)
-{
-    const struct forward *forward = &calibrator->forward;
-    return matrix_of(forward->pass.pool, forward->batch_tokens, calibrator->states.width);
-}
 
 /* The first file that an earlier run cannot be continued from, or NULL. */
 static const char *find_unusable(const struct calibrator *calibrator, struct resume_point point)
@@ -273,8 +274,9 @@ static int begin_encoding(struct calibrator *calibrator, struct error *err)
 static ssize_t resume_or_begin(struct calibrator *calibrator, struct error *err)
 {
     const struct calibration_setup *setup = calibrator->setup;
-    struct resume_point point = resume_point_load(calibrator->resume_path, &setup->provenance,
-                                                  &calibrator->states, spare_rows(calibrator));
+    struct resume_point point =
+        resume_point_load(calibrator->resume_path, &setup->provenance, &calibrator->states,
+                          forward_spare_rows(&calibrator->forward, &calibrator->states));
     const char *unusable = find_unusable(calibrator, point);
 
     if (unusable && calibrator->had_resume_point)
@@ -299,22 +301,6 @@ static ssize_t resume_or_begin(struct calibrator *calibrator, struct error *err)
     return (ssize_t)layers;
 }
 
-static int save_progress(struct calibrator *calibrator, size_t layers, struct error *err)
-{
-    const struct calibration_setup *setup = calibrator->setup;
-    const struct work_writer *work = &calibrator->encoder.work;
-    struct resume_point point = { SUBLAYERS_PER_LAYER * layers, { work->size, work->checksum } };
-
-    if (checkpoint_check_unchanged(setup->model->checkpoint, err) ||
-        statistics_sync(&calibrator->writer, err) ||
-        (calibrator->is_best && work_writer_sync(work, err)) ||
-        resume_point_save(calibrator->resume_path, &setup->provenance, point, &calibrator->states,
-                          spare_rows(calibrator), err))
-        return -1;
-    calibrator->writer.is_kept = true;
-    return 0;
-}
-
 static int calibrate_layers(struct calibrator *calibrator, struct error *err)
 {
     const struct calibration_setup *setup = calibrator->setup;
@@ -324,15 +310,22 @@ static int calibrate_layers(struct calibrator *calibrator, struct error *err)
         return -1;
     struct progress progress = { "calibrating", "layers", first,
                                  calibrated_sublayers(setup->model) / SUBLAYERS_PER_LAYER };
+    struct saver saver = { setup, calibrator->resume_path, &calibrator->writer,
+                           calibrator->is_best ? &calibrator->encoder.work : NULL,
+                           .last_time = host_seconds() };
+    bool failed = false;
+
     setup->reporter->progress(setup->reporter, &progress);
-    while (progress.done < progress.total) {
-        if (calibrate_layer(calibrator, progress.done, err))
-            return -1;
-        progress.done++;
-        if (progress.done < progress.total && save_progress(calibrator, progress.done, err))
-            return -1;
-        setup->reporter->progress(setup->reporter, &progress);
+    while (progress.done < progress.total && !failed) {
+        failed =
+            calibrate_layer(calibrator, progress.done++, err) ||
+            (progress.done < progress.total &&
+             saver_offer(&saver, progress.done, &calibrator->forward, &calibrator->states, err));
+        if (!failed)
+            setup->reporter->progress(setup->reporter, &progress);
     }
+    if (saver_finish(&saver, err) || failed)
+        return -1;
     return calibrator->is_best ? work_writer_finish(&calibrator->encoder.work, err) : 0;
 }
 
@@ -353,6 +346,10 @@ static void calibrator_open(struct calibrator *calibrator, const struct calibrat
         calibrator->rotations = *setup->rotations;
         calibrator->encoder.rotations = &calibrator->rotations;
     }
+    calibrator->forward = forward_make(calibration_size_of(setup, setup->workers, setup->lanes),
+                                       samples, setup->workers, setup->kernels);
+    calibrator->forward.spill_folder = setup->spill_folder;
+    calibrator->forward.pass.gemm = gemm_for(setup->provenance.precision);
     calibrator->is_sink = arena_allocate(arena, samples->ids.count, sizeof(bool));
     calibrator->stats = arena_allocate(arena, inputs, sizeof(struct input_stats));
     calibrator->encoder.transforms = arena_allocate(arena, inputs, sizeof(struct transform));
@@ -374,7 +371,7 @@ static int find_sensitivities(struct calibrator *calibrator, struct error *err)
         return 0;
     writer->is_kept = false;
     if ((calibrator->had_resume_point && remove_file(calibrator->resume_path, err)) ||
-        probes_measure(calibrator->setup, calibrator->sensitivities, err))
+        probes_measure(calibrator->setup, &calibrator->forward, calibrator->sensitivities, err))
         return -1;
     return statistics_write_sensitivities(writer, calibrator->sensitivities, err);
 }
@@ -391,20 +388,16 @@ static int settle_policy(struct calibrator *calibrator, struct error *err)
     return calibrator->encoder.policy ? 0 : -1;
 }
 
-static int open_forward(struct calibrator *calibrator, struct error *err)
+static int open_states(struct calibrator *calibrator, struct error *err)
 {
     const struct calibration_setup *setup = calibrator->setup;
     struct forward *forward = &calibrator->forward;
-    struct forward_size size = calibration_size_of(
-        setup, setup->workers, setup->has_parallel_experts ? setup->workers : 1);
 
-    *forward = forward_make(size, setup->samples, setup->workers, setup->kernels);
-    forward->spill_folder = setup->spill_folder;
     forward->pass.measures_peak = true;
     forward->pass.observe_cache = cache_peaks_add;
     forward->pass.observer = &calibrator->cache;
-    return states_open(&calibrator->states, setup->samples->ids.count,
-                       state_width(&setup->model->architecture), setup->spill_folder, err);
+    return forward_open_states(forward, &calibrator->states,
+                               state_width(&setup->model->architecture), err);
 }
 
 static void calibrator_close(struct calibrator *calibrator)
@@ -429,7 +422,7 @@ int calibration_run(const struct calibration_setup *setup, struct error *err)
     bool failed =
         statistics_create(&calibrator.writer, setup->path, model, &setup->provenance, err) ||
         find_sensitivities(&calibrator, err) ||
-        (calibrator.is_best && settle_policy(&calibrator, err)) || open_forward(&calibrator, err) ||
+        (calibrator.is_best && settle_policy(&calibrator, err)) || open_states(&calibrator, err) ||
         calibrate_layers(&calibrator, err) || checkpoint_check_unchanged(model->checkpoint, err) ||
         statistics_commit(&calibrator.writer, err);
 

@@ -8,16 +8,17 @@
 #include <stdlib.h>
 
 #include "quant/layer_math.h"
+#include "src/model/products.h"
 
-enum { DRAWS = 64, LOGIT_TOKENS = 24 };
+enum { DRAWS = 64, LOGIT_TOKENS = 24, MOST_ROWS = 1024 };
 
+/* Of a few tokens. */
 struct comparison {
-    struct forward *forward;
     const struct model *model;
-    const struct states *states;
-    struct matrix logits;     /* of the first copy */
-    struct matrix drawn;      /* rows of the head */
-    struct matrix own, first; /* one row each: what the head reads in a copy, and in the first */
+    struct matrix out;    /* [copies, tokens] */
+    struct matrix logits; /* of the first copy */
+    float *finals;        /* what the head reads: [copies, tokens, hidden] */
+    float *drawn;         /* the drawn logits: [tokens, copies, DRAWS] */
 };
 
 static size_t logit_values(const struct model *model)
@@ -25,106 +26,126 @@ static size_t logit_values(const struct model *model)
     return model->head.linear ? LOGIT_TOKENS * model->architecture.vocabulary : 0;
 }
 
+static size_t tokens_at_once(size_t copies)
+{
+    return MAX(MIN(MOST_ROWS / copies, (size_t)LOGIT_TOKENS), 1);
+}
+
 uint64_t divergence_bytes(const struct model *model, size_t tokens)
 {
-    return (logit_values(model) + (DRAWS + 2) * model->architecture.hidden + tokens) *
+    size_t copies = model->groups.count + 1, rows = copies * tokens_at_once(copies);
+
+    return (logit_values(model) + rows * (model->architecture.hidden + DRAWS) + tokens) *
            sizeof(float);
 }
 
 /* One from the middle of each equal share of the probability. */
-static int draw_rows(const struct comparison *job, float *logits, struct error *err)
+static void draw_ids(size_t ids[DRAWS], float *logits, size_t count)
 {
-    const struct linear *head = job->model->head.linear;
-    struct reader *reader = &job->forward->pass.team.workers[0].reader;
     size_t id = 0;
     double below = 0;
 
-    softmax(logits, job->logits.cols, 1);
+    softmax(logits, count, 1);
     for (size_t i = 0; i < DRAWS; i++) {
-        while (id + 1 < job->logits.cols && below + logits[id] < ((double)i + 0.5) / DRAWS)
+        while (id + 1 < count && below + logits[id] < ((double)i + 0.5) / DRAWS)
             below += logits[id++];
-        if (reader_read_at(reader, head->tensor, (head->first_row + id) * head->cols,
-                           row_of(job->drawn, i), head->cols, err))
-            return -1;
+        ids[i] = id;
     }
+}
+
+/* out = x times those rows of the head */
+static int find_drawn_logits(const struct model *model, struct worker *worker, const size_t *ids,
+                             struct matrix x, struct matrix out)
+{
+    const struct linear *head = model->head.linear;
+    struct matrix rows = matrix_of(worker->scratch, SCRATCH_ROWS, head->cols);
+
+    for (size_t first = 0; first < DRAWS; first += rows.rows) {
+        for (size_t i = 0; i < rows.rows; i++)
+            if (reader_read_at(&worker->reader, head->tensor,
+                               (head->first_row + ids[first + i]) * head->cols, row_of(rows, i),
+                               head->cols, &worker->err))
+                return -1;
+        multiply_transposed(cols_of(out, first, rows.rows), x, rows, false);
+    }
+    scale_all(out.values, out.rows * out.cols, (float)model->architecture.logit_scale);
+    if (model->architecture.logit_cap != 0)
+        soft_cap(out.values, out.rows * out.cols, (float)model->architecture.logit_cap);
     return 0;
 }
 
-static void find_drawn_logits(const struct comparison *job, struct matrix x, float *logits)
+static float estimate_kl(const float *logits, const float *first_logits)
 {
-    const struct architecture *sizes = &job->model->architecture;
-
-    multiply_transposed(matrix_of(logits, 1, DRAWS), x, job->drawn, false);
-    scale_all(logits, DRAWS, (float)sizes->logit_scale);
-    if (sizes->logit_cap != 0)
-        soft_cap(logits, DRAWS, (float)sizes->logit_cap);
-}
-
-static float estimate_kl(const struct comparison *job, const float *first_logits)
-{
-    float changes[DRAWS];
     double mean = 0, excess = 0;
 
-    find_drawn_logits(job, job->own, changes);
-    add_scaled(changes, first_logits, DRAWS, -1);
     for (size_t i = 0; i < DRAWS; i++)
-        mean += changes[i] / (double)DRAWS;
+        mean += (logits[i] - first_logits[i]) / (double)DRAWS;
     for (size_t i = 0; i < DRAWS; i++)
-        excess += expm1(changes[i] - mean) / DRAWS;
+        excess += expm1(logits[i] - first_logits[i] - mean) / DRAWS;
     return (float)log1p(excess);
 }
 
-static float relative_error(const struct comparison *job)
+static int compare_token(void *context, struct worker *worker, size_t token)
 {
-    return squared_distance(job->own.values, job->first.values, job->own.cols) /
-           sum_of_squares(job->first.values, job->own.cols);
+    const struct comparison *job = context;
+    size_t hidden = job->model->architecture.hidden, copies = job->out.rows, ids[DRAWS];
+    struct matrix x = { job->finals + token * hidden, copies, hidden, job->out.cols * hidden };
+    struct matrix drawn = matrix_of(job->drawn + token * copies * DRAWS, copies, DRAWS);
+
+    if (!job->model->head.linear) {
+        for (size_t copy = 0; copy < copies; copy++)
+            row_of(job->out, copy)[token] = squared_distance(row_of(x, copy), x.values, hidden) /
+                                            sum_of_squares(x.values, hidden);
+        return 0;
+    }
+    draw_ids(ids, row_of(job->logits, token), job->logits.cols);
+    if (find_drawn_logits(job->model, worker, ids, x, drawn))
+        return -1;
+    for (size_t copy = 0; copy < copies; copy++)
+        row_of(job->out, copy)[token] = estimate_kl(row_of(drawn, copy), drawn.values);
+    return 0;
 }
 
-static int compare_token(const struct comparison *job, size_t token, struct matrix out,
-                         struct error *err)
+/* For the tokens from `first` on, of copies that are `length` long. */
+static int compare(struct comparison *job, struct forward *forward, const struct states *states,
+                   size_t first, size_t length, struct error *err)
 {
-    bool has_head = job->model->head.linear;
-    float first_logits[DRAWS] = { 0 };
+    size_t tokens = job->out.cols, hidden = job->model->architecture.hidden;
 
-    if (forward_final_states(job->forward, job->model, job->states, token, job->first, err) ||
-        (has_head && draw_rows(job, row_of(job->logits, token % LOGIT_TOKENS), err)))
-        return -1;
-    if (has_head)
-        find_drawn_logits(job, job->first, first_logits);
-    for (size_t copy = 0; copy < out.rows; copy++) {
-        pass_restart(&job->forward->pass);
-        if (forward_final_states(job->forward, job->model, job->states, copy * out.cols + token,
-                                 job->own, err))
+    for (size_t copy = 0; copy < job->out.rows; copy++) {
+        pass_restart(&forward->pass);
+        if (forward_final_states(forward, job->model, states, copy * length + first,
+                                 matrix_of(job->finals + copy * tokens * hidden, tokens, hidden),
+                                 err))
             return -1;
-        row_of(out, copy)[token] = has_head ? estimate_kl(job, first_logits) : relative_error(job);
     }
-    return 0;
+    return team_run(&forward->pass.team, tokens, compare_token, job, err);
 }
 
 int divergence_measure(struct forward *forward, const struct model *model,
                        const struct states *states, struct matrix out, struct error *err)
 {
-    size_t hidden = model->architecture.hidden;
-    struct matrix rows = matrix_of(allocate_floats((DRAWS + 2) * hidden), DRAWS + 2, hidden);
-    struct comparison job = {
-        .forward = forward,
-        .model = model,
-        .states = states,
-        .logits = matrix_of(allocate_floats(logit_values(model)), LOGIT_TOKENS,
-                            model->architecture.vocabulary),
-        .drawn = rows_of(rows, 0, DRAWS),
-        .own = rows_of(rows, DRAWS, 1),
-        .first = rows_of(rows, DRAWS + 1, 1),
-    };
+    size_t step = tokens_at_once(out.rows);
+    float *logits = allocate_floats(logit_values(model));
+    struct comparison job = { model,
+                              .finals =
+                                  allocate_floats(out.rows * step * model->architecture.hidden),
+                              .drawn = allocate_floats(out.rows * step * DRAWS) };
     bool failed = false;
 
-    for (size_t token = 0; token < out.cols && !failed; token++) {
-        struct matrix logits = rows_of(job.logits, 0, MIN(out.cols - token, (size_t)LOGIT_TOKENS));
-        if (model->head.linear && token % LOGIT_TOKENS == 0)
-            failed = forward_logits(forward, model, states, token, logits, err);
-        failed = failed || compare_token(&job, token, out, err);
+    for (size_t first = 0; first < out.cols && !failed; first += LOGIT_TOKENS) {
+        struct matrix part = cols_from(out, first, LOGIT_TOKENS);
+        struct matrix all = matrix_of(logits, part.cols, logit_values(model) / LOGIT_TOKENS);
+
+        failed = model->head.linear && forward_logits(forward, model, states, first, all, err);
+        for (size_t token = 0; token < part.cols && !failed; token += step) {
+            job.out = cols_from(part, token, step);
+            job.logits = rows_from(all, token, step);
+            failed = compare(&job, forward, states, first + token, out.cols, err);
+        }
     }
-    free(job.logits.values);
-    free(rows.values);
+    free(logits);
+    free(job.finals);
+    free(job.drawn);
     return failed ? -1 : 0;
 }

@@ -1,6 +1,7 @@
 #include "src/calibrate/encode.h"
 
 #include <assert.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,14 +12,14 @@
 #include "src/model/hyper_connections.h"
 #include "src/model/products.h"
 
-enum { READ_ROWS = 32, MOST_LANES = 32 };
+enum { READ_ROWS = 8, MOST_LANES = 32 };
 
 _Static_assert((size_t)GPTQ_SCRATCH <= LINEAR_SCRATCH, "a worker's scratch holds GPTQ's");
 
 /* Consecutive rows of a linear, or all of a vector as one column. */
 struct chunk {
     struct weight_encoder *encoder;
-    const struct team *team;
+    const struct pass *pass;
     const struct tensor *source;
     uint64_t source_row; /* where the linear starts in it */
     struct work_record record;
@@ -33,8 +34,9 @@ struct chunk {
 
     uint64_t first_row;
     struct matrix values;
-    uint8_t *bytes; /* two for each value */
-    size_t lanes;   /* columns that are rotated together */
+    uint8_t *bytes;   /* two for each value */
+    size_t lanes;     /* columns that are rotated together */
+    size_t item_rows; /* that are encoded together */
 };
 
 size_t encode_pool_values(size_t weights)
@@ -96,6 +98,25 @@ static void divide_row(const struct chunk *chunk, float *values, uint64_t row)
         scale_all(values, chunk->values.cols, 1 / chunk->divisors[channel_of(chunk->map, row)]);
 }
 
+struct segments {
+    const struct team *team;
+    struct gptq gptq;
+};
+
+static void round_segment(void *context, size_t segment)
+{
+    const struct segments *job = context;
+
+    gptq_round_segment(&job->gptq, segment, team_worker(job->team)->scratch);
+}
+
+static void round_by_gptq(const struct team *team, struct gptq gptq)
+{
+    gptq_choose_scales(&gptq, team_worker(team)->scratch);
+    parallel_for(team->size, segment_count(gptq.factor), round_segment,
+                 &(struct segments){ team, gptq });
+}
+
 /* Each row has a scale by now, or one for each group. GPTQ may choose others. */
 static void encode_rows(const struct chunk *chunk, struct worker *worker, struct matrix rows,
                         float *scales, uint8_t *codes)
@@ -104,8 +125,9 @@ static void encode_rows(const struct chunk *chunk, struct worker *worker, struct
     size_t groups = group_count(encoding, rows.cols);
 
     if (chunk->input->hessian.values)
-        gptq_round(encoding, rows, &chunk->input->hessian, scales, (int8_t *)codes,
-                   worker->scratch);
+        round_by_gptq(&chunk->pass->team,
+                      (struct gptq){ encoding, chunk->pass->gemm, rows, &chunk->input->hessian,
+                                     scales, (int8_t *)codes });
     else
         for (size_t i = 0; i < rows.rows; i++)
             encode_row(worker->reader.kernels, encoding, codes + i * rows.cols, row_of(rows, i),
@@ -121,9 +143,8 @@ static int store_rows(void *context, struct worker *worker, size_t item)
     const struct kernels *kernels = worker->reader.kernels;
     const struct encoding *encoding = chunk->encoding;
     enum dtype dtype = chunk->record.dtype;
-    size_t first = item * GPTQ_ROWS, first_row = chunk->first_row + first;
-    struct matrix rows =
-        rows_of(chunk->values, first, MIN(chunk->values.rows - first, (size_t)GPTQ_ROWS));
+    size_t first = item * chunk->item_rows, first_row = chunk->first_row + first;
+    struct matrix rows = rows_from(chunk->values, first, chunk->item_rows);
     uint8_t *out =
         dtype == DTYPE_F32 ? (uint8_t *)rows.values : chunk->bytes + 2 * first * rows.cols;
     float row_scales[GPTQ_ROWS] = { 0 };
@@ -150,9 +171,27 @@ static int store_rows(void *context, struct worker *worker, size_t item)
                            encoding ? scales : NULL, &worker->err);
 }
 
+/* The count that the team finishes soonest. Each item reads all of the Hessian's factor, which
+ * costs about as much as FACTOR_ROWS more rows. */
+static size_t choose_item_rows(const struct chunk *chunk)
+{
+    enum { FACTOR_ROWS = 48 };
+    bool has_factor = chunk->encoding && chunk->input->hessian.values;
+    size_t segments = has_factor ? segment_count(&chunk->input->hessian) : 1;
+    size_t best = 0, least = SIZE_MAX;
+
+    for (size_t rows = GPTQ_ROWS; rows; rows -= TILE_COLS) {
+        size_t items = divide_up(chunk->values.rows, rows) * segments;
+        size_t time = divide_up(items, chunk->pass->team.size) * (rows + FACTOR_ROWS);
+        best = time < least ? rows : best;
+        least = MIN(least, time);
+    }
+    return best;
+}
+
 static int rotate_and_store(struct chunk *chunk, struct error *err)
 {
-    const struct team *team = chunk->team;
+    const struct team *team = &chunk->pass->team;
     const struct rotation *rotation = chunk->rotation;
 
     for (size_t i = 0; chunk->scales && i < chunk->values.rows; i++)
@@ -164,7 +203,8 @@ static int rotate_and_store(struct chunk *chunk, struct error *err)
                      chunk, err))
             return -1;
     }
-    return team_run(team, divide_up(chunk->values.rows, GPTQ_ROWS), store_rows, chunk, err);
+    chunk->item_rows = choose_item_rows(chunk);
+    return team_run(team, divide_up(chunk->values.rows, chunk->item_rows), store_rows, chunk, err);
 }
 
 /* Stays F32, for the stream to narrow. With `is_absorbed` it is taken to multiply by one. */
@@ -181,7 +221,7 @@ static int store_vector(struct chunk chunk, const struct pass *pass, const struc
     for (size_t i = 0; i < vector->cols; i++)
         pass->pool[i] = 1;
     struct module module = { .weight = vector, .offset = chunk.offset };
-    if (!is_absorbed && read_norm(&pass->team.workers[0].reader, &module, pass->pool, err))
+    if (!is_absorbed && read_norm(&team_worker(&pass->team)->reader, &module, pass->pool, err))
         return -1;
     if (work_writer_add(&chunk.encoder->work, vector->name, &chunk.record, err))
         return -1;
@@ -193,7 +233,7 @@ static int store_norm(struct weight_encoder *encoder, const struct pass *pass,
                       struct error *err)
 {
     const struct module *norm = input->producer;
-    struct chunk chunk = { encoder, &pass->team, .divisors = transform->divisors, .map = input->map,
+    struct chunk chunk = { encoder, pass, .divisors = transform->divisors, .map = input->map,
                            .offset = norm->offset };
 
     if (store_vector(chunk, pass, norm->weight, transform->basis.absorbed != NULL, err))
@@ -207,7 +247,7 @@ static struct chunk chunk_of(struct weight_encoder *encoder, const struct pass *
                              enum dtype dtype)
 {
     return (struct chunk){ .encoder = encoder,
-                           .team = &pass->team,
+                           .pass = pass,
                            .source = linear->tensor,
                            .source_row = linear->first_row,
                            .record = { dtype, linear->rows, .cols = linear->cols },
@@ -229,7 +269,8 @@ static int store_linear(struct chunk chunk, const struct pass *pass, const char 
         return -1;
     for (; chunk.first_row < rows; chunk.first_row += most_rows) {
         chunk.values = matrix_of(pass->pool, MIN(rows - chunk.first_row, most_rows), cols);
-        if (team_run(chunk.team, divide_up(chunk.values.rows, READ_ROWS), read_rows, &chunk, err) ||
+        if (team_run(&pass->team, divide_up(chunk.values.rows, READ_ROWS), read_rows, &chunk,
+                     err) ||
             rotate_and_store(&chunk, err))
             return -1;
     }
@@ -304,7 +345,7 @@ static int store_level(struct weight_encoder *encoder, const struct pass *pass,
                        const struct module *norm, float level, struct error *err)
 {
     float divisor = 1 / level;
-    struct chunk chunk = { encoder, &pass->team, .divisors = &divisor, .map = { 1, 0, 0 },
+    struct chunk chunk = { encoder, pass, .divisors = &divisor, .map = { 1, 0, 0 },
                            .offset = norm->offset }; /* one divisor for all */
 
     return store_vector(chunk, pass, norm->weight, true, err);
@@ -321,8 +362,8 @@ static int encode_tables(struct weight_encoder *encoder, const struct pass *pass
     struct transform of_embedding = { .basis = { rotation, NULL } };
     struct transform of_head = { .basis = { rotation,
                                             allocate_floats(model->architecture.hidden) } };
-    bool failed =
-        read_norm(&pass->team.workers[0].reader, &model->final_norm, of_head.basis.absorbed, err);
+    bool failed = read_norm(&team_worker(&pass->team)->reader, &model->final_norm,
+                            of_head.basis.absorbed, err);
 
     if (!failed && embedding)
         failed = store_linear(chunk_of(encoder, pass, embedding, &of_embedding, dtype), pass,
@@ -355,7 +396,7 @@ static int encode_joiner(struct weight_encoder *encoder, const struct pass *pass
 {
     const struct model *model = encoder->model;
     const struct mtp *mtp = model->mtp;
-    struct reader *reader = &pass->team.workers[0].reader;
+    struct reader *reader = &team_worker(&pass->team)->reader;
     size_t hidden = model->architecture.hidden;
     float *absorbed = allocate_floats(3 * hidden), *of_states = absorbed + hidden,
           *of_model = of_states + hidden;
@@ -403,22 +444,25 @@ static void open_hessian(struct hessian *hessian, const struct policy *policy,
     }
     hessian->width = input->width;
     if (is_needed)
-        hessian->values = allocate(hessian_values(input->width), sizeof(float));
+        hessian->values = allocate_floats(hessian_values(input->width));
     if (is_ordered) {
         hessian->order = allocate(input->width, sizeof *hessian->order);
         hessian->pivots = allocate_floats(input->width);
     }
 }
 
-void encoder_add_activations(struct weight_encoder *encoder, const struct linear_input *input,
-                             struct matrix x, unsigned threads)
+void encoder_add_activations(struct weight_encoder *encoder, const struct pass *pass,
+                             const struct linear_input *input, struct matrix x)
 {
     struct hessian *hessian = &encoder->transforms[input->index].hessian;
 
     if (!hessian->width)
         open_hessian(hessian, encoder->policy, input);
-    if (hessian->values)
-        hessian_add(hessian, x, threads);
+    if (!hessian->values)
+        return;
+    if (!hessian->tokens)
+        team_touch(&pass->team, hessian->values, hessian_values(input->width));
+    hessian_add(hessian, x, pass->gemm, pass->team.size);
 }
 
 /* Drops the Hessian where it would do no good. */
@@ -429,13 +473,16 @@ static void factor(struct weight_encoder *encoder, const struct team *team,
     struct hessian *hessian = &transform->hessian;
 
     if (hessian->values && transform->divisors && is_searched) {
-        if (hessian_factor(hessian, transform->divisors, team->size, team->workers[0].scratch))
+        static pthread_mutex_t reporting = PTHREAD_MUTEX_INITIALIZER;
+
+        if (hessian_factor(hessian, transform->divisors, team->size, team_worker(team)->scratch))
             return;
-#pragma omp critical
+        pthread_mutex_lock(&reporting);
         report_warning(encoder->reporter,
                        "%s: its inputs are too alike for GPTQ at any damping, so the layers that "
                        "read them are only rounded; more varied --calib text may help",
                        input->name);
+        pthread_mutex_unlock(&reporting);
     }
     free(hessian->values);
     hessian->values = NULL;
@@ -454,7 +501,7 @@ int encoder_settle_input(struct weight_encoder *encoder, const struct pass *pass
         memcpy(transform->divisors, row_of(found->divisors, goal), input->width * sizeof(float));
     }
     factor(encoder, &pass->team, input, found->is_searched);
-    if (basis_open(&transform->basis, encoder->rotations, input, &pass->team.workers[0].reader,
+    if (basis_open(&transform->basis, encoder->rotations, input, &team_worker(&pass->team)->reader,
                    err))
         return -1;
     return is_normed(input) ? store_norm(encoder, pass, input, transform, err) : 0;

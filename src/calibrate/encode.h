@@ -36,8 +36,8 @@ size_t transform_values(size_t width);
 double encode_products(const struct linear_input *input, double tokens);
 
 /* Adds x, [tokens, width], to the input's Hessian. */
-void encoder_add_activations(struct weight_encoder *encoder, const struct linear_input *input,
-                             struct matrix x, unsigned threads);
+void encoder_add_activations(struct weight_encoder *encoder, const struct pass *pass,
+                             const struct linear_input *input, struct matrix x);
 
 /* Settles the input's transform after its search. If a norm produces it, stores that too. */
 int encoder_settle_input(struct weight_encoder *encoder, const struct pass *pass,

@@ -10,6 +10,7 @@ job_sources += files(
   'probes.c',
   'resume_point.c',
   'rotations.c',
+  'saver.c',
   'setup.c',
   'smooth.c',
   'statistics.c',

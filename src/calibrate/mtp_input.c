@@ -40,7 +40,7 @@ static int prepare_token(struct joining *job, size_t token, const float *state, 
         memset(joined, 0, hidden * sizeof *joined);
         return 0;
     }
-    return reader_read_at(&job->pass->team.workers[0].reader, job->model->embedding.weight,
+    return reader_read_at(&team_worker(&job->pass->team)->reader, job->model->embedding.weight,
                           next * hidden, joined, hidden, err);
 }
 

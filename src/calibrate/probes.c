@@ -6,6 +6,7 @@
 #include <xxhash.h>
 
 #include "quant/layer_math.h"
+#include "quant/noise.h"
 #include "src/calibrate/divergence.h"
 
 /* Of the arithmetic of one pass over the calibration text, what the probes may take. */
@@ -24,16 +25,24 @@ enum { LEAST_SINKS = 4, SINK_SAMPLE_TOKENS = 2, TOKENS_PER_SINK = 24 };
 /* A token that gets no noise. */
 enum { QUIET_TOKEN = TOKEN_KINDS };
 
+struct group_tally {
+    size_t group;
+    struct noise_tally tally;
+};
+
+typedef ARRAY(struct group_tally) tally_list;
+
 struct prober {
     const struct calibration_setup *setup;
     struct arena arena;
     size_t tokens, sinks;      /* of one copy; copy 0 has no noise, and copy n has it in group n */
     uint8_t *kinds;            /* of each of its tokens */
     struct sample_set samples; /* all copies */
-    struct forward forward;
+    struct forward *forward;
     struct states states;
     struct sensitivity *sensitivities;
-    double (*noise)[TOKEN_KINDS]; /* for each group: what its summed errors are relative to */
+    struct noise_tally *tallies; /* for each group */
+    tally_list *pending;         /* for each routed expert: what it is yet to add to those */
 };
 
 static size_t longest_text(const struct calibration_setup *setup)
@@ -57,14 +66,22 @@ size_t probe_tokens_for(const struct calibration_setup *setup)
     return MAX((size_t)LEAST_TOKENS, MIN(affordable, MIN(tokens, (size_t)MOST_TOKENS)));
 }
 
-struct run_cost probes_cost(const struct calibration_setup *setup)
+/* The noise, a rotation, and scratch. */
+static size_t noise_values(size_t rows, size_t width)
+{
+    return (rows + 2) * width + noise_scratch(rows, width);
+}
+
+struct run_cost probes_cost(const struct calibration_setup *setup, unsigned lanes)
 {
     const struct model *model = setup->model;
     size_t tokens = probe_tokens_for(setup), all = tokens * (model->groups.count + 1);
     size_t widest = MAX(model_widest_input(model), model->architecture.kv_rank);
     struct run_cost cost = forward_token_cost(model, all);
+    size_t of_expert =
+        noise_values(tokens, MAX(model->architecture.hidden, model->architecture.expert_width));
 
-    cost.fixed_bytes += ((tokens + 2) * widest + noise_scratch(tokens, widest)) * sizeof(float) +
+    cost.fixed_bytes += MAX(noise_values(tokens, widest), lanes * of_expert) * sizeof(float) +
                         divergence_bytes(model, all);
     cost.operations = (double)model_active_parameters(model) * (double)all;
     return cost;
@@ -123,20 +140,33 @@ static void add_copies(struct prober *prober)
 static size_t find_rows(const struct prober *prober, const struct pass *pass, size_t count,
                         size_t group, uint32_t *rows, uint8_t *kinds)
 {
-    size_t found = 0;
+    size_t found = 0, first = group * prober->tokens;
 
     for (size_t row = 0; row < count; row++) {
         size_t token = pass->tokens[row];
-        if (token / prober->tokens != group || prober->kinds[token % prober->tokens] == QUIET_TOKEN)
+        if (token < first || token >= first + prober->tokens ||
+            prober->kinds[token - first] == QUIET_TOKEN)
             continue;
         rows[found] = (uint32_t)row;
-        kinds[found++] = prober->kinds[token % prober->tokens];
+        kinds[found++] = prober->kinds[token - first];
     }
     return found;
 }
 
-static void add_noise(void *observer, const struct pass *pass, const struct module *module,
-                      struct matrix x, struct matrix transposed)
+struct row_copy {
+    struct matrix out, x;
+    const uint32_t *rows;
+};
+
+static void copy_row(void *context, size_t i)
+{
+    const struct row_copy *job = context;
+
+    memcpy(row_of(job->out, i), row_of(job->x, job->rows[i]), job->x.cols * sizeof(float));
+}
+
+static struct disturbance add_noise(void *observer, const struct pass *pass,
+                                    const struct module *module, struct matrix x)
 {
     struct prober *prober = observer;
     const struct rotations *rotations = prober->setup->rotations;
@@ -145,28 +175,40 @@ static void add_noise(void *observer, const struct pass *pass, const struct modu
     size_t count = find_rows(prober, pass, x.rows, module->group, rows, kinds);
 
     if (!count)
-        return;
-    float *values = allocate_floats((count + 2) * x.cols + noise_scratch(count, x.cols));
+        return (struct disturbance){ 0 };
+    struct matrix noise = matrix_of(allocate_floats(noise_values(count, x.cols)), count, x.cols);
     struct rotation rotation =
-        rotation_make(x.cols, module->linear->rows + module->group, values + count * x.cols);
+        rotation_make(x.cols, module->linear->rows + module->group, row_of(noise, count));
     struct noise_request request = {
-        .x = matrix_of(values, count, x.cols),
+        .x = noise,
         .kinds = kinds,
         .is_rotated = module->input && rotation_of(rotations, module->input->space),
         .has_feedback = rotations != NULL,
         .is_routed = experts_prefix(module->linear->name) > 0,
         .rotation = &rotation,
-        .scratch = values + (count + 2) * x.cols,
+        .threads = pass->team.size,
+        .scratch = row_of(noise, count + 2),
     };
 
-    for (size_t i = 0; i < count; i++)
-        memcpy(row_of(request.x, i), row_of(x, rows[i]), x.cols * sizeof(float));
-    make_noise(&request, &prober->sensitivities[module->group - 1],
-               prober->noise[module->group - 1]);
-    for (size_t j = 0; j < x.cols; j++)
-        for (size_t i = 0; i < count; i++)
-            row_of(transposed, j)[rows[i]] += row_of(request.x, i)[j];
-    free(values);
+    parallel_for_rows(pass->team.size, count, copy_row, &(struct row_copy){ noise, x, rows });
+    struct group_tally made = { module->group, make_noise(&request) };
+
+    array_push(&prober->pending[pass->batch ? 0 : pass->expert], made);
+    /* The scratch is free by now. */
+    return (struct disturbance){ noise, memcpy(request.scratch, rows, count * sizeof *rows) };
+}
+
+/* In the experts' order, whichever finished first. */
+static void add_pending(struct prober *prober)
+{
+    for (size_t expert = 0; expert <= prober->setup->model->architecture.routing.experts;
+         expert++) {
+        tally_list *list = &prober->pending[expert];
+        for (size_t i = 0; i < list->count; i++)
+            noise_tally_add(&prober->tallies[list->items[i].group - 1], &list->items[i].tally);
+        free(list->items);
+        *list = (tally_list){ 0 };
+    }
 }
 
 /* ---- The run ---- */
@@ -174,7 +216,7 @@ static void add_noise(void *observer, const struct pass *pass, const struct modu
 static int branch_copies(struct prober *prober, size_t first, size_t last, struct error *err)
 {
     struct matrix buffer =
-        matrix_of(prober->forward.pass.pool, prober->tokens, prober->states.width);
+        matrix_of(prober->forward->pass.pool, prober->tokens, prober->states.width);
 
     if (states_load(&prober->states, 0, buffer, err))
         return -1;
@@ -187,7 +229,7 @@ static int branch_copies(struct prober *prober, size_t first, size_t last, struc
 /* For the copies that have branched off by now. */
 static int run_sublayer(struct prober *prober, const struct sublayer *sublayer, struct error *err)
 {
-    struct forward *forward = &prober->forward;
+    struct forward *forward = prober->forward;
     size_t tokens = (sublayer->last_group + 1) * prober->tokens;
     size_t count = divide_up(tokens, forward->batch_tokens);
     struct batch *last = &forward->batches.items[count - 1], whole = *last;
@@ -197,6 +239,7 @@ static int run_sublayer(struct prober *prober, const struct sublayer *sublayer, 
     int status = forward_sublayer(forward, prober->setup->model, sublayer, forward->batches.items,
                                   count, &prober->states, err);
     *last = whole;
+    add_pending(prober);
     return status;
 }
 
@@ -206,7 +249,7 @@ static int run_model(struct prober *prober, struct error *err)
     struct reporter *reporter = prober->setup->reporter;
     struct progress progress = { "measuring", "blocks", 0, model->sublayer_count };
 
-    if (forward_embed(&prober->forward, model, &prober->states, err))
+    if (forward_embed(prober->forward, model, &prober->states, err))
         return -1;
     for (size_t branched = 0; progress.done < progress.total;) {
         const struct sublayer *sublayer = &model->sublayers[progress.done];
@@ -228,11 +271,11 @@ static float sound(double value)
     return isfinite((float)value) && value > 0 ? (float)value : 0;
 }
 
-static void take_means(struct rounding_errors *sums, double noise)
+static struct rounding_errors means_of(struct rounding_errors sums, double noise)
 {
-    sums->weights = sound(sums->weights / noise);
-    sums->dynamic_inputs = sound(sums->dynamic_inputs / noise);
-    sums->static_inputs = sound(sums->static_inputs / noise);
+    return (struct rounding_errors){ sound(sums.weights / noise),
+                                     sound(sums.dynamic_inputs / noise),
+                                     sound(sums.static_inputs / noise) };
 }
 
 /* `kls` has one for each token of the group's copy. */
@@ -251,8 +294,9 @@ static void finish_group(const struct prober *prober, size_t index, const float 
             text_tokens++;
         }
     for (enum token_kind kind = 0; kind < TOKEN_KINDS; kind++) {
-        take_means(&sensitivity->plain[kind], prober->noise[index][kind]);
-        take_means(&sensitivity->smoothed[kind], prober->noise[index][kind]);
+        const struct noise_tally *tally = &prober->tallies[index];
+        sensitivity->plain[kind] = means_of(tally->plain[kind], tally->noise[kind]);
+        sensitivity->smoothed[kind] = means_of(tally->smoothed[kind], tally->noise[kind]);
     }
     sensitivity->own_gain = sound(own / (double)prober->sinks / noise);
     sensitivity->gains[SINK_TOKEN] =
@@ -265,7 +309,7 @@ static int find_gains(struct prober *prober, struct error *err)
     const struct model *model = prober->setup->model;
     struct matrix kls = matrix_of(allocate_floats(prober->samples.ids.count),
                                   model->groups.count + 1, prober->tokens);
-    int status = divergence_measure(&prober->forward, model, &prober->states, kls, err);
+    int status = divergence_measure(prober->forward, model, &prober->states, kls, err);
 
     for (size_t i = 0; i < model->groups.count && !status; i++)
         finish_group(prober, i, row_of(kls, i + 1));
@@ -273,31 +317,33 @@ static int find_gains(struct prober *prober, struct error *err)
     return status;
 }
 
-int probes_measure(const struct calibration_setup *setup, struct sensitivity *sensitivities,
-                   struct error *err)
+int probes_measure(const struct calibration_setup *setup, struct forward *forward,
+                   struct sensitivity *sensitivities, struct error *err)
 {
     size_t groups = setup->model->groups.count;
-    struct prober prober = { setup, .tokens = probe_tokens_for(setup),
+    struct prober prober = { setup, .tokens = probe_tokens_for(setup), .forward = forward,
                              .sensitivities = sensitivities };
-    struct forward_size size = forward_size_of(setup->model, setup->samples);
+    size_t batch_tokens = forward_size_of(setup->model, setup->samples).batch_tokens;
 
     memset(sensitivities, 0, groups * sizeof *sensitivities);
     if (!prober.tokens)
         return 0;
-    prober.noise = arena_allocate(&prober.arena, groups, sizeof *prober.noise);
+    prober.tallies = arena_allocate(&prober.arena, groups, sizeof *prober.tallies);
+    prober.pending = arena_allocate(&prober.arena, setup->model->architecture.routing.experts + 1,
+                                    sizeof *prober.pending);
     make_probe(&prober);
     add_copies(&prober);
-    size.batch_tokens -= size.batch_tokens % prober.tokens; /* whole copies */
-    prober.forward = forward_make(size, &prober.samples, setup->workers, setup->kernels);
-    prober.forward.spill_folder = setup->spill_folder;
-    prober.forward.pass.disturb = add_noise;
-    prober.forward.pass.observer = &prober;
+    forward_set_samples(forward, &prober.samples,
+                        batch_tokens - batch_tokens % prober.tokens); /* whole copies */
+    forward->pass.disturb = add_noise;
+    forward->pass.observer = &prober;
 
-    bool failed = states_open(&prober.states, prober.samples.ids.count,
-                              state_width(&setup->model->architecture), setup->spill_folder, err) ||
+    bool failed = forward_open_states(forward, &prober.states,
+                                      state_width(&setup->model->architecture), err) ||
                   run_model(&prober, err) || find_gains(&prober, err);
     states_close(&prober.states);
-    forward_free(&prober.forward);
+    forward->pass.disturb = NULL;
+    forward_set_samples(forward, setup->samples, batch_tokens);
     samples_free(&prober.samples);
     arena_free(&prober.arena);
     return failed ? -1 : 0;

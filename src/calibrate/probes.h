@@ -11,8 +11,8 @@
 size_t probe_tokens_for(const struct calibration_setup *setup);
 
 /* What it takes, beside the pool and the workers of the calibration. */
-struct run_cost probes_cost(const struct calibration_setup *setup);
+struct run_cost probes_cost(const struct calibration_setup *setup, unsigned lanes);
 
 /* Fills in one for each of the model's groups. */
-int probes_measure(const struct calibration_setup *setup, struct sensitivity *sensitivities,
-                   struct error *err);
+int probes_measure(const struct calibration_setup *setup, struct forward *forward,
+                   struct sensitivity *sensitivities, struct error *err);

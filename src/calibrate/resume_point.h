@@ -10,7 +10,7 @@ struct resume_point {
     struct work_mark work; /* --method best's work file, by then */
 };
 
-/* `buffer` has room for some tokens' states. */
+/* `buffer` has room for some tokens' states, or is those states. */
 int resume_point_save(const char *path, const struct provenance *provenance,
                       struct resume_point point, const struct states *states, struct matrix buffer,
                       struct error *err);

@@ -19,20 +19,22 @@ static size_t largest_linear(const struct model *model)
 
 /* Searching and encoding borrow the forward pass's pool, which is idle by then. */
 struct forward_size calibration_size_of(const struct calibration_setup *setup, unsigned workers,
-                                        unsigned experts_at_once)
+                                        unsigned lanes)
 {
     const struct model *model = setup->model;
     const struct architecture *sizes = &model->architecture;
     struct forward_size size = forward_size_of(model, setup->samples);
     size_t whole = MAX(size.pool_values, search_pool_values(model_widest_input(model), workers));
-    size_t expert = MAX(size.expert_pool_values, search_pool_values(sizes->expert_width, 1));
+    size_t expert =
+        MAX(size.expert_pool_values, search_pool_values(sizes->expert_width, SEARCH_HELPERS));
 
     if (setup->rotations) {
         whole = MAX(whole, encode_pool_values(largest_linear(model)));
         expert = MAX(expert, encode_pool_values(sizes->expert_width * sizes->hidden));
     }
-    size.has_parallel_experts = experts_at_once > 1;
-    size.pool_values = MAX(whole, experts_at_once * round_up(expert, POOL_ALIGNMENT));
+    size.pool_values = whole;
+    size.expert_pool_values = expert;
+    forward_size_add_lanes(&size, model, setup->samples->ids.count, lanes);
     return size;
 }
 
@@ -43,11 +45,11 @@ static size_t input_values(const struct calibration_setup *setup, size_t width)
 
 /* At one time there are a sublayer's input, one that a norm of its block makes, and the inner
  * inputs of its blocks. */
-static size_t held_values(const struct calibration_setup *setup, unsigned experts_at_once)
+static size_t held_values(const struct calibration_setup *setup, unsigned lanes)
 {
     const struct model *model = setup->model;
     const struct architecture *sizes = &model->architecture;
-    size_t inner = experts_at_once * input_values(setup, sizes->expert_width), normed = 0;
+    size_t inner = lanes * input_values(setup, sizes->expert_width), normed = 0;
 
     for (size_t i = 0; i < model->inputs.count; i++) {
         const struct linear_input *input = model->inputs.items[i];
@@ -82,15 +84,15 @@ static double count_products(const struct calibration_setup *setup)
 }
 
 /* The probes run first, and free their tokens. */
-struct run_cost calibration_cost_of(const struct calibration_setup *setup, unsigned experts_at_once)
+struct run_cost calibration_cost_of(const struct calibration_setup *setup, unsigned lanes)
 {
     enum { BYTES_PER_TOKEN = 8, BYTES_PER_INPUT = KIB };
     size_t tokens = setup->samples->ids.count;
-    struct run_cost cost = forward_cost(calibration_size_of(setup, 0, experts_at_once));
-    struct run_cost own = forward_token_cost(setup->model, tokens), probes = probes_cost(setup);
+    struct run_cost cost = forward_cost(calibration_size_of(setup, 0, lanes));
+    struct run_cost own = forward_token_cost(setup->model, tokens),
+                    probes = probes_cost(setup, lanes);
 
-    own.fixed_bytes +=
-        held_values(setup, experts_at_once) * sizeof(float) + tokens * BYTES_PER_TOKEN;
+    own.fixed_bytes += held_values(setup, lanes) * sizeof(float) + tokens * BYTES_PER_TOKEN;
     cost.fixed_bytes +=
         MAX(own.fixed_bytes, probes.fixed_bytes) + setup->model->inputs.count * BYTES_PER_INPUT;
     cost.worker_bytes += search_values_per_thread() * sizeof(float);

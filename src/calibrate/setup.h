@@ -13,7 +13,9 @@ struct calibration_setup {
     const char *path;
     const char *spill_folder; /* NULL keeps the hidden states in memory */
     unsigned workers;
-    bool has_parallel_experts;
+    unsigned lanes;        /* routed experts that run at once */
+    unsigned save_seconds; /* between resume points */
+    bool saves_beside;     /* from a copy of the states, while the work goes on */
     const struct kernels *kernels;
     struct reporter *reporter;
 
@@ -30,6 +32,5 @@ struct calibration_setup {
 
 /* These two go by the setup's model, samples, provenance and rotations alone. */
 struct forward_size calibration_size_of(const struct calibration_setup *setup, unsigned workers,
-                                        unsigned experts_at_once);
-struct run_cost calibration_cost_of(const struct calibration_setup *setup,
-                                    unsigned experts_at_once);
+                                        unsigned lanes);
+struct run_cost calibration_cost_of(const struct calibration_setup *setup, unsigned lanes);

@@ -18,7 +18,7 @@ enum { ROW_LOW, ROW_HIGH, ROW_FOURTH_POWERS, ROW_SINKS, ROW_OTHERS = ROW_SINKS +
 
 /* Rows of weights that stand for all of an input's consumers. An expert has few tokens to
  * share the cost of its search, and one consumer. */
-enum { SAMPLED_ROWS = 384, SAMPLED_EXPERT_ROWS = 128, MAX_SAMPLED_CONSUMERS = 16 };
+enum { SAMPLED_ROWS = MOST_WEIGHT_ROWS, SAMPLED_EXPERT_ROWS = 128, MAX_SAMPLED_CONSUMERS = 16 };
 
 enum { MIXED_COLUMNS = 64 };
 
@@ -53,6 +53,20 @@ static size_t slot_for(size_t *seen, size_t kept)
     return n < kept ? n : XXH3_64bits(&n, sizeof n) % (n + 1);
 }
 
+struct keeping {
+    struct matrix kept, x;
+    size_t sources[KEPT_TOKENS]; /* for each slot: 1 + the row of x that ends up there */
+};
+
+static void keep_token(void *context, size_t slot)
+{
+    const struct keeping *job = context;
+
+    if (job->sources[slot])
+        memcpy(row_of(job->kept, slot), row_of(job->x, job->sources[slot] - 1),
+               job->x.cols * sizeof(float));
+}
+
 void input_stats_add(struct input_stats *stats, const struct pass *pass, struct matrix x,
                      const float *weights, const bool *is_sink)
 {
@@ -60,7 +74,7 @@ void input_stats_add(struct input_stats *stats, const struct pass *pass, struct 
     struct channel_figures figures = { row_of(all, ROW_LOW), row_of(all, ROW_HIGH),
                                        row_of(all, ROW_FOURTH_POWERS) };
     float *scratch = allocate_floats(x.rows);
-    size_t sources[KEPT_TOKENS] = { 0 }; /* for each slot: 1 + the row of x that ends up there */
+    struct keeping keeping = { rows_of(all, ROW_SINKS, KEPT_TOKENS), .x = x };
 
     stats->has_nan |= !channels_add(figures, x, weights, scratch, pass->team.size);
     free(scratch);
@@ -69,13 +83,9 @@ void input_stats_add(struct input_stats *stats, const struct pass *pass, struct 
         size_t kept = is_first ? KEPT_SINKS : KEPT_OTHERS;
         size_t slot = slot_for(is_first ? &stats->sinks : &stats->others, kept);
         if (slot < kept)
-            sources[(is_first ? 0 : KEPT_SINKS) + slot] = 1 + row;
+            keeping.sources[(is_first ? 0 : KEPT_SINKS) + slot] = 1 + row;
     }
-#pragma omp parallel for schedule(static, 1) num_threads(pass->team.size)
-    for (size_t slot = 0; slot < KEPT_TOKENS; slot++)
-        if (sources[slot])
-            memcpy(row_of(all, ROW_SINKS + slot), row_of(x, sources[slot] - 1),
-                   x.cols * sizeof(float));
+    parallel_for_rows(pass->team.size, KEPT_TOKENS, keep_token, &keeping);
 }
 
 void input_stats_free(struct input_stats *stats)
@@ -144,6 +154,8 @@ static int sum_rows(struct worker *worker, const struct linear *linear, uint64_t
                     uint64_t end, float *out)
 {
     memset(out, 0, linear->cols * sizeof *out);
+    reader_expect(&worker->reader, linear->tensor, (linear->first_row + first) * linear->cols,
+                  (end - first) * linear->cols);
     for (uint64_t row = first; row < end; row++) {
         if (reader_read_at(&worker->reader, linear->tensor,
                            (linear->first_row + row) * linear->cols, worker->scratch, linear->cols,
@@ -299,7 +311,6 @@ static int search_with_weights(const struct linear_input *input, const struct ro
     problem.tied_runs = input->map.stride / run_width;
     /* After a norm the extremes are common values, and before down_proj they matter too much. */
     problem.may_trim = input->space == SPACE_VALUES;
-    problem.threads = team->size;
     problem.scratch = scratch + round_up(SAMPLED_ROWS * input->width, 16);
     found->is_searched = smoothing_search(&problem, results);
     if (!found->is_searched)
@@ -318,21 +329,25 @@ int search_divisors(const struct linear_input *input, struct input_stats *stats,
     bool is_starved = input->is_routed && tokens < LEAST_EXPERT_TOKENS;
     struct smoothing_result results[GOAL_COUNT];
     struct smoothing_problem problem = { .is_fixed = !input->producer,
-                                         .has_feedback = rotations != NULL };
+                                         .has_feedback = rotations != NULL,
+                                         .gemm = pass->gemm,
+                                         .threads = pass->is_in_wave
+                                                        ? MIN(team->size, (unsigned)SEARCH_HELPERS)
+                                                        : team->size };
     struct basis basis;
 
-    assert(search_pool_values(input->width, team->size) <= pass->pool_size);
+    assert(search_pool_values(input->width, problem.threads) <= pass->pool_size);
     result->divisors = matrix_of(pass->pool, GOAL_COUNT, input->width);
     result->is_searched = false;
     leave_unsmoothed(input, result->divisors, results);
     describe_inputs(&problem, stats, input->width);
 
-    int status = basis_open(&basis, rotations, input, &team->workers[0].reader, err);
+    int status = basis_open(&basis, rotations, input, &team_worker(team)->reader, err);
     if (!status && !is_starved)
         status = search_with_weights(input, rotations, &basis, problem, team, scratch, results,
                                      result, err);
     if (!status && is_normed(input) && result->is_searched)
-        status = snap_to_norm(input->producer, &basis, &team->workers[0], result->divisors, err);
+        status = snap_to_norm(input->producer, &basis, team_worker(team), result->divisors, err);
     summarize(&result->summary, &problem, results);
     result->summary.tokens = (float)tokens;
     basis_close(&basis);

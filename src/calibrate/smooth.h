@@ -27,6 +27,9 @@ struct search_result {
     bool is_searched;       /* else it saw too few tokens, or is dead, and is only to be rounded */
 };
 
+/* The most threads that search for one routed expert. */
+enum { SEARCH_HELPERS = 4 };
+
 /* What a search takes of the pool; what one more thread adds to that; and about how many
  * multiplications it does. */
 size_t search_pool_values(size_t width, unsigned threads);

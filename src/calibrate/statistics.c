@@ -21,23 +21,47 @@ uint64_t statistics_checksum(uint64_t header_checksum, size_t index, const void 
     return XXH3_64bits_withSeed(values, size, header_checksum + index);
 }
 
+/* The metadata lies in this part of the file. */
+struct file_start {
+    char bytes[512];
+};
+
+static struct file_start read_start(const char *path)
+{
+    struct file_start start = { 0 };
+    struct error ignored = { 0 };
+    struct input_file file;
+
+    if (!input_open(&file, path, &ignored))
+        input_read(&file, 0, start.bytes, MIN(sizeof start.bytes, file.size), &ignored);
+    input_close(&file);
+    return start;
+}
+
+static bool holds(const struct file_start *start, const char *text)
+{
+    return memmem(start->bytes, sizeof start->bytes, text, strlen(text)) != NULL;
+}
+
 /* Two of the three keys will do, for one may be where the damage is. Unlike any text that quotes
  * them, the file has zeros in the length of its header. */
 static bool starts_like_statistics(const char *path)
 {
     static const char *const keys[] = { "\"" VERSION_KEY "\":", "\"" MODEL_KEY "\":",
                                         "\"" TEXT_KEY "\":" };
-    struct error ignored = { 0 };
-    struct input_file file;
-    char start[256] = { 0 };
+    struct file_start start = read_start(path);
     size_t found = 0;
 
-    if (!input_open(&file, path, &ignored))
-        input_read(&file, 0, start, MIN(sizeof start, file.size), &ignored);
-    input_close(&file);
     for (size_t i = 0; i < COUNT_OF(keys); i++)
-        found += memmem(start, sizeof start, keys[i], strlen(keys[i])) != NULL;
-    return found >= 2 && memchr(start, 0, sizeof(uint64_t));
+        found += holds(&start, keys[i]);
+    return found >= 2 && memchr(start.bytes, 0, sizeof(uint64_t));
+}
+
+enum precision statistics_precision(const char *path)
+{
+    struct file_start start = read_start(path);
+
+    return holds(&start, "\"" PRECISION_KEY "\":") ? PRECISION_BF16 : PRECISION_F32;
 }
 
 bool is_statistics_file(const char *path)

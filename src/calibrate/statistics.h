@@ -15,6 +15,7 @@
 #define MODEL_KEY OWN_METADATA "model"
 #define TEXT_KEY OWN_METADATA "text"
 #define SENSITIVITY_KEY OWN_METADATA "sensitivity"
+#define PRECISION_KEY OWN_METADATA "precision" /* there only if it is "bf16" */
 
 /* An expert that saw fewer tokens keeps divisors of 1: its down_proj is only rounded. Its inputs
  * are scaled at run time, so it needs no range. */
@@ -66,3 +67,6 @@ uint64_t statistics_checksum(uint64_t header_checksum, size_t index, const void 
 
 /* Whether a file is statistics, of any model, or was before it was damaged. */
 bool is_statistics_file(const char *path);
+
+/* Of the products that made a file, which may be unfinished. */
+enum precision statistics_precision(const char *path);

@@ -47,6 +47,8 @@ static json_object *metadata_for(const struct provenance *provenance, struct are
                     arena_printf(arena, "%zu", provenance->tokens));
     if (provenance->measures_closely)
         json_set_string(metadata, SENSITIVITY_KEY, "close");
+    if (provenance->precision == PRECISION_BF16)
+        json_set_string(metadata, PRECISION_KEY, "bf16");
     return metadata;
 }
 

@@ -10,7 +10,8 @@
 struct provenance {
     uint64_t model_hash, text_hash;
     size_t samples, tokens;
-    bool measures_closely; /* the sensitivities, as --max-size needs them */
+    bool measures_closely;    /* the sensitivities, as --max-size needs them */
+    enum precision precision; /* of the products */
 };
 
 /* Every tensor's offset is known from the start, so results are written as they come. */

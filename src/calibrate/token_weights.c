@@ -29,17 +29,25 @@ float sink_weight_at(const struct linear_input *input, const struct sensitivity 
                    ((double)samples->ids.count - sinks) / sinks);
 }
 
+struct weighing {
+    const struct pass *pass;
+    const float *energies;
+    struct matrix out;
+    float *weights;
+};
+
 /* What a linear writes to the stream, the next norm divides by the RMS of the token's state. */
-static void weigh_by_states(float *weights, const struct pass *pass, const float *energies,
-                            struct matrix out)
+static void weigh_by_state(void *context, size_t row)
 {
-#pragma omp parallel for num_threads(pass->team.size)
-    for (size_t row = 0; row < out.rows; row++) {
-        float scale = (float)pass->architecture->output_scale *
-                      (pass->routing_weights ? pass->routing_weights[row] : 1);
-        float added = scale * scale * sum_of_squares(row_of(out, row), out.cols) / (float)out.cols;
-        weights[row] = (scale * scale + 1e-10f) / (energies[pass->tokens[row]] + added + 1e-20f);
-    }
+    const struct weighing *job = context;
+    const struct pass *pass = job->pass;
+    struct matrix out = job->out;
+    float scale = (float)pass->architecture->output_scale *
+                  (pass->routing_weights ? pass->routing_weights[row] : 1);
+    float added = scale * scale * sum_of_squares(row_of(out, row), out.cols) / (float)out.cols;
+
+    job->weights[row] =
+        (scale * scale + 1e-10f) / (job->energies[pass->tokens[row]] + added + 1e-20f);
 }
 
 float *weigh_tokens(struct token_weigher *weigher, const struct pass *pass,
@@ -52,7 +60,8 @@ float *weigh_tokens(struct token_weigher *weigher, const struct pass *pass,
     for (size_t row = 0; row < rows; row++)
         weights[row] = 1;
     if (activations->out.values)
-        weigh_by_states(weights, pass, energies, activations->out);
+        parallel_for_rows(pass->team.size, rows, weigh_by_state,
+                          &(struct weighing){ pass, energies, activations->out, weights });
     for (size_t row = 0; row < rows; row++)
         if (is_sink[pass->tokens[row]]) {
             weights[row] *= weigher->sink_weight;

@@ -15,6 +15,8 @@ enum {
     MAX_DEVICES = 4096,
     MAX_CONTEXT = 1 << 30,
     CALIBRATION_SAMPLES = 32,
+    SAVE_SECONDS = 30,
+    MAX_SAVE_SECONDS = 86400,
 };
 
 enum {
@@ -167,6 +169,15 @@ static int set_method(struct arguments *out, struct given in)
     return found < 0 ? -1 : 0;
 }
 
+static int set_precision(struct arguments *out, struct given in)
+{
+    static const char *const names[] = { [DTYPE_BF16] = "bf16", [DTYPE_F32] = "fp32" };
+    int found = parse_name(in.flag, in.value, names, COUNT_OF(names), in.err);
+
+    out->write.options.precision = MAX(found, 0);
+    return found < 0 ? -1 : 0;
+}
+
 struct flag {
     const char *name;
     unsigned commands;
@@ -258,6 +269,11 @@ static const struct flag *flags_for(struct arguments *out)
           .count = { &text->count, 1, MAX_SAMPLES } },
         { "--seq-len", CALIBRATORS | EVAL, "N", "the most tokens in a sample (default: 512)",
           has_text, .count = { &text->length, 2, MAX_SAMPLE_TOKENS } },
+        { "--precision", CALIBRATORS, "NAME",
+          "bf16 or fp32, for calibration's products (default: the faster)", .set = set_precision },
+        { "--save-every", CALIBRATORS, "SECONDS",
+          "between calibration's resume points (default: 30; 0: each layer)",
+          .count = { &write->calibration.save_seconds, 0, MAX_SAVE_SECONDS } },
         { "--stats", QUANTIZE, "FILE", "use the result of `requant calibrate`",
           .path = &write->calibration.statistics_path },
         { "--max-kl", EVAL, "X", "fail if a model's KL from the first is over X",
@@ -396,6 +412,7 @@ int arguments_parse(struct arguments *arguments, enum command_id command, char *
         (struct text_request){ .count = command == COMMAND_EVAL ? EVALUATION_SAMPLES
                                                                 : CALIBRATION_SAMPLES,
                                .length = SAMPLE_TOKENS };
+    arguments->write.calibration.save_seconds = SAVE_SECONDS;
     arguments->write.options.scheme = command == COMMAND_QUANTIZE ? DEFAULT_SCHEME : NULL;
     const struct flag *flags = flags_for(arguments);
     for (int taken; *words; words += taken) {

@@ -15,6 +15,7 @@ static void describe_calibration(json_object *out, const struct calibration_repo
     json_set_count(out, "samples", report->samples);
     json_set_count(out, "tokens", report->tokens);
     json_set_count(out, "memory_bytes", report->memory_bytes);
+    json_set_string(out, "precision", report->precision == PRECISION_BF16 ? "bf16" : "fp32");
     json_set_number(out, "seconds", report->seconds);
 }
 
@@ -300,9 +301,13 @@ int command_write(const struct invocation *invocation, struct error *err)
 int command_calibrate(const struct invocation *invocation, struct error *err)
 {
     const struct arguments *arguments = invocation->arguments;
-    struct calibrate_request request = { arguments->operands.items[0], arguments->operands.items[1],
+    struct calibrate_request request = { arguments->operands.items[0],
+                                         arguments->operands.items[1],
                                          arguments->write.calibration.text,
-                                         arguments->write.is_dry_run, arguments->measures_closely };
+                                         arguments->write.is_dry_run,
+                                         arguments->measures_closely,
+                                         arguments->write.options.precision,
+                                         arguments->write.calibration.save_seconds };
     struct calibrate_result result = { 0 };
 
     if (calibrate_model(&request, &invocation->resources, &result, err))

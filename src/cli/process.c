@@ -6,15 +6,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/auxv.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "base/host.h"
 #include "base/memory.h"
 #include "base/memory_cap.h"
 #include "base/text.h"
-#include "quant/matrix.h"
 #include "src/cli/console.h"
 
 /* Ready-made, as text and as JSON: neither a signal handler nor a full heap can format. */
@@ -26,8 +23,6 @@
 
 static const char *const out_of_memory[] =
     LAST_WORDS("out of memory; lower --threads or --max-memory", 1);
-static const char *const too_few_addresses[] =
-    LAST_WORDS("too little address space to start; raise the limit (ulimit -v, or ulimit -d)", 1);
 static const char *const interrupted[] =
     LAST_WORDS("stopped by SIGINT; the same command continues", 130);
 static const char *const terminated[] =
@@ -85,42 +80,6 @@ static void stop(int number)
     raise(number);
     _exit(128 + number);
 }
-
-static bool is_limited(int resource)
-{
-    struct rlimit limit;
-    return getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
-}
-
-/* As it loads, OpenBLAS makes a reservation for every core unless this is set; our own threads do
- * not heed it. The environment cannot be changed this early, so the program starts again. */
-static void spare_address_space(int argc, char **argv, char **variables)
-{
-    static char one_caller[] = "OMP_NUM_THREADS=1";
-    size_t count = 0;
-
-    if (!is_limited(RLIMIT_AS) && !is_limited(RLIMIT_DATA))
-        return;
-    if (host_limit_against(BLAS_RESERVATION)) {
-        for (int i = 1; i < argc; i++)
-            is_json |= text_is(argv[i], "--json");
-        say(too_few_addresses);
-        _exit(EXIT_FAILURE);
-    }
-    if (text_is(variables[0], one_caller))
-        return;
-    while (variables[count])
-        count++;
-    char **wider = allocate(count + 2, sizeof *wider);
-    wider[0] = one_caller;
-    memcpy(wider + 1, variables, count * sizeof *wider);
-    execve((const char *)getauxval(AT_EXECFN), argv, wider); // NOLINT(performance-no-int-to-ptr)
-    free(wider);
-}
-
-typedef void early_hook(int argc, char **argv, char **variables);
-static early_hook *const before_libraries __attribute__((section(".preinit_array"), used)) =
-    spare_address_space;
 
 /* Otherwise a file would get a closed stream's number, and messages would be written into it. What
  * takes its place here can be neither read nor written, so the stream still acts as closed. */

@@ -39,7 +39,9 @@ static bool review_result(const struct job *job)
     struct statistics *found =
         statistics_open(job->request->statistics_path, job->model, wanted->model_hash, &ignored);
     bool is_same = found && found->text_hash == wanted->text_hash &&
-                   (found->measures_closely || !wanted->measures_closely);
+                   (found->measures_closely || !wanted->measures_closely) &&
+                   (!job->request->precision ||
+                    statistics_precision(job->request->statistics_path) == wanted->precision);
 
     if (is_same)
         statistics_report(found, job->resources->reporter);
@@ -76,6 +78,19 @@ static int check_room(struct job *job, const char *folder, struct error *err)
     return check_space(folder, job->step.report.disk_bytes, room, err);
 }
 
+/* An unfinished run may have been begun on another kind of processor. */
+static enum precision precision_for(struct job *job)
+{
+    const struct calibrate_request *request = job->request;
+    const char *partial = arena_printf(&job->arena, "%s" PARTIAL_SUFFIX, request->statistics_path);
+
+    if (!request->precision &&
+        path_exists(arena_printf(&job->arena, "%s" RESUME_SUFFIX, request->statistics_path)) &&
+        is_statistics_file(partial))
+        return statistics_precision(partial);
+    return choose_precision(request->precision);
+}
+
 static int run(struct job *job, struct calibrate_result *result, struct error *err)
 {
     const struct calibrate_request *request = job->request;
@@ -83,6 +98,8 @@ static int run(struct job *job, struct calibrate_result *result, struct error *e
     uint64_t hash;
 
     job->step.setup.provenance.measures_closely = request->measures_closely;
+    job->step.setup.provenance.precision = precision_for(job);
+    job->step.setup.save_seconds = request->save_seconds;
     job->source = checkpoint_open(request->source, err);
     job->model = job->source ? model_open(job->source, err) : NULL;
     if (job->model)
@@ -93,8 +110,10 @@ static int run(struct job *job, struct calibrate_result *result, struct error *e
     result->was_finished = review_result(job);
     if (check_leftovers(job, result->was_finished, err))
         return -1;
-    if (result->was_finished)
+    if (result->was_finished) {
+        job->step.report.precision = statistics_precision(request->statistics_path);
         return 0;
+    }
     if (check_writable(folder, err))
         return -1;
     if (request->is_dry_run) {

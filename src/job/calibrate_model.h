@@ -7,6 +7,8 @@ struct calibrate_request {
     const char *source, *statistics_path;
     struct text_request text;
     bool is_dry_run, measures_closely;
+    enum dtype precision; /* DTYPE_NONE: the fastest */
+    unsigned save_seconds;
 };
 
 struct calibrate_result {

@@ -124,9 +124,12 @@ int calibration_prepare(struct calibration *calibration, const struct checkpoint
                         const struct calibration_request *request,
                         const struct resources *resources, struct error *err)
 {
+    struct calibration_setup *setup = &calibration->step.setup;
+    enum precision precision = choose_precision(options->precision);
     bool needs_scales = wants_static_scales(options);
     bool has_data = request->statistics_path || request->text.path || request->text.records;
 
+    options->precision = DTYPE_NONE;
     if (request->is_split && options->method == METHOD_BEST)
         return refuse(err, "--method best cannot be split by --part: each layer needs the output "
                            "of the one before; run it as one job, which resumes if it is stopped");
@@ -170,7 +173,10 @@ int calibration_prepare(struct calibration *calibration, const struct checkpoint
     if (options->method == METHOD_BEST)
         choose_rotations(calibration, resources->reporter);
     calibration->is_own = true;
-    calibration->step.setup.provenance.measures_closely = options->max_size != 0;
+    options->precision = precision == PRECISION_BF16 ? DTYPE_BF16 : DTYPE_F32;
+    setup->provenance.precision = precision;
+    setup->provenance.measures_closely = options->max_size != 0;
+    setup->save_seconds = request->save_seconds;
     return calibration_step_prepare(&calibration->step, calibration->model, calibration->model_hash,
                                     &request->text, resources, err);
 }

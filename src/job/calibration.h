@@ -8,6 +8,7 @@
 struct calibration_request {
     const char *statistics_path;
     struct text_request text;
+    unsigned save_seconds;
     bool has_text_flags;
     bool is_split; /* by --part */
 };

@@ -16,22 +16,30 @@ static int budget(struct calibration_step *step, const struct resources *resourc
 {
     struct calibration_setup *setup = &step->setup;
     struct run_cost cost = calibration_cost_of(setup, 1);
-    struct memory_need need = { cost.fixed_bytes, cost.worker_bytes, .uses_blas = true };
+    struct memory_need need = { cost.fixed_bytes, cost.worker_bytes };
     uint64_t resume_bytes =
         setup->samples->ids.count * state_width(&setup->model->architecture) * sizeof(float);
 
     step->spills = !add_if_it_fits(resources, &need, cost.state_bytes);
-    setup->has_parallel_experts =
-        suits_parallel_experts(setup->model, setup->samples, resources->threads) &&
-        add_if_it_fits(resources, &need,
-                       calibration_cost_of(setup, resources->threads).fixed_bytes -
-                           cost.fixed_bytes);
+    setup->lanes = expert_lanes_for(setup->model, resources->threads);
+    while (setup->lanes > 1 &&
+           !add_if_it_fits(resources, &need,
+                           calibration_cost_of(setup, setup->lanes).fixed_bytes - cost.fixed_bytes))
+        setup->lanes = setup->lanes * 3 / 4;
+    setup->saves_beside = !step->spills && add_if_it_fits(resources, &need, resume_bytes);
     step->operations = cost.operations;
     /* A resume point is written before the last one is removed. */
     step->report.disk_bytes =
         statistics_bytes(setup->model) + 2 * resume_bytes + (step->spills ? cost.state_bytes : 0);
     setup->workers = workers_within(resources, need, &step->report.memory_bytes, err);
     return setup->workers ? 0 : -1;
+}
+
+enum precision choose_precision(enum dtype asked)
+{
+    if (!asked)
+        return fastest_precision();
+    return asked == DTYPE_BF16 ? PRECISION_BF16 : PRECISION_F32;
 }
 
 int calibration_step_prepare(struct calibration_step *step, const struct model *model,
@@ -49,6 +57,7 @@ int calibration_step_prepare(struct calibration_step *step, const struct model *
                      model->architecture.vocabulary, resources->reporter, err) ||
         forward_check_samples(model, samples, err))
         return -1;
+    report->precision = setup->provenance.precision;
     report->samples = samples->all.count;
     report->tokens = samples->ids.count;
     samples_add_sink_tokens(samples);
@@ -56,9 +65,10 @@ int calibration_step_prepare(struct calibration_step *step, const struct model *
         samples_add_random_tokens(samples, model->architecture.vocabulary);
     setup->model = model;
     setup->samples = samples;
-    setup->provenance =
-        (struct provenance){ model_hash, samples_fingerprint(samples), report->samples,
-                             report->tokens, setup->provenance.measures_closely };
+    setup->provenance = (struct provenance){
+        model_hash,     samples_fingerprint(samples),       report->samples,
+        report->tokens, setup->provenance.measures_closely, setup->provenance.precision
+    };
     setup->kernels = &resources->kernels;
     setup->reporter = resources->reporter;
     return budget(step, resources, err);
@@ -72,7 +82,6 @@ void calibration_step_estimate(struct calibration_step *step)
     struct matrix in = matrix_of(zeros, SIDE, SIDE), out = matrix_of(zeros + values, SIDE, SIDE);
     double fastest = 1e9;
 
-    blas_use_one_thread();
     for (int i = 0; i < TRIES; i++) {
         double start = host_seconds();
         multiply_transposed(out, in, in, false);

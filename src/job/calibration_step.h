@@ -9,17 +9,22 @@ struct calibration_report {
     uint64_t samples, tokens; /* of the text, without the samples that we add */
     uint64_t memory_bytes;    /* an upper bound */
     uint64_t disk_bytes;      /* the statistics, and hidden states that are saved or spilled */
+    enum precision precision;
     double seconds;
 };
 
 /* Starts zeroed. */
 struct calibration_step {
     struct sample_set samples;
-    struct calibration_setup setup; /* set its rotations and measures_closely before preparing */
+    struct calibration_setup
+        setup; /* set its rotations, save_seconds and provenance's choices first */
     bool spills;
     double operations;
     struct calibration_report report;
 };
+
+/* DTYPE_NONE asks for the faster one on this processor. */
+enum precision choose_precision(enum dtype asked);
 
 /* Loads the text and checks the memory. Free the step even after a failure. */
 int calibration_step_prepare(struct calibration_step *step, const struct model *model,

@@ -104,4 +104,8 @@ void choose_defaults(struct plan_options *options, const struct write_request *r
         return;
     options->ignores_recipe = !was_begun_with(request, "recipe", RECIPE_FOLLOWED);
     options->ignores_mtp = !was_begun_with(request, MTP_OPTION, MTP_CALIBRATED);
+    /* The run may have been begun on another kind of processor. */
+    if (!options->precision)
+        options->precision =
+            was_begun_with(request, PRECISION_OPTION, "bf16") ? DTYPE_BF16 : DTYPE_F32;
 }

@@ -116,7 +116,7 @@ static int allocate_buffers(struct evaluator *evaluator, struct error *err)
     size_t probe_tokens = samples->all.items[0].length;
     struct forward_size size = size_for_all(evaluator);
     struct run_cost cost = forward_cost(size);
-    struct memory_need need = { cost.fixed_bytes, cost.worker_bytes, .uses_blas = true };
+    struct memory_need need = { cost.fixed_bytes, cost.worker_bytes };
     uint64_t peak;
 
     need.fixed +=
@@ -233,29 +233,40 @@ static int run_sublayer(struct evaluator *evaluator, size_t index, size_t sublay
     return 0;
 }
 
+struct scores {
+    struct matrix logits;
+    const float *first_logits; /* the first model's, or NULL */
+    double divergences[LOGIT_TOKENS];
+    size_t picks[LOGIT_TOKENS];
+};
+
+static void score_token(void *context, size_t row)
+{
+    struct scores *scores = context;
+    float *logits = row_of(scores->logits, row);
+    size_t count = scores->logits.cols;
+
+    scores->picks[row] = log_softmax(logits, count);
+    if (scores->first_logits)
+        scores->divergences[row] = kl_divergence(scores->first_logits + row * count, logits, count);
+}
+
 /* `favourites` are the first model's. */
 static void score_tokens(struct evaluator *evaluator, size_t index, size_t first,
                          struct matrix logits, size_t *favourites)
 {
     const uint32_t *ids = evaluator->samples.ids.items + first;
     struct subject *subject = &evaluator->subjects[index];
-    double divergences[LOGIT_TOKENS];
-    size_t picks[LOGIT_TOKENS];
+    struct scores scores = { logits, .first_logits = index ? evaluator->logits[0] : NULL };
 
-#pragma omp parallel for num_threads(evaluator->forward.pass.team.size)
-    for (size_t row = 0; row < logits.rows; row++) {
-        picks[row] = log_softmax(row_of(logits, row), logits.cols);
-        divergences[row] = index ? kl_divergence(evaluator->logits[0] + row * logits.cols,
-                                                 row_of(logits, row), logits.cols)
-                                 : 0;
-    }
+    parallel_for(evaluator->forward.pass.team.size, logits.rows, score_token, &scores);
     for (size_t row = 0; row < logits.rows; row++) {
         if (!index)
-            favourites[row] = picks[row];
+            favourites[row] = scores.picks[row];
         if (!evaluator->is_last[first + row])
             subject->log_loss -= row_of(logits, row)[ids[row + 1]];
-        subject->kl += divergences[row];
-        subject->agreements += picks[row] == favourites[row];
+        subject->kl += scores.divergences[row];
+        subject->agreements += scores.picks[row] == favourites[row];
     }
 }
 

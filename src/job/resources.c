@@ -6,7 +6,6 @@
 #include "base/input.h"
 #include "base/memory_cap.h"
 #include "base/text.h"
-#include "quant/matrix.h"
 
 /* Code and library pages that have not been touched yet. */
 #define UNTOUCHED_BYTES (2 * MIB)
@@ -17,22 +16,14 @@
 /* Of address space: a further thread's stack and heap. */
 #define THREAD_RESERVATION (80 * MIB)
 
-static unsigned wanted_workers(const struct resources *resources, struct memory_need need)
-{
-    if (!need.uses_blas)
-        return resources->threads;
-    return blas_is_thread_safe() ? MIN(resources->threads, (unsigned)MAX_BLAS_CALLERS) : 1;
-}
-
 static uint64_t reservation_for(struct memory_need need, unsigned workers)
 {
-    return need.fixed + workers * (need.per_worker + (need.uses_blas ? BLAS_RESERVATION : 0)) +
-           (workers - 1) * THREAD_RESERVATION;
+    return need.fixed + workers * need.per_worker + (workers - 1) * THREAD_RESERVATION;
 }
 
 bool add_if_it_fits(const struct resources *resources, struct memory_need *need, uint64_t bytes)
 {
-    unsigned workers = wanted_workers(resources, *need);
+    unsigned workers = resources->threads;
     bool fits = host_peak_memory() + UNTOUCHED_BYTES + JITTER_BYTES + need->fixed +
                         workers * (need->per_worker + seekable_thread_bytes()) + bytes <=
                     resources->max_memory &&
@@ -74,14 +65,8 @@ unsigned workers_within(const struct resources *resources, struct memory_need ne
                   size_text(resources->max_memory).text, divide_up(*peak + JITTER_BYTES, MIB));
         return 0;
     }
-    unsigned wanted = wanted_workers(resources, need);
+    unsigned wanted = resources->threads;
     unsigned workers = MIN(wanted, (resources->max_memory - fixed) / need.per_worker);
-    if (need.uses_blas && !blas_is_thread_safe() && resources->threads > 1)
-        report_note(resources->reporter,
-                    "using 1 of %u threads, since this OpenBLAS is a serial build, which is not "
-                    "safe for more; install its OpenMP build: libopenblas0-openmp (apt) or "
-                    "openblas-openmp (dnf)",
-                    resources->threads);
     if (workers < wanted)
         report_note(resources->reporter, "using %u of %u threads, to stay under %s of memory",
                     workers, resources->threads, size_text(resources->max_memory).text);

@@ -14,7 +14,6 @@ struct resources {
 /* What a phase of a job takes beyond the memory that the process already holds. */
 struct memory_need {
     uint64_t fixed, per_worker;
-    bool uses_blas;
 };
 
 /* Adds optional memory to a need, if it would not cost a worker. */

@@ -10,8 +10,7 @@ static int check_data(const struct checkpoint *checkpoint, const struct shard_se
 {
     struct memory_need need = { checkpoint->tensors.count * KIB / 4,
                                 team_worker_bytes(VERIFY_SCRATCH) +
-                                    seekable_thread_bytes_for(WINDOW_BYTES),
-                                .uses_blas = false };
+                                    seekable_thread_bytes_for(WINDOW_BYTES) };
     uint64_t peak;
     unsigned workers = workers_within(resources, need, &peak, err);
 

@@ -236,10 +236,10 @@ static int check_room(struct job *job, struct error *err)
 
 static int check_memory(struct job *job, struct error *err)
 {
-    struct memory_need need = { executor_fixed_bytes(job->plan), executor_worker_bytes(job->plan),
-                                .uses_blas = false };
+    struct memory_need need = { executor_fixed_bytes(job->plan), executor_worker_bytes(job->plan) };
 
-    /* What calibration leaves behind: BLAS's buffers, and a second plan in the first one's heap. */
+    /* What calibration leaves behind: its threads' stacks and heaps, and a second plan in the first
+     * one's heap. */
     if (awaits_calibration(job))
         need.fixed += job->calibration.step.setup.workers * team_worker_bytes(0) +
                       job->plan->tensor_count * KIB;

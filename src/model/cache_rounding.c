@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "base/parallel.h"
 #include "src/model/roles.h"
 #include "src/source/numbers.h"
 
@@ -62,17 +63,26 @@ int cache_rounding_read(struct cache_rounding *rounding, const struct linear *ke
     return 0;
 }
 
+struct cache_entries {
+    const struct cache_rounding *rounding;
+    struct matrix halves[CACHE_HALVES];
+};
+
+static void round_token(void *context, size_t token)
+{
+    const struct cache_entries *job = context;
+
+    for (size_t half = 0; half < CACHE_HALVES; half++)
+        for (size_t i = 0; i < job->halves[half].cols; i++)
+            round_to_grid(job->rounding->code, row_of(job->halves[half], token) + i, 1,
+                          job->rounding->grids[half][i]);
+}
+
 void round_cache(const struct cache_rounding *rounding, struct matrix keys, struct matrix values,
                  unsigned threads)
 {
-    if (!rounding->code)
-        return;
-#pragma omp parallel for num_threads(threads)
-    for (size_t token = 0; token < keys.rows; token++)
-        for (size_t i = 0; i < keys.cols; i++) {
-            round_to_grid(rounding->code, row_of(keys, token) + i, 1,
-                          rounding->grids[CACHE_KEYS][i]);
-            round_to_grid(rounding->code, row_of(values, token) + i, 1,
-                          rounding->grids[CACHE_VALUES][i]);
-        }
+    struct cache_entries job = { rounding, { [CACHE_KEYS] = keys, [CACHE_VALUES] = values } };
+
+    if (rounding->code)
+        parallel_for_rows(threads, keys.rows, round_token, &job);
 }

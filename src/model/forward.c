@@ -1,5 +1,6 @@
 #include "src/model/forward.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -10,7 +11,10 @@
 
 /* A little over 2,048, so that a few short samples do not cost a pass of their own. A longer sample
  * is a batch by itself. */
-enum { BATCH_TOKENS = 2 * TILE_TOKENS };
+enum { BATCH_TOKENS = 2304 };
+
+/* Of routed experts: the most that run at once, and how many of them each lane gets in a wave. */
+enum { MOST_LANES = 64, EXPERTS_PER_LANE = 6 };
 
 struct embedding {
     const struct tensor *table;
@@ -27,12 +31,22 @@ struct transfer {
     float *energies;      /* to fill in, or NULL */
     const float *weights; /* of the rows to add; NULL for all ones */
     float row_scale, sum_scale;
+    struct pass *pass; /* which is told the peak of the sums */
+    size_t share;      /* the tokens that one item adds to, where a token has several rows */
 };
 
-struct expert_job {
+/* The experts from `first` on run at once, each in a lane, and their outputs are added afterwards.
+ */
+struct wave {
     struct forward *forward;
     expert_task *task;
     void *context;
+    size_t first, end;
+    struct pass model; /* of each lane's pass */
+
+    pthread_mutex_t lock;
+    atomic_size_t failed_expert; /* the first, or SIZE_MAX */
+    struct error *err;
 };
 
 static size_t longest_of(const struct sample_set *samples)
@@ -56,11 +70,11 @@ static bool sums_experts_first(const struct sublayer *sublayer)
     return sublayer->expert_count && (sublayer->routed_norm.weight || sublayer->connection.kind);
 }
 
-/* Beside the block's own: the states, the normed ones, their transpose, and the output. A wider
- * input is transposed in the room of matrices that are dropped by then. */
+/* Beside the block's own: the states, the normed ones, their packed copy, and the output. A wider
+ * input is packed in the room of matrices that are dropped by then. */
 static size_t pool_values_for(const struct block_sizes *block, size_t hidden, size_t tokens)
 {
-    return staged_stride(tokens) * (4 * hidden + block->pool_width) +
+    return packed_rows(tokens) * (4 * hidden + block->pool_width + LINE_WORDS) +
            (size_t)POOL_ALIGNMENT * MAX_POOL_MATRICES;
 }
 
@@ -72,7 +86,7 @@ struct forward_size forward_size_of(const struct model *model, const struct samp
     size_t widest = MAX(model_widest_input(model), sizes->kv_rank);
     struct forward_size size = {
         .batch_tokens = MIN(count, (size_t)BATCH_TOKENS),
-        .scratch_values = MAX((size_t)LINEAR_SCRATCH, STAGED_TOKENS * widest),
+        .scratch_values = MAX((size_t)LINEAR_SCRATCH, SCRATCH_ROWS * widest),
         .rope_values = MAX(rope_table_values(&sizes->rope, longest),
                            rope_table_values(&sizes->local_rope, longest)),
     };
@@ -89,13 +103,14 @@ struct forward_size forward_size_of(const struct model *model, const struct samp
         size.scratch_values = MAX(size.scratch_values, block.scratch_rows * longest);
     }
     size.pool_values = MAX(size.pool_values, round_up(tokens * state_width(sizes), POOL_ALIGNMENT));
+    size.shared_values = size.pool_values;
     return size;
 }
 
 struct run_cost forward_cost(struct forward_size size)
 {
     return (struct run_cost){
-        .fixed_bytes = (size.pool_values + size.rope_values) * sizeof(float),
+        .fixed_bytes = (size.pool_values + size.rope_values + size.wave_values) * sizeof(float),
         .worker_bytes = team_worker_bytes(size.scratch_values),
     };
 }
@@ -115,14 +130,26 @@ struct run_cost forward_token_cost(const struct model *model, size_t tokens)
     };
 }
 
-/* An expert with several batches keeps the later ones waiting to add their outputs. */
-bool suits_parallel_experts(const struct model *model, const struct sample_set *samples,
-                            unsigned workers)
+unsigned expert_lanes_for(const struct model *model, unsigned workers)
 {
-    const struct routing *routing = &model->architecture.routing;
+    size_t lanes = MIN(model->architecture.routing.experts / 2, (size_t)MOST_LANES);
 
-    return workers > 1 && routing->experts >= 2 * (size_t)workers &&
-           samples->ids.count * routing->top_k / routing->experts <= BATCH_TOKENS;
+    return MAX(MIN(lanes, workers), 1);
+}
+
+void forward_size_add_lanes(struct forward_size *size, const struct model *model, size_t tokens,
+                            unsigned lanes)
+{
+    const struct architecture *sizes = &model->architecture;
+    size_t experts = MIN((size_t)lanes * EXPERTS_PER_LANE, sizes->routing.experts);
+
+    if (lanes < 2)
+        return;
+    size->lanes = lanes;
+    size->pool_values =
+        MAX(size->pool_values, lanes * round_up(size->expert_pool_values, POOL_ALIGNMENT));
+    size->wave_values =
+        divide_up(tokens * sizes->routing.top_k * experts, sizes->routing.experts) * sizes->hidden;
 }
 
 struct forward forward_make(struct forward_size size, const struct sample_set *samples,
@@ -130,41 +157,84 @@ struct forward forward_make(struct forward_size size, const struct sample_set *s
 {
     struct forward forward = {
         .pass = { .team = team_make(workers, size.scratch_values, kernels),
+                  .gemm = gemm_for(PRECISION_F32),
                   .pool = allocate_floats(size.pool_values),
                   .pool_size = size.pool_values,
                   .rope_table = allocate_floats(size.rope_values),
-                  .experts_ahead = 1,
-                  .ids = samples->ids.items },
-        .samples = samples,
-        .longest_sample = longest_of(samples),
-        .tokens = allocate(samples->ids.count, sizeof(uint32_t)),
-        .energies = allocate_floats(samples->ids.count),
-        .has_parallel_experts = size.has_parallel_experts,
+                  .experts_ahead = 1 },
+        .lanes = size.lanes,
+        .wave_outputs = allocate_floats(size.wave_values),
+        .wave_values = size.wave_values,
     };
+
+    for (unsigned i = 0; i < workers; i++)
+        forward.pass.team.workers[i].reader.prefers_copies = true;
+    team_touch(&forward.pass.team, forward.pass.pool, size.shared_values);
+    team_touch(&forward.pass.team, forward.wave_outputs, size.wave_values);
+    forward_set_samples(&forward, samples, size.batch_tokens);
+    return forward;
+}
+
+static void drop_samples(struct forward *forward)
+{
+    free(forward->tokens);
+    free(forward->energies);
+    forward->batches.count = 0;
+    forward->batch_tokens = 0;
+    forward->pass.rope = NULL;
+    states_close(&forward->normed);
+    states_close(&forward->routed);
+    states_close(&forward->held);
+}
+
+void forward_set_samples(struct forward *forward, const struct sample_set *samples,
+                         size_t batch_tokens)
+{
     struct batch *batch = NULL;
 
+    drop_samples(forward);
+    forward->samples = samples;
+    forward->pass.ids = samples->ids.items;
+    forward->longest_sample = longest_of(samples);
+    forward->tokens = allocate(samples->ids.count, sizeof(uint32_t));
+    forward->energies = allocate_floats(samples->ids.count);
     for (size_t i = 0; i < samples->ids.count; i++)
-        forward.tokens[i] = (uint32_t)i;
+        forward->tokens[i] = (uint32_t)i;
     for (size_t i = 0; i < samples->all.count; i++) {
         const struct sample *sample = &samples->all.items[i];
-        if (!batch || batch->tokens + sample->length > size.batch_tokens)
-            batch = array_push(&forward.batches,
+        if (!batch || batch->tokens + sample->length > batch_tokens)
+            batch = array_push(&forward->batches,
                                (struct batch){ .samples = sample, .first = sample->first });
         batch->sample_count++;
         batch->tokens += sample->length;
-        forward.batch_tokens = MAX(forward.batch_tokens, batch->tokens);
+        forward->batch_tokens = MAX(forward->batch_tokens, batch->tokens);
     }
-    return forward;
 }
 
 void forward_free(struct forward *forward)
 {
+    drop_samples(forward);
     team_free(&forward->pass.team);
     free(forward->batches.items);
-    free(forward->tokens);
-    free(forward->energies);
     free(forward->pass.pool);
     free(forward->pass.rope_table);
+    free(forward->wave_outputs);
+}
+
+static int store_token(void *context, struct worker *worker, size_t row)
+{
+    const struct transfer *job = context;
+
+    return states_store(job->states, job->tokens[row], rows_of(job->rows, row, 1), &worker->err);
+}
+
+/* To the states from token `first` on. */
+static int store_rows(struct forward *forward, struct states *states, size_t first,
+                      struct matrix rows, struct error *err)
+{
+    struct transfer store = { states, forward->tokens + first, .rows = rows };
+
+    return team_run_rows(&forward->pass.team, rows.rows, store_token, &store, err);
 }
 
 static int embed_token(void *context, struct worker *worker, size_t token)
@@ -192,11 +262,31 @@ int forward_embed(struct forward *forward, const struct model *model, struct sta
                                  forward->samples->ids.items + batch->first,
                                  (float)model->architecture.embedding_scale,
                                  pass_take(&forward->pass, batch->tokens, states->width) };
-        if (team_run(&forward->pass.team, batch->tokens, embed_token, &job, err) ||
-            states_store(states, batch->first, job.out, err))
+        if (team_run_rows(&forward->pass.team, batch->tokens, embed_token, &job, err) ||
+            store_rows(forward, states, batch->first, job.out, err))
             return -1;
     }
     return 0;
+}
+
+int forward_open_states(const struct forward *forward, struct states *states, size_t width,
+                        struct error *err)
+{
+    if (states_open(states, forward->samples->ids.count, width, forward->spill_folder, err))
+        return -1;
+    if (states->values)
+        team_touch(&forward->pass.team, states->values, states->tokens * width);
+    return 0;
+}
+
+/* They last from one sublayer to the next, since fresh pages are slow to come by. */
+static int keep_open(const struct forward *forward, struct states *states, size_t width,
+                     struct error *err)
+{
+    if (states->width == width)
+        return 0;
+    states_close(states);
+    return forward_open_states(forward, states, width, err);
 }
 
 int forward_begin(struct forward *forward, const struct model *model,
@@ -216,25 +306,21 @@ int forward_begin(struct forward *forward, const struct model *model,
     pass->sublayer = sublayer;
     pass->peak = 0;
     forward->states = states;
+    forward->token_count = tokens;
     if (!sublayer->expert_count)
         return 0;
     pass->picks = allocate(tokens * architecture->routing.top_k, sizeof *pass->picks);
-    if (states_open(&forward->normed, tokens, architecture->hidden, forward->spill_folder, err))
+    if (keep_open(forward, &forward->normed, architecture->hidden, err))
         return -1;
     if (!sums_experts_first(sublayer))
         return 0;
-    if (states_open(&forward->routed, tokens, architecture->hidden, forward->spill_folder, err))
+    if (keep_open(forward, &forward->routed, architecture->hidden, err))
         return -1;
-    return states_open(&forward->held, tokens, architecture->hidden, forward->spill_folder, err);
+    return keep_open(forward, &forward->held, architecture->hidden, err);
 }
 
 void forward_end(struct forward *forward)
 {
-    if (!forward->pass.picks)
-        return;
-    states_close(&forward->normed);
-    states_close(&forward->routed);
-    states_close(&forward->held);
     free(forward->pass.picks);
     forward->pass.picks = NULL;
 }
@@ -261,7 +347,7 @@ static int load_batch(struct forward *forward, struct pass *pass, struct error *
 
     if (connection->kind)
         return hyper_read(pass, connection, load.states, first, load.rows, load.energies, err);
-    return team_run(&pass->team, load.rows.rows, load_token, &load, err);
+    return team_run_rows(&pass->team, load.rows.rows, load_token, &load, err);
 }
 
 int forward_run_batch(struct forward *forward, const struct batch *batch, struct error *err)
@@ -280,7 +366,7 @@ int forward_run_batch(struct forward *forward, const struct batch *batch, struct
 
     if (load_batch(forward, pass, err) ||
         apply_norm(pass, &sublayer->norm, pass->architecture->epsilon, pass->hidden, x, err) ||
-        (sublayer->expert_count && states_store(&forward->normed, batch->first, x, err)))
+        (sublayer->expert_count && store_rows(forward, &forward->normed, batch->first, x, err)))
         return -1;
     return sublayer->block.kind->run(pass, &sublayer->block, x, pass->out, err);
 }
@@ -304,28 +390,33 @@ int forward_run_expert(struct forward *forward, struct pass *pass, size_t expert
     pass->batch = NULL;
     pass->tokens = queue->tokens + first;
     pass->routing_weights = queue->weights + first;
-    pass->out = pass_take(pass, count, forward->normed.width);
+    pass->expert = expert;
+    pass->out = pass->is_in_wave ? rows_of(forward->wave_rows, first - forward->wave_start, count)
+                                 : pass_take(pass, count, forward->normed.width);
     struct transfer load = { &forward->normed, pass->tokens,
                              .rows = pass_take(pass, count, forward->normed.width) };
 
-    if (team_run(&pass->team, count, load_token, &load, err))
+    if (team_run_rows(&pass->team, count, load_token, &load, err))
         return -1;
     return block->kind->run(pass, block, load.rows, pass->out, err);
 }
 
-/* Leaves the sum in the row too, so that its peak can be measured. */
 static int add_to_token(void *context, struct worker *worker, size_t row)
 {
     const struct transfer *job = context;
-    struct matrix sum = rows_of(job->rows, row, 1), state = matrix_of(worker->scratch, 1, sum.cols);
+    struct states *states = job->states;
+    size_t token = job->tokens[row], width = states->width;
+    struct matrix sum =
+        matrix_of(states->values ? states->values + token * width : worker->scratch, 1, width);
 
-    if (states_load(job->states, job->tokens[row], state, &worker->err))
+    if (!states->values && states_load(states, token, sum, &worker->err))
         return -1;
-    scale_all(sum.values, sum.cols,
-              job->weights ? job->row_scale * job->weights[row] : job->row_scale);
-    add_scaled(sum.values, state.values, sum.cols, 1);
-    scale_all(sum.values, sum.cols, job->sum_scale);
-    return states_store(job->states, job->tokens[row], sum, &worker->err);
+    add_scaled(sum.values, row_of(job->rows, row), width,
+               job->weights ? job->row_scale * job->weights[row] : job->row_scale);
+    if (job->sum_scale != 1)
+        scale_all(sum.values, width, job->sum_scale);
+    pass_note_row_peak(job->pass, sum.values, width);
+    return states->values ? 0 : states_store(states, token, sum, &worker->err);
 }
 
 /* states = scalar * (states + output_scale * output_norm(out)) */
@@ -333,39 +424,55 @@ static int add_block_output(struct forward *forward, struct pass *pass, struct e
 {
     const struct sublayer *sublayer = pass->sublayer;
     const struct tensor *scalar = sublayer->scalar.weight;
-    struct transfer add = { forward->states, pass->tokens, pass->out,
-                            .row_scale = (float)pass->architecture->output_scale, .sum_scale = 1 };
+    struct transfer add = { forward->states, pass->tokens,
+                            pass->out,       .row_scale = (float)pass->architecture->output_scale,
+                            .sum_scale = 1,  .pass = pass };
 
-    if (scalar && reader_read_at(&pass->team.workers[0].reader, scalar, 0, &add.sum_scale, 1, err))
+    if (scalar &&
+        reader_read_at(&team_worker(&pass->team)->reader, scalar, 0, &add.sum_scale, 1, err))
         return -1;
     if (sublayer->output_norm.weight &&
         apply_norm(pass, &sublayer->output_norm, pass->architecture->epsilon, pass->out, pass->out,
                    err))
         return -1;
-    if (sublayer->connection.kind)
-        return hyper_write(pass, &sublayer->connection, add.states, pass->tokens[0], add.rows, err);
-    return team_run(&pass->team, add.rows.rows, add_to_token, &add, err);
+    if (!sublayer->connection.kind)
+        return team_run_rows(&pass->team, add.rows.rows, add_to_token, &add, err);
+    if (hyper_write(pass, &sublayer->connection, add.states, pass->tokens[0], add.rows, err))
+        return -1;
+    pass_note_peak(pass, pass->out);
+    return 0;
 }
 
-static int add_expert_output(struct forward *forward, struct pass *pass, struct error *err)
+static int add_to_share(void *context, struct worker *worker, size_t item)
 {
-    struct expert_queue *queue = &forward->queue;
-    size_t entry = pass->tokens - queue->tokens;
-    struct transfer add = { forward->states,
-                            pass->tokens,
-                            pass->out,
-                            .weights = pass->routing_weights,
-                            .row_scale = (float)pass->architecture->output_scale,
-                            .sum_scale = 1 };
+    const struct transfer *job = context;
+    size_t first = item * job->share;
 
-    if (sums_experts_first(pass->sublayer))
-        add.states = &forward->routed;
-    if (!expert_queue_await(queue, entry))
-        return -1; /* an earlier expert has the error */
-    if (team_run(&pass->team, add.rows.rows, add_to_token, &add, err))
-        return -1;
-    expert_queue_advance(queue, add.rows.rows);
+    for (size_t row = 0; row < job->rows.rows; row++)
+        if (job->tokens[row] >= first && job->tokens[row] < first + job->share &&
+            add_to_token(context, worker, row))
+            return -1;
     return 0;
+}
+
+/* `outputs` has a row for each entry of the queue from `first` on. */
+static int add_expert_outputs(struct forward *forward, size_t first, struct matrix outputs,
+                              struct error *err)
+{
+    struct pass *pass = &forward->pass;
+    struct transfer add = {
+        sums_experts_first(pass->sublayer) ? &forward->routed : forward->states,
+        forward->queue.tokens + first,
+        outputs,
+        .weights = forward->queue.weights + first,
+        .row_scale = (float)pass->architecture->output_scale,
+        .sum_scale = 1,
+        .pass = pass,
+        .share = divide_up(forward->token_count, MAX(2 * (size_t)pass->team.size, 64)),
+    };
+
+    return team_run(&pass->team, divide_up(forward->token_count, add.share), add_to_share, &add,
+                    err);
 }
 
 /* Keeps the block's output until the experts' sum, which starts at zero, is whole. */
@@ -373,10 +480,10 @@ static int hold_output(struct forward *forward, struct pass *pass, struct error 
 {
     struct matrix out = pass->out;
 
-    if (states_store(&forward->held, pass->batch->first, out, err))
+    if (store_rows(forward, &forward->held, pass->batch->first, out, err))
         return -1;
     memset(out.values, 0, out.rows * out.cols * sizeof(float));
-    return states_store(&forward->routed, pass->batch->first, out, err);
+    return store_rows(forward, &forward->routed, pass->batch->first, out, err);
 }
 
 /* The block's output is then held + routed_norm(routed), if there is such a norm. */
@@ -384,7 +491,7 @@ static int add_held_output(struct forward *forward, struct error *err)
 {
     struct pass *pass = &forward->pass;
     const struct module *norm = &pass->sublayer->routed_norm;
-    size_t tokens = forward->held.tokens, width = forward->held.width;
+    size_t tokens = forward->token_count, width = forward->held.width;
 
     for (size_t first = 0; first < tokens; first += forward->batch_tokens) {
         size_t count = MIN(tokens - first, forward->batch_tokens);
@@ -400,74 +507,110 @@ static int add_held_output(struct forward *forward, struct error *err)
         add_scaled(pass->out.values, routed.values, count * width, 1);
         if (add_block_output(forward, pass, err))
             return -1;
-        pass_note_peak(pass, pass->out);
     }
     return 0;
 }
 
 int forward_add_output(struct forward *forward, struct pass *pass, struct error *err)
 {
-    int status;
-
     pass_note_peak(pass, pass->out);
+    if (pass->is_in_wave)
+        return 0;
     if (!pass->batch)
-        status = add_expert_output(forward, pass, err);
-    else if (sums_experts_first(pass->sublayer))
-        status = hold_output(forward, pass, err);
-    else
-        status = add_block_output(forward, pass, err);
-    pass_note_peak(pass, pass->out);
-    return status;
+        return add_expert_outputs(forward, pass->tokens - forward->queue.tokens, pass->out, err);
+    return sums_experts_first(pass->sublayer) ? hold_output(forward, pass, err)
+                                              : add_block_output(forward, pass, err);
 }
 
-static void take_experts(const struct expert_job *job, struct pass *pass)
+/* Threads without a lane help those with one, and an expert with more tokens asks for more. */
+static unsigned helpers_for(const struct wave *wave, size_t expert)
 {
-    struct expert_queue *queue = &job->forward->queue;
+    const struct forward *forward = wave->forward;
+    const size_t *starts = forward->queue.starts;
+    size_t threads = wave->model.team.size, own = starts[expert + 1] - starts[expert];
+    size_t usual = divide_up(threads, MIN(wave->end - wave->first, forward->lanes));
+
+    return MIN(threads, 2 * usual + 4 * threads * own / MAX(forward->wave_rows.rows, 1));
+}
+
+static void run_in_lane(void *context, size_t item, unsigned lane)
+{
+    struct wave *wave = context;
+    struct pass pass = wave->model;
+    size_t expert = wave->first + item;
     struct error why = { 0 };
-    size_t expert;
 
-    while (expert_queue_take(queue, &expert))
-        if (job->task(job->context, pass, expert, &why))
-            expert_queue_fail(queue, expert, &why);
+    if (expert > wave->failed_expert)
+        return;
+    pass.pool += lane * pass.pool_size;
+    pass.team.size = helpers_for(wave, expert);
+    if (wave->task(wave->context, &pass, expert, &why)) {
+        pthread_mutex_lock(&wave->lock);
+        if (expert < wave->failed_expert) {
+            wave->failed_expert = expert;
+            *wave->err = why;
+        }
+        pthread_mutex_unlock(&wave->lock);
+    }
+    pass_raise_peak(&wave->forward->pass, pass.peak);
 }
 
-/* Each worker is a team of one, with a share of the pool. */
-static void take_experts_in_parallel(const struct expert_job *job, struct pass *whole)
+static int run_wave(struct wave *wave)
 {
-    unsigned workers = whole->team.size;
-    size_t share = whole->pool_size / workers / POOL_ALIGNMENT * POOL_ALIGNMENT;
-    float peak = whole->peak;
+    struct forward *forward = wave->forward;
+    const size_t *starts = forward->queue.starts;
 
-#pragma omp parallel for reduction(max : peak) num_threads(workers)
-    for (unsigned i = 0; i < workers; i++) {
-        struct pass pass = *whole;
-        pass.team = (struct team){ 1, &whole->team.workers[i] };
-        pass.pool += i * share;
-        pass.pool_size = share;
-        pass.experts_ahead = workers;
-        take_experts(job, &pass);
-        peak = MAX(peak, pass.peak);
+    forward->wave_start = starts[wave->first];
+    forward->wave_rows = matrix_of(forward->wave_outputs, starts[wave->end] - starts[wave->first],
+                                   forward->normed.width);
+    wave->model = forward->pass;
+    wave->model.is_in_wave = true;
+    wave->model.experts_ahead = forward->lanes;
+    wave->model.pool_size =
+        forward->pass.pool_size / forward->lanes / POOL_ALIGNMENT * POOL_ALIGNMENT;
+    parallel_for_lanes(forward->pass.team.size, forward->lanes, wave->end - wave->first,
+                       run_in_lane, wave);
+    if (wave->failed_expert != SIZE_MAX)
+        return -1;
+    return add_expert_outputs(forward, forward->wave_start, forward->wave_rows, wave->err);
+}
+
+/* An expert that no wave has room for is run by the whole team. */
+static int run_experts(struct wave *wave)
+{
+    struct forward *forward = wave->forward;
+    size_t room = forward->wave_values / forward->normed.width;
+
+    for (; wave->first < forward->queue.experts; wave->first = wave->end) {
+        wave->end = room ? expert_queue_wave_end(&forward->queue, wave->first, room) : 0;
+        bool is_alone = wave->end < wave->first + 2;
+
+        if (is_alone)
+            wave->end = wave->first + 1;
+        if (is_alone ? wave->task(wave->context, &forward->pass, wave->first, wave->err)
+                     : run_wave(wave))
+            return -1;
     }
-    whole->peak = peak;
+    return 0;
 }
 
 int forward_each_expert(struct forward *forward, expert_task *task, void *context,
                         struct error *err)
 {
     struct pass *pass = &forward->pass;
-    struct expert_job job = { forward, task, context };
+    struct wave wave = {
+        forward,   task, context, .lock = PTHREAD_MUTEX_INITIALIZER, .failed_expert = SIZE_MAX,
+        .err = err
+    };
 
     if (!pass->sublayer->expert_count)
         return 0;
-    expert_queue_open(&forward->queue, &pass->architecture->routing, pass->picks,
-                      forward->normed.tokens, err);
-    if (forward->has_parallel_experts)
-        take_experts_in_parallel(&job, pass);
-    else
-        take_experts(&job, pass);
-    if (expert_queue_close(&forward->queue))
-        return -1;
-    return sums_experts_first(pass->sublayer) ? add_held_output(forward, err) : 0;
+    forward->queue =
+        expert_queue_make(&pass->architecture->routing, pass->picks, forward->token_count);
+    int status = run_experts(&wave);
+
+    expert_queue_free(&forward->queue);
+    return !status && sums_experts_first(pass->sublayer) ? add_held_output(forward, err) : status;
 }
 
 static int run_and_add_expert(void *context, struct pass *pass, size_t expert, struct error *err)
@@ -510,6 +653,17 @@ int forward_final_states(struct forward *forward, const struct model *model,
     return apply_norm(pass, &model->final_norm, model->architecture.epsilon, out, out, err);
 }
 
+static void finish_logits(void *context, size_t row)
+{
+    const struct row_job *job = context;
+    const struct architecture *sizes = job->pass->architecture;
+
+    if (sizes->logit_scale != 1)
+        scale_all(row_of(job->out, row), job->out.cols, (float)sizes->logit_scale);
+    if (sizes->logit_cap != 0)
+        soft_cap(row_of(job->out, row), job->out.cols, (float)sizes->logit_cap);
+}
+
 int forward_logits(struct forward *forward, const struct model *model, const struct states *states,
                    size_t first, struct matrix logits, struct error *err)
 {
@@ -520,12 +674,6 @@ int forward_logits(struct forward *forward, const struct model *model, const str
     if (forward_final_states(forward, model, states, first, x, err) ||
         project_one(pass, &model->head, x, logits, err))
         return -1;
-#pragma omp parallel for num_threads(pass->team.size)
-    for (size_t row = 0; row < logits.rows; row++) {
-        if (model->architecture.logit_scale != 1)
-            scale_all(row_of(logits, row), logits.cols, (float)model->architecture.logit_scale);
-        if (model->architecture.logit_cap != 0)
-            soft_cap(row_of(logits, row), logits.cols, (float)model->architecture.logit_cap);
-    }
+    pass_for_rows(pass, finish_logits, (struct row_job){ .out = logits });
     return 0;
 }

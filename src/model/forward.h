@@ -19,8 +19,10 @@ struct run_cost {
 struct forward_size {
     size_t batch_tokens; /* the most in a batch of several samples */
     size_t pool_values, scratch_values, rope_values;
+    size_t shared_values;      /* the part of the pool that all threads work on */
     size_t expert_pool_values; /* for one routed expert */
-    bool has_parallel_experts; /* each worker runs experts by itself */
+    unsigned lanes;            /* the routed experts that run at once, if that is several */
+    size_t wave_values;        /* for their outputs */
 };
 
 struct forward {
@@ -31,12 +33,17 @@ struct forward {
     uint32_t *tokens;                    /* 0, 1, 2... */
     float *energies;          /* the mean square of each token's state, before the sublayer */
     const char *spill_folder; /* or NULL */
-    bool has_parallel_experts;
+    unsigned lanes;
+    float *wave_outputs;
+    size_t wave_values;
 
     /* From forward_begin() to forward_end(). */
     struct states *states;
+    size_t token_count;
     struct states normed; /* each token's input to the experts of a mixture */
     struct expert_queue queue;
+    struct matrix wave_rows; /* the outputs of the running experts */
+    size_t wave_start;       /* the queue's entry that has the first of those */
 
     /* Where the routed experts' sum must be whole before it is added: that sum, and the block's own
      * output. */
@@ -53,13 +60,31 @@ struct forward_size forward_size_of(const struct model *model, const struct samp
 struct run_cost forward_cost(struct forward_size size);
 struct run_cost forward_token_cost(const struct model *model, size_t tokens);
 
-/* Whether it is quicker for each worker to take whole experts than for all to share each one. */
-bool suits_parallel_experts(const struct model *model, const struct sample_set *samples,
-                            unsigned workers);
+/* How many routed experts so many workers should run at once; and room for that, for a run of so
+ * many tokens. */
+unsigned expert_lanes_for(const struct model *model, unsigned workers);
+void forward_size_add_lanes(struct forward_size *size, const struct model *model, size_t tokens,
+                            unsigned lanes);
 
+/* Its products are F32 until pass.gemm is changed. */
 struct forward forward_make(struct forward_size size, const struct sample_set *samples,
                             unsigned workers, const struct kernels *kernels);
 void forward_free(struct forward *forward);
+
+/* For other samples, in batches of up to so many tokens. Neither may be longer than at first. */
+void forward_set_samples(struct forward *forward, const struct sample_set *samples,
+                         size_t batch_tokens);
+
+/* For all tokens of the samples. Close the states even after a failure. */
+int forward_open_states(const struct forward *forward, struct states *states, size_t width,
+                        struct error *err);
+
+/* Room for the states of a batch, while the pool is idle. */
+static inline struct matrix forward_spare_rows(const struct forward *forward,
+                                               const struct states *states)
+{
+    return matrix_of(forward->pass.pool, forward->batch_tokens, states->width);
+}
 
 int forward_embed(struct forward *forward, const struct model *model, struct states *states,
                   struct error *err);

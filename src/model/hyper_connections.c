@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "quant/gemm.h"
 #include "quant/layer_math.h"
 
 enum { ITEM_TOKENS = 16, MAX_FACTORS = (2 + MAX_STREAMS) * MAX_STREAMS };

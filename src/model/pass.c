@@ -29,17 +29,42 @@ void pass_record(struct pass *pass, struct activations activations)
     pass->activations[pass->activation_count++] = activations;
 }
 
+void pass_raise_peak(struct pass *pass, float magnitude)
+{
+    float peak = atomic_load_explicit(&pass->peak, memory_order_relaxed);
+
+    magnitude = isnan(magnitude) ? INFINITY : magnitude;
+    while (peak < magnitude && !atomic_compare_exchange_weak(&pass->peak, &peak, magnitude))
+        continue;
+}
+
+void pass_note_row_peak(struct pass *pass, const float *row, size_t width)
+{
+    if (pass->measures_peak)
+        pass_raise_peak(pass, team_worker(&pass->team)->reader.kernels->max_magnitude(row, width));
+}
+
+struct peak_search {
+    struct pass *pass;
+    struct matrix values;
+};
+
+static void note_row(void *context, size_t row)
+{
+    const struct peak_search *job = context;
+
+    pass_note_row_peak(job->pass, row_of(job->values, row), job->values.cols);
+}
+
 void pass_note_peak(struct pass *pass, struct matrix values)
 {
-    const struct kernels *kernels = pass->team.workers[0].reader.kernels;
-    float peak = pass->peak;
+    if (pass->measures_peak)
+        parallel_for_rows(pass->team.size, values.rows, note_row,
+                          &(struct peak_search){ pass, values });
+}
 
-    if (!pass->measures_peak)
-        return;
-#pragma omp parallel for reduction(max : peak) num_threads(pass->team.size)
-    for (size_t row = 0; row < values.rows; row++) {
-        float most = kernels->max_magnitude(row_of(values, row), values.cols);
-        peak = isnan(most) ? INFINITY : fmaxf(peak, most);
-    }
-    pass->peak = peak;
+void pass_for_rows(const struct pass *pass, parallel_task *task, struct row_job job)
+{
+    job.pass = pass;
+    parallel_for_rows(pass->team.size, job.out.rows, task, &job);
 }

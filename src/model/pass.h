@@ -1,6 +1,9 @@
 /* One run of a block over some tokens: its threads, its memory, and what it leaves behind. */
 #pragma once
 
+#include <stdatomic.h>
+
+#include "quant/gemm.h"
 #include "src/model/model.h"
 #include "src/model/team.h"
 #include "src/text/samples.h"
@@ -27,9 +30,16 @@ struct activations {
 /* Each matrix in the pool starts on a cache line. */
 enum { POOL_ALIGNMENT = 16, MAX_POOL_MATRICES = 16, MAX_PASS_INPUTS = 4 };
 
+/* To be added to some rows of an input. Freeing the noise's values frees the rows too. */
+struct disturbance {
+    struct matrix noise;
+    const uint32_t *rows; /* rising */
+};
+
 struct pass {
     struct team team;
-    float *pool; /* activations are taken from here, and dropped together */
+    struct gemm gemm; /* for linears */
+    float *pool;      /* activations are taken from here, and dropped together */
     size_t pool_size, pool_used;
 
     const struct architecture *architecture;
@@ -40,6 +50,8 @@ struct pass {
     unsigned experts_ahead;  /* after expert e, these threads expect to run e + this */
 
     const struct batch *batch;    /* NULL for a routed expert */
+    size_t expert;                /* for a routed expert: its number */
+    bool is_in_wave;              /* and whether its output waits for those of others */
     const uint32_t *ids;          /* of all tokens, by their index */
     const uint32_t *tokens;       /* the index of each row's token */
     const float *routing_weights; /* of each row's output, for a routed expert; else NULL */
@@ -55,12 +67,12 @@ struct pass {
                           struct matrix values);
 
     /* May add noise to the input of a module that is in a group; or NULL. */
-    void (*disturb)(void *observer, const struct pass *pass, const struct module *module,
-                    struct matrix x, struct matrix transposed);
+    struct disturbance (*disturb)(void *observer, const struct pass *pass,
+                                  const struct module *module, struct matrix x);
     void *observer; /* of either */
 
     bool measures_peak;
-    float peak; /* the largest magnitude that a 16-bit server would have to hold; NaN is infinite */
+    _Atomic float peak; /* the most that a 16-bit server would have to hold; NaN is infinite */
 };
 
 /* Empties the pool, and forgets the last run. */
@@ -71,3 +83,15 @@ void pass_drop(struct pass *pass, struct matrix taken); /* and all that was take
 
 void pass_record(struct pass *pass, struct activations activations);
 void pass_note_peak(struct pass *pass, struct matrix values);
+void pass_note_row_peak(struct pass *pass, const float *row, size_t width);
+void pass_raise_peak(struct pass *pass, float magnitude);
+
+/* A small step that treats each row of `out` alike. Its task says what the rest means. */
+struct row_job {
+    struct matrix out, in;
+    size_t width; /* of a head */
+    const struct pass *pass;
+};
+
+/* The task's context is the job, with the pass filled in. */
+void pass_for_rows(const struct pass *pass, parallel_task *task, struct row_job job);

@@ -3,17 +3,13 @@
 
 #include "src/model/pass.h"
 
-/* The unit of work. Its size decides the bits of the result, so it is the same for any team. */
-enum { TILE_TOKENS = 1152, TILE_ROWS = 256, TILE_DEPTH = 4096 };
+/* What a worker's scratch must hold: this many values, and also SCRATCH_ROWS of any input. */
+enum { LINEAR_SCRATCH = 1408 * 1024, SCRATCH_ROWS = 16 };
 
-/* What a worker's scratch must hold: a tile of weights and its outputs; and also
- * STAGED_TOKENS of any input. */
-enum { LINEAR_SCRATCH = TILE_ROWS * (TILE_DEPTH + TILE_TOKENS), STAGED_TOKENS = 16 };
-
-/* An odd number of cache lines, so that the rows of a staged input do not evict each other. */
-static inline size_t staged_stride(size_t tokens)
+/* The rows that an input of so many tokens takes once it is packed. */
+static inline size_t packed_rows(size_t tokens)
 {
-    return (divide_up(tokens, STAGED_TOKENS) | 1) * STAGED_TOKENS;
+    return round_up(tokens, STRIP_ROWS);
 }
 
 /* A linear, and where its output goes. */
@@ -22,7 +18,7 @@ struct projection {
     struct matrix out;
 };
 
-/* Applies several linears to one input, rounded as each asks. Takes room for x^T from the pool. */
+/* Applies several linears to one input, rounded as each asks. Packs it in the pool. */
 int project(struct pass *pass, struct matrix x, const struct projection *projections, size_t count,
             struct error *err);
 

@@ -52,7 +52,8 @@ int states_load(const struct states *states, size_t first, struct matrix out, st
     size_t at = first * states->width, size = out.rows * states->width * sizeof(float);
 
     if (states->values) {
-        memcpy(out.values, states->values + at, size);
+        if (out.values != states->values + at)
+            memcpy(out.values, states->values + at, size);
         return 0;
     }
     if (input_read(&states->file, at * sizeof(float), out.values, size, err))

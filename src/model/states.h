@@ -19,6 +19,12 @@ int states_open(struct states *states, size_t tokens, size_t width, const char *
                 struct error *err);
 void states_close(struct states *states);
 
+/* Of states that have not spilled. */
+static inline struct matrix states_in_memory(const struct states *states)
+{
+    return matrix_of(states->values, states->tokens, states->width);
+}
+
 /* For as many tokens from `first` on as the matrix, which is contiguous, has rows. */
 int states_load(const struct states *states, size_t first, struct matrix out, struct error *err);
 int states_store(struct states *states, size_t first, struct matrix in, struct error *err);

@@ -42,6 +42,7 @@ struct plan_options {
     raise_list raises;       /* not the user's: see size_limit.h */
     uint64_t max_shard_size; /* 0: a shard for each of the source's */
     bool compresses;
-    bool ignores_mtp;    /* in calibration, as the release that began the run did */
-    bool calibrates_mtp; /* the source has an MTP layer, and the statistics cover it */
+    enum dtype precision; /* of calibration's products; DTYPE_NONE for the fastest, or for none */
+    bool ignores_mtp;     /* in calibration, as the release that began the run did */
+    bool calibrates_mtp;  /* the source has an MTP layer, and the statistics cover it */
 };

@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <stdlib.h>
 
+#include "formats/view.h"
+
 static const struct codec *const codecs[STORAGE_COUNT] = {
     [STORAGE_PLAIN] = &plain_codec,      [STORAGE_BYTES] = &byte_codec,
     [STORAGE_INT8_IN_I32] = &byte_codec, [STORAGE_PACKED] = &packed_codec,
@@ -126,13 +128,29 @@ static int run_guarded(void *context)
     return request->step(&request->job);
 }
 
+bool is_stored_by_columns(const struct tensor *tensor)
+{
+    return is_transposed_packing(tensor->packing) || is_transposed_view(tensor);
+}
+
+/* A copy must hold little that is not needed: so it cannot serve a tensor whose rows are scattered,
+ * and takes a part of a row by itself. Returns how far to look ahead in the data. */
+static uint64_t prepare_views(struct reader *reader, const struct decoding *job)
+{
+    bool copies = reader->prefers_copies && !is_stored_by_columns(job->tensor);
+
+    for (enum tensor_part part = 0; part < PART_COUNT; part++)
+        reader->views[part].prefers_copy = copies;
+    return copies && job->tile.cols < job->tensor->cols ? 0 : reader->expected.data_end;
+}
+
 static int run(struct reader *reader, struct request *request, struct error *err)
 {
     prepare_band(reader, request->job.tensor);
     request->job.band = &reader->band;
     request->job.kernels = reader->kernels;
     request->job.views = reader->views;
-    request->job.data_end = reader->expected.data_end;
+    request->job.data_end = prepare_views(reader, &request->job);
     request->job.panel = &reader->panel;
     request->job.err = err;
     return mapping_guard(reader->views, PART_COUNT, run_guarded, request, err);

@@ -8,6 +8,7 @@
 /* One thread's. */
 struct reader {
     const struct kernels *kernels;
+    bool prefers_copies; /* to mappings; see struct mapping */
     struct mapping views[PART_COUNT];
     struct {
         const struct tensor *tensor;
@@ -27,6 +28,9 @@ void reader_release(struct reader *reader);
 /* Fills `out` with the values of the tile that starts at `row` and `col`. */
 int reader_read_tile(struct reader *reader, const struct tensor *tensor, uint64_t row, uint64_t col,
                      struct matrix out, struct error *err);
+
+/* Whether a tile is read far more quickly if it has many rows. */
+bool is_stored_by_columns(const struct tensor *tensor);
 
 /* Reads `count` values from element `first` on. */
 int reader_read_at(struct reader *reader, const struct tensor *tensor, uint64_t first, float *out,

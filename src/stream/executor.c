@@ -6,6 +6,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "base/parallel.h"
 #include "src/stream/output.h"
 #include "src/stream/window.h"
 
@@ -197,11 +198,13 @@ static int run_item(struct executor *executor, struct stream_worker *worker, str
     return atomic_fetch_sub(&task->items_left, 1) == 1 ? finish_task(executor, worker, task) : 0;
 }
 
-static void work(struct executor *executor)
+static void work(void *context, size_t thread)
 {
+    struct executor *executor = context;
     const struct execution *execution = executor->execution;
     struct stream_worker worker = { .filler = filler_make(execution->plan, execution->kernels) };
 
+    (void)thread;
     worker.filler.on_non_finite = warn_non_finite;
     worker.filler.context = executor;
     while (!atomic_load(&executor->has_failed)) {
@@ -271,8 +274,7 @@ int executor_run(const struct execution *execution, struct error *err)
     for (uint64_t item = 0; item < execution->workers + READ_AHEAD; item++)
         read_ahead(&executor, item);
 
-#pragma omp parallel num_threads(execution->workers)
-    work(&executor);
+    parallel_for(execution->workers, execution->workers, work, &executor);
 
     if (executor.non_finite.count > NON_FINITE_WARNINGS)
         report_warning(execution->reporter, "%zu tensors in all hold NaN or infinity",

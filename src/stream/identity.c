@@ -32,6 +32,8 @@ static void add_options(json_object *out, const struct plan *plan)
         json_set_count(out, "max-size", options->max_size);
     if (options->cache_code)
         json_set_string(out, "kv-cache", cache_code_names[options->cache_code]);
+    if (options->precision == DTYPE_BF16)
+        json_set_string(out, PRECISION_OPTION, "bf16");
     if (options->calibrates_mtp)
         json_set_string(out, MTP_OPTION, MTP_CALIBRATED);
     if (plan->policy->is_repack && !options->has_scheme)

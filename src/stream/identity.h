@@ -16,6 +16,9 @@
 #define MTP_OPTION "prediction layer"
 #define MTP_CALIBRATED "calibrated"
 
+/* An option that a run lacks unless it calibrates with BF16 products. */
+#define PRECISION_OPTION "precision"
+
 /* An object of "format_version", "options", "source" and "copies", which the caller releases.
  * `calibration` is a hash of the calibration text or the statistics, or 0. */
 json_object *identity_make(const struct plan *plan, const struct side_files *side,

@@ -1,6 +1,7 @@
 /* Checks a folder's bytes against its manifest. */
 #include <fcntl.h>
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <xxhash.h>
 
@@ -24,6 +25,16 @@ struct file_check {
     struct progress *progress;
 };
 
+static void count_progress(const struct file_check *check, uint64_t bytes)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+    pthread_mutex_lock(&lock);
+    check->progress->done += bytes;
+    check->reporter->progress(check->reporter, check->progress);
+    pthread_mutex_unlock(&lock);
+}
+
 static int check_window(void *context, struct worker *worker, size_t index)
 {
     struct file_check *check = context;
@@ -36,11 +47,7 @@ static int check_window(void *context, struct worker *worker, size_t index)
         return -1;
     check->is_damaged[index] =
         XXH3_64bits(worker->scratch, size) != check->record->checksums[index];
-#pragma omp critical(checksum_progress)
-    {
-        check->progress->done += size;
-        check->reporter->progress(check->reporter, check->progress);
-    }
+    count_progress(check, size);
     return 0;
 }
 

@@ -1,6 +1,7 @@
 /* Checks the numbers that go with quantized weights. */
 #include <inttypes.h>
 #include <math.h>
+#include <pthread.h>
 #include <stdlib.h>
 
 #include "formats/dialects/ascend.h"
@@ -22,8 +23,11 @@ struct value_check {
 /* A worker's findings arrive as errors. */
 static int pass_on(const struct value_check *check, struct worker *worker)
 {
-#pragma omp critical(value_findings)
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+    pthread_mutex_lock(&lock);
     findings_take(check->findings, FINDING_PROBLEM, &worker->err);
+    pthread_mutex_unlock(&lock);
     return 0;
 }
 

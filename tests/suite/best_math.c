@@ -9,8 +9,6 @@
 #include "tests/support/files.h"
 #include "tests/support/numbers.h"
 
-TestSuite(best_math, .init = blas_use_one_thread);
-
 static float *floats(size_t count)
 {
     return zeroed(count * sizeof(float));
@@ -93,6 +91,17 @@ static double damping_with_corner(float corner)
     return corner / last_row[0] - 1;
 }
 
+static void round_by_gptq(struct matrix weights, const struct hessian *factor, float *scales,
+                          int8_t *codes)
+{
+    struct gptq job = {
+        &DEFAULT_SCHEME->weights, gemm_for(PRECISION_F32), weights, factor, scales, codes
+    };
+
+    for (size_t segment = 0; segment < segment_count(factor); segment++)
+        gptq_round_segment(&job, segment, floats(GPTQ_SCRATCH));
+}
+
 Test(best_math, an_indefinite_hessian_gets_more_damping_or_no_factor)
 {
     double usual = damping_with_corner(0.5f);
@@ -122,8 +131,8 @@ static struct hessian factor_of(struct matrix x, const float *divisors)
 {
     struct hessian hessian = new_hessian(x.cols);
 
-    hessian_add(&hessian, rows_of(x, 0, 100), 3);
-    hessian_add(&hessian, rows_of(x, 100, x.rows - 100), 3);
+    hessian_add(&hessian, rows_of(x, 0, 100), gemm_for(PRECISION_F32), 3);
+    hessian_add(&hessian, rows_of(x, 100, x.rows - 100), gemm_for(PRECISION_F32), 3);
     cr_assert_eq(hessian.tokens, x.rows);
     cr_assert(factor(&hessian, divisors));
     return hessian;
@@ -208,8 +217,7 @@ Test(best_math, the_factor_and_the_codes_follow_their_definitions)
     float *weights = random_floats(ROWS * WIDTH, -1, 1);
     float scales[] = { 1 / 127.0f, 1 / 120.0f, 1 / 50.0f, 1 / 135.0f, 1 / 127.0f };
     int8_t *codes = zeroed(ROWS * WIDTH);
-    gptq_round(&DEFAULT_SCHEME->weights, matrix_of(weights, ROWS, WIDTH), &found, scales, codes,
-               floats(GPTQ_SCRATCH));
+    round_by_gptq(matrix_of(weights, ROWS, WIDTH), &found, scales, codes);
     for (size_t row = 0; row < ROWS; row++)
         expect_codes(weights + row * WIDTH, codes + row * WIDTH, scales[row], wanted);
 }
@@ -219,8 +227,7 @@ static const int8_t *codes_for(struct matrix x, struct matrix weights, const flo
     struct hessian hessian = factor_of(x, divisors);
     int8_t *codes = zeroed(weights.rows * weights.stride);
 
-    gptq_round(&DEFAULT_SCHEME->weights, weights, &hessian,
-               random_floats(weights.rows, 0.008, 0.008), codes, floats(GPTQ_SCRATCH));
+    round_by_gptq(weights, &hessian, random_floats(weights.rows, 0.008, 0.008), codes);
     return codes;
 }
 

@@ -234,6 +234,35 @@ static bool is_unsynced(const char **changes, size_t end, const char *glob)
     return end && !matches("fsync *", changes[end - 1]);
 }
 
+/* The next layer writes while a resume point is saved, but the point does not vouch for that. */
+static bool is_synced_for_point(const char **changes, size_t end, const char *glob)
+{
+    size_t points = 0, syncs = 0, writes = 0;
+
+    for (size_t i = 0; i <= end; i++) {
+        points += matches("rename *.resume *", changes[i]);
+        syncs += matches(text("fsync %s *", glob), changes[i]);
+        writes += matches(text("pwrite %s *", glob), changes[i]);
+    }
+    return !writes || syncs >= points;
+}
+
+static void expect_durable_rename(const char **changes, size_t i)
+{
+    bool is_point = matches("rename *.resume *", changes[i]);
+    size_t next = i + 1;
+
+    cr_assert(!is_unsynced(changes, i, strrchr(changes[i], ' ') + 1), "%s", changes[i]);
+    for (const char *const *file = LIST("best.work", "stat*.safetensors.partial"); *file; file++)
+        cr_assert(is_point ? is_synced_for_point(changes, i, *file)
+                           : !is_unsynced(changes, i, *file),
+                  "%s before %s", changes[i], *file);
+    while (is_point && changes[next] && matches("pwrite *", changes[next]))
+        next++;
+    cr_assert(changes[next] && matches("fsync @(work|out|docs|.requant) ", changes[next]),
+              "no folder is synced after %s", changes[i]);
+}
+
 /* A power cut keeps only what was synced. */
 Test(breakdowns, all_that_a_name_vouches_for_is_synced_before_it)
 {
@@ -241,16 +270,9 @@ Test(breakdowns, all_that_a_name_vouches_for_is_synced_before_it)
     EACH (job, jobs) {
         const char *log = course_of(job).changes, **changes = lines_like(log, "*");
         cr_assert_geq(count_lines(log, "rename *"), 3);
-        for (size_t i = 0; changes[i]; i++) {
-            if (!matches("rename *", changes[i]))
-                continue;
-            for (const char *const *file =
-                     LIST(strrchr(changes[i], ' ') + 1, "best.work", "stat*.safetensors.partial");
-                 *file; file++)
-                cr_assert(!is_unsynced(changes, i, *file), "%s before %s", changes[i], *file);
-            cr_assert(changes[i + 1] && matches("fsync @(work|out|docs|.requant) ", changes[i + 1]),
-                      "no folder is synced after %s", changes[i]);
-        }
+        for (size_t i = 0; changes[i]; i++)
+            if (matches("rename *", changes[i]))
+                expect_durable_rename(changes, i);
     }
 }
 

@@ -6,7 +6,7 @@
 
 SUITE(expert_reads);
 
-/* The place in the one shard of a tensor's middle, which no neighbour's mapping reaches. */
+/* The place in the one shard of a tensor's middle, which no neighbour's read reaches. */
 static size_t middle_of(const char *name)
 {
     struct bytes file = read_file("src/model.safetensors");
@@ -17,7 +17,7 @@ static size_t middle_of(const char *name)
     return 8 + size + (count_at(entry, "/data_offsets/0") + count_at(entry, "/data_offsets/1")) / 2;
 }
 
-static size_t times_mapped(const char *name, const char *log)
+static size_t times_read(const char *name, const char *log)
 {
     size_t middle = middle_of(name), times = 0;
 
@@ -33,7 +33,7 @@ static void calibrate_on(size_t samples, const char *log)
     write_ids(samples, 100);
     remove_tree(STATS);
     expect_success(REQUANT(CALIBRATE("--threads", "1", "--samples", text("%zu", samples)),
-                           .variable = text("MAPPING_LOG=%s", log)));
+                           .variable = text("READ_LOG=%s", log)));
 }
 
 /* The search reads rows of every down_proj, and of the first few experts' other weights; as many
@@ -48,13 +48,13 @@ Test(expert_reads, the_forward_pass_reads_each_routed_expert_once)
     write_model(source, "src");
     calibrate_on(16, "short");
     calibrate_on(64, "long");
-    cr_assert(times_mapped(shared, "short") == 2 && times_mapped(shared, "long") >= 4);
+    cr_assert_geq(times_read(shared, "long"), times_read(shared, "short") + 2);
     EACH_TENSOR (tensor, source) {
         if (!matches("*.experts.*", tensor->name))
             continue;
-        size_t times = times_mapped(tensor->name, "long");
+        size_t times = times_read(tensor->name, "long");
         bool is_sampled = matches("*.@(experts.[0-7]|down_proj).*", tensor->name);
-        size_t least = is_sampled ? times_mapped(tensor->name, "short") - 1 : 1;
+        size_t least = is_sampled ? times_read(tensor->name, "short") - 1 : 1;
         cr_assert(times >= least && times <= least + 1 + is_sampled, "%s: %zu times", tensor->name,
                   times);
     }

@@ -184,19 +184,3 @@ Test(host_limits, what_is_written_leaves_the_page_cache)
     cr_assert_gt(count_lines(read_file("evictions").data, "*/best.work"), 0);
     cr_assert_gt(count_lines(read_file("evictions").data, "*.resume.partial"), 0);
 }
-
-Test(host_limits, a_serial_openblas_gets_one_caller)
-{
-    static const char serial[] = "SERIAL_BLAS=1";
-
-    write_inputs(LLAMA(.hidden = 256));
-    const char *wanted = clean_fingerprint(BEST("--threads", "4"));
-    EXPECT_REMARK(REQUANT(BEST("--threads", "4"), .variable = serial), "1 of 4 threads",
-                  "libopenblas0-openmp");
-    expect_fingerprint("out", wanted);
-    EXPECT_REMARK(REQUANT(EVAL("out", "--threads", "4"), .variable = serial), "1 of 4 threads");
-
-    struct run *run = REQUANT(CONVERT("--threads", "4", "--force", "--json"), .variable = serial);
-    cr_assert_eq(count_at(json_result(run), "/threads"), 4);
-    expect_no_text(run->err, "OpenBLAS");
-}

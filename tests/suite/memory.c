@@ -93,17 +93,16 @@ Test(memory, planning_a_hundred_thousand_tensors)
     cr_assert_leq(peak_of(QUANTIZE("--dry-run")), 256 * MIB);
 }
 
-/* OpenBLAS would spin for ever, or libgomp would exit. */
+/* libgomp would exit. */
 Test(memory, an_address_limit_costs_threads_or_is_named)
 {
     skip_if_sanitized();
     write_inputs(LLAMA());
 
-    EXPECT_FAILURE(REQUANT(CONVERT(NULL), .address_limit = 128 * MIB), "ulimit -v");
-    EXPECT_FAILURE(REQUANT(SMOOTH(NULL), CRAMPED), "free address space", "ulimit -v");
+    EXPECT_FAILURE(REQUANT(SMOOTH(NULL), .address_limit = 16 * MIB), "free address space",
+                   "ulimit -v");
     cr_assert_not(exists("out"));
-    EXPECT_REMARK(REQUANT(SMOOTH("--threads", "8"), .address_limit = 512 * MIB), "of 8 threads",
-                  "ulimit -v");
+    EXPECT_REMARK(REQUANT(SMOOTH("--threads", "8"), CRAMPED), "of 8 threads", "ulimit -v");
     EXPECT_REMARK(REQUANT(CONVERT("--threads", "64", "--force"), CRAMPED), "of 64 threads");
 }
 
@@ -113,10 +112,8 @@ Test(memory, a_data_limit_costs_threads_or_is_named)
     skip_if_sanitized();
     write_inputs(LLAMA());
 
-    EXPECT_FAILURE(REQUANT(LIST("--version"), .data_limit = 64 * MIB), "ulimit -d");
-    expect_success(REQUANT(LIST("--version"), .data_limit = 200 * MIB));
-    EXPECT_FAILURE(REQUANT(SMOOTH(NULL), .data_limit = 200 * MIB), "(ulimit -d)");
+    EXPECT_FAILURE(REQUANT(SMOOTH(NULL), .data_limit = 8 * MIB), "(ulimit -d)");
     cr_assert_not(exists("out"));
-    EXPECT_REMARK(REQUANT(SMOOTH("--threads", "8"), .data_limit = 512 * MIB), "of 8 threads",
+    EXPECT_REMARK(REQUANT(SMOOTH("--threads", "8"), .data_limit = 200 * MIB), "of 8 threads",
                   "ulimit -d");
 }

@@ -452,7 +452,7 @@ Test(text_input, a_huge_record_of_ids_takes_little_memory)
 {
     skip_if_sanitized();
     write_text("a.jsonl", text("{\"input_ids\":[%s99]}", repeated("97,98,", 1500000)));
-    shell(text("ulimit -d 65536 && OPENBLAS_NUM_THREADS=1 '%s' evaluation - a.jsonl 1 3 128 >out "
+    shell(text("ulimit -d 65536 && '%s' evaluation - a.jsonl 1 3 128 >out "
                "2>err",
                PRINT_TOKENS_PATH));
     cr_assert_str_eq(read_file("out").data, "[]\n[97,98,97]\n");

@@ -10,11 +10,15 @@
 #define OWN_STATS "out/.requant/statistics.safetensors"
 #define WORK "out/.requant/best.work"
 
+#define SAVE_EACH_LAYER "--save-every=0"
+
 /* From "src", on IDS, with any further words. */
-#define CALIBRATE(...) \
-    ((const char *const[24]){ "calibrate", "src", STATS, "--calib", IDS, __VA_ARGS__ })
-#define SMOOTH(...) \
-    ((const char *const[24]){ "quantize", "src", "out", "--calib", IDS, __VA_ARGS__ })
+#define CALIBRATE(...)                                                                    \
+    ((const char *const[24]){ "calibrate", "src", STATS, "--calib", IDS, SAVE_EACH_LAYER, \
+                              __VA_ARGS__ })
+#define SMOOTH(...)                                                                      \
+    ((const char *const[24]){ "quantize", "src", "out", "--calib", IDS, SAVE_EACH_LAYER, \
+                              __VA_ARGS__ })
 #define BEST(...) SMOOTH("--method", "best", __VA_ARGS__)
 #define EVAL(...) ((const char *const[24]){ "eval", "--text", IDS, "src", __VA_ARGS__ })
 #define FROM_STATS(...) \

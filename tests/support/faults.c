@@ -14,10 +14,9 @@
  *   NO_LOCKS=1            no lock is supported
  *   FAKE_ROOT=FOLDER      holds the proc/self/cgroup and sys/fs/cgroup that are read
  *   FAKE_FREE_BYTES=N     the free space of every file system
- *   SERIAL_BLAS=1         OpenBLAS says that it is a serial build; a product on any thread but the
- *                         first aborts
  *   FAKE_CLOCK=1          time passes by a second whenever it is read
  *   MAPPING_LOG=PATH      gets a line with the offset and size of each mapping of a file
+ *   READ_LOG=PATH         the same for each pread
  *   PEAK_MEMORY_LOG=PATH  gets the peak RSS in KiB. The figure from wait4() would be no use: it
  *                         starts at that of the test. */
 #include <dlfcn.h>
@@ -35,10 +34,8 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
-#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
-#include CBLAS_HEADER
 
 #define REAL(function) ((__typeof__(&(function)))dlsym(RTLD_NEXT, #function))
 
@@ -140,6 +137,7 @@ ssize_t pread64(int fd, void *bytes, size_t size, off64_t offset)
 
     if (outcome == FAIL)
         return -1;
+    log_line("READ_LOG", "%lld %zu\n", (long long)offset, size);
     return REAL(pread64)(fd, bytes, outcome == SHORTEN ? (size + 1) / 2 : size, offset);
 }
 
@@ -253,25 +251,6 @@ int clock_gettime(clockid_t clock, struct timespec *now)
         return REAL(clock_gettime)(clock, now);
     *now = (struct timespec){ .tv_sec = ++seconds };
     return 0;
-}
-
-int openblas_get_parallel(void)
-{
-    return getenv("SERIAL_BLAS") ? OPENBLAS_SEQUENTIAL : REAL(openblas_get_parallel)();
-}
-
-void cblas_sgemm(enum CBLAS_ORDER order, enum CBLAS_TRANSPOSE a_order, enum CBLAS_TRANSPOSE b_order,
-                 blasint rows, blasint cols, blasint depth, float factor, const float *a,
-                 blasint a_stride, const float *b, blasint b_stride, float kept, float *out,
-                 blasint out_stride)
-{
-    static _Thread_local __typeof__(&cblas_sgemm) real;
-
-    if (!real && getenv("SERIAL_BLAS") && syscall(SYS_gettid) != getpid())
-        abort();
-    real = real ? real : REAL(cblas_sgemm);
-    real(order, a_order, b_order, rows, cols, depth, factor, a, a_stride, b, b_stride, kept, out,
-         out_stride);
 }
 
 __attribute__((destructor)) static void log_peak_memory(void)

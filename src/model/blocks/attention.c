@@ -92,39 +92,23 @@ static struct block_sizes measure_with(const struct architecture *sizes, struct 
     return block;
 }
 
-/* `gated` has each head's query, and then the logits of its gate. */
-static void take_queries(const struct pass *pass, const struct heads *heads, struct matrix gated)
+/* `in` has each head's query, and then the logits of its gate. */
+static void take_queries(void *context, size_t token)
 {
-    size_t width = heads->shape.width;
+    const struct row_job *job = context;
 
-#pragma omp parallel for num_threads(pass->team.size)
-    for (size_t token = 0; token < gated.rows; token++)
-        for (size_t at = 0; at < heads->q.cols; at += width)
-            memcpy(row_of(heads->q, token) + at, row_of(gated, token) + 2 * at,
-                   width * sizeof(float));
+    for (size_t at = 0; at < job->out.cols; at += job->width)
+        memcpy(row_of(job->out, token) + at, row_of(job->in, token) + 2 * at,
+               job->width * sizeof(float));
 }
 
-static void gate_output(const struct pass *pass, const struct heads *heads, struct matrix gated)
+static void gate_output(void *context, size_t token)
 {
-    size_t width = heads->shape.width;
+    const struct row_job *job = context;
 
-#pragma omp parallel for num_threads(pass->team.size)
-    for (size_t token = 0; token < gated.rows; token++)
-        for (size_t at = 0; at < heads->mixed.cols; at += width)
-            multiply_by_sigmoid(row_of(heads->mixed, token) + at,
-                                row_of(gated, token) + 2 * at + width, width);
-}
-
-/* `from` is the values, or the keys that stand for them. */
-static void norm_values(const struct pass *pass, const struct heads *heads, struct matrix from)
-{
-    size_t width = heads->shape.width;
-
-#pragma omp parallel for num_threads(pass->team.size)
-    for (size_t token = 0; token < from.rows; token++)
-        for (size_t at = 0; at < from.cols; at += width)
-            rms_norm(row_of(heads->v, token) + at, row_of(from, token) + at, NULL, width,
-                     (float)pass->architecture->epsilon);
+    for (size_t at = 0; at < job->out.cols; at += job->width)
+        multiply_by_sigmoid(row_of(job->out, token) + at,
+                            row_of(job->in, token) + 2 * at + job->width, job->width);
 }
 
 static int run_with(struct pass *pass, const struct module *modules, struct head_shape shape,
@@ -144,9 +128,9 @@ static int run_with(struct pass *pass, const struct module *modules, struct head
     for (size_t i = 0; i < count; i++)
         pass_note_peak(pass, qkv[i].out);
     if (is_gated)
-        take_queries(pass, &heads, gated);
+        pass_for_rows(pass, take_queries, (struct row_job){ heads.q, gated, .width = shape.width });
     if (sizes->family->has_value_norm)
-        norm_values(pass, &heads, has_values ? heads.v : heads.k);
+        norm_heads(pass, heads.v, has_values ? heads.v : heads.k, shape.width);
     if (sizes->has_qk_norms &&
         (apply_norm(pass, &modules[Q_NORM], sizes->epsilon, heads.q, heads.q, err) ||
          apply_norm(pass, &modules[K_NORM], sizes->epsilon, heads.k, heads.k, err)))
@@ -160,7 +144,8 @@ static int run_with(struct pass *pass, const struct module *modules, struct head
     if (heads_attend(pass, &heads, err))
         return -1;
     if (is_gated)
-        gate_output(pass, &heads, gated);
+        pass_for_rows(pass, gate_output,
+                      (struct row_job){ heads.mixed, gated, .width = shape.width });
     return project_to_stream(pass, &modules[O], heads.mixed, out, err);
 }
 

@@ -12,7 +12,7 @@
 
 enum { MAX_DELTA_WIDTH = 512, MAX_TAPS = 16 };
 
-_Static_assert(MAX_DELTA_WIDTH *(MAX_DELTA_WIDTH + 3 * (MAX_TAPS + 1)) <= LINEAR_SCRATCH,
+_Static_assert(MAX_DELTA_WIDTH *(MAX_DELTA_WIDTH + 4 * (MAX_TAPS + 1)) <= LINEAR_SCRATCH,
                "a worker's scratch holds a head");
 
 enum {
@@ -127,7 +127,7 @@ static struct head_columns packed_columns(const struct delta_heads *delta, size_
 /* Some channels of the convolution, over one sample. */
 struct convolution {
     struct matrix x;    /* [tokens, channels] */
-    struct matrix taps; /* [channels, taps]; the last is for the token itself */
+    struct matrix taps; /* [taps, channels]; the last is for the token itself */
     float *out;
 };
 
@@ -137,25 +137,29 @@ static int convolution_open(struct convolution *convolution, const struct scan_j
 {
     const struct tensor *weight = job->modules[CONVOLUTION].weight;
 
-    *convolution =
-        (struct convolution){ x, matrix_of(*scratch + x.cols, x.cols, weight->cols), *scratch };
-    *scratch += x.cols * (1 + weight->cols);
-    return reader_read_tile(&worker->reader, weight, first_channel, 0, convolution->taps,
-                            &worker->err);
+    struct matrix taps = matrix_of(*scratch + x.cols, weight->cols, x.cols);
+    struct matrix stored = matrix_of(row_of(taps, taps.rows), x.cols, weight->cols);
+
+    *convolution = (struct convolution){ x, taps, *scratch };
+    *scratch = stored.values;
+    if (reader_read_tile(&worker->reader, weight, first_channel, 0, stored, &worker->err))
+        return -1;
+    transpose(taps, stored);
+    return 0;
 }
 
 /* silu(convolution), at one position */
 static float *convolve(const struct convolution *convolution, size_t position)
 {
-    size_t width = convolution->x.cols, taps = convolution->taps.cols;
+    size_t width = convolution->x.cols, taps = convolution->taps.rows;
     float *out = convolution->out;
 
     memset(out, 0, width * sizeof *out);
     for (size_t back = 0; back < taps && back <= position; back++) {
         const float *x = row_of(convolution->x, position - back);
-        const float *tap = convolution->taps.values + taps - 1 - back;
+        const float *tap = row_of(convolution->taps, taps - 1 - back);
         for (size_t i = 0; i < width; i++)
-            out[i] += x[i] * tap[i * taps];
+            out[i] += x[i] * tap[i];
     }
     multiply_by_sigmoid(out, out, width);
     return out;
@@ -215,19 +219,26 @@ static int scan_head(void *context, struct worker *worker, size_t item)
     return 0;
 }
 
+/* `in` is one row, as wide as a head. */
+static void weigh_token(void *context, size_t token)
+{
+    const struct row_job *job = context;
+    float *row = row_of(job->out, token);
+
+    for (size_t at = 0; at < job->out.cols; at += job->in.cols)
+        multiply_each(row + at, row + at, job->in.values, job->in.cols);
+}
+
 /* Unlike the family's other norms, this one multiplies by its weight alone. */
 static int weigh_heads(struct pass *pass, const struct tensor *weight, struct matrix mixed,
                        struct error *err)
 {
-    struct worker *worker = &pass->team.workers[0];
+    struct worker *worker = team_worker(&pass->team);
 
     if (reader_read_at(&worker->reader, weight, 0, worker->scratch, weight->cols, err))
         return -1;
-#pragma omp parallel for num_threads(pass->team.size)
-    for (size_t token = 0; token < mixed.rows; token++)
-        for (size_t at = 0; at < mixed.cols; at += weight->cols)
-            multiply_each(row_of(mixed, token) + at, row_of(mixed, token) + at, worker->scratch,
-                          weight->cols);
+    pass_for_rows(pass, weigh_token,
+                  (struct row_job){ mixed, .in = matrix_of(worker->scratch, 1, weight->cols) });
     return 0;
 }
 

@@ -1,6 +1,7 @@
 #include "src/model/blocks/heads.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "quant/layer_math.h"
@@ -32,32 +33,60 @@ struct heads heads_take(struct pass *pass, struct head_shape shape, size_t token
     return heads;
 }
 
-static void turn_heads(const struct pass *pass, struct matrix x, size_t stride, size_t offset,
-                       void (*turn)(const struct rope *, float *, const float *))
-{
-    const struct rope *rope = pass->rope;
-    const struct batch *batch = pass->batch;
+struct turning {
+    const struct pass *pass;
+    struct matrix x;
+    size_t stride, offset;
+    void (*turn)(const struct rope *rope, float *head, const float *angles);
+};
 
-#pragma omp parallel num_threads(pass->team.size)
-    for (size_t i = 0; i < batch->sample_count; i++) {
-        struct sample sample = batch->samples[i];
-        const float *angles = rope_angles(rope, pass->rope_table, sample.length);
-#pragma omp for nowait
-        for (size_t position = 0; position < sample.length; position++)
-            for (size_t at = offset; at < x.cols; at += stride)
-                turn(rope, row_of(x, sample.first - batch->first + position) + at,
-                     angles + position * rope->width);
-    }
+static int compare_with_sample(const void *token, const void *item)
+{
+    const struct sample *sample = item;
+    size_t at = *(const size_t *)token;
+
+    return (at >= sample->first + sample->length) - (at < sample->first);
+}
+
+static void turn_token(void *context, size_t row)
+{
+    const struct turning *job = context;
+    const struct batch *batch = job->pass->batch;
+    const struct rope *rope = job->pass->rope;
+    size_t token = batch->first + row;
+    const struct sample *sample =
+        bsearch(&token, batch->samples, batch->sample_count, sizeof *sample, compare_with_sample);
+    const float *angles = rope_angles(rope, job->pass->rope_table, sample->length) +
+                          (token - sample->first) * rope->width;
+
+    for (size_t at = job->offset; at < job->x.cols; at += job->stride)
+        job->turn(rope, row_of(job->x, row) + at, angles);
 }
 
 void apply_rope(const struct pass *pass, struct matrix x, size_t stride, size_t offset)
 {
-    turn_heads(pass, x, stride, offset, rope_apply);
+    parallel_for_rows(pass->team.size, x.rows, turn_token,
+                      &(struct turning){ pass, x, stride, offset, rope_apply });
 }
 
 void undo_rope(const struct pass *pass, struct matrix x, size_t stride, size_t offset)
 {
-    turn_heads(pass, x, stride, offset, rope_undo);
+    parallel_for_rows(pass->team.size, x.rows, turn_token,
+                      &(struct turning){ pass, x, stride, offset, rope_undo });
+}
+
+static void norm_token(void *context, size_t token)
+{
+    const struct row_job *job = context;
+
+    for (size_t at = 0; at < job->in.cols; at += job->width)
+        rms_norm(row_of(job->out, token) + at, row_of(job->in, token) + at, NULL, job->width,
+                 (float)job->pass->architecture->epsilon);
+}
+
+void norm_heads(const struct pass *pass, struct matrix out, struct matrix x, size_t width)
+{
+    pass_for_rows(pass, norm_token, (struct row_job){ out, x, .width = width });
 }
 
 static struct matrix head_of(struct matrix x, size_t first_token, size_t tokens, size_t head,
@@ -131,8 +160,8 @@ static int attend(void *context, struct worker *worker, size_t item)
             multiply_transposed(scores.of_entries, q, entries, false);
         for (size_t i = 0; i < queries; i++)
             weigh_keys(job, &scores, i, heads->sinks ? &sink : NULL);
-        multiply(mixed, scores.of_keys,
-                 head_of(heads->v, start + key, keys, kv_head, shape.value_width), false);
+        gemm_multiply(job->pass->gemm, mixed, GEMM_SET, as_is(scores.of_keys),
+                      as_is(head_of(heads->v, start + key, keys, kv_head, shape.value_width)));
         if (entries.rows)
             multiply(mixed, scores.of_entries, entries, true);
     }

@@ -43,5 +43,8 @@ struct heads heads_take(struct pass *pass, struct head_shape shape, size_t token
 void apply_rope(const struct pass *pass, struct matrix x, size_t stride, size_t offset);
 void undo_rope(const struct pass *pass, struct matrix x, size_t stride, size_t offset);
 
+/* An RMS norm of each head, with no weight. `out` may be x. */
+void norm_heads(const struct pass *pass, struct matrix out, struct matrix x, size_t width);
+
 /* Fills `mixed`, which may be q, and then drops the others from the pool. */
 int heads_attend(struct pass *pass, const struct heads *heads, struct error *err);

@@ -75,29 +75,32 @@ static struct block_sizes measure(const struct architecture *sizes)
                 [EXPANDED] = expanded,
                 [MIXED] = sizes->heads * value },
         .values = { plain + value, plain, value },
-        /* Each latent once more, for its transpose in a product. */
+        /* Each latent once more, for its packed copy in a product. */
         .pool_width = heads_pool_width(usual_heads(sizes)) + 3 * sizes->q_rank +
                       2 * sizes->kv_rank + sizes->rope.width + expanded,
         .scratch_rows = QUERY_TILE,
     };
 }
 
-/* `expanded` has, for each head, the plain channels of its key and then its value. */
-static void split_expanded(const struct pass *pass, const struct heads *heads,
-                           struct matrix expanded, struct matrix rotary)
-{
-    const struct architecture *sizes = pass->architecture;
-    size_t plain = sizes->head_width - rotary.cols, value = sizes->value_width;
+struct splitting {
+    const struct heads *heads;
+    struct matrix expanded; /* for each head: the plain channels of its key, and then its value */
+    struct matrix rotary;
+};
 
-#pragma omp parallel for num_threads(pass->team.size)
-    for (size_t token = 0; token < expanded.rows; token++)
-        for (size_t head = 0; head < sizes->heads; head++) {
-            const float *from = row_of(expanded, token) + head * (plain + value);
-            float *key = row_of(heads->k, token) + head * sizes->head_width;
-            memcpy(key, from, plain * sizeof *from);
-            memcpy(key + plain, row_of(rotary, token), rotary.cols * sizeof *from);
-            memcpy(row_of(heads->v, token) + head * value, from + plain, value * sizeof *from);
-        }
+static void split_token(void *context, size_t token)
+{
+    const struct splitting *job = context;
+    struct head_shape shape = job->heads->shape;
+    size_t plain = shape.width - job->rotary.cols, value = shape.value_width;
+
+    for (size_t head = 0; head < shape.heads; head++) {
+        const float *from = row_of(job->expanded, token) + head * (plain + value);
+        float *key = row_of(job->heads->k, token) + head * shape.width;
+        memcpy(key, from, plain * sizeof *from);
+        memcpy(key + plain, row_of(job->rotary, token), job->rotary.cols * sizeof *from);
+        memcpy(row_of(job->heads->v, token) + head * value, from + plain, value * sizeof *from);
+    }
 }
 
 /* `kv` is [tokens, kv_rank + rotary channels]. */
@@ -114,7 +117,8 @@ static int make_keys_and_values(struct pass *pass, const struct module *modules,
         return -1;
     pass_note_peak(pass, expanded);
     apply_rope(pass, rotary, rotary.cols, 0);
-    split_expanded(pass, heads, expanded, rotary);
+    parallel_for_rows(pass->team.size, kv.rows, split_token,
+                      &(struct splitting){ heads, expanded, rotary });
     return 0;
 }
 

@@ -128,14 +128,28 @@ int route_batch(struct pass *pass, const struct module *router, const struct ten
     return team_run(&pass->team, divide_up(x.rows, ROUTED_TOKENS), route_tokens, &job, err);
 }
 
+static void clear_row(void *context, size_t token)
+{
+    const struct row_job *job = context;
+
+    memset(row_of(job->out, token), 0, job->out.cols * sizeof(float));
+}
+
 int run_shared_expert(struct pass *pass, struct matrix x, struct matrix out, struct error *err)
 {
     const struct block *shared = &pass->sublayer->shared_expert;
 
     if (shared->kind)
         return shared->kind->run(pass, shared, x, out, err);
-    memset(out.values, 0, out.rows * out.cols * sizeof(float));
+    pass_for_rows(pass, clear_row, (struct row_job){ .out = out });
     return 0;
+}
+
+static void gate_row(void *context, size_t token)
+{
+    const struct row_job *job = context;
+
+    scale_all(row_of(job->out, token), job->out.cols, 1 / (1 + expf(-*row_of(job->in, token))));
 }
 
 /* out *= sigmoid(gate(x)) */
@@ -146,8 +160,7 @@ static int gate_shared_expert(struct pass *pass, const struct module *gate, stru
 
     if (project_one(pass, gate, x, logits, err))
         return -1;
-    for (size_t token = 0; token < out.rows; token++)
-        scale_all(row_of(out, token), out.cols, 1 / (1 + expf(-logits.values[token])));
+    pass_for_rows(pass, gate_row, (struct row_job){ out, .in = logits });
     return 0;
 }
 

@@ -40,8 +40,14 @@ static struct block_sizes measure_shared(const struct architecture *sizes)
     return sizes_with(sizes, sizes->shared_width);
 }
 
-static void apply_gate(const struct architecture *sizes, float *gate, const float *up, size_t n)
+static void apply_gate(void *context, size_t token)
 {
+    const struct row_job *job = context;
+    const struct architecture *sizes = job->pass->architecture;
+    float *gate = row_of(job->out, token);
+    const float *up = row_of(job->in, token);
+    size_t n = job->out.cols;
+
     if (sizes->family->gating == GATING_CLAMPED)
         gate_clamped(gate, up, n, sizes->clamped);
     else if (sizes->family->gating == GATING_GELU)
@@ -60,9 +66,7 @@ static int run(struct pass *pass, const struct block *block, struct matrix x, st
 
     if (project(pass, x, gate_and_up, COUNT_OF(gate_and_up), err))
         return -1;
-#pragma omp parallel for num_threads(pass->team.size)
-    for (size_t token = 0; token < x.rows; token++)
-        apply_gate(pass->architecture, row_of(gate, token), row_of(up, token), gate.cols);
+    pass_for_rows(pass, apply_gate, (struct row_job){ gate, .in = up });
     pass_drop(pass, up);
     return project_to_stream(pass, &modules[DOWN], gate, out, err);
 }

@@ -44,7 +44,7 @@ static struct block_sizes measure(const struct architecture *sizes)
 static int route(struct pass *pass, const struct module *modules, struct error *err)
 {
     const struct architecture *sizes = pass->architecture;
-    struct worker *worker = &pass->team.workers[0];
+    struct worker *worker = team_worker(&pass->team);
     struct matrix x = pass_take(pass, pass->hidden.rows, sizes->hidden);
     struct pick *picks = picks_of_batch(pass);
 

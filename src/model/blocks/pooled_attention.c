@@ -243,14 +243,6 @@ static int compress(struct pass *pass, const struct module *modules, struct matr
 
 /* ---- Running ---- */
 
-static void norm_heads(const struct pass *pass, struct matrix q, size_t width)
-{
-#pragma omp parallel for num_threads(pass->team.size)
-    for (size_t token = 0; token < q.rows; token++)
-        for (float *head = row_of(q, token); head < row_of(q, token) + q.cols; head += width)
-            rms_norm(head, head, NULL, width, (float)pass->architecture->epsilon);
-}
-
 static int project_groups(struct pass *pass, const struct module *whole, struct matrix x,
                           struct matrix out, struct error *err)
 {
@@ -293,7 +285,7 @@ static int run(struct pass *pass, const struct block *block, struct matrix x, st
         (modules[POOL_KV].weight && compress(pass, modules, x, &heads, err)))
         return -1;
     pass_note_peak(pass, heads.q);
-    norm_heads(pass, heads.q, width);
+    norm_heads(pass, heads.q, heads.q, width);
     apply_rope(pass, heads.q, width, plain);
     apply_rope(pass, heads.k, width, plain);
     if (heads_attend(pass, &heads, err))
