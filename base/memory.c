@@ -8,7 +8,7 @@
 #include <sys/mman.h>
 
 /* AddressSanitizer sees an overrun only if each allocation has a block to itself. */
-enum { ARENA_BLOCK_BYTES = IS_ADDRESS_SANITIZED ? 0 : 64 * 1024 };
+enum { ARENA_BLOCK_BYTES = HAS_SANITIZER ? 0 : 64 * 1024 };
 
 struct arena_block {
     struct arena_block *next;

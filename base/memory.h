@@ -11,10 +11,11 @@
 #define __has_feature(feature) 0
 #endif
 
-#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
-#define IS_ADDRESS_SANITIZED 1
+#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer) || \
+    __has_feature(thread_sanitizer)
+#define HAS_SANITIZER 1
 #else
-#define IS_ADDRESS_SANITIZED 0
+#define HAS_SANITIZER 0
 #endif
 
 #define KIB ((uint64_t)1 << 10)

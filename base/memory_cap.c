@@ -27,13 +27,13 @@ static _Thread_local uint64_t allowance;
 
 bool memory_cap_can_hold(uint64_t bytes)
 {
-    return IS_ADDRESS_SANITIZED || host_resident_memory() + MARGIN + LEAST_ROOM <= bytes;
+    return HAS_SANITIZER || host_resident_memory() + MARGIN + LEAST_ROOM <= bytes;
 }
 
 void memory_cap_set(uint64_t bytes, void (*on_overrun)(void))
 {
     /* The sanitizer's own memory is no part of any budget. */
-    cap = IS_ADDRESS_SANITIZED ? UINT64_MAX : bytes;
+    cap = HAS_SANITIZER ? UINT64_MAX : bytes;
     stop = on_overrun;
     allowance = 0;
 }
@@ -67,7 +67,7 @@ uint64_t memory_cap_needed(void)
 
 /* glibc lets a program define these functions, and then it and every library call them. The set is
  * whole, so that no block goes to another allocator. */
-#if !IS_ADDRESS_SANITIZED
+#if !HAS_SANITIZER
 
 /* Each block has a header, and a least size. */
 enum { OVERHEAD = 32 };

@@ -5,7 +5,7 @@
 
 struct delta_token {
     const float *query, *key; /* as long as the state has rows */
-    float *value;             /* as long as a row; overwritten */
+    const float *value;       /* as long as a row */
     float decay, strength;
 };
 

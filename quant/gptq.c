@@ -4,6 +4,8 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "base/parallel.h"
+#include "quant/cholesky.h"
 #include "quant/int4.h"
 #include "quant/layer_math.h"
 #include "quant/vectorize.h"
@@ -76,7 +78,7 @@ enum { GROUP_TRIALS = 16 };
  * rounding the group tells what a scale costs. `scratch` holds the group twice. */
 static void choose_group_scales(const struct block *block, float *scales, float *scratch)
 {
-    size_t rows = block->targets.cols, size = block->targets.rows * rows;
+    size_t rows = block->targets.cols, size = block->targets.rows * block->targets.stride;
     float unclipped[GPTQ_ROWS], tried[GPTQ_ROWS], least_costs[GPTQ_ROWS];
     struct block trial = *block;
 
@@ -162,12 +164,71 @@ static void load_columns(struct matrix columns, struct matrix weights, const str
             row_of(columns, j)[row] = row_of(weights, row)[channel];
 }
 
+/* ---- The packed factor ---- */
+
+enum { TILE_WORDS = GPTQ_PANEL * GPTQ_PANEL };
+
+struct factor_packing {
+    const struct hessian *factor;
+    struct gemm gemm;
+    float *packed;
+};
+
+/* Those below the diagonal. */
+static size_t segment_tiles(size_t width, size_t group)
+{
+    size_t panels = divide_up(segment_width(width, group), GPTQ_PANEL);
+
+    return panels ? triangle_size(panels - 1) : 0;
+}
+
+size_t gptq_packed_values(size_t width, struct gemm gemm)
+{
+    return divide_up(width, MOST_SEGMENT) * segment_tiles(width, MOST_GROUP) * TILE_WORDS /
+           values_per_word(gemm);
+}
+
+/* The tile of a segment's L that carries the errors of panel `from` to the earlier panel `to`. */
+static struct packed tile_of(struct factor_packing factor, size_t segment, size_t from, size_t to)
+{
+    size_t tiles = segment_tiles(factor.factor->width, factor.factor->group);
+    size_t index = segment * tiles + triangle_size(from - 1) + to;
+    size_t depth = packed_depth(factor.gemm, GPTQ_PANEL);
+
+    return (struct packed){ factor.packed + index * GPTQ_PANEL * depth, depth };
+}
+
+static void pack_tile(void *context, size_t item)
+{
+    const struct factor_packing *job = context;
+    const struct hessian *factor = job->factor;
+    size_t tiles = segment_tiles(factor->width, factor->group), segment = item / tiles;
+    struct triangle_place at = triangle_place_of(item % tiles);
+    struct matrix lower =
+        hessian_segment(factor, segment * segment_width(factor->width, factor->group));
+    size_t from = at.row + 1;
+
+    if (from * GPTQ_PANEL < lower.rows)
+        pack_left(job->gemm, tile_of(*job, segment, from, at.col), 0,
+                  transposed(cols_of(rows_from(lower, from * GPTQ_PANEL, GPTQ_PANEL),
+                                     at.col * GPTQ_PANEL, GPTQ_PANEL)));
+}
+
+void gptq_pack_factor(float *packed, const struct hessian *factor, struct gemm gemm,
+                      unsigned threads)
+{
+    parallel_for(threads, segment_count(factor) * segment_tiles(factor->width, factor->group),
+                 pack_tile, &(struct factor_packing){ factor, gemm, packed });
+}
+
+/* ---- Rounding a segment ---- */
+
 /* Some rows of one segment, as they are being rounded. */
 struct rounding {
     const struct gptq *job;
-    size_t start;          /* the segment's first channel */
+    size_t segment, start; /* its number, and its first channel */
     struct matrix lower;   /* its L */
-    struct matrix columns; /* weights, and once they are rounded, their errors */
+    struct matrix columns; /* weights; then their errors; and once a panel is done, those packed */
     float *spare;
 };
 
@@ -208,33 +269,49 @@ static void round_and_store(const struct rounding *rounding, struct matrix targe
     }
 }
 
-/* The errors of all later panels reach this one in a single product, which is far quicker than one
- * for each block. */
-static void round_panel(const struct rounding *rounding, struct matrix targets, size_t first)
+static struct packed errors_of(const struct rounding *rounding, size_t panel)
 {
-    size_t group = rounding->job->encoding->block.cols, step = group ? group : GPTQ_COLUMNS;
+    struct matrix columns = rows_from(rounding->columns, panel * GPTQ_PANEL, GPTQ_PANEL);
 
-    memcpy(targets.values, row_of(rounding->columns, first),
-           targets.rows * targets.cols * sizeof(float));
-    feed_back(rounding, targets, first, rounding->columns.rows);
+    return (struct packed){ columns.values, packed_depth(rounding->job->gemm, columns.rows) };
+}
+
+static void round_panel(const struct rounding *rounding, struct matrix targets, size_t panel)
+{
+    const struct gptq *job = rounding->job;
+    struct factor_packing factor = { job->factor, job->gemm, job->packed_factor };
+    size_t group = job->encoding->block.cols, step = group ? group : GPTQ_COLUMNS;
+    size_t first = panel * GPTQ_PANEL;
+    struct matrix columns = rows_of(rounding->columns, first, targets.rows);
+    struct packed errors = errors_of(rounding, panel);
+
+    memcpy(targets.values, columns.values, targets.rows * targets.stride * sizeof(float));
+    for (size_t from = panel + 1; from * GPTQ_PANEL < rounding->columns.rows; from++)
+        multiply_packed(job->gemm, targets, GEMM_ADD,
+                        tile_of(factor, rounding->segment, from, panel), errors_of(rounding, from));
     for (size_t block = divide_up(targets.rows, step); block--;) {
         struct matrix own = rows_from(targets, block * step, step);
         feed_back(rounding, own, first + block * step, first + targets.rows);
         round_and_store(rounding, own, first + block * step);
     }
+    pack_right(job->gemm, (struct packed){ targets.values, errors.depth }, 0, as_is(columns));
+    memcpy(errors.words, targets.values, errors.depth * columns.stride * sizeof(float));
 }
 
 void gptq_round_segment(const struct gptq *job, size_t segment, float *scratch)
 {
     size_t start = segment * segment_width(job->factor->width, job->factor->group);
     struct matrix lower = hessian_segment(job->factor, start);
-    struct matrix columns = matrix_of(scratch, lower.cols, job->weights.rows);
-    struct matrix targets = matrix_of(row_of(columns, columns.rows), GPTQ_PANEL, columns.cols);
-    struct rounding rounding = { job, start, lower, columns, row_of(targets, targets.rows) };
+    size_t rows = job->weights.rows, stride = round_up(rows, PANEL_COLS);
+    size_t panels = divide_up(lower.cols, GPTQ_PANEL);
+    struct matrix columns = { scratch, lower.cols, rows, stride };
+    struct matrix targets = { row_of(columns, round_up(lower.cols, DEPTH_STEP)), GPTQ_PANEL, rows,
+                              stride };
+    struct rounding rounding = {
+        job, segment, start, lower, columns, row_of(targets, targets.rows)
+    };
 
     load_columns(columns, job->weights, job->factor, start);
-    for (size_t panel = divide_up(columns.rows, GPTQ_PANEL); panel--;) {
-        size_t first = panel * GPTQ_PANEL;
-        round_panel(&rounding, rows_from(targets, 0, columns.rows - first), first);
-    }
+    for (size_t panel = panels; panel--;)
+        round_panel(&rounding, rows_from(targets, 0, columns.rows - panel * GPTQ_PANEL), panel);
 }

@@ -17,12 +17,18 @@ enum {
     GPTQ_SCRATCH = (MOST_SEGMENT + GPTQ_PANEL + 2 * MOST_GROUP) * GPTQ_ROWS
 };
 
+/* Every row's rounding multiplies by all of the factor, so that is packed once. */
+size_t gptq_packed_values(size_t width, struct gemm gemm);
+void gptq_pack_factor(float *packed, const struct hessian *factor, struct gemm gemm,
+                      unsigned threads);
+
 /* Some rows of a linear. A row's result does not depend on the others. */
 struct gptq {
     const struct encoding *encoding;
     struct gemm gemm;
     struct matrix weights;
     const struct hessian *factor; /* after hessian_factor(), with the encoding's groups if any */
+    float *packed_factor;
 
     /* Both lie row by row. The codes are symmetric integers, a byte each. For INT4 the scales are
      * chosen here; other codes come with one for each row. */

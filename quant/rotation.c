@@ -23,10 +23,9 @@ struct rotation rotation_make(size_t width, uint64_t seed, float *storage)
     return (struct rotation){ width, blocks, signs, waves };
 }
 
-VECTORIZED static void add_and_subtract(float *x, size_t n, size_t half)
+static inline void add_and_subtract(float *x, size_t n, size_t half)
 {
     for (float *a = x; a < x + n; a += 2 * half) {
-#pragma omp simd
         for (size_t i = 0; i < half; i++) {
             float sum = a[i] + a[half + i];
             a[half + i] = a[i] - a[half + i];
@@ -35,15 +34,32 @@ VECTORIZED static void add_and_subtract(float *x, size_t n, size_t half)
     }
 }
 
+/* With constant distances, the first steps become shuffles of whole vectors. */
+VECTORIZED static void hadamard(float *x, size_t n, size_t lanes, size_t block)
+{
+    size_t half = lanes;
+
+    if (lanes == 1 && block >= 16) {
+        add_and_subtract(x, n, 1);
+        add_and_subtract(x, n, 2);
+        add_and_subtract(x, n, 4);
+        add_and_subtract(x, n, 8);
+        half = 16;
+    }
+    for (; half < block; half *= 2)
+        add_and_subtract(x, n, half);
+}
+
 void rotation_apply(const struct rotation *rotation, float *x, size_t lanes, float *scratch)
 {
     size_t n = rotation->width * lanes, blocks = rotation->blocks, block = n / blocks;
 
-    for (size_t i = 0; i < rotation->width; i++)
+    if (lanes == 1)
+        multiply_each(scratch, x, rotation->signs, n);
+    for (size_t i = 0; i < rotation->width && lanes > 1; i++)
         for (size_t at = i * lanes; at < (i + 1) * lanes; at++)
             scratch[at] = x[at] * rotation->signs[i];
-    for (size_t half = lanes; half < block; half *= 2)
-        add_and_subtract(scratch, n, half);
+    hadamard(scratch, n, lanes, block);
     memset(x, 0, n * sizeof *x);
     for (size_t to = 0; to < blocks; to++)
         for (size_t from = 0; from < blocks; from++)

@@ -21,13 +21,7 @@ build_needs=(
     "pkg-config libutf8proc|libutf8proc-dev|utf8proc-devel"
     "pkg-config libzstd|libzstd-dev|libzstd-devel"
     "pkg-config zlib|zlib1g-dev|zlib-devel"
-    "has_openblas|libopenblas-openmp-dev|openblas-devel"
 )
-
-# In either layout that quant/meson.build knows.
-has_openblas() {
-    pkg-config openblas || cc -E -include openblas/cblas.h -x c /dev/null
-}
 
 # install_missing NEED...
 install_missing() {

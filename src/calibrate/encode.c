@@ -44,9 +44,9 @@ size_t encode_pool_values(size_t weights)
     return 3 * divide_up(weights, 2);
 }
 
-size_t transform_values(size_t width)
+size_t transform_values(size_t width, struct gemm gemm)
 {
-    return hessian_values(width) + 4 * width;
+    return hessian_values(width) + gptq_packed_values(width, gemm) + 4 * width;
 }
 
 double encode_products(const struct linear_input *input, double tokens)
@@ -127,7 +127,7 @@ static void encode_rows(const struct chunk *chunk, struct worker *worker, struct
     if (chunk->input->hessian.values)
         round_by_gptq(&chunk->pass->team,
                       (struct gptq){ encoding, chunk->pass->gemm, rows, &chunk->input->hessian,
-                                     scales, (int8_t *)codes });
+                                     chunk->input->packed_factor, scales, (int8_t *)codes });
     else
         for (size_t i = 0; i < rows.rows; i++)
             encode_row(worker->reader.kernels, encoding, codes + i * rows.cols, row_of(rows, i),
@@ -175,7 +175,7 @@ static int store_rows(void *context, struct worker *worker, size_t item)
  * costs about as much as FACTOR_ROWS more rows. */
 static size_t choose_item_rows(const struct chunk *chunk)
 {
-    enum { FACTOR_ROWS = 48 };
+    enum { FACTOR_ROWS = 16 };
     bool has_factor = chunk->encoding && chunk->input->hessian.values;
     size_t segments = has_factor ? segment_count(&chunk->input->hessian) : 1;
     size_t best = 0, least = SIZE_MAX;
@@ -465,25 +465,35 @@ void encoder_add_activations(struct weight_encoder *encoder, const struct pass *
     hessian_add(hessian, x, pass->gemm, pass->team.size);
 }
 
+static void warn_of_alike_inputs(struct reporter *reporter, const struct linear_input *input)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+    pthread_mutex_lock(&lock);
+    report_warning(reporter,
+                   "%s: its inputs are too alike for GPTQ at any damping, so the layers that "
+                   "read them are only rounded; more varied --calib text may help",
+                   input->name);
+    pthread_mutex_unlock(&lock);
+}
+
 /* Drops the Hessian where it would do no good. */
-static void factor(struct weight_encoder *encoder, const struct team *team,
+static void factor(struct weight_encoder *encoder, const struct pass *pass,
                    const struct linear_input *input, bool is_searched)
 {
+    const struct team *team = &pass->team;
     struct transform *transform = &encoder->transforms[input->index];
     struct hessian *hessian = &transform->hessian;
+    bool is_wanted = hessian->values && transform->divisors && is_searched;
 
-    if (hessian->values && transform->divisors && is_searched) {
-        static pthread_mutex_t reporting = PTHREAD_MUTEX_INITIALIZER;
-
-        if (hessian_factor(hessian, transform->divisors, team->size, team_worker(team)->scratch))
-            return;
-        pthread_mutex_lock(&reporting);
-        report_warning(encoder->reporter,
-                       "%s: its inputs are too alike for GPTQ at any damping, so the layers that "
-                       "read them are only rounded; more varied --calib text may help",
-                       input->name);
-        pthread_mutex_unlock(&reporting);
+    if (is_wanted &&
+        hessian_factor(hessian, transform->divisors, team->size, team_worker(team)->scratch)) {
+        transform->packed_factor = allocate_floats(gptq_packed_values(input->width, pass->gemm));
+        gptq_pack_factor(transform->packed_factor, hessian, pass->gemm, team->size);
+        return;
     }
+    if (is_wanted)
+        warn_of_alike_inputs(encoder->reporter, input);
     free(hessian->values);
     hessian->values = NULL;
 }
@@ -500,7 +510,7 @@ int encoder_settle_input(struct weight_encoder *encoder, const struct pass *pass
         transform->divisors = allocate_floats(input->width);
         memcpy(transform->divisors, row_of(found->divisors, goal), input->width * sizeof(float));
     }
-    factor(encoder, &pass->team, input, found->is_searched);
+    factor(encoder, pass, input, found->is_searched);
     if (basis_open(&transform->basis, encoder->rotations, input, &team_worker(&pass->team)->reader,
                    err))
         return -1;
@@ -513,6 +523,7 @@ void transform_free(struct transform *transform)
     free(transform->hessian.values);
     free(transform->hessian.order);
     free(transform->hessian.pivots);
+    free(transform->packed_factor);
     free(transform->divisors);
     *transform = (struct transform){ 0 };
 }

@@ -15,7 +15,8 @@
 struct transform {
     struct basis basis;
     struct hessian hessian; /* and then its factor; no values if the weights are only rounded */
-    float *divisors;        /* or NULL */
+    float *packed_factor;
+    float *divisors; /* or NULL */
     struct outcome outcomes[GOAL_COUNT];
 };
 
@@ -30,7 +31,7 @@ struct weight_encoder {
 
 /* What it takes to encode the linears of up to `weights` values, and to hold a transform. */
 size_t encode_pool_values(size_t weights);
-size_t transform_values(size_t width);
+size_t transform_values(size_t width, struct gemm gemm);
 
 /* About how many multiplications an input that sees so many tokens costs. */
 double encode_products(const struct linear_input *input, double tokens);

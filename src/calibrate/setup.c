@@ -40,7 +40,8 @@ struct forward_size calibration_size_of(const struct calibration_setup *setup, u
 
 static size_t input_values(const struct calibration_setup *setup, size_t width)
 {
-    return input_stats_values(width) + (setup->rotations ? transform_values(width) : 0);
+    return input_stats_values(width) +
+           (setup->rotations ? transform_values(width, gemm_for(setup->provenance.precision)) : 0);
 }
 
 /* At one time there are a sublayer's input, one that a norm of its block makes, and the inner
@@ -61,26 +62,43 @@ static size_t held_values(const struct calibration_setup *setup, unsigned lanes)
     return input_values(setup, sizes->hidden) + normed + inner;
 }
 
-static double count_products(const struct calibration_setup *setup)
+/* An input's share of the work. Encoding passes over each weight about this many times more. */
+static void add_input_work(struct run_cost *cost, const struct calibration_setup *setup,
+                           const struct linear_input *input, double tokens)
+{
+    enum { ENCODING_PASSES = 5 };
+    const struct routing *routing = &setup->model->architecture.routing;
+    double share = (double)routing->top_k / (double)MAX(routing->experts, 1);
+    double own_tokens = input->is_routed ? share * tokens : tokens, width = (double)input->width;
+
+    cost->operations += 2 * search_products(input);
+    cost->values += (setup->rotations ? 3 : 1) * own_tokens * width;
+    if (setup->rotations)
+        cost->operations += 2 * encode_products(input, own_tokens);
+    for (size_t i = 0; i < input->consumer_count; i++) {
+        const struct linear *linear = input->consumers[i]->linear;
+        double rows = (double)linear->rows;
+        cost->values += (experts_prefix(linear->name) ? share : 1) * tokens * (rows + width) +
+                        (setup->rotations ? ENCODING_PASSES : 0.5) * rows * width;
+    }
+}
+
+static void add_work(struct run_cost *cost, const struct calibration_setup *setup)
 {
     const struct model *model = setup->model;
     const struct architecture *sizes = &model->architecture;
     double tokens = (double)setup->samples->ids.count;
-    double expert_tokens =
-        tokens * (double)sizes->routing.top_k / (double)MAX(sizes->routing.experts, 1);
-    double products = (double)model_active_parameters(model) * tokens *
-                      (double)calibrated_sublayers(model) / (double)model->sublayer_count;
 
-    for (size_t i = 0; i < model->inputs.count; i++) {
-        const struct linear_input *input = model->inputs.items[i];
-        products += search_products(input->width);
-        if (setup->rotations)
-            products += encode_products(input, input->is_routed ? expert_tokens : tokens);
+    cost->operations += 2 * (double)model_active_parameters(model) * tokens *
+                        (double)calibrated_sublayers(model) / (double)model->sublayer_count;
+    for (size_t i = 0; i < model->inputs.count; i++)
+        add_input_work(cost, setup, model->inputs.items[i], tokens);
+    for (size_t i = 0; i < setup->samples->all.count; i++) {
+        double scores = pow((double)setup->samples->all.items[i].length, 2) / 2 *
+                        (double)(sizes->depth * sizes->heads);
+        cost->operations += 4 * scores * (double)sizes->head_width;
+        cost->values += 2 * scores;
     }
-    for (size_t i = 0; i < setup->samples->all.count; i++)
-        products += pow((double)setup->samples->all.items[i].length, 2) *
-                    (double)(sizes->depth * sizes->heads * sizes->head_width);
-    return products;
 }
 
 /* The probes run first, and free their tokens. */
@@ -97,6 +115,7 @@ struct run_cost calibration_cost_of(const struct calibration_setup *setup, unsig
         MAX(own.fixed_bytes, probes.fixed_bytes) + setup->model->inputs.count * BYTES_PER_INPUT;
     cost.worker_bytes += search_values_per_thread() * sizeof(float);
     cost.state_bytes = MAX(own.state_bytes, probes.state_bytes);
-    cost.operations = 2 * count_products(setup) + probes.operations;
+    cost.operations = probes.operations;
+    add_work(&cost, setup);
     return cost;
 }

@@ -115,11 +115,12 @@ static void describe_inputs(struct smoothing_problem *problem, struct input_stat
     problem->typical = typical;
 }
 
-double search_products(size_t width)
+double search_products(const struct linear_input *input)
 {
-    enum { TRIALS = 24 };
+    enum { TRIALS = 24, EXPERT_TRIALS = 14 };
+    double rows = input->is_routed ? EXPERT_TRIALS * SAMPLED_EXPERT_ROWS : TRIALS * SAMPLED_ROWS;
 
-    return (double)TRIALS * SAMPLED_ROWS * KEPT_TOKENS * (double)width;
+    return rows * KEPT_TOKENS * (double)input->width;
 }
 
 size_t search_values_per_thread(void)

@@ -34,7 +34,7 @@ enum { SEARCH_HELPERS = 4 };
  * multiplications it does. */
 size_t search_pool_values(size_t width, unsigned threads);
 size_t search_values_per_thread(void);
-double search_products(size_t width);
+double search_products(const struct linear_input *input);
 
 /* Uses up the statistics. With `rotations`, the search is for --method best, and they are of the
  * rotated input. */

@@ -8,8 +8,10 @@
 #include "src/calibrate/extra_samples.h"
 #include "src/calibrate/fingerprint.h"
 
-/* The share of the time that goes to matrix products at full speed. */
-#define PRODUCT_SHARE 0.8
+/* The share of its best rate that a product keeps up; and how many F32 operations take as long as a
+ * step that handles one value outside of products. */
+#define PRODUCT_SHARE 0.85
+#define OPERATIONS_PER_VALUE 100
 
 static int budget(struct calibration_step *step, const struct resources *resources,
                   struct error *err)
@@ -27,7 +29,7 @@ static int budget(struct calibration_step *step, const struct resources *resourc
                            calibration_cost_of(setup, setup->lanes).fixed_bytes - cost.fixed_bytes))
         setup->lanes = setup->lanes * 3 / 4;
     setup->saves_beside = !step->spills && add_if_it_fits(resources, &need, resume_bytes);
-    step->operations = cost.operations;
+    step->cost = cost;
     /* A resume point is written before the last one is removed. */
     step->report.disk_bytes =
         statistics_bytes(setup->model) + 2 * resume_bytes + (step->spills ? cost.state_bytes : 0);
@@ -74,23 +76,33 @@ int calibration_step_prepare(struct calibration_step *step, const struct model *
     return budget(step, resources, err);
 }
 
-void calibration_step_estimate(struct calibration_step *step)
+/* Operations a second, on one thread. */
+static double measure_rate(enum precision precision)
 {
-    enum { SIDE = 512, TRIES = 8 };
-    size_t values = (size_t)SIDE * SIDE;
-    float *zeros = allocate(2 * values, sizeof *zeros);
-    struct matrix in = matrix_of(zeros, SIDE, SIDE), out = matrix_of(zeros + values, SIDE, SIDE);
+    enum { SIDE = 384, DEPTH = 1024, TRIES = 12 };
+    struct gemm gemm = gemm_for(precision);
+    float *zeros = allocate((size_t)SIDE * (DEPTH + SIDE), sizeof *zeros);
+    struct packed in = { zeros, packed_depth(gemm, DEPTH) };
     double fastest = 1e9;
 
     for (int i = 0; i < TRIES; i++) {
         double start = host_seconds();
-        multiply_transposed(out, in, in, false);
+        multiply_packed(gemm, matrix_of(zeros + (size_t)SIDE * DEPTH, SIDE, SIDE), GEMM_SET, in,
+                        in);
         double seconds = host_seconds() - start;
         fastest = MIN(fastest, seconds);
     }
     free(zeros);
-    double rate = 2.0 * SIDE * SIDE * SIDE / fastest * step->setup.workers;
-    step->report.seconds = step->operations / rate / PRODUCT_SHARE;
+    return 2.0 * SIDE * SIDE * DEPTH / fastest;
+}
+
+void calibration_step_estimate(struct calibration_step *step)
+{
+    double of_products = step->cost.operations / measure_rate(step->setup.provenance.precision);
+    double of_values = OPERATIONS_PER_VALUE * step->cost.values / measure_rate(PRECISION_F32);
+
+    step->report.seconds =
+        (of_products / PRODUCT_SHARE + of_values) / MIN(step->setup.workers, host_cores());
 }
 
 int calibration_step_run(struct calibration_step *step, const char *path, struct error *err)

@@ -19,7 +19,7 @@ struct calibration_step {
     struct calibration_setup
         setup; /* set its rotations, save_seconds and provenance's choices first */
     bool spills;
-    double operations;
+    struct run_cost cost;
     struct calibration_report report;
 };
 

@@ -199,6 +199,7 @@ int main(void)
         check_kernel(&all_kernels[i]);
     check_packed_kernels();
     check_scales();
+    check_products();
     printf("Kernels: %zu | SIMD levels: %u | Failures: %u\n", kernel_count + PACKED_KERNELS, levels,
            failures);
     return failures ? EXIT_FAILURE : EXIT_SUCCESS;

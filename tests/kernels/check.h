@@ -46,3 +46,4 @@ enum { PACKED_KERNELS = 6 };
 void check_packed_kernels(void);
 
 void check_scales(void);
+void check_products(void);

@@ -94,10 +94,11 @@ static double damping_with_corner(float corner)
 static void round_by_gptq(struct matrix weights, const struct hessian *factor, float *scales,
                           int8_t *codes)
 {
-    struct gptq job = {
-        &DEFAULT_SCHEME->weights, gemm_for(PRECISION_F32), weights, factor, scales, codes
-    };
+    struct gemm gemm = gemm_for(PRECISION_F32);
+    float *packed = floats(gptq_packed_values(factor->width, gemm));
+    struct gptq job = { &DEFAULT_SCHEME->weights, gemm, weights, factor, packed, scales, codes };
 
+    gptq_pack_factor(packed, factor, gemm, 3);
     for (size_t segment = 0; segment < segment_count(factor); segment++)
         gptq_round_segment(&job, segment, floats(GPTQ_SCRATCH));
 }

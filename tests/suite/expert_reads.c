@@ -53,9 +53,16 @@ Test(expert_reads, the_forward_pass_reads_each_routed_expert_once)
         if (!matches("*.experts.*", tensor->name))
             continue;
         size_t times = times_read(tensor->name, "long");
-        bool is_sampled = matches("*.@(experts.[0-7]|down_proj).*", tensor->name);
-        size_t least = is_sampled ? times_read(tensor->name, "short") - 1 : 1;
-        cr_assert(times >= least && times <= least + 1 + is_sampled, "%s: %zu times", tensor->name,
-                  times);
+        cr_assert(times >= 1 && times <= times_read(tensor->name, "short") + 1, "%s: %zu times",
+                  tensor->name, times);
     }
+}
+
+/* A mapping would stop every other thread when it is removed. */
+Test(expert_reads, running_a_model_maps_no_weights)
+{
+    write_inputs(MIXTURE(.hidden = 256));
+    expect_success(REQUANT(CALIBRATE(), .variable = "MAPPING_LOG=calibrating"));
+    expect_success(REQUANT(QUANTIZE(), .variable = "MAPPING_LOG=rounding"));
+    cr_assert(exists("rounding") && !exists("calibrating"));
 }

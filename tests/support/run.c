@@ -82,13 +82,16 @@ static void keep_to_one_core(void)
     require(sched_setaffinity(0, sizeof cores, &cores) == 0, "sched_setaffinity");
 }
 
-/* Nothing is inherited. A sanitizer's finding gets a status that requant never uses. */
+/* Almost nothing is inherited. A sanitizer's finding gets a status that requant never uses. */
 static char **environment_for(const struct launch *launch, const char *logs)
 {
     char **all = zeroed(MAX_WORDS * sizeof *all), **next = all;
 
     *next++ = "ASAN_OPTIONS=exitcode=99:verify_asan_link_order=0";
     *next++ = "UBSAN_OPTIONS=exitcode=99:halt_on_error=1:print_stacktrace=1";
+    *next++ = "TSAN_OPTIONS=exitcode=99:halt_on_error=1:ignore_noninstrumented_modules=1";
+    if (getenv("OMP_TOOL_LIBRARIES")) /* which that sanitizer needs */
+        *next++ = text("OMP_TOOL_LIBRARIES=%s", getenv("OMP_TOOL_LIBRARIES"));
     *next++ = "OMP_WAIT_POLICY=passive"; /* tests run side by side */
     *next++ = text("FAULT_LOG=%s/struck", logs);
     if (!launch->is_bare)
