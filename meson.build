@@ -1,7 +1,7 @@
 project(
   'requant',
   'c',
-  version: '0.3.0',
+  version: '0.4.0',
   license: 'Apache-2.0',
   meson_version: '>=0.56',
   default_options: ['c_std=c11', 'buildtype=debugoptimized', 'optimization=3', 'warning_level=2'],

@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
@@ -220,4 +221,18 @@ enum lock_outcome lock_await(int fd, uint64_t first, uint64_t count)
 void lock_release(int fd, uint64_t first, uint64_t count)
 {
     set_lock(fd, F_SETLK, F_UNLCK, first, count);
+}
+
+static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place)
+{
+    (void)status, (void)type, (void)place;
+    remove(path);
+    return 0;
+}
+
+void remove_folder(const char *path)
+{
+    enum { OPEN_FOLDERS = 16 };
+
+    nftw(path, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
 }

@@ -51,6 +51,9 @@ int replace_file(const char *path, const char *temporary, const void *bytes, siz
 /* Succeeds if there is no such file. */
 int remove_file(const char *path, struct error *err);
 
+/* Removes a folder and all in it, following no link. Leaves what it cannot remove. */
+void remove_folder(const char *path);
+
 /* Locks on single bytes of a file, which work over NFS and end with their process. */
 enum lock_outcome {
     LOCK_TAKEN,

@@ -45,6 +45,13 @@ static _Thread_local struct {
 
 static atomic_uint_fast64_t last_id, largest_frame;
 
+static struct remote_file *(*find_remote)(const struct stat *status);
+
+void input_set_remote_finder(struct remote_file *(*find)(const struct stat *status))
+{
+    find_remote = find;
+}
+
 static int refuse_broken_link(const char *path, struct error *err)
 {
     char target[PATH_MAX] = "";
@@ -92,8 +99,11 @@ int input_open(struct input_file *file, const char *path, struct error *err)
         input_close(file);
         return refuse(err, "%s: not a regular file; give a file, and not a folder or a pipe", path);
     }
-    file->size = status.st_size;
-    file->modified = status.st_mtim;
+    file->remote = find_remote && !status.st_size ? find_remote(&status) : NULL;
+    file->size = file->remote ? file->remote->size : (uint64_t)status.st_size;
+    file->modified = file->remote ? file->remote->modified : status.st_mtim;
+    if (file->remote)
+        close_plain(file);
     return 0;
 }
 
@@ -114,6 +124,8 @@ int input_fault(const struct input_file *file, uint64_t offset, struct error *er
 static int read_plain(const struct input_file *file, uint64_t offset, void *out, size_t size,
                       struct error *err)
 {
+    if (file->remote)
+        return file->remote->read(file->remote, offset, out, size, err);
     for (size_t done = 0; done < size;) {
         ssize_t got = pread(file->fd, (char *)out + done, size - done, (off_t)(offset + done));
         if (got == 0)
@@ -209,6 +221,7 @@ int input_open_shard(struct input_file *file, const char *path, struct error *er
     seekable->id = ++last_id;
     file->size = seekable->starts[seekable->count].plain;
     file->modified = seekable->stored.modified;
+    file->remote = seekable->stored.remote;
     return 0;
 }
 
@@ -304,7 +317,7 @@ void input_advise(const struct input_file *file, uint64_t begin, uint64_t end, i
     }
     /* Linux cuts each request to read ahead down to the device's usual size, often this. */
     uint64_t step = advice == POSIX_FADV_WILLNEED ? 128 * KIB : end - begin;
-    for (uint64_t at = begin; at < end; at += step)
+    for (uint64_t at = begin; at < end && !file->remote; at += step)
         posix_fadvise(file->fd, (off_t)at, (off_t)MIN(step, end - at), advice);
 }
 
@@ -312,6 +325,8 @@ int input_check_unchanged(const struct input_file *file, struct error *err)
 {
     struct stat now;
 
+    if (file->remote)
+        return 0;
     if (file->seekable)
         file = &file->seekable->stored;
     if (fstat(file->fd, &now))

@@ -2,12 +2,24 @@
 #pragma once
 
 #include <stdint.h>
+#include <sys/stat.h>
 #include <time.h>
 
 #include "base/error.h"
 #include "base/memory.h"
 
 #define COMPRESSED_SUFFIX ".zst"
+
+/* The contents of a file that is elsewhere. An empty local file stands for it. */
+struct remote_file {
+    uint64_t size;
+    struct timespec modified;
+    int (*read)(struct remote_file *self, uint64_t offset, void *out, size_t size,
+                struct error *err);
+};
+
+/* From now on, asks `find` whether an empty file stands for a remote one. */
+void input_set_remote_finder(struct remote_file *(*find)(const struct stat *status));
 
 /* A regular file, open for reading; links are followed. */
 struct input_file {
@@ -17,6 +29,7 @@ struct input_file {
     struct timespec modified;
     /* If it is compressed; then `fd` is -1, and `size` that of its contents. */
     struct seekable *seekable;
+    struct remote_file *remote; /* or NULL; else `fd` is -1 too */
 };
 
 int input_open(struct input_file *file, const char *path, struct error *err);

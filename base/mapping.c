@@ -54,7 +54,7 @@ static int move_to(struct mapping *mapping, const struct input_file *file, uint6
 {
     uint64_t first = offset - offset % ALIGNMENT;
 
-    if (mapping->prefers_copy)
+    if (mapping->prefers_copy || file->fd < 0)
         return copy_from(mapping, file, offset, end - offset, err);
     mapping_release(mapping);
     memory_cap_admit(end - first);

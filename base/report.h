@@ -13,7 +13,7 @@ struct progress {
     uint64_t done, total;
 };
 
-/* Callers never run two callbacks at once. */
+/* Any thread may call these. */
 struct reporter {
     void (*message)(struct reporter *self, enum report_level level, const char *text);
     void (*progress)(struct reporter *self, const struct progress *progress);

@@ -6,6 +6,7 @@
 
 #include "base/host.h"
 #include "formats/dialects/pairing.h"
+#include "formats/hub/hub.h"
 #include "formats/run_folder.h"
 
 /* In a Hugging Face cache, models--ORG--NAME/refs/main names the snapshot that is the model. */
@@ -44,9 +45,9 @@ struct checkpoint *checkpoint_locate(const char *path, struct error *err)
     struct checkpoint *checkpoint = allocate(1, sizeof *checkpoint);
 
     checkpoint->path = without_closing_slashes(path, &checkpoint->arena);
-    if (!is_folder(path))
+    if (!is_folder(hub_local_path(path)))
         return checkpoint;
-    checkpoint->folder = find_folder(checkpoint, err);
+    checkpoint->folder = is_hub_name(path) ? hub_local_path(path) : find_folder(checkpoint, err);
     if (checkpoint->folder)
         return checkpoint;
     checkpoint_close(checkpoint);

@@ -31,6 +31,14 @@ enum dtype checkpoint_dtype(const struct checkpoint *checkpoint);
 /* Its 16-bit dtype, or BF16 if it has none. */
 enum dtype checkpoint_half_dtype(const struct checkpoint *checkpoint);
 
+/* One of its shards if it is on the hub; else NULL. */
+static inline const struct input_file *checkpoint_remote_shard(const struct checkpoint *checkpoint)
+{
+    const struct shard_set *set = &checkpoint->shards;
+
+    return set->count && set->shards[0].file.remote ? &set->shards[0].file : NULL;
+}
+
 uint64_t checkpoint_parameters(const struct checkpoint *checkpoint);
 
 /* Of all stored tensors. */

@@ -7,6 +7,15 @@ formats_needs = [
   dependency('libzstd'),
   dependency('zlib'),
 ]
+hub_needs = [
+  dependency('libcurl', version: '>=7.62', required: get_option('hub')),
+  dependency('libcrypto', required: get_option('hub')),
+]
+hub_client = 'hub/no_client.c'
+if hub_needs[0].found() and hub_needs[1].found()
+  hub_client = 'hub/client.c'
+  formats_needs += hub_needs
+endif
 formats = declare_dependency(
   link_with: static_library(
     'formats',
@@ -24,6 +33,11 @@ formats = declare_dependency(
     'dialects/transposed.c',
     'download.c',
     'dtype.c',
+    hub_client,
+    'hub/endpoint.c',
+    'hub/hub.c',
+    'hub/listing.c',
+    'hub/staging.c',
     'json.c',
     'manifest.c',
     'pooling.c',

@@ -21,6 +21,8 @@ build_needs=(
     "pkg-config libutf8proc|libutf8proc-dev|utf8proc-devel"
     "pkg-config libzstd|libzstd-dev|libzstd-devel"
     "pkg-config zlib|zlib1g-dev|zlib-devel"
+    "pkg-config libcurl|libcurl4-openssl-dev|libcurl-devel"
+    "pkg-config libcrypto|libssl-dev|openssl-devel"
 )
 
 # install_missing NEED...

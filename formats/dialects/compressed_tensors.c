@@ -6,6 +6,7 @@
 #include "formats/dialects/fp4.h"
 #include "formats/dialects/packed.h"
 #include "formats/dialects/scale_grid.h"
+#include "formats/hub/staging.h"
 
 enum { MAX_REGEXES = 100000 };
 
@@ -183,7 +184,7 @@ static struct claim packed_claim(const struct pairing *pairing, const char *modu
 }
 
 static int read_weight_shape(struct pairing *pairing, const struct tensor *tensor,
-                             const char *module, uint64_t dims[2])
+                             const char *module, bool is_int4, uint64_t dims[2])
 {
     const struct stored_tensor *stated = need_part(pairing, tensor, module, ".weight_shape");
 
@@ -192,9 +193,17 @@ static int read_weight_shape(struct pairing *pairing, const struct tensor *tenso
     if ((stated->dtype != DTYPE_I64 && stated->dtype != DTYPE_I32) ||
         shape_elements(stated->shape) != 2)
         return unsupported_tensor(pairing, stated, "is not two integers");
-    for (size_t i = 0, width = dtype_bytes(stated->dtype); i < 2; i++)
-        if (input_read(stated->file, stated->offset + i * width, &dims[i], width, pairing->err))
+    /* A model on the hub may have 70,000 experts, and no release pads their rows. */
+    bool is_usual = is_int4 && strstr(module, ".experts.");
+    uint64_t usual[] = { tensor->rows, 8 * tensor->cols };
+
+    for (size_t i = 0, width = dtype_bytes(stated->dtype); i < 2; i++) {
+        uint64_t offset = stated->offset + i * width;
+        if (is_usual && staging_assume(stated->file, offset, &usual[i], width))
+            dims[i] = usual[i];
+        else if (input_read(stated->file, offset, &dims[i], width, pairing->err))
             return -1;
+    }
     return 0;
 }
 
@@ -205,7 +214,7 @@ static int unpack_shape(struct pairing *pairing, struct tensor *tensor, const ch
     const struct stored_tensor *data = tensor->data;
     uint64_t dims[2] = { 0, 0 };
 
-    if (read_weight_shape(pairing, tensor, module, dims))
+    if (read_weight_shape(pairing, tensor, module, claim.is_packed && !claim.has_group_index, dims))
         return -1;
     bool has_rows = data->shape.rank == 2 && dims[0] == tensor->rows;
     bool fits_int8 = has_rows && divide_up(dims[1], 4) == tensor->cols;

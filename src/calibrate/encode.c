@@ -1,7 +1,6 @@
 #include "src/calibrate/encode.h"
 
 #include <assert.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -465,18 +464,6 @@ void encoder_add_activations(struct weight_encoder *encoder, const struct pass *
     hessian_add(hessian, x, pass->gemm, pass->team.size);
 }
 
-static void warn_of_alike_inputs(struct reporter *reporter, const struct linear_input *input)
-{
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-
-    pthread_mutex_lock(&lock);
-    report_warning(reporter,
-                   "%s: its inputs are too alike for GPTQ at any damping, so the layers that "
-                   "read them are only rounded; more varied --calib text may help",
-                   input->name);
-    pthread_mutex_unlock(&lock);
-}
-
 /* Drops the Hessian where it would do no good. */
 static void factor(struct weight_encoder *encoder, const struct pass *pass,
                    const struct linear_input *input, bool is_searched)
@@ -493,7 +480,10 @@ static void factor(struct weight_encoder *encoder, const struct pass *pass,
         return;
     }
     if (is_wanted)
-        warn_of_alike_inputs(encoder->reporter, input);
+        report_warning(encoder->reporter,
+                       "%s: its inputs are too alike for GPTQ at any damping, so the layers that "
+                       "read them are only rounded; more varied --calib text may help",
+                       input->name);
     free(hessian->values);
     hessian->values = NULL;
 }

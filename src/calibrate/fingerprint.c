@@ -4,6 +4,9 @@
 #include <string.h>
 #include <xxhash.h>
 
+#include "base/parallel.h"
+#include "formats/hub/staging.h"
+
 /* Changing any of these would orphan the statistics files that users have. */
 #define READ_BUDGET (64 * MIB)
 #define MOST_PER_TENSOR MIB
@@ -199,38 +202,55 @@ static uint64_t hash_all_settings(const struct model *model)
     return hash;
 }
 
-static int hash_tensor(const struct stored_tensor *tensor, size_t count, uint8_t *buffer,
-                       uint64_t *hash, struct error *err)
+static int hash_tensor(const struct stored_tensor *tensor, size_t count, uint64_t *hash,
+                       struct error *err)
 {
     uint64_t name = XXH3_64bits(tensor->name, strlen(tensor->name));
     uint64_t share = MIN(READ_BUDGET / MIN(count, (size_t)MOST_TENSORS_READ), MOST_PER_TENSOR);
     bool is_read = name % count < MOST_TENSORS_READ;
     size_t size = MIN(tensor->size, tensor->shape.rank < 2 ? MOST_PER_TENSOR : is_read * share);
     const char *dtype = dtype_name(tensor->dtype);
+    uint8_t *buffer = allocate(size, 1);
+    int status =
+        input_read(tensor->file, tensor->offset + (tensor->size - size) / 2, buffer, size, err);
 
-    if (input_read(tensor->file, tensor->offset + (tensor->size - size) / 2, buffer, size, err))
-        return -1;
     *hash = XXH3_64bits_withSeed(dtype, strlen(dtype), name);
     *hash = XXH3_64bits_withSeed(tensor->shape.dims, tensor->shape.rank * sizeof(uint64_t), *hash);
     *hash = XXH3_64bits_withSeed(buffer, size, *hash);
-    return 0;
+    free(buffer);
+    return status;
+}
+
+struct tensor_hashes {
+    const stored_tensor_list *tensors;
+    _Atomic uint64_t sum; /* so that the order does not matter */
+    atomic_bool has_failed;
+    struct error *err;
+};
+
+static void add_tensor(void *context, size_t index)
+{
+    struct tensor_hashes *job = context;
+    struct error why = { 0 };
+    uint64_t one = 0;
+
+    if (job->has_failed)
+        return;
+    if (hash_tensor(&job->tensors->items[index], job->tensors->count, &one, &why) &&
+        !atomic_exchange(&job->has_failed, true))
+        *job->err = why;
+    job->sum += one;
 }
 
 int model_fingerprint(const struct model *model, uint64_t *hash, struct error *err)
 {
-    const stored_tensor_list *tensors = &model->checkpoint->shards.tensors;
-    uint8_t *buffer = allocate(MOST_PER_TENSOR, 1);
-    int status = 0;
+    struct tensor_hashes job = { &model->checkpoint->shards.tensors,
+                                 hash_first_settings(&model->architecture), false, err };
 
-    *hash = hash_first_settings(&model->architecture);
-    for (size_t i = 0; i < tensors->count && !status; i++) {
-        uint64_t one = 0;
-        status = hash_tensor(&tensors->items[i], tensors->count, buffer, &one, err);
-        *hash += one; /* a sum, so that the order does not matter */
-    }
-    free(buffer);
-    *hash ^= hash_all_settings(model);
-    return status;
+    parallel_for(checkpoint_remote_shard(model->checkpoint) ? PEEKING_THREADS : 1,
+                 job.tensors->count, add_tensor, &job);
+    *hash = job.sum ^ hash_all_settings(model);
+    return job.has_failed ? -1 : 0;
 }
 
 uint64_t version_1_fingerprint(const struct model *model, uint64_t hash)

@@ -66,13 +66,13 @@ static size_t held_values(const struct calibration_setup *setup, unsigned lanes)
 static void add_input_work(struct run_cost *cost, const struct calibration_setup *setup,
                            const struct linear_input *input, double tokens)
 {
-    enum { ENCODING_PASSES = 5 };
+    enum { ENCODING_PASSES = 8 };
     const struct routing *routing = &setup->model->architecture.routing;
     double share = (double)routing->top_k / (double)MAX(routing->experts, 1);
     double own_tokens = input->is_routed ? share * tokens : tokens, width = (double)input->width;
 
     cost->operations += 2 * search_products(input);
-    cost->values += (setup->rotations ? 3 : 1) * own_tokens * width;
+    cost->values += (setup->rotations ? 8 : 1) * own_tokens * width;
     if (setup->rotations)
         cost->operations += 2 * encode_products(input, own_tokens);
     for (size_t i = 0; i < input->consumer_count; i++) {

@@ -304,6 +304,10 @@ static const struct flag *flags_for(struct arguments *out)
         { "--dry-run", WRITERS | CALIBRATE, NULL, "check and plan, but write nothing",
           .is_given = &write->is_dry_run },
         { "--force", WRITERS, NULL, "replace the model that DST holds", .is_given = &write->force },
+        { "--staging", EVERY, "DIR",
+          "where the shards of an hf:// model wait (default: beside the\noutput, or else in TMPDIR "
+          "or /var/tmp)",
+          .path = &out->staging },
         { "--threads", EVERY, "N", "default: all the cores that we may use",
           .count = { &out->threads, 1, MAX_THREADS } },
         { "--max-memory", EVERY, "SIZE",

@@ -22,6 +22,7 @@ struct arguments {
     bool wants_help;
     unsigned threads;    /* 0: the default */
     uint64_t max_memory; /* likewise */
+    const char *staging; /* or NULL */
     bool measures_closely;
     struct write_request write;
     struct fit_request fit;

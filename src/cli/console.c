@@ -124,7 +124,7 @@ static bool is_repeat(struct console *console, const char *text)
     return false;
 }
 
-static void show_message(struct reporter *reporter, enum report_level level, const char *text)
+static void print_message(struct reporter *reporter, enum report_level level, const char *text)
 {
     struct console *console = (struct console *)reporter;
 
@@ -179,7 +179,7 @@ static void print_progress_event(const struct progress *progress, double seconds
     print_event(event);
 }
 
-static void show_progress(struct reporter *reporter, const struct progress *progress)
+static void print_progress(struct reporter *reporter, const struct progress *progress)
 {
     struct console *console = (struct console *)reporter;
     bool is_new = progress->activity != console->activity;
@@ -212,6 +212,20 @@ static void show_progress(struct reporter *reporter, const struct progress *prog
     else
         fprintf(stderr, "requant: %s: %d%%, %s\n", progress->activity, (int)(100 * share), details);
     console->shows_bar = console->is_terminal;
+}
+
+static void show_message(struct reporter *reporter, enum report_level level, const char *text)
+{
+    flockfile(stderr);
+    print_message(reporter, level, text);
+    funlockfile(stderr);
+}
+
+static void show_progress(struct reporter *reporter, const struct progress *progress)
+{
+    flockfile(stderr);
+    print_progress(reporter, progress);
+    funlockfile(stderr);
 }
 
 struct console console_make(bool is_json)

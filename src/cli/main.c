@@ -1,13 +1,16 @@
+#include <libgen.h>
 #include <stdlib.h>
 
 #include "base/host.h"
+#include "formats/hub/hub.h"
 #include "src/cli/commands.h"
 #include "src/cli/process.h"
 #include "src/cli/scripts.h"
 #include "src/cli/values.h"
 
-#define WRITER_DETAILS                                                                         \
-    "SRC is a model folder or one .safetensors file, and is never changed. DST is a folder.\n" \
+#define WRITER_DETAILS                                                                            \
+    "SRC is a model folder, one .safetensors file, or hf://ORG/NAME, and is never changed.\nDST " \
+    "is a folder. "                                                                               \
     "If a run stops, the same command finishes it.\n\n"
 
 static const struct command {
@@ -16,7 +19,7 @@ static const struct command {
     int (*run)(const struct invocation *invocation, struct error *err);
 } commands[COMMAND_COUNT] = {
     [COMMAND_CONVERT] = { "convert", "SRC DST",
-                          "Write an FP8, INT8 or float model as BF16, FP16 or F32",
+                          "Write a quantized or float model as BF16, FP16 or F32",
                           WRITER_DETAILS
                           "Examples:\n"
                           "  requant convert DeepSeek-R1 DeepSeek-R1-bf16\n"
@@ -66,7 +69,8 @@ static const struct command {
                           1, 1, command_inspect },
     [COMMAND_FIT] = { "fit", "SRC",
                       "Say in which form a model fits your devices, and how to make it",
-                      "SRC is a model folder, or before the download its config.json.\n\n"
+                      "SRC is a model folder, or before the download hf://ORG/NAME or its "
+                      "config.json.\n\n"
                       "Examples:\n"
                       "  requant fit QwQ-32B --device 910A --count 4\n"
                       "  requant fit config.json --device-memory 24G --count 2 --context 32768\n",
@@ -82,7 +86,7 @@ static void print_overview(FILE *out)
         fprintf(out, "  %-10s %-16s %s\n", commands[i].name, commands[i].operands,
                 commands[i].summary);
     fputs("\nExamples:\n"
-          "  requant fit QwQ-32B --device 910B --count 2\n"
+          "  requant fit hf://Qwen/QwQ-32B --device 910B --count 2\n"
           "  requant convert DeepSeek-R1 DeepSeek-R1-bf16\n"
           "  requant quantize QwQ-32B QwQ-32B-w8a8\n\n"
           "`requant COMMAND --help` lists the flags, and `requant --version` gives the version.\n"
@@ -109,6 +113,44 @@ static struct resources resources_for(const struct arguments *arguments, struct 
     };
 }
 
+/* Beside the output, since that disk is a large one. /tmp is often memory itself. */
+static const char *staging_parent(struct arguments *arguments, const char *output)
+{
+    const char *temporary = getenv("TMPDIR");
+    struct arena *arena = &arguments->arena;
+
+    if (arguments->staging)
+        return arguments->staging;
+    if (!output)
+        return temporary && *temporary ? temporary : "/var/tmp";
+    char *whole = realpath(output, NULL); /* "." has a parent too */
+    char *parent = dirname(arena_printf(arena, "%s", whole ? whole : output));
+
+    free(whole);
+    return nearest_existing(parent, arena);
+}
+
+static int open_named_models(const struct invocation *invocation, struct error *err)
+{
+    struct arguments *arguments = invocation->arguments;
+    const char **operands = arguments->operands.items;
+    const char *output = commands[arguments->command].least_operands == 2 ? operands[1] : NULL;
+    size_t sources = output ? 1 : arguments->operands.count;
+    /* A dry run must not take up, and then delete, the downloads of the real one. */
+    const char *run = arena_printf(
+        &arguments->arena, "%d %d %u %s", arguments->command, arguments->write.is_dry_run,
+        arguments->write.part.number,
+        output ? last_part(without_closing_slashes(output, &arguments->arena), '/') : "");
+
+    if (output && is_hub_name(output))
+        return refuse(err, "%s: requant does not upload; give a local path for the output", output);
+    for (size_t i = 0; i < sources; i++)
+        if (is_hub_name(operands[i]) && hub_open(operands[i], staging_parent(arguments, output),
+                                                 run, invocation->resources.reporter, err))
+            return -1;
+    return 0;
+}
+
 static int run_command(struct arguments *arguments, struct console *console, struct error *err)
 {
     const struct command *command = &commands[arguments->command];
@@ -126,7 +168,10 @@ static int run_command(struct arguments *arguments, struct console *console, str
     struct invocation invocation = { arguments, resources_for(arguments, console), console };
     keep_under_cap(invocation.resources.max_memory,
                    arguments->command != COMMAND_INSPECT && arguments->command != COMMAND_FIT);
-    return command->run(&invocation, err);
+    bool failed = open_named_models(&invocation, err) || command->run(&invocation, err);
+
+    hub_close_all(failed && command->least_operands == 2 && err->blame == BLAME_SYSTEM);
+    return failed ? -1 : 0;
 }
 
 /* For the two that shape what parsing itself says. */

@@ -7,6 +7,7 @@
 #include "src/calibrate/fingerprint.h"
 #include "src/calibrate/resume_point.h"
 #include "src/calibrate/statistics_report.h"
+#include "src/job/downloads.h"
 #include "src/stream/separation.h"
 
 struct job {
@@ -114,7 +115,8 @@ static int run(struct job *job, struct calibrate_result *result, struct error *e
         job->step.report.precision = statistics_precision(request->statistics_path);
         return 0;
     }
-    if (check_writable(folder, err))
+    if (check_writable(folder, err) ||
+        prepare_runs(job->model, CALIBRATION_PASSES, job->resources->reporter, err))
         return -1;
     if (request->is_dry_run) {
         calibration_step_estimate(&job->step);

@@ -4,6 +4,9 @@
 #include "src/calibrate/calibrate.h"
 #include "src/job/resources.h"
 
+/* Over the weights: the probes, and the calibration itself. */
+enum { CALIBRATION_PASSES = 2 };
+
 /* What it takes, or took. */
 struct calibration_report {
     uint64_t samples, tokens; /* of the text, without the samples that we add */

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "quant/layer_math.h"
+#include "src/job/downloads.h"
 #include "src/model/forward.h"
 
 enum { LOGIT_TOKENS = 192 };
@@ -67,7 +68,8 @@ static int open_subject(struct evaluator *evaluator, struct subject *subject, co
     if (!subject->model || model_simulate(subject->model, err))
         return -1;
     shards_report(&subject->checkpoint->shards, reporter);
-    if ((subject == first &&
+    if (prepare_runs(subject->model, 1, reporter, err) ||
+        (subject == first &&
          pooled_outputs_choose(&evaluator->pooling, first->model, reporter, err)) ||
         pooled_outputs_check(&evaluator->pooling, first->model, subject->model, err))
         return -1;

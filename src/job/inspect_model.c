@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "formats/hub/hub.h"
 #include "formats/view.h"
 #include "src/model/model.h"
 #include "src/plan/planner.h"
@@ -146,9 +147,9 @@ int inspect_model(const char *path, const struct resources *resources, struct in
 {
     struct error found = { 0 };
 
-    if (!path_exists(path))
+    if (!path_exists(hub_local_path(path)))
         return refuse(err, "%s: no such folder or file; check the path", path);
-    if (ends_with(path, ".json"))
+    if (ends_with(hub_local_path(path), ".json"))
         return refuse(err,
                       "%s: inspect reads the weights' headers, so give the model's folder; "
                       "`requant fit` can go by a config alone",

@@ -3,6 +3,7 @@ job_sources += files(
   'calibration.c',
   'calibration_step.c',
   'defaults.c',
+  'downloads.c',
   'evaluate_models.c',
   'fit_model.c',
   'inspect_model.c',

@@ -1,6 +1,8 @@
 #include "src/job/verify_folder.h"
 
 #include "base/input.h"
+#include "formats/hub/hub.h"
+#include "src/job/downloads.h"
 #include "src/verify/verify.h"
 
 /* After the headers, so that the workers get the memory that those leave. */
@@ -31,7 +33,7 @@ int verify_folder(const char *path, struct target target, const struct resources
 {
     struct findings *findings = &result->findings;
 
-    if (!is_folder(path))
+    if (!is_folder(hub_local_path(path)))
         return refuse(err, "%s: %s; give a model's folder", path,
                       path_exists(path) ? "not a folder" : "no such folder");
     target_report_assumption(&target, resources->reporter);
@@ -50,7 +52,8 @@ int verify_folder(const char *path, struct target target, const struct resources
     if (!target.engine)
         unchecked(findings, "the rules of a server and a device; add --engine or --device");
 
-    int status = check_data(checkpoint, shards, resources, result, err);
+    bool failed = (shards && download_whole(checkpoint, resources->reporter, err)) ||
+                  check_data(checkpoint, shards, resources, result, err);
     checkpoint_close(checkpoint);
-    return status;
+    return failed ? -1 : 0;
 }

@@ -9,7 +9,9 @@
 #include "base/host.h"
 #include "src/calibrate/work_file.h"
 #include "src/job/defaults.h"
+#include "src/job/downloads.h"
 #include "src/job/serving.h"
+#include "src/model/layer_files.h"
 #include "src/plan/size_limit.h"
 #include "src/stream/executor.h"
 #include "src/stream/identity.h"
@@ -234,6 +236,28 @@ static int check_room(struct job *job, struct error *err)
     return 0;
 }
 
+/* The probes read the source, then calibration, then writing, and last the check of the KL. */
+static int plan_downloads(struct job *job, struct error *err)
+{
+    const struct calibration *calibration = &job->calibration;
+    struct arrivals arrivals = executor_arrivals(job->plan, job->deliveries);
+    struct download_need need = { arrivals_total_bytes(&arrivals), arrivals_peak_bytes(&arrivals),
+                                  1 + job->request->gate.is_set, job->destination.path,
+                                  job->result->pending_bytes };
+
+    arrivals_free(&arrivals);
+    if (!need.pass_bytes)
+        return 0;
+    if (awaits_calibration(job)) {
+        need.passes += CALIBRATION_PASSES;
+        need.peak_bytes = MAX(need.peak_bytes, staged_layer_bytes(calibration->model));
+        need.output_bytes +=
+            calibration->step.report.disk_bytes +
+            (job->options.method == METHOD_BEST ? calibration_work_bytes(job->plan) : 0);
+    }
+    return prepare_downloads(job->source, need, job->reporter, err);
+}
+
 static int check_memory(struct job *job, struct error *err)
 {
     struct memory_need need = { executor_fixed_bytes(job->plan), executor_worker_bytes(job->plan) };
@@ -363,8 +387,8 @@ static int prepare(struct job *job, struct error *err)
         return -1;
     struct error shortage = { 0 };
     if (!request->is_dry_run)
-        return check_room(job, err);
-    if (check_room(job, &shortage))
+        return check_room(job, err) ? -1 : plan_downloads(job, err);
+    if (check_room(job, &shortage) || plan_downloads(job, &shortage))
         report_warning(job->reporter, "%s", shortage.message);
     return 0;
 }

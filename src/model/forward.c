@@ -7,6 +7,7 @@
 #include "quant/layer_math.h"
 
 #include "src/model/hyper_connections.h"
+#include "src/model/layer_files.h"
 #include "src/model/products.h"
 
 /* A little over 2,048, so that a few short samples do not cost a pass of their own. A longer sample
@@ -255,6 +256,7 @@ static int embed_token(void *context, struct worker *worker, size_t token)
 int forward_embed(struct forward *forward, const struct model *model, struct states *states,
                   struct error *err)
 {
+    expect_sublayer(model, NULL);
     for (size_t i = 0; i < forward->batches.count; i++) {
         const struct batch *batch = &forward->batches.items[i];
         pass_restart(&forward->pass);
@@ -296,6 +298,7 @@ int forward_begin(struct forward *forward, const struct model *model,
     const struct architecture *architecture = &model->architecture;
     struct pass *pass = &forward->pass;
 
+    expect_sublayer(model, sublayer);
     if (sublayer->rope)
         checkpoint_spare_cache(model->checkpoint);
     if (sublayer->rope && sublayer->rope != pass->rope) {

@@ -20,6 +20,7 @@ job_sources += files(
   'groups.c',
   'hyper_connections.c',
   'input_rounding.c',
+  'layer_files.c',
   'linears.c',
   'model.c',
   'mtp.c',

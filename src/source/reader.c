@@ -101,6 +101,18 @@ void advise_elements(const struct tensor *tensor, uint64_t first, uint64_t count
                          range->stored->offset + range->end, advice);
 }
 
+void queue_tensor(file_queue *queue, const struct tensor *tensor)
+{
+    struct byte_range ranges[PART_COUNT] = { 0 };
+
+    if (!tensor)
+        return;
+    locate_elements(tensor, 0, tensor->rows * tensor->cols, ranges);
+    for (const struct byte_range *range = ranges; range < ranges + PART_COUNT; range++)
+        if (range->stored)
+            file_queue_add(queue, range->stored->file);
+}
+
 void reader_expect(struct reader *reader, const struct tensor *tensor, uint64_t first,
                    uint64_t count)
 {

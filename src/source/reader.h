@@ -1,6 +1,7 @@
 /* Reads logical tensors, whatever their storage. Elements are counted row by row. */
 #pragma once
 
+#include "formats/hub/staging.h"
 #include "quant/matrix.h"
 #include "src/source/codec.h"
 #include "src/source/numbers.h"
@@ -49,6 +50,9 @@ int reader_read_grids(struct reader *reader, const struct tensor *tensor, uint64
  * its own bytes. */
 void reader_expect(struct reader *reader, const struct tensor *tensor, uint64_t first,
                    uint64_t count);
+
+/* Adds the files that hold the tensor, which may be NULL. */
+void queue_tensor(file_queue *queue, const struct tensor *tensor);
 
 /* Passes POSIX_FADV_WILLNEED or _DONTNEED to the bytes that these elements need. */
 void advise_elements(const struct tensor *tensor, uint64_t first, uint64_t count, int advice);

@@ -39,6 +39,7 @@ struct executor {
     size_t task_count;
     uint64_t item_count;
     bool drops_source_pages;
+    struct arrivals arrivals;
     atomic_uint_fast64_t next_item;
     atomic_bool has_failed;
 
@@ -212,28 +213,52 @@ static void work(void *context, size_t thread)
         if (item >= executor->item_count)
             break;
         struct task *task = task_of(executor, item);
-        if (!run_item(executor, &worker, task, item))
+        arrivals_begin_item(&executor->arrivals, item);
+        if (atomic_load(&executor->has_failed)) {
+            output_break(&task->output);
+            break;
+        }
+        if (!run_item(executor, &worker, task, item)) {
+            arrivals_end_item(&executor->arrivals, item);
             continue;
+        }
         if (!atomic_exchange(&executor->has_failed, true))
             *executor->err = worker.err;
+        arrivals_stop(&executor->arrivals);
         output_break(&task->output);
     }
     filler_release(&worker.filler);
     compressor_release(&worker.compressor);
 }
 
+/* The first window is always an item; if it holds by-products, it is the only one. */
+static uint64_t item_count_of(const struct planned_file *file)
+{
+    bool has_by_products = file->by_product_offset < file->size;
+
+    return has_by_products ? MAX(file->by_product_offset / WINDOW_BYTES, 1)
+                           : window_count(file->size);
+}
+
+struct arrivals executor_arrivals(const struct plan *plan, const struct delivery *deliveries)
+{
+    struct arrivals arrivals = { 0 };
+
+    for (size_t i = 0; i < plan->files.count && checkpoint_remote_shard(plan->source); i++)
+        if (deliveries[i].is_due)
+            arrivals_add(&arrivals, &plan->files.items[i], item_count_of(&plan->files.items[i]));
+    return arrivals;
+}
+
 static void add_task(struct executor *executor, const struct planned_file *file,
                      struct delivery *delivery)
 {
     struct task *task = &executor->tasks[executor->task_count++];
-    bool has_by_products = file->by_product_offset < file->size;
 
     task->file = file;
     task->delivery = delivery;
     task->first_item = executor->item_count;
-    /* The first window is always an item; if it holds by-products, it is the only one. */
-    task->item_count =
-        has_by_products ? MAX(file->by_product_offset / WINDOW_BYTES, 1) : window_count(file->size);
+    task->item_count = item_count_of(file);
     atomic_init(&task->items_left, task->item_count);
     pthread_mutex_init(&task->opening, NULL);
     output_init(&task->output, delivery->partial_path, delivery->path, file->size,
@@ -262,6 +287,7 @@ int executor_run(const struct execution *execution, struct error *err)
         .execution = execution,
         .tasks = allocate(plan->files.count, sizeof *executor.tasks),
         .drops_source_pages = checkpoint_exceeds_memory(plan->source),
+        .arrivals = executor_arrivals(plan, execution->deliveries),
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .progress = { .activity = "writing" },
         .err = err,
@@ -270,6 +296,7 @@ int executor_run(const struct execution *execution, struct error *err)
     for (size_t i = 0; i < plan->files.count; i++)
         if (execution->deliveries[i].is_due)
             add_task(&executor, &plan->files.items[i], &execution->deliveries[i]);
+    arrivals_start(&executor.arrivals);
     count_progress(&executor, 0);
     for (uint64_t item = 0; item < execution->workers + READ_AHEAD; item++)
         read_ahead(&executor, item);
@@ -280,6 +307,7 @@ int executor_run(const struct execution *execution, struct error *err)
         report_warning(execution->reporter, "%zu tensors in all hold NaN or infinity",
                        executor.non_finite.count);
     table_free(&executor.non_finite);
+    arrivals_free(&executor.arrivals);
     release_tasks(&executor);
     return executor.has_failed ? -1 : 0;
 }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "quant/kernels.h"
+#include "src/stream/arrivals.h"
 #include "src/stream/publish.h"
 
 struct execution {
@@ -20,3 +21,6 @@ uint64_t executor_worker_bytes(const struct plan *plan);
 
 /* Writes and delivers each file that is due. */
 int executor_run(const struct execution *execution, struct error *err);
+
+/* The shards on the hub that the due files need. */
+struct arrivals executor_arrivals(const struct plan *plan, const struct delivery *deliveries);

@@ -1,4 +1,5 @@
 job_sources += files(
+  'arrivals.c',
   'destination.c',
   'executor.c',
   'filler.c',

@@ -3,10 +3,12 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/time.h>
 #include <unistd.h>
 
 #include "base/input.h"
+#include "formats/hub/listing.h"
 #include "src/calibrate/fingerprint.h"
 #include "src/calibrate/statistics_report.h"
 #include "src/job/fit_model.h"
@@ -222,6 +224,32 @@ static bool run_seek_table(void)
     return inspect() && is_read;
 }
 
+/* The bundle's text stands for an answer of the hub, and for a model's name. */
+static bool run_hub(void)
+{
+    struct arena arena = { 0 };
+    hub_entry_list entries = { 0 };
+    struct hub_name name;
+    size_t size = 0;
+    char *text = read_whole_file("src/config.json", MIB, &size, &err);
+    struct span answer = { text, size };
+    bool is_sound = passed(!text);
+
+    if (is_sound) {
+        is_sound = passed(hub_parse_tree("name", answer, &entries, &arena, &err));
+        is_sound |= passed(!hub_parse_commit("name", answer, &arena, &err));
+        is_sound |= is_hub_name(text) && passed(hub_name_parse(&name, text, &arena, &err));
+    }
+    for (size_t i = 0; i < entries.count; i++)
+        if (strstr(arena_printf(&arena, "/%s/", entries.items[i].path), "/../") ||
+            *entries.items[i].path == '/')
+            abort();
+    free(entries.items);
+    free(text);
+    arena_free(&arena);
+    return is_sound;
+}
+
 static const struct fuzz_target {
     const char *name;
     bool (*run)(void);
@@ -230,7 +258,7 @@ static const struct fuzz_target {
     { "description", run_description }, { "tokenizer", run_text }, /* only its seeds differ */
     { "tiktoken", run_text },           { "text", run_text },
     { "statistics", run_statistics },   { "manifest", run_manifest },
-    { "seek-table", run_seek_table },
+    { "seek-table", run_seek_table },   { "hub", run_hub },
 };
 
 const struct fuzz_target *fuzz_target_named(const char *name)

@@ -66,7 +66,7 @@ check_tarball() {
     check "is aligned for 64 KiB pages" \
         equal "$(awk '$1 == "LOAD" { print $NF }' <<<"$headers" | sort -u)" 0x10000
     check "asks only for Linux 3" prints 'ABI: 3\.' readelf --notes "$1/bin/requant"
-    for library in libc6 libgcc json-c openblas-openmp pcre2 utf8proc xxhash zlib zstd; do
+    for library in libc6 libgcc curl json-c ssl pcre2 utf8proc xxhash zlib zstd; do
         check "has the notice of $library" \
             grep -qi copyright "$1/share/doc/requant/licenses/"*"$library"*.txt
     done

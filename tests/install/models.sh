@@ -2,6 +2,7 @@
 # Checks that run an installed program on models, in the current folder.
 
 fewest_tokens=(--samples 1 --seq-len 32)
+real_name=hf://HuggingFaceTB/SmolLM2-135M-Instruct
 
 # Copies SmolLM2-135M-Instruct into a folder, from the Hugging Face cache if it is there.
 copy_real_model() (
@@ -53,13 +54,19 @@ check_real_model() {
     use_real_model "$1"
 }
 
+# check_by_name PROGRAM, after check_real_model
+check_by_name() {
+    check "quantizes it by name" "$1" quantize "$real_name" named --samples 2 --seq-len 64
+    check "  to the same bytes" cmp named/model.safetensors w8a8/model.safetensors
+}
+
 x86() {
     x86_64/bin/requant "$@"
 }
 
-# A plain ARMv8.0 core with 64 KiB pages, and OpenBLAS's kernels for the Kunpeng 920.
+# A plain ARMv8.0 core with 64 KiB pages.
 arm() {
-    OPENBLAS_CORETYPE=TSV110 qemu-aarch64 -cpu cortex-a53 -p 65536 aarch64/bin/requant "$@"
+    qemu-aarch64 -cpu cortex-a53 -p 65536 aarch64/bin/requant "$@"
 }
 
 # same_bytes COMMAND SRC [FLAG]...
@@ -88,11 +95,9 @@ check_emulated_real_model() {
 
 check_emulated_demo() {
     make_demo
-    OPENBLAS_VERBOSE=2 check "has Kunpeng kernels" prints 'Core: tsv110' arm --version
     check "converts FP8 to the same bytes" same_bytes convert demo
     check "compresses to the same bytes" same_bytes quantize demo --method rtn --compress
     check "runs --method best as well as x86-64" same_loss demo --method best --threads 4
-    # An OpenBLAS that is unsafe for concurrent callers would give other bytes.
     check "calibrates on one thread" arm calibrate demo one.stats "${fewest_tokens[@]}" --threads 1
     check "calibrates on four" arm calibrate demo four.stats "${fewest_tokens[@]}" --threads 4
     check "  to the same bytes" cmp one.stats four.stats
