@@ -54,6 +54,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--workers", nargs="+", type=int, default=[16, 64, 192], help="default: %(default)s")
     add("--samples", type=int, default=32, help="of 512 tokens each (default: %(default)s)")
     add("--no-check", action="store_true", help="leave out the real runs on one and two cores")
+    add("--one-cut", action="store_true", help="replay the tasks of the most workers on all")
     add("--keep", action="store_true", help="keep the generated sources for the next run")
 
 
@@ -84,8 +85,9 @@ def cells_for(case: Case, options: argparse.Namespace) -> dict[str, str]:
     if not options.no_check:
         ratios = alone / case.real_seconds(1), replay(case.trace(2), 2) / case.real_seconds(2)
         cells["Replay / real, on 1 and 2"] = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+    finest = case.trace(max(options.workers)) if options.one_cut else None
     for workers in options.workers:
-        trace = case.trace(workers)
+        trace = finest or case.trace(workers)
         seconds, unlocked = replay(trace, workers), replay(trace, workers, (ADDRESS_LOCK,))
         cells[f"{workers}: time, efficiency (with free writes), traffic"] = (
             f"{seconds:.2f} s, {alone / workers / seconds:.2f} ({alone / workers / unlocked:.2f}), "

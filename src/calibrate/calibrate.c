@@ -349,7 +349,6 @@ static void calibrator_open(struct calibrator *calibrator, const struct calibrat
     calibrator->forward = forward_make(calibration_size_of(setup, setup->workers, setup->lanes),
                                        samples, setup->workers, setup->kernels);
     calibrator->forward.spill_folder = setup->spill_folder;
-    calibrator->forward.pass.gemm = gemm_for(setup->provenance.precision);
     calibrator->is_sink = arena_allocate(arena, samples->ids.count, sizeof(bool));
     calibrator->stats = arena_allocate(arena, inputs, sizeof(struct input_stats));
     calibrator->encoder.transforms = arena_allocate(arena, inputs, sizeof(struct transform));
@@ -393,6 +392,8 @@ static int open_states(struct calibrator *calibrator, struct error *err)
     const struct calibration_setup *setup = calibrator->setup;
     struct forward *forward = &calibrator->forward;
 
+    /* Not for the probes: BF16's error in a sink token's huge values would drown their noise. */
+    forward->pass.gemm = gemm_for(setup->provenance.precision);
     forward->pass.measures_peak = true;
     forward->pass.observe_cache = cache_peaks_add;
     forward->pass.observer = &calibrator->cache;

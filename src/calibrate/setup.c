@@ -115,7 +115,7 @@ struct run_cost calibration_cost_of(const struct calibration_setup *setup, unsig
         MAX(own.fixed_bytes, probes.fixed_bytes) + setup->model->inputs.count * BYTES_PER_INPUT;
     cost.worker_bytes += search_values_per_thread() * sizeof(float);
     cost.state_bytes = MAX(own.state_bytes, probes.state_bytes);
-    cost.operations = probes.operations;
+    cost.f32_operations = probes.operations;
     add_work(&cost, setup);
     return cost;
 }

@@ -98,8 +98,10 @@ static double measure_rate(enum precision precision)
 
 void calibration_step_estimate(struct calibration_step *step)
 {
-    double of_products = step->cost.operations / measure_rate(step->setup.provenance.precision);
-    double of_values = OPERATIONS_PER_VALUE * step->cost.values / measure_rate(PRECISION_F32);
+    double f32_rate = measure_rate(PRECISION_F32);
+    double of_products = step->cost.operations / measure_rate(step->setup.provenance.precision) +
+                         step->cost.f32_operations / f32_rate;
+    double of_values = OPERATIONS_PER_VALUE * step->cost.values / f32_rate;
 
     step->report.seconds =
         (of_products / PRODUCT_SHARE + of_values) / MIN(step->setup.workers, host_cores());

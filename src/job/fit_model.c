@@ -3,6 +3,7 @@
 #include <libgen.h>
 #include <string.h>
 
+#include "formats/hub/listing.h"
 #include "formats/pooling.h"
 #include "src/model/sketch.h"
 #include "src/plan/planner.h"
@@ -151,6 +152,8 @@ static const char *output_name(const struct job *job, const struct fit_option *o
     struct arena *arena = &job->result->arena;
     const char *source =
         without_closing_slashes(job->result->folder ? job->result->folder : "MODEL", arena);
+    if (is_hub_name(source))
+        source = last_part(arena_copy(arena, source, strcspn(source, "@")), '/');
     bool is_named = !matches_any(last_part(source, '/'), LIST(".", ".."));
 
     return arena_printf(arena, "%s-%s", is_named ? source : "../model", option->name);
@@ -239,7 +242,7 @@ static int review_option(struct job *job, struct fit_option *option, const struc
     launch.parallelism = option->other.parallelism;
     if (launch.parallelism.data) {
         option->other.serve_command = launch_command(&server, &launch, &result->arena);
-        launch.path = result->folder ? result->folder : "MODEL";
+        launch.path = result->folder && !is_hub_name(result->folder) ? result->folder : "MODEL";
         option->other.source_command = launch_command(&server, &launch, &result->arena);
     }
     findings_free(&findings);

@@ -11,9 +11,10 @@
 /* What a job that runs models takes. */
 struct run_cost {
     uint64_t fixed_bytes, worker_bytes;
-    uint64_t state_bytes; /* which may spill */
-    double operations;    /* floating-point, nearly all in matrix products */
-    double values;        /* that are read or written outside of those */
+    uint64_t state_bytes;  /* which may spill */
+    double operations;     /* floating-point, nearly all in matrix products */
+    double f32_operations; /* more of them, whatever the precision */
+    double values;         /* that are read or written outside of those */
 };
 
 /* The buffers that running needs. Both the budget and forward_make() go by this. */

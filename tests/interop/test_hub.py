@@ -122,7 +122,7 @@ def test_headers_are_enough_to_answer(hub, source, tmp_path, words):
     )
     for key in ("seconds", "memory_bytes"):
         named.pop(key, None), local.pop(key, None)
-    assert json.dumps(named) == json.dumps(local).replace(str(source), NAME)
+    assert json.dumps(named) == json.dumps(local).replace(f"{source}-", "model-").replace(str(source), NAME)
     assert not hub.downloads()
     assert [path.name for path in tmp_path.iterdir()] == ["ids.jsonl"]
 

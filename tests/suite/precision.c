@@ -70,3 +70,22 @@ Test(precision, resume_points_go_by_the_clock)
     size_t some = points_saved("10", "FAKE_CLOCK=1");
     cr_assert(some > 1 && some < 12, "%zu", some);
 }
+
+/* In BF16, the gains of sink tokens came out a hundred times too high. */
+Test(precision, the_probes_do_not_depend_on_it)
+{
+    const char *name = "model.layers.0.mlp.down_proj.sensitivity";
+    struct bytes found[2];
+
+    write_inputs(LLAMA());
+    for (size_t i = 0; i < 2; i++) {
+        expect_success(REQUANT(CALIBRATE("--precision", precisions[i])));
+        struct bytes file = read_file(STATS);
+        size_t length = load_code(I64, file.data, 0);
+        json_object *header = parse_strict_json(file.data + 8, length);
+        size_t offset = 8 + length + count_at(header, text("/%s/data_offsets/0", name));
+
+        found[i] = (struct bytes){ file.data + offset, 3 * sizeof(float) };
+    }
+    cr_assert(same_bytes(found[0], found[1]));
+}
