@@ -28,7 +28,9 @@ void mapping_release(struct mapping *mapping)
         free(mapping->bytes);
     else if (mapping->bytes)
         munmap(mapping->bytes, mapping->size);
-    *mapping = (struct mapping){ .span = mapping->span, .prefers_copy = mapping->prefers_copy };
+    mapping->file = NULL;
+    mapping->bytes = NULL;
+    mapping->size = mapping->capacity = 0;
 }
 
 /* Keeps the buffer of an earlier copy if that is large enough. */
@@ -76,7 +78,6 @@ const uint8_t *mapping_view(struct mapping *mapping, const struct input_file *fi
         if (move_to(mapping, file, offset, last, err))
             return NULL;
     }
-    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it misses that move_to() replaces the bytes.
     return mapping->bytes + (offset - mapping->offset);
 }
 

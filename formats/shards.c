@@ -301,7 +301,8 @@ static int open_listed(struct shard_set *set, struct listing *listing, struct er
         if (headers > MAX_ALL_HEADERS)
             return refuse(err, "%s: its headers are over the limit of %s in all", listing->folder,
                           size_text(MAX_ALL_HEADERS).text);
-        if (status && set->tensors.count == MAX_TENSORS)
+        if (status && (set->tensors.count == MAX_TENSORS ||
+                       (set->shards[0].file.remote && err->blame == BLAME_SYSTEM)))
             break;
     }
     return status;

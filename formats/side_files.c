@@ -212,7 +212,7 @@ int side_files_open(struct side_files *side, const char *folder, const struct sh
 
     size_t count = status ? 0 : search.found.count;
     side->files = arena_allocate(&side->arena, count, sizeof *side->files);
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count && !(status && err->blame == BLAME_SYSTEM); i++)
         status |= open_side_file(&search, search.found.items[i], reporter, err);
     if (!status) {
         shards_report(shards, reporter);

@@ -198,20 +198,25 @@ static struct packed tile_of(struct factor_packing factor, size_t segment, size_
     return (struct packed){ factor.packed + index * GPTQ_PANEL * depth, depth };
 }
 
+/* The same tile, unpacked: it is to be transposed. */
+static struct matrix strip_of(struct matrix lower, size_t from, size_t to)
+{
+    return cols_of(rows_from(lower, from * GPTQ_PANEL, GPTQ_PANEL), to * GPTQ_PANEL, GPTQ_PANEL);
+}
+
 static void pack_tile(void *context, size_t item)
 {
     const struct factor_packing *job = context;
     const struct hessian *factor = job->factor;
-    size_t tiles = segment_tiles(factor->width, factor->group), segment = item / tiles;
-    struct triangle_place at = triangle_place_of(item % tiles);
+    size_t tiles = segment_tiles(factor->width, factor->group), segment = item / MAX(tiles, 1);
+    struct triangle_place at = triangle_place_of(item - segment * tiles);
     struct matrix lower =
         hessian_segment(factor, segment * segment_width(factor->width, factor->group));
     size_t from = at.row + 1;
 
     if (from * GPTQ_PANEL < lower.rows)
         pack_left(job->gemm, tile_of(*job, segment, from, at.col), 0,
-                  transposed(cols_of(rows_from(lower, from * GPTQ_PANEL, GPTQ_PANEL),
-                                     at.col * GPTQ_PANEL, GPTQ_PANEL)));
+                  transposed(strip_of(lower, from, at.col)));
 }
 
 void gptq_pack_factor(float *packed, const struct hessian *factor, struct gemm gemm,
@@ -276,10 +281,28 @@ static struct packed errors_of(const struct rounding *rounding, size_t panel)
     return (struct packed){ columns.values, packed_depth(rounding->job->gemm, columns.rows) };
 }
 
+/* Without a packed factor, the same bits come from packing a band of it at a time. */
+static void feed_panel_back(const struct rounding *rounding, struct matrix targets, size_t from,
+                            size_t to)
+{
+    enum { BAND_ROWS = 2 * MOST_GROUP * GPTQ_ROWS / GPTQ_PANEL / STRIP_ROWS * STRIP_ROWS };
+    const struct gptq *job = rounding->job;
+    struct factor_packing factor = { job->factor, job->gemm, job->packed_factor };
+    struct packed errors = errors_of(rounding, from), band = { rounding->spare, errors.depth };
+
+    if (factor.packed)
+        multiply_packed(job->gemm, targets, GEMM_ADD, tile_of(factor, rounding->segment, from, to),
+                        errors);
+    for (size_t row = 0; !factor.packed && row < targets.rows; row += BAND_ROWS) {
+        pack_left(job->gemm, band, 0,
+                  transposed(cols_from(strip_of(rounding->lower, from, to), row, BAND_ROWS)));
+        multiply_packed(job->gemm, rows_from(targets, row, BAND_ROWS), GEMM_ADD, band, errors);
+    }
+}
+
 static void round_panel(const struct rounding *rounding, struct matrix targets, size_t panel)
 {
     const struct gptq *job = rounding->job;
-    struct factor_packing factor = { job->factor, job->gemm, job->packed_factor };
     size_t group = job->encoding->block.cols, step = group ? group : GPTQ_COLUMNS;
     size_t first = panel * GPTQ_PANEL;
     struct matrix columns = rows_of(rounding->columns, first, targets.rows);
@@ -287,8 +310,7 @@ static void round_panel(const struct rounding *rounding, struct matrix targets, 
 
     memcpy(targets.values, columns.values, targets.rows * targets.stride * sizeof(float));
     for (size_t from = panel + 1; from * GPTQ_PANEL < rounding->columns.rows; from++)
-        multiply_packed(job->gemm, targets, GEMM_ADD,
-                        tile_of(factor, rounding->segment, from, panel), errors_of(rounding, from));
+        feed_panel_back(rounding, targets, from, panel);
     for (size_t block = divide_up(targets.rows, step); block--;) {
         struct matrix own = rows_from(targets, block * step, step);
         feed_back(rounding, own, first + block * step, first + targets.rows);

@@ -28,7 +28,7 @@ struct gptq {
     struct gemm gemm;
     struct matrix weights;
     const struct hessian *factor; /* after hessian_factor(), with the encoding's groups if any */
-    float *packed_factor;
+    float *packed_factor;         /* or NULL, which is slower */
 
     /* Both lie row by row. The codes are symmetric integers, a byte each. For INT4 the scales are
      * chosen here; other codes come with one for each row. */

@@ -58,7 +58,7 @@ struct matrix hessian_segment(const struct hessian *hessian, size_t first)
 
 size_t segment_count(const struct hessian *hessian)
 {
-    return divide_up(hessian->width, segment_width(hessian->width, hessian->group));
+    return divide_up(hessian->width, MAX(segment_width(hessian->width, hessian->group), 1));
 }
 
 static void add_tile(void *context, size_t item)
@@ -140,7 +140,7 @@ static void sort_by_importance(uint32_t *order, size_t first, size_t count, floa
 static void choose_order(uint32_t *order, size_t width, size_t group, float *diagonal)
 {
     enum { MOST_GROUPS = MOST_SEGMENT / 32 };
-    size_t groups = width / group;
+    size_t groups = width / MAX(group, 1);
     float energies[MOST_GROUPS] = { 0 };
     uint32_t ranking[MOST_GROUPS];
 

@@ -13,7 +13,7 @@ _requant_words() {
     flags=$("$program" "$command" --help | grep -oE '^  --[a-z-]+( [A-Z]+)?')
     case $(awk -v flag="$previous" '$1 == flag { print $2 }' <<<"$flags") in
     "") [[ $current == -* ]] && awk '{ print $1 }' <<<"$flags" ;;
-    FILE) return 1 ;;
+    FILE | DIR) return 1 ;;
     # The refusal of a bad name lists the good ones.
     NAME) "$program" "$command" "$previous=????????" 2>&1 | sed -n 's/.* of //p' | tr -d , || true ;;
     esac

@@ -1,10 +1,12 @@
 /* AWQ and GPTQ. A linear [N, K] with G groups has qweight, scales [G, N] and qzeros
  * [G, N * bits / 32]. AWQ's qweight is [K, N / 8], and GPTQ's [K * bits / 32, N]. */
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #include "formats/dialects/packed.h"
+#include "formats/hub/staging.h"
 
 static const struct packing awq = { "AWQ INT4", 4, ORDER_AWQ, .reading = READ_OFFSET };
 
@@ -207,6 +209,22 @@ static int drop_added_bias(struct pairing *pairing, const char *stem)
     return is_added < 0 ? -1 : 0;
 }
 
+/* A model on the hub may have too many group indexes to fetch each. */
+static bool assume_plain_groups(const struct tensor *tensor, const struct stored_tensor *index)
+{
+    if (!index->file->remote || index->dtype != DTYPE_I32 || index->shape.rank != 1 ||
+        shape_elements(index->shape) != tensor->cols)
+        return false;
+    int32_t *groups = allocate(tensor->cols, sizeof *groups);
+
+    for (uint64_t col = 0; col < tensor->cols; col++)
+        groups[col] = (int32_t)(col / tensor->grid.block.cols);
+    bool is_assumed = staging_assume(index->file, index->offset, groups, index->size);
+
+    free(groups);
+    return is_assumed;
+}
+
 static int pair_gptq(struct pairing *pairing, struct tensor *tensor)
 {
     json_object *rules = pairing->dialect->rules;
@@ -227,6 +245,9 @@ static int pair_gptq(struct pairing *pairing, struct tensor *tensor)
     if (!json_flag(rules, "desc_act", false) && !shards_find(pairing->shards, stem, ".g_idx"))
         return 0;
     const struct stored_tensor *index = need_part(pairing, tensor, stem, ".g_idx");
+
+    if (index && !json_flag(rules, "desc_act", false) && assume_plain_groups(tensor, index))
+        return 0;
     return index ? take_group_index(pairing, tensor, index) : -1;
 }
 

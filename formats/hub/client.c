@@ -14,6 +14,7 @@
 #include "base/file.h"
 #include "base/table.h"
 #include "formats/hub/endpoint.h"
+#include "formats/shards.h"
 
 #define MAX_ANSWER_BYTES (64 * MIB)
 #define FIRST_PAUSE 0.25
@@ -33,7 +34,7 @@ struct hub_client {
     struct reporter *reporter;
     struct endpoint endpoint;
     const char *origin; /* of the endpoint */
-    atomic_bool has_answered;
+    atomic_bool has_answered, has_downloaded;
 
     pthread_mutex_t lock; /* for all below */
     struct arena arena;
@@ -47,6 +48,7 @@ struct exchange {
     struct hub_transfer *transfer; /* its `begin` moves on; NULL for an answer of the API */
     struct buffer *answer;
     bool is_to_hub;
+    const char *origin;
 
     long status;
     uint64_t position; /* in the file, of the body's next byte */
@@ -111,7 +113,7 @@ static size_t take_header(char *bytes, size_t one, size_t size, void *context)
         exchange->error_code = value;
     else if ((value = value_of(line, "X-Error-Message")))
         exchange->error_message = value;
-    else if ((value = value_of(line, "Link")))
+    else if ((value = value_of(line, "Link")) && !exchange->next_query)
         exchange->next_query = next_query_in(value, &exchange->arena);
     else if ((value = value_of(line, "Retry-After")))
         exchange->pause = (double)strtoul(value, NULL, 10);
@@ -215,7 +217,7 @@ static void request(struct hub_client *client, struct exchange *exchange, const 
     char *location = NULL;
 
     *exchange = (struct exchange){ exchange->arena, exchange->transfer, exchange->answer,
-                                   .is_to_hub = text_is(origin, client->origin) };
+                                   .is_to_hub = text_is(origin, client->origin), .origin = origin };
     if (exchange->answer)
         exchange->answer->size = 0;
     if (!origin) {
@@ -299,6 +301,11 @@ static int check_refusal(const struct hub_client *client, const struct exchange 
     long status = exchange->status;
     const char *code = exchange->error_code, *origin = client->origin;
 
+    if (!exchange->is_to_hub && code && matches_any(code, LIST("GatedRepo", "RepoNotFound")))
+        return refuse(err,
+                      "%s: is gated, private or missing at %s, where the mirror sent us and the "
+                      "token does not go; set HF_ENDPOINT to that, and HF_TOKEN",
+                      subject, exchange->origin);
     if (!exchange->is_to_hub || status < 400 || status >= 500 || status == 408 || status == 429)
         return 0;
     if (text_is(code, "GatedRepo"))
@@ -315,8 +322,9 @@ static int check_refusal(const struct hub_client *client, const struct exchange 
                       "%s: is not found at %s; check the name, or if the model is private, set "
                       "HF_TOKEN to a token that may read it",
                       subject, origin);
-    return refuse(err, "%s: %s refuses it, with HTTP status %ld; check HF_TOKEN and HF_ENDPOINT",
-                  subject, origin, status);
+    return refuse(err, "%s: %s refuses it (HTTP %ld: %.300s); check HF_TOKEN and HF_ENDPOINT",
+                  subject, origin, status,
+                  exchange->error_message ? exchange->error_message : "no reason");
 }
 
 static const char *fault_of(struct exchange *exchange)
@@ -394,6 +402,11 @@ int hub_download(struct hub_client *client, struct hub_transfer transfer, struct
     int status =
         is_done(&exchange) ? 0 : persist(client, &exchange, transfer.path, transfer.file, err);
 
+    /* A hub that gave us other files may relent, so what the job has done is to be kept. */
+    if (status && client->has_downloaded)
+        err->blame = BLAME_SYSTEM;
+    if (!status && is_shard_name(transfer.path))
+        client->has_downloaded = true;
     arena_free(&exchange.arena);
     return status;
 }

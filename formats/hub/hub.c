@@ -20,6 +20,7 @@ enum { MOST_PAGES = 2000, MOST_RUNS = 4096 };
 struct hub_model {
     struct hub_model *next;
     struct arena arena;
+    struct hub_request request;
     const char *name;
     struct hub_name parts;
     struct hub_client *client;
@@ -30,7 +31,8 @@ struct hub_model {
     int lock;
     struct staging *staging;
     struct table by_inode;
-    atomic_bool has_failed; /* to peek at a header */
+    atomic_bool has_failed; /* to peek at a header, and then why */
+    struct error *err;
 };
 
 static struct hub_model *models;
@@ -136,7 +138,8 @@ static int pin_commit(struct hub_model *model, struct reporter *reporter, struct
 {
     char *pinned = arena_allocate(&model->arena, SHA1_DIGITS + 1, 1);
 
-    if (pread(model->lock, pinned, SHA1_DIGITS, 0) == SHA1_DIGITS && is_hex(pinned, SHA1_DIGITS)) {
+    if (model->request.reads_weights && pread(model->lock, pinned, SHA1_DIGITS, 0) == SHA1_DIGITS &&
+        is_hex(pinned, SHA1_DIGITS)) {
         model->commit = pinned;
         report_note(reporter, "%s: going on with commit %s; to start anew, delete %s", model->name,
                     pinned, model->home);
@@ -188,18 +191,30 @@ static int add_empty_file(struct hub_model *model, size_t index, struct error *e
     return 0;
 }
 
-/* Opening a model reads each header in turn. A fault will come again there. */
+/* Opening a model would read each header in turn. */
 static void peek_at_header(void *context, size_t index)
 {
     struct hub_model *model = context;
     struct remote_file *file = staging_file(model->staging, index);
     const char *path = model->entries.items[index].path;
-    struct error ignored = { 0 };
+    struct error why = { 0 };
     uint8_t first;
 
-    if (is_shard_name(path) && !strchr(path, '/') && !model->has_failed &&
-        file->read(file, 0, &first, sizeof first, &ignored))
-        model->has_failed = true;
+    if (is_shard_name(path) && !strchr(path, '/') && file->size && !model->has_failed &&
+        file->read(file, 0, &first, sizeof first, &why) &&
+        !atomic_exchange(&model->has_failed, true))
+        *model->err = why;
+}
+
+static int check_weights(const struct hub_model *model, struct error *err)
+{
+    for (size_t i = 0; i < model->entries.count; i++)
+        if (is_shard_name(model->entries.items[i].path))
+            return 0;
+    return refuse(err,
+                  "%s: has no .safetensors files; name a release that has, or for PyTorch's .bin "
+                  "files, download them and give their folder",
+                  model->name);
 }
 
 static int make_folder(struct hub_model *model, struct reporter *reporter, struct error *err)
@@ -217,30 +232,66 @@ static int make_folder(struct hub_model *model, struct reporter *reporter, struc
     for (size_t i = 0; i < model->entries.count; i++)
         if (add_empty_file(model, i, err))
             return -1;
+    model->err = err;
     parallel_for(PEEKING_THREADS, model->entries.count, peek_at_header, model);
-    return 0;
+    return model->has_failed ? -1 : 0;
 }
 
-int hub_open(const char *name, const char *parent, const char *run, struct reporter *reporter,
-             struct error *err)
+int hub_open(const struct hub_request *request, struct error *err)
 {
+    const char *name = request->name;
+    struct reporter *reporter = request->reporter;
+
     if (hub_local_path(name) != name)
         return 0;
     struct hub_model *model = allocate(1, sizeof *model);
 
-    *model = (struct hub_model){ models, .name = name, .lock = -1 };
+    *model = (struct hub_model){ models, .request = *request, .name = name, .lock = -1 };
     models = model;
     input_set_remote_finder(find_remote);
     if (hub_name_parse(&model->parts, name, &model->arena, err))
         return -1;
     model->client = hub_client_open(name, reporter, err);
-    if (!model->client || claim_home(model, parent, run, err) || pin_commit(model, reporter, err) ||
-        list_files(model, err))
+    if (!model->client || claim_home(model, request->parent, request->run, err) ||
+        pin_commit(model, reporter, err) || list_files(model, err) ||
+        (request->reads_weights && check_weights(model, err)))
         return -1;
     return make_folder(model, reporter, err);
 }
 
-void hub_close_all(bool keeps_downloads)
+/* ---- Closing ---- */
+
+/* Downloads of large files are named by their SHA-256. */
+static bool has_downloads(struct hub_model *model)
+{
+    struct error ignored = { 0 };
+
+    for (const char **name = list_folder(model->home, &model->arena, &ignored); name && *name;
+         name++)
+        if (is_hex(last_part(*name, '-'), SHA256_DIGITS) &&
+            bytes_on_disk(arena_printf(&model->arena, "%s/%s", model->home, *name)))
+            return true;
+    return false;
+}
+
+static void leave_home(struct hub_model *model, const struct error *err)
+{
+    if (has_error(err) && has_downloads(model))
+        report_note(model->request.reporter,
+                    "what was downloaded stays in %s for the next run; else delete that",
+                    model->home);
+    else
+        remove_folder(model->home);
+}
+
+static void put_name_for_folder(struct hub_model *model, char *text, size_t room)
+{
+    for (char *at = text; (at = strstr(at, model->folder)); at += strnlen(at, strlen(model->name)))
+        snprintf(at, room - (at - text), "%s",
+                 arena_printf(&model->arena, "%s%s", model->name, at + strlen(model->folder)));
+}
+
+void hub_close_all(struct error *err)
 {
     while (models) {
         struct hub_model *model = models;
@@ -248,8 +299,12 @@ void hub_close_all(bool keeps_downloads)
         models = model->next;
         staging_close(model->staging);
         hub_client_close(model->client);
-        if (model->home && !(keeps_downloads && model->commit))
-            remove_folder(model->home);
+        if (model->home)
+            leave_home(model, err);
+        if (model->folder) {
+            put_name_for_folder(model, err->message, sizeof err->message);
+            put_name_for_folder(model, err->first.text, sizeof err->first.text);
+        }
         if (model->lock >= 0)
             close(model->lock);
         free(model->entries.items);

@@ -4,14 +4,21 @@
 
 #include "formats/hub/staging.h"
 
-/* Lists the model at one commit, in a folder of its own under `parent`. A run that is killed leaves
- * that folder, and the next one with the same `run` goes on with its commit and its downloads.
- * Close the models even after a failure. */
-int hub_open(const char *name, const char *parent, const char *run, struct reporter *reporter,
-             struct error *err);
+struct hub_request {
+    const char *name;
+    const char *parent; /* of the folder that the run gets for itself */
+    const char *run;    /* tells it from other runs */
+    bool reads_weights;
+    struct reporter *reporter;
+};
 
-/* Closes every model. With `keeps_downloads`, what was downloaded stays for the next run. */
-void hub_close_all(bool keeps_downloads);
+/* Lists the model at one commit. A run that reads weights and stops may leave its folder, and the
+ * next such run goes on with that commit and those downloads. */
+int hub_open(const struct hub_request *request, struct error *err);
+
+/* Closes every model, even after a failure. If the job failed, its downloads stay, and its error
+ * gets each model's name in place of its folder. */
+void hub_close_all(struct error *err);
 
 /* The folder of the open model of that name; any other path as it is. */
 const char *hub_local_path(const char *path);

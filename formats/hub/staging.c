@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "base/file.h"
 #include "formats/download.h"
@@ -19,12 +20,13 @@
 
 enum { DOWNLOADERS = 2, HASH_TRIES = 2 };
 
-enum file_state { ABSENT, COMING, WHOLE, FAILED };
+/* A file is POSTPONED if fetching it ahead failed. Its first reader tries again. */
+enum file_state { ABSENT, COMING, WHOLE, POSTPONED, FAILED };
 
 struct assumption {
     uint64_t offset;
     size_t size;
-    const void *bytes;
+    uint64_t checksum;
 };
 
 struct staged_file {
@@ -35,6 +37,7 @@ struct staged_file {
 
     /* Under the staging's lock. */
     enum file_state state;
+    bool is_known;    /* to this run, which has expected it or read it */
     size_t rank;      /* from 1, in the queue; 0 if it is not expected */
     unsigned readers; /* that wait for it or are reading it */
     int fd;
@@ -137,12 +140,13 @@ static int peek(struct staged_file *file, uint64_t offset, void *out, size_t siz
 static int check_bytes(const struct staged_file *file, int fd, struct assumption wanted,
                        struct error *err)
 {
-    uint8_t found[BLOCK_BYTES];
+    uint8_t *found = allocate(wanted.size, 1);
+    int status = read_local(fd, file->path, wanted.offset, found, wanted.size, err);
+    bool is_same = XXH3_64bits(found, wanted.size) == wanted.checksum;
 
-    if (read_local(fd, file->path, wanted.offset, found, wanted.size, err))
-        return -1;
-    if (memcmp(found, wanted.bytes, wanted.size) == 0)
-        return 0;
+    free(found);
+    if (status || is_same)
+        return status;
     return refuse(err,
                   "%s: is not what the plan was made from, which was a few parts of it; run the "
                   "same command again, or download the model and give its folder",
@@ -158,9 +162,11 @@ static int check_peeks(struct staged_file *file, int fd, struct error *err)
     for (uint64_t at = 0; at < file->entry->size && !status; at += BLOCK_BYTES) {
         size_t size = MIN(file->entry->size - at, BLOCK_BYTES);
         if (has_peeked(file, at, at + size))
-            status = peek(file, at, seen, size, err)
-                         ? -1
-                         : check_bytes(file, fd, (struct assumption){ at, size, seen }, err);
+            status =
+                peek(file, at, seen, size, err)
+                    ? -1
+                    : check_bytes(file, fd,
+                                  (struct assumption){ at, size, XXH3_64bits(seen, size) }, err);
     }
     pthread_mutex_lock(&file->staging->lock);
     for (size_t i = 0; i < file->assumptions.count && !status; i++)
@@ -202,7 +208,8 @@ static void release_if_unwanted(struct staged_file *file)
 {
     const struct staging *staging = file->staging;
 
-    if (file->rank || file->readers || !is_large(file) || staging->keeps_all || staging->is_peeking)
+    if (!file->is_known || file->rank || file->readers || !is_large(file) || staging->keeps_all ||
+        staging->is_peeking)
         return;
     file->is_cancelled = file->state == COMING;
     if (file->state == WHOLE) {
@@ -229,7 +236,12 @@ static void fetch(struct staged_file *file)
         close(fd);
     pthread_mutex_lock(&staging->lock);
     file->fd = fd;
-    file->state = !failed ? WHOLE : file->is_cancelled ? ABSENT : FAILED;
+    if (!failed)
+        file->state = WHOLE;
+    else if (file->is_cancelled)
+        file->state = ABSENT;
+    else
+        file->state = file->readers ? FAILED : POSTPONED;
     if (file->state == FAILED)
         file->err = arena_copy(&staging->arena, &why, sizeof why);
     if (file->is_cancelled && !staging->is_closing)
@@ -272,8 +284,9 @@ static int read_whole(struct staged_file *file, uint64_t offset, void *out, size
     struct staging *staging = file->staging;
 
     file->readers++;
-    while (file->state == ABSENT || file->state == COMING)
-        if (file->state == ABSENT)
+    file->is_known = true;
+    while (file->state != WHOLE && file->state != FAILED)
+        if (file->state != COMING)
             fetch(file);
         else
             pthread_cond_wait(&staging->changed, &staging->lock);
@@ -351,8 +364,11 @@ void staging_expect(const file_queue *queue)
     staging->is_peeking = false;
     for (size_t i = 0; i < staging->count; i++)
         staging->files[i].rank = 0;
-    for (size_t i = 0; i < queue->count; i++)
-        ((struct staged_file *)queue->items[i])->rank = 1 + i;
+    for (size_t i = 0; i < queue->count; i++) {
+        struct staged_file *file = (struct staged_file *)queue->items[i];
+        file->rank = 1 + i;
+        file->is_known = true;
+    }
     for (size_t i = 0; i < staging->count; i++)
         release_if_unwanted(&staging->files[i]);
     pthread_cond_broadcast(&staging->changed);
@@ -396,7 +412,7 @@ bool staging_assume(const struct input_file *file, uint64_t offset, const void *
 
     if (is_assumed)
         array_push(&staged->assumptions,
-                   (struct assumption){ offset, size, arena_copy(&staging->arena, bytes, size) });
+                   (struct assumption){ offset, size, XXH3_64bits(bytes, size) });
     pthread_mutex_unlock(&staging->lock);
     return is_assumed;
 }

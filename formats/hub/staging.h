@@ -45,6 +45,6 @@ void staging_keep_all(const struct input_file *file);
 const char *staging_folder(const struct input_file *file);
 uint64_t staging_bytes(const struct input_file *file);
 
-/* For a few bytes that are all but certain, of which there are too many to peek at. If the file
+/* For bytes that are all but certain, of which there are too many to peek at. If the file
  * proves to have others, its download fails. Returns false, and does nothing, for a local file. */
 bool staging_assume(const struct input_file *file, uint64_t offset, const void *bytes, size_t size);

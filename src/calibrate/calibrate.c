@@ -340,7 +340,8 @@ static void calibrator_open(struct calibrator *calibrator, const struct calibrat
     *calibrator = (struct calibrator){
         .setup = setup,
         .is_best = setup->rotations != NULL,
-        .encoder = { setup->model, .reporter = setup->reporter },
+        .encoder = { setup->model, .reporter = setup->reporter,
+                     .packs_factors = setup->packs_factors },
     };
     if (setup->rotations) {
         calibrator->rotations = *setup->rotations;

@@ -43,9 +43,9 @@ size_t encode_pool_values(size_t weights)
     return 3 * divide_up(weights, 2);
 }
 
-size_t transform_values(size_t width, struct gemm gemm)
+size_t transform_values(size_t width)
 {
-    return hessian_values(width) + gptq_packed_values(width, gemm) + 4 * width;
+    return hessian_values(width) + 4 * width;
 }
 
 double encode_products(const struct linear_input *input, double tokens)
@@ -475,6 +475,8 @@ static void factor(struct weight_encoder *encoder, const struct pass *pass,
 
     if (is_wanted &&
         hessian_factor(hessian, transform->divisors, team->size, team_worker(team)->scratch)) {
+        if (!encoder->packs_factors)
+            return;
         transform->packed_factor = allocate_floats(gptq_packed_values(input->width, pass->gemm));
         gptq_pack_factor(transform->packed_factor, hessian, pass->gemm, team->size);
         return;

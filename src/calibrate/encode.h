@@ -25,13 +25,14 @@ struct weight_encoder {
     const struct policy *policy;
     const struct rotations *rotations;
     struct reporter *reporter;
+    bool packs_factors;
     struct transform *transforms; /* for each of the model's inputs */
     struct work_writer work;
 };
 
 /* What it takes to encode the linears of up to `weights` values, and to hold a transform. */
 size_t encode_pool_values(size_t weights);
-size_t transform_values(size_t width, struct gemm gemm);
+size_t transform_values(size_t width);
 
 /* About how many multiplications an input that sees so many tokens costs. */
 double encode_products(const struct linear_input *input, double tokens);

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "quant/gptq.h"
 #include "src/calibrate/encode.h"
 #include "src/calibrate/probes.h"
 
@@ -40,8 +41,11 @@ struct forward_size calibration_size_of(const struct calibration_setup *setup, u
 
 static size_t input_values(const struct calibration_setup *setup, size_t width)
 {
-    return input_stats_values(width) +
-           (setup->rotations ? transform_values(width, gemm_for(setup->provenance.precision)) : 0);
+    size_t values = input_stats_values(width) + (setup->rotations ? transform_values(width) : 0);
+
+    if (setup->packs_factors)
+        values += gptq_packed_values(width, gemm_for(setup->provenance.precision));
+    return values;
 }
 
 /* At one time there are a sublayer's input, one that a norm of its block makes, and the inner

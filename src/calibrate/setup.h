@@ -3,7 +3,7 @@
 
 #include "src/calibrate/rotations.h"
 #include "src/calibrate/statistics_writer.h"
-#include "src/model/forward.h"
+#include "src/model/expert_waves.h"
 #include "src/policy/policy.h"
 
 struct calibration_setup {
@@ -16,6 +16,7 @@ struct calibration_setup {
     unsigned lanes;        /* routed experts that run at once */
     unsigned save_seconds; /* between resume points */
     bool saves_beside;     /* from a copy of the states, while the work goes on */
+    bool packs_factors;    /* for GPTQ, which is then faster */
     const struct kernels *kernels;
     struct reporter *reporter;
 

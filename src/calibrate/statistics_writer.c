@@ -145,6 +145,7 @@ static int open_partial(struct statistics_writer *writer, const void *header, st
         return fail(err, "%s: another requant is writing this; wait for it, or stop it",
                     writer->path);
 
+    unlink(arena_printf(&writer->arena, "%s" RESUME_SUFFIX PARTIAL_SUFFIX, writer->path));
     writer->is_kept = has_header(writer, header);
     if (writer->is_kept)
         return 0;

@@ -7,6 +7,7 @@
 #include "src/cli/process.h"
 #include "src/cli/scripts.h"
 #include "src/cli/values.h"
+#include "src/stream/separation.h"
 
 #define WRITER_DETAILS                                                                            \
     "SRC is a model folder, one .safetensors file, or hf://ORG/NAME, and is never changed.\nDST " \
@@ -144,10 +145,21 @@ static int open_named_models(const struct invocation *invocation, struct error *
 
     if (output && is_hub_name(output))
         return refuse(err, "%s: requant does not upload; give a local path for the output", output);
-    for (size_t i = 0; i < sources; i++)
-        if (is_hub_name(operands[i]) && hub_open(operands[i], staging_parent(arguments, output),
-                                                 run, invocation->resources.reporter, err))
+    struct hub_request request = {
+        .parent = staging_parent(arguments, output),
+        .run = run,
+        .reads_weights = arguments->command != COMMAND_FIT &&
+                         arguments->command != COMMAND_INSPECT && !arguments->write.is_dry_run,
+        .reporter = invocation->resources.reporter,
+    };
+
+    for (size_t i = 0; i < sources; i++) {
+        request.name = operands[i];
+        if (is_hub_name(request.name) &&
+            (hub_open(&request, err) ||
+             (output && check_outside_output(request.parent, output, err))))
             return -1;
+    }
     return 0;
 }
 
@@ -170,7 +182,7 @@ static int run_command(struct arguments *arguments, struct console *console, str
                    arguments->command != COMMAND_INSPECT && arguments->command != COMMAND_FIT);
     bool failed = open_named_models(&invocation, err) || command->run(&invocation, err);
 
-    hub_close_all(failed && command->least_operands == 2 && err->blame == BLAME_SYSTEM);
+    hub_close_all(err);
     return failed ? -1 : 0;
 }
 

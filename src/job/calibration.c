@@ -119,6 +119,21 @@ static int check_sensitivities(const struct statistics *statistics,
                   statistics->file->path);
 }
 
+static int check_request(const struct calibration_request *request,
+                         const struct plan_options *options, struct error *err)
+{
+    if (request->is_split && options->method == METHOD_BEST)
+        return refuse(err, "--method best cannot be split by --part: each layer needs the output "
+                           "of the one before; run it as one job, which resumes if it is stopped");
+    if (request->statistics_path && options->method == METHOD_BEST)
+        return refuse(err, "--method best cannot use --stats: it rounds each layer by that layer's "
+                           "inputs, which no statistics file holds; give it the text with --calib");
+    if (request->statistics_path && request->has_text_flags)
+        return refuse(err,
+                      "--stats has its text already; leave out --calib, --samples and --seq-len");
+    return 0;
+}
+
 int calibration_prepare(struct calibration *calibration, const struct checkpoint *source,
                         bool has_adapter, struct plan_options *options,
                         const struct calibration_request *request,
@@ -130,15 +145,8 @@ int calibration_prepare(struct calibration *calibration, const struct checkpoint
     bool has_data = request->statistics_path || request->text.path || request->text.records;
 
     options->precision = DTYPE_NONE;
-    if (request->is_split && options->method == METHOD_BEST)
-        return refuse(err, "--method best cannot be split by --part: each layer needs the output "
-                           "of the one before; run it as one job, which resumes if it is stopped");
-    if (request->statistics_path && options->method == METHOD_BEST)
-        return refuse(err, "--method best cannot use --stats: it rounds each layer by that layer's "
-                           "inputs, which no statistics file holds; give it the text with --calib");
-    if (request->statistics_path && request->has_text_flags)
-        return refuse(err,
-                      "--stats has its text already; leave out --calib, --samples and --seq-len");
+    if (check_request(request, options, err))
+        return -1;
     prefer_rounding(options, source, has_adapter, has_data, resources->reporter);
     if (options->method == METHOD_RTN && !has_data && has_static_layers(source))
         needs_scales = false;

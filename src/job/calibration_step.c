@@ -13,6 +13,24 @@
 #define PRODUCT_SHARE 0.85
 #define OPERATIONS_PER_VALUE 100
 
+/* Each takes memory, and none changes the result. */
+static void add_speedups(struct calibration_setup *setup, const struct resources *resources,
+                         struct memory_need *need)
+{
+    uint64_t plain = calibration_cost_of(setup, 1).fixed_bytes;
+
+    setup->packs_factors = setup->rotations != NULL;
+    if (!add_if_it_fits(resources, need, calibration_cost_of(setup, 1).fixed_bytes - plain))
+        setup->packs_factors = false;
+    uint64_t one_lane = calibration_cost_of(setup, 1).fixed_bytes;
+
+    setup->lanes = expert_lanes_for(setup->model, resources->threads);
+    while (setup->lanes > 1 &&
+           !add_if_it_fits(resources, need,
+                           calibration_cost_of(setup, setup->lanes).fixed_bytes - one_lane))
+        setup->lanes = setup->lanes * 3 / 4;
+}
+
 static int budget(struct calibration_step *step, const struct resources *resources,
                   struct error *err)
 {
@@ -23,18 +41,14 @@ static int budget(struct calibration_step *step, const struct resources *resourc
         setup->samples->ids.count * state_width(&setup->model->architecture) * sizeof(float);
 
     step->spills = !add_if_it_fits(resources, &need, cost.state_bytes);
-    setup->lanes = expert_lanes_for(setup->model, resources->threads);
-    while (setup->lanes > 1 &&
-           !add_if_it_fits(resources, &need,
-                           calibration_cost_of(setup, setup->lanes).fixed_bytes - cost.fixed_bytes))
-        setup->lanes = setup->lanes * 3 / 4;
+    add_speedups(setup, resources, &need);
     setup->saves_beside = !step->spills && add_if_it_fits(resources, &need, resume_bytes);
     step->cost = cost;
     /* A resume point is written before the last one is removed. */
     step->report.disk_bytes =
         statistics_bytes(setup->model) + 2 * resume_bytes + (step->spills ? cost.state_bytes : 0);
     setup->workers = workers_within(resources, need, &step->report.memory_bytes, err);
-    return setup->workers ? 0 : -1;
+    return setup->workers ? check_stack(err) : -1;
 }
 
 enum precision choose_precision(enum dtype asked)

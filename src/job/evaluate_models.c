@@ -132,7 +132,7 @@ static int allocate_buffers(struct evaluator *evaluator, struct error *err)
     }
     bool spills = !add_if_it_fits(evaluator->resources, &need, cost.state_bytes);
     unsigned workers = workers_within(evaluator->resources, need, &peak, err);
-    if (!workers)
+    if (!workers || check_stack(err))
         return -1;
 
     evaluator->forward = forward_make(size, samples, workers, &evaluator->resources->kernels);

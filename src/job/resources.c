@@ -1,6 +1,7 @@
 #include "src/job/resources.h"
 
 #include <inttypes.h>
+#include <sys/resource.h>
 
 #include "base/host.h"
 #include "base/input.h"
@@ -73,6 +74,18 @@ unsigned workers_within(const struct resources *resources, struct memory_need ne
     workers = workers_with_addresses(resources, need, workers, err);
     *peak = MAX(fixed + workers * need.per_worker, memory_cap_needed());
     return workers;
+}
+
+int check_stack(struct error *err)
+{
+    enum { LEAST_STACK = MIB }; /* a matrix product keeps half of this there */
+    struct rlimit limit = { RLIM_INFINITY, RLIM_INFINITY };
+
+    getrlimit(RLIMIT_STACK, &limit);
+    if (limit.rlim_cur >= LEAST_STACK)
+        return 0;
+    return fail(err, "running a model needs a stack of %s; raise the limit (ulimit -s)",
+                size_text(LEAST_STACK).text);
 }
 
 int check_space(const char *path, uint64_t needed, uint64_t free_bytes, struct error *err)

@@ -24,5 +24,8 @@ bool add_if_it_fits(const struct resources *resources, struct memory_need *need,
 unsigned workers_within(const struct resources *resources, struct memory_need need, uint64_t *peak,
                         struct error *err);
 
+/* For a job that runs a model. */
+int check_stack(struct error *err);
+
 /* Fails, with both figures, if `needed` bytes are more than are free at `path`. */
 int check_space(const char *path, uint64_t needed, uint64_t free_bytes, struct error *err);

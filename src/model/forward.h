@@ -62,12 +62,6 @@ struct forward_size forward_size_of(const struct model *model, const struct samp
 struct run_cost forward_cost(struct forward_size size);
 struct run_cost forward_token_cost(const struct model *model, size_t tokens);
 
-/* How many routed experts so many workers should run at once; and room for that, for a run of so
- * many tokens. */
-unsigned expert_lanes_for(const struct model *model, unsigned workers);
-void forward_size_add_lanes(struct forward_size *size, const struct model *model, size_t tokens,
-                            unsigned lanes);
-
 /* Its products are F32 until pass.gemm is changed. */
 struct forward forward_make(struct forward_size size, const struct sample_set *samples,
                             unsigned workers, const struct kernels *kernels);
@@ -125,3 +119,7 @@ int forward_each_expert(struct forward *forward, expert_task *task, void *contex
 size_t forward_expert_batches(const struct forward *forward, size_t expert);
 int forward_run_expert(struct forward *forward, struct pass *pass, size_t expert, size_t batch,
                        struct error *err);
+
+/* `outputs` has a row for each entry of the queue from `first` on. */
+int forward_add_expert_outputs(struct forward *forward, size_t first, struct matrix outputs,
+                               struct error *err);

@@ -15,6 +15,7 @@ job_sources += files(
   'cache_rounding.c',
   'expert_layouts.c',
   'expert_queue.c',
+  'expert_waves.c',
   'families.c',
   'forward.c',
   'groups.c',

@@ -12,6 +12,21 @@ static int largest_first(const void *left, const void *right)
     return a < b ? -1 : 1;
 }
 
+/* Neighbouring shards often read the same one of the source, which only one part should download.
+ */
+static void deal_in_runs(unsigned *owners, const struct plan *plan, unsigned parts)
+{
+    double total = 0, before = 0;
+
+    for (size_t i = 0; i < plan->shard_count; i++)
+        total += (double)plan->files.items[i].size;
+    for (size_t i = 0; i < plan->shard_count; i++) {
+        double size = (double)plan->files.items[i].size;
+        owners[i] = 1 + (unsigned)((before + size / 2) / total * parts);
+        before += size;
+    }
+}
+
 /* Each shard, from the largest down, goes to the part that has the least so far. */
 unsigned *shares_deal(const struct plan *plan, unsigned parts, struct arena *arena)
 {
@@ -21,6 +36,10 @@ unsigned *shares_deal(const struct plan *plan, unsigned parts, struct arena *are
     uint64_t *loads = arena_allocate(arena, busy, sizeof *loads);
     unsigned *owners = arena_allocate(arena, count, sizeof *owners);
 
+    if (checkpoint_remote_shard(plan->source)) {
+        deal_in_runs(owners, plan, busy);
+        return owners;
+    }
     for (size_t i = 0; i < count; i++)
         order[i] = &plan->files.items[i];
     qsort(order, count, sizeof(const struct planned_file *), largest_first);

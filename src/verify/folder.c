@@ -78,6 +78,8 @@ static void check_files(const char *folder, const struct shard_set *shards,
                         const struct target *target, struct findings *findings)
 {
     const struct server *server = server_of(target);
+    /* Files on the hub get their modes when they are downloaded. */
+    bool checks_modes = server->check_mode && !(shards && shards->shards[0].file.remote);
     struct arena arena = { 0 };
     struct error err = { 0 };
     const char **names = list_folder(folder, &arena, &err);
@@ -90,7 +92,7 @@ static void check_files(const char *folder, const struct shard_set *shards,
         descriptions += matches_any(name, LIST(ASCEND_DESCRIPTIONS));
         if (shards && name[0] != '.' && ends_with(name, ".safetensors") && !is_shard(shards, name))
             check_stray(name, has_usual_index, target, findings);
-        if (server->check_mode)
+        if (checks_modes)
             server->check_mode(arena_printf(&arena, "%s/%s", folder, name), findings);
     }
     if (names)
@@ -104,7 +106,7 @@ static void check_files(const char *folder, const struct shard_set *shards,
         problem(findings,
                 "model" INDEX_SUFFIX
                 " looks stale, copied from the source, and vLLM would follow it; remove it");
-    if (server->check_mode)
+    if (checks_modes)
         server->check_mode(folder, findings);
     if (server->check_folder)
         server->check_folder(folder, count, target, findings);

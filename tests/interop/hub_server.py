@@ -24,7 +24,8 @@ class Request:
 class Hub:
     """`fault(request, handler)` may answer in the server's place, and then returns True."""
 
-    def __init__(self, files):
+    def __init__(self, files, repository=REPOSITORY):
+        self.repository = repository
         self.commits, self.requests, self.fault = {}, [], None
         self.commit(files)
         self.servers = {role: Server(self, role) for role in ("hub", "storage")}
@@ -103,12 +104,12 @@ class Handler(BaseHTTPRequestHandler):
             self.route(hub, self.asked.path, parse_qs(url.query))
 
     def route(self, hub, path, query):
-        api = f"/api/models/{REPOSITORY}/"
+        api = f"/api/models/{hub.repository}/"
         if path.startswith(api + "revision/"):
             self.send_commit(hub, path.removeprefix(api + "revision/"))
         elif path.startswith(api + "tree/"):
             self.send_tree(hub.commits[path.rpartition("/")[2]], int(query.get("cursor", [0])[0]))
-        elif path.startswith(f"/{REPOSITORY}/resolve/"):
+        elif path.startswith(f"/{hub.repository}/resolve/"):
             commit, name = path.split("/", 5)[4:]
             if self.server.role == "hub" and name.endswith((".safetensors", ".zst")):
                 self.answer(302, headers={"Location": hub.servers["storage"].url + self.path})
@@ -120,7 +121,7 @@ class Handler(BaseHTTPRequestHandler):
     def send_commit(self, hub, revision):
         commit = hub.main if revision == "main" else revision
         if commit in hub.commits:
-            self.answer(200, json.dumps({"id": REPOSITORY, "sha": commit}).encode())
+            self.answer(200, json.dumps({"id": hub.repository, "sha": commit}).encode())
         else:
             self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
 

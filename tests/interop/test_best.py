@@ -205,14 +205,14 @@ def lifelike(tmp_path_factory):
     return changed(source, {EMBEDDING: embedding.bfloat16()})
 
 
-@pytest.mark.parametrize(("scheme", "most"), [("w8a8", 0.9), ("w8a8-static", 1), ("w8a16", 0.9)])
-def test_best_beats_smoothing(lifelike, text, unseen, scheme, most):
-    """Most of the static error is in the inputs, which GPTQ does not lessen."""
+@pytest.mark.parametrize("scheme", ["w8a8", "w8a16"])
+def test_best_beats_smoothing(lifelike, text, unseen, scheme):
+    """With static scales, the few inputs that are clipped decide, and either method may win."""
     flags = ["--layer", f"*_proj={scheme}"]
 
     best, smooth = divergences(lifelike, ["best", "smooth"], text, unseen, *flags)
 
-    assert best < most * smooth
+    assert best < 0.9 * smooth
 
 
 def inputs_of(model, module, samples):

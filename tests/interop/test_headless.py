@@ -235,7 +235,7 @@ def test_eval_compares_scores(tmp_path, name, tied):
 
 def test_verdicts_follow_the_cosine_of_quantized_and_damaged_models(tmp_path):
     source = write_headless(tmp_path / "source", "embedding", tied=False)
-    text, folders = Text(tmp_path / "text.jsonl", [64] * 8), {}
+    text, folders = Text(tmp_path / "text.jsonl", [64] * 32), {}
     for method in ("smooth", "rtn"):
         folders[method] = tmp_path / method
         requant("quantize", source, folders[method], "--method", method, "--calib", *text.flags)

@@ -1,6 +1,7 @@
 """hf:// names, against a hub on loopback; and once against the real one."""
 
 import json
+import re
 import signal
 import subprocess
 import threading
@@ -68,6 +69,11 @@ def run(hub, *words, status=0, **variables):
     return out, err
 
 
+def figures_in(result):
+    """All but its strings, which may hold paths."""
+    return re.sub(r': "[^"]*"', "", json.dumps(result))
+
+
 def shards_of(hub):
     return sorted(name for name in hub.commits[hub.main] if name.endswith(".safetensors"))
 
@@ -107,9 +113,9 @@ def test_every_other_command_takes_a_name(hub, source, tmp_path):
     out, _ = run(hub, "eval", source, NAME, "--text", "ids.jsonl", "--json")
     assert [(model["path"], model["kl"]) for model in json.loads(out)["models"]][1] == (NAME, 0)
 
-    run(hub, "quantize", source, "packed", *RTN, "--compress")
+    run(hub, "quantize", source, "packed", *RTN, "--compress", "--engine", "mindie")
     hub.commit(files_in(tmp_path / "packed"))
-    out, _ = run(hub, "verify", NAME, "--json")
+    out, _ = run(hub, "verify", NAME, "--json", "--engine", "mindie")
     assert json.loads(out)["checked_bytes"] > 1e6
 
 
@@ -122,7 +128,12 @@ def test_headers_are_enough_to_answer(hub, source, tmp_path, words):
     )
     for key in ("seconds", "memory_bytes"):
         named.pop(key, None), local.pop(key, None)
-    assert json.dumps(named) == json.dumps(local).replace(f"{source}-", "model-").replace(str(source), NAME)
+    for option in named.get("options", []):
+        assert option.get("command", "requant x").split()[2:4] in (
+            [],
+            [NAME, f"model-{option['name']}"],
+        )
+    assert figures_in(named) == figures_in(local)
     assert not hub.downloads()
     assert [path.name for path in tmp_path.iterdir()] == ["ids.jsonl"]
 
@@ -198,6 +209,49 @@ def test_a_kill_at_any_request_loses_nothing(hub, source, tmp_path):
             break
     assert limit > 20
     assert_as_from_folder(hub, source, tmp_path, "quantize", *RTN)
+
+
+def test_a_failure_loses_no_download(hub, source, tmp_path):
+    """Calibration keeps all shards, and the hub turns against us at the last."""
+    last, words = shards_of(hub)[-1], ("quantize", NAME, "out", "--calib")
+    size = len(hub.commits[hub.main][last])
+    hub.fault = lambda request, handler: (
+        request.path.endswith(last)
+        and (request.first, request.last) == (0, size - 1)
+        and handler.answer(403, headers={"X-Error-Code": "GatedRepo"})
+    )
+    _, err = run(hub, *words, "ids.jsonl", status=1)
+    assert "is gated" in err
+    kept = [path for path in staged(tmp_path) if path.stat().st_size]
+    assert len(kept) >= len(shards_of(hub)) - 2
+
+    hub.fault, hub.requests = None, []
+    assert "stays in" in run(hub, *words, "mistyped.jsonl", status=2)[1]
+    run(hub, *words, "ids.jsonl")
+    assert len(hub.downloads()) <= len(shards_of(hub)) - len(kept)
+    assert_as_from_folder(hub, source, tmp_path, "quantize", "--calib", "ids.jsonl")
+
+
+def test_a_model_without_safetensors_is_refused_by_its_name(hub):
+    hub.commit({"pytorch_model.bin": b"x"})
+    assert f"{NAME}: has no .safetensors" in run(hub, "convert", NAME, "out", status=2)[1]
+    assert f"{NAME}/config.json" in run(hub, "fit", NAME, "--device", "910B", status=2)[1]
+
+
+@pytest.mark.parametrize(("step", "status"), [(1, 0), (-1, 2)])
+def test_gptq_is_planned_without_its_group_indexes(hub, step, status):
+    rules = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
+    tensors = {}
+    for layer in range(8):
+        stem = f"model.layers.{layer}.mlp.up_proj"
+        tensors[f"{stem}.qweight"] = torch.zeros(128, 512, dtype=torch.int32)
+        tensors[f"{stem}.qzeros"] = torch.zeros(8, 64, dtype=torch.int32)
+        tensors[f"{stem}.scales"] = torch.ones(8, 512, dtype=torch.float16)
+        tensors[f"{stem}.g_idx"] = torch.tensor([i // 128 for i in range(1024)][::step]).int()
+    config = json.dumps({"quantization_config": rules}).encode()
+    hub.commit({"config.json": config, "model.safetensors": save(tensors)})
+    run(hub, "convert", NAME, "out", status=status)
+    assert sum(request.server == "storage" for request in hub.requests) == 2
 
 
 def damaged(data, at):

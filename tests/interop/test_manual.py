@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from benchmarks.program import REQUANT, output_of
+from benchmarks.program import REQUANT, output_of, requant
 from families import FAMILIES, MIXTURES, new_model, write_fp8_twins
 from four_bit_releases import write_four_bit
+from hub_server import Hub
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "README.zh-CN.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -71,6 +72,14 @@ def downloads(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def hub(downloads):
+    files = {path.name: path.read_bytes() for path in (downloads / "QwQ-32B").iterdir()}
+    served = Hub(files, "Qwen/QwQ-32B")
+    yield served
+    served.close()
+
+
 def name_of(page):
     return page.name
 
@@ -79,9 +88,10 @@ def name_of(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if commands_in(page) and page != PAGES[1]], ids=name_of
 )
-def test_commands_succeed_in_order(page, downloads, tmp_path):
+def test_commands_succeed_in_order(page, downloads, hub, tmp_path):
     shutil.copytree(downloads, tmp_path, dirs_exist_ok=True)
-    environment = os.environ | {"PATH": f"{REQUANT.resolve().parent}:{os.environ['PATH']}"}
+    path = f"{REQUANT.resolve().parent}:{os.environ['PATH']}"
+    environment = {"PATH": path, "HF_ENDPOINT": hub.url, "TMPDIR": str(tmp_path)}
 
     for command in commands_in(page):
         done = subprocess.run(
@@ -118,3 +128,56 @@ def test_every_flag_is_in_the_reference():
 
     assert flags_in(helps) == flags_in((ROOT / "docs/commands.md").read_text())
     assert translated <= flags_in((ROOT / "docs/scripts.md").read_text())
+
+
+def names_of(flag):
+    """The refusal of a bad name lists the program's own."""
+    done = subprocess.run([REQUANT, "quantize", flag, "????????"], capture_output=True, text=True)
+    return done.stderr.rpartition(" of ")[2].strip().split(", ")
+
+
+def table_under(page, heading):
+    text = (ROOT / page).read_text().partition(heading)[2]
+    rows = re.search(r"^\|---.*\n((?:\|.*\n)+)", text, re.MULTILINE)[1].splitlines()
+    return [[cell.strip() for cell in row.split("|")[1:-1]] for row in rows]
+
+
+def test_the_schemes_are_the_programs():
+    listed = re.search(r"--scheme ([\w|-]+)\]", (ROOT / "docs/commands.md").read_text())[1]
+
+    assert listed.split("|") == names_of("--scheme")
+
+
+def test_the_devices_and_their_memory_are_the_programs(downloads):
+    stated = {}
+    for names, sizes, _ in table_under("docs/devices.md", "## Memory")[:-1]:
+        groups = re.sub(r" \(.*?\)", "", names).split("; ")
+        for group, size in zip(groups, sizes.split("; "), strict=True):
+            stated |= dict.fromkeys(group.split(", "), float(size))
+
+    assert sorted(stated) == sorted(names_of("--device"))
+    for name, size in stated.items():
+        result = requant("fit", downloads / "QwQ-32B" / "config.json", "--device", name)
+        assert result["device_bytes"] / 2**30 == pytest.approx(size, abs=0.01), name
+
+
+def test_the_families_are_those_of_the_code():
+    source = (ROOT / "src/model/families.c").read_text()
+    plain, _, rest = source.partition("families[] = {")[2].partition("multimodals[] = {")
+    rows, wrappers = (
+        dict(re.findall(r'^    \{ "(\w+)"(.*?) \},$(?=\n(?:    [{/]|\}))', text, re.M | re.S))
+        for text in (plain, rest)
+    )
+    is_run = {name: "is_not_run" not in row for name, row in rows.items()}
+    for name, row in wrappers.items():
+        inner = re.match(r', "(\w+)"', row)
+        is_run[name] = is_run[inner[1]] if inner else True
+    stated = {
+        name: heading == "# Families"
+        for heading in ("# Families", "These families cannot be run")
+        for row in table_under("docs/families.md", heading)
+        for name in re.findall(r"`(\w+)`", row[1])
+    }
+
+    assert stated.items() <= is_run.items()
+    assert {name.removesuffix("_text") for name in is_run} <= stated.keys()

@@ -201,7 +201,8 @@ def test_the_ranges_cover_what_either_server_gives_the_layer(tmp_path):
     case = CASES["deepseek-r1"]
     source = write_release(tmp_path / "source", case.variant, mtp=True)
     text = Text(tmp_path / "text.jsonl", [600, 600])
-    requant("calibrate", source, tmp_path / "statistics", "--calib", *text.flags)
+    flags = ["--precision", "fp32", "--calib", *text.flags]
+    requant("calibrate", source, tmp_path / "statistics", *flags)
     summary = load_file(tmp_path / "statistics")[f"{case.layer}.self_attn.q_a_proj.summary"]
     drafter = Drafter(case, source)
 

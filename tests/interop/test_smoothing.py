@@ -26,7 +26,8 @@ class Calibrated:
             self.source, self.plain = write_fp8_twins(self.source, folder)
         self.text = Text(folder / "text.jsonl", [150, 100, 60])
         self.path = folder / "statistics.safetensors"
-        requant("calibrate", self.source, self.path, "--calib", *self.text.flags)
+        flags = ["--precision", "fp32", "--calib", *self.text.flags]  # As transformers computes.
+        requant("calibrate", self.source, self.path, *flags)
         self.statistics = load_file(self.path)
 
     def quantize(self, output, scheme, *flags):
@@ -83,6 +84,9 @@ def test_quantize_writes_the_folded_tensors(tmp_path, calibrated, scheme, dtype)
     for name, tensor in calibrated.folded(scheme).named_parameters():
         if name.endswith("_proj.weight"):
             assert steps_from(tensor, written, name).max() < 0.501, name
+        elif name.endswith("v_proj.bias"):  # Dividing, and multiplying by the inverse, can differ.
+            step = torch.finfo(DTYPES[dtype]).eps
+            torch.testing.assert_close(written[name].float(), tensor, rtol=0.501 * step, atol=6e-8)
         else:
             assert torch.equal(written[name], tensor.to(DTYPES[dtype])), name
         if name.endswith("norm.weight"):  # No consumer would make up for rounding these.

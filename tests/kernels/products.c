@@ -14,13 +14,13 @@ static const struct shape shapes[] = { { 1, 1, 1 },    { 11, 15, 15 },  { 12, 32
                                        { 13, 33, 33 }, { 97, 17, 513 }, { 25, 385, 70 } };
 
 /* It ends at a page that cannot be touched. Its values need all of F32's bits. */
-static struct matrix fenced_matrix(int place, size_t rows, size_t cols)
+static struct matrix fenced_matrix(int place, size_t height, size_t width)
 {
-    float *values = (float *)fenced(place, rows * cols * sizeof(float), 0, false);
+    float *values = (float *)fenced(place, height * width * sizeof(float), 0, false);
 
-    for (size_t i = 0; i < rows * cols; i++)
+    for (size_t i = 0; i < height * width; i++)
         values[i] = sinf((float)(i * 7 + place));
-    return matrix_of(values, rows, cols);
+    return matrix_of(values, height, width);
 }
 
 static struct operand operand_of(int place, size_t rows, size_t cols, bool is_transposed)
@@ -33,7 +33,7 @@ static double element_of(struct operand x, size_t row, size_t col, enum precisio
 {
     float value = x.is_transposed ? row_of(x.matrix, col)[row] : row_of(x.matrix, row)[col];
     int exponent;
-    double fraction = frexp(value, &exponent);
+    double fraction = frexpf(value, &exponent);
 
     return precision == PRECISION_F32 ? value : ldexp(rint(fraction * 256) / 256, exponent);
 }

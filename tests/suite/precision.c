@@ -89,3 +89,13 @@ Test(precision, the_probes_do_not_depend_on_it)
     }
     cr_assert(same_bytes(found[0], found[1]));
 }
+
+Test(precision, a_torn_resume_point_is_removed)
+{
+    write_inputs(LLAMA(.layers = 3));
+    expect_exit(REQUANT(CALIBRATE(), .fault = "fsync:2:kill", .file = "*.resume.partial"), KILLED,
+                NULL);
+    cr_assert(exists(STATS ".resume.partial"));
+    expect_success(REQUANT(CALIBRATE("--save-every", "30")));
+    cr_assert(!exists(STATS ".resume.partial"));
+}

@@ -40,3 +40,16 @@ Test(threads, a_mixture)
     ON_ANY_THREADS("--method", "smooth");
     ON_ANY_THREADS("--method", "best");
 }
+
+/* The least cap leaves no room for GPTQ's packed factor. */
+Test(threads, the_least_memory_gives_the_same_bytes)
+{
+    skip_if_sanitized();
+    write_model(LLAMA(.layers = 1, .hidden = 64, .intermediate = 2080), "src");
+    write_ids(4, 70);
+    const char *wanted = clean_fingerprint(BEST());
+
+    expect_success(
+        REQUANT(BEST("--max-memory", text("%zuM", least_mib(BEST("--max-memory", "1M"))))));
+    expect_fingerprint("out", wanted);
+}
