@@ -79,15 +79,21 @@ def rows_for(model: str, options: argparse.Namespace) -> Iterator[dict[str, str]
 
 
 def cells_for(case: Case, options: argparse.Namespace) -> dict[str, str]:
-    """Efficiency is one worker's time over that of all, so smaller tasks' overhead counts."""
-    alone = case.trace(1).seconds
-    cells = {"1 worker": f"{alone:.1f} s"}
+    """Efficiency is one worker's time over that of all, so smaller tasks' overhead counts. One
+    worker could run any of the traces, so it gets the quickest."""
+    single = case.trace(1)
+    checks = {}
     if not options.no_check:
-        ratios = alone / case.real_seconds(1), replay(case.trace(2), 2) / case.real_seconds(2)
-        cells["Replay / real, on 1 and 2"] = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+        ratios = (
+            single.seconds / case.real_seconds(1),
+            replay(case.trace(2), 2) / case.real_seconds(2),
+        )
+        checks["Replay / real, on 1 and 2"] = ", ".join(f"{ratio:.2f}" for ratio in ratios)
     finest = case.trace(max(options.workers)) if options.one_cut else None
-    for workers in options.workers:
-        trace = finest or case.trace(workers)
+    traces = {workers: finest or case.trace(workers) for workers in options.workers}
+    alone = min(trace.seconds for trace in (single, *traces.values()))
+    cells = {"1 worker": f"{alone:.1f} s"} | checks
+    for workers, trace in traces.items():
         seconds, unlocked = replay(trace, workers), replay(trace, workers, (ADDRESS_LOCK,))
         cells[f"{workers}: time, efficiency (with free writes), traffic"] = (
             f"{seconds:.2f} s, {alone / workers / seconds:.2f} ({alone / workers / unlocked:.2f}), "
