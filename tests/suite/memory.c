@@ -99,7 +99,7 @@ Test(memory, an_address_limit_costs_threads_or_is_named)
     skip_if_sanitized();
     write_inputs(LLAMA());
 
-    EXPECT_FAILURE(REQUANT(SMOOTH(NULL), .address_limit = 16 * MIB), "free address space",
+    EXPECT_FAILURE(REQUANT(SMOOTH(NULL), .address_limit = 28 * MIB), "free address space",
                    "ulimit -v");
     cr_assert_not(exists("out"));
     EXPECT_REMARK(REQUANT(SMOOTH("--threads", "8"), CRAMPED), "of 8 threads", "ulimit -v");

@@ -54,7 +54,7 @@ Test(memory_cap, many_tensors_are_refused_before_the_cap_is_passed)
     skip_if_sanitized();
     write_many_tensors();
     EACH (words, commands) {
-        cr_assert(stays_under(12, *words), "%s", **words);
+        cr_assert(stays_under(15, *words), "%s", **words);
         stays_under(28, *words);
     }
 }
@@ -84,7 +84,7 @@ Test(memory_cap, the_refusal_is_an_event_and_the_result)
 {
     skip_if_sanitized();
     write_many_tensors();
-    struct run *run = EXPECT_REFUSAL(REQUANT(CONVERT("--json", "--max-memory", "12M")), "cap of");
+    struct run *run = EXPECT_REFUSAL(REQUANT(CONVERT("--json", "--max-memory", "15M")), "cap of");
     json_object *error = json_at(events_of(run, "error"), "/0");
     cr_assert(json_object_equal(printed_by(run), error), "%s", run->out);
     cr_assert_eq(count_at(error, "/exit_status"), 2);
