@@ -65,7 +65,10 @@ static int move_to(struct mapping *mapping, const struct input_file *file, uint6
 
     if (bytes == MAP_FAILED)
         return copy_from(mapping, file, first, end - first, err);
-    *mapping = (struct mapping){ mapping->span, false, file, first, end - first, bytes, 0 };
+    mapping->file = file;
+    mapping->offset = first;
+    mapping->size = end - first;
+    mapping->bytes = bytes;
     return 0;
 }
 

@@ -139,7 +139,7 @@ size_t control_size(const char *text)
 const char *shell_quoted(const char *word, struct arena *arena)
 {
     static const char plain[] =
-        "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_./-";
+        "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_./:@-";
     struct text_stream stream;
 
     if (*word && !word[strspn(word, plain)])
