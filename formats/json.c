@@ -182,14 +182,28 @@ void json_write_string(FILE *out, const char *text)
     json_object_put(value);
 }
 
+const char *json_typo_at(const char *text, size_t at)
+{
+    size_t before = at;
+
+    while (before && strchr(" \t\r\n", text[before - 1]))
+        before--;
+    if (before && text[before - 1] == ',' && (text[at] == '}' || text[at] == ']'))
+        return "a comma after the last item";
+    if (text[at] == '#' || starts_with(text + at, "//") || starts_with(text + at, "/*"))
+        return "a comment";
+    return starts_with(text + at, "```") ? "a Markdown fence" : NULL;
+}
+
 static int malformed(const struct json_cursor *cursor, const char *cause)
 {
+    const char *typo = json_typo_at(cursor->text, cursor->at);
     size_t line = 1;
 
     for (size_t i = 0; i < cursor->at; i++)
         line += cursor->text[i] == '\n';
     return refuse(cursor->err, "%s: bad JSON at line %zu (byte %zu): %s; %s", cursor->path, line,
-                  cursor->at, cause,
+                  cursor->at, typo ? typo : cause,
                   cursor->at < cursor->size ? "correct it, or restore it from a sound copy"
                                             : "it ends early, so copy or download it again");
 }

@@ -76,6 +76,9 @@ struct json_nesting {
 /* Takes the next byte, and yields whether it lies outside all strings, objects and arrays. */
 bool json_nesting_step(struct json_nesting *nesting, char byte);
 
+/* Names what people add to JSON by hand, if that is why parsing stopped at text[at]; else NULL. */
+const char *json_typo_at(const char *text, size_t at);
+
 struct json_cursor {
     const char *path; /* for messages */
     const char *text; /* text[size] is NUL */

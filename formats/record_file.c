@@ -114,9 +114,16 @@ static int parse(struct record_file *records)
     json_object_put(records->value);
     records->value = json_tokener_parse_ex(tokener, text.bytes, (int)text.size + 1);
     enum json_tokener_error problem = json_tokener_get_error(tokener);
+    size_t end = MIN(json_tokener_get_parse_end(tokener), text.size);
+
     json_tokener_free(tokener);
     if (problem == json_tokener_success)
         return 0;
+    const char *typo =
+        text.size ? json_typo_at(text.bytes, end) : "a comma with no record after it";
+
+    if (typo)
+        return record_refuse(records, "bad JSON: %s; remove it", typo);
     return record_refuse(records, "bad JSON: %s; %s", json_tokener_error_desc(problem),
                          records->is_array ? "correct it"
                                            : "put one whole record on each line, or all of them "

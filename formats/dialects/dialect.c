@@ -45,7 +45,7 @@ int dialect_add_block_from(struct dialect *dialect, json_object *rules, const ch
     uint64_t size[2];
 
     if (json_counts(value, size, 2) != 2 || !size[0] || !size[1])
-        return refuse(err, "%s: %s is %.100s, not two positive numbers; correct the config",
+        return refuse(err, "%s: %s is %.100s, not two positive integers; correct the config",
                       dialect->path, key, json_compact(value));
     return dialect_add_block(dialect, size[0], size[1], err);
 }

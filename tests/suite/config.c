@@ -84,6 +84,8 @@ Test(config, damaged_ones_are_refused)
         { "", "empty" },
         { "{\n\"a\": 1,\n\"b\": }", "line 3" },
         { "{\"a\": 1", "bad JSON" },
+        { "{\"a\": 1,\n}", "a comma after the last item" },
+        { "{\"a\": 1 // one\n}", "a comment" },
         { "[1]", "expected an object" },
         { "{} {}", "after the end" },
         { "{\"a\": \"\xc4\xe3\"}", "not UTF-8" },
