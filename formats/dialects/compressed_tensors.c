@@ -44,9 +44,17 @@ static int add_selectors(struct dialect *dialect, json_object *entries, struct c
     return 0;
 }
 
+/* The servers read this config with pydantic, which takes 4.0 and "4" for 4. So does json-c. */
+static int64_t integer_in(json_object *values, const char *key, int64_t otherwise)
+{
+    json_object *value = json_member(values, key);
+
+    return value ? json_object_get_int64(value) : otherwise;
+}
+
 static int64_t bits_of(json_object *values)
 {
-    return json_integer(values, "num_bits", 8);
+    return integer_in(values, "num_bits", 8);
 }
 
 static bool has_group_index(json_object *weights)
@@ -67,7 +75,7 @@ static const struct scheme *int4_scheme(json_object *rules, json_object *group, 
         claim.has_zero_points || claim.has_group_index)
         return NULL;
     if (!json_member(group, "input_activations"))
-        return scheme_in_groups((uint64_t)json_integer(weights, "group_size", 0));
+        return scheme_in_groups((uint64_t)integer_in(weights, "group_size", 0));
     bool is_per_token = claim.inputs.code == CODE_INT8 && !claim.inputs.block.cols &&
                         !claim.inputs.has_zero && !claim.is_static;
     return claim.is_per_channel && is_per_token ? scheme_with(CODE_INT4, CODE_INT8, false) : NULL;
@@ -87,7 +95,7 @@ static struct claim claim_of_group(json_object *rules, json_object *group)
     if (inputs)
         claim.inputs = (struct encoding){
             text_is(json_string(inputs, "type"), "float") ? CODE_E4M3 : CODE_INT8,
-            .block = { 1, MAX(json_integer(inputs, "group_size", 0), 0) },
+            .block = { 1, MAX(integer_in(inputs, "group_size", 0), 0) },
             .has_zero = !json_flag(inputs, "symmetric", true),
         };
     claim.is_static = inputs && !json_flag(inputs, "dynamic", false);
@@ -127,7 +135,7 @@ static const char *narrow_name(json_object *values)
 {
     if (!text_is(json_string(values, "type"), "float"))
         return "INT4";
-    return json_integer(values, "group_size", 0) == 16 ? "NVFP4" : "MXFP4";
+    return integer_in(values, "group_size", 0) == 16 ? "NVFP4" : "MXFP4";
 }
 
 static int read_group(struct dialect *dialect, json_object *group, struct error *err)
@@ -135,7 +143,7 @@ static int read_group(struct dialect *dialect, json_object *group, struct error 
     json_object *weights = json_member(group, "weights"),
                 *inputs = json_member(group, "input_activations");
     const char *strategy = json_string(weights, "strategy");
-    int64_t group_size = json_integer(weights, "group_size", 0);
+    int64_t group_size = integer_in(weights, "group_size", 0);
     struct claim claim = claim_of_group(dialect->rules, group);
 
     if (bits_of(weights) != 4 && bits_of(weights) != 8)

@@ -36,6 +36,9 @@ Test(refused_encodings, dialects_by_name)
         { "{'quant_method': 'compressed-tensors', 'format': 'pack-quantized', "
           "'config_groups': {'g': {'weights': {'num_bits': 3}}}}",
           "3-bit weights" },
+        { "{'quant_method': 'compressed-tensors', 'config_groups': {'g': {'weights': {'num_bits': "
+          "2.0}}}}",
+          "2-bit weights" },
         { "{'quant_method': 'compressed-tensors', 'transform_config': {'config_groups': {}}}",
           "transform_config" },
         { "{'quant_method': 'compressed-tensors', 'sparsity_config': {'format': 'sparse-24'}}",
