@@ -218,6 +218,14 @@ enum lock_outcome lock_await(int fd, uint64_t first, uint64_t count)
     return set_lock(fd, F_SETLKW, F_WRLCK, first, count);
 }
 
+bool lock_named(int fd, const char *path)
+{
+    struct stat opened, named;
+
+    return lock_try(fd, 0, 0) != LOCK_BUSY && !fstat(fd, &opened) && !stat(path, &named) &&
+           opened.st_ino == named.st_ino;
+}
+
 void lock_release(int fd, uint64_t first, uint64_t count)
 {
     set_lock(fd, F_SETLK, F_UNLCK, first, count);

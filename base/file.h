@@ -65,3 +65,7 @@ enum lock_outcome {
 enum lock_outcome lock_try(int fd, uint64_t first, uint64_t count);
 enum lock_outcome lock_await(int fd, uint64_t first, uint64_t count);
 void lock_release(int fd, uint64_t first, uint64_t count);
+
+/* Tries to lock the whole file that was opened as `path`. False if it is busy, or if its last
+ * holder has removed or renamed it since. */
+bool lock_named(int fd, const char *path);

@@ -148,6 +148,13 @@ const char *host_limit_against(uint64_t bytes)
     return data.rlim_cur == RLIM_INFINITY ? "vm.overcommit_ratio" : "ulimit -d";
 }
 
+const char *host_temporary_folder(void)
+{
+    const char *folder = getenv("TMPDIR");
+
+    return folder && *folder ? folder : "/var/tmp";
+}
+
 double host_seconds(void)
 {
     struct timespec now;

@@ -17,5 +17,8 @@ uint64_t host_resident_memory(void);
 /* The setting that denies so many more writable addresses, such as "ulimit -v"; NULL if none. */
 const char *host_limit_against(uint64_t bytes);
 
+/* $TMPDIR, or else /var/tmp; not /tmp, which is often memory itself. */
+const char *host_temporary_folder(void);
+
 /* Seconds on a clock that only goes forward. */
 double host_seconds(void);

@@ -1,14 +1,10 @@
 #include "quant/gemm.h"
 
+#include "base/memory.h"
 #include "quant/floats.h"
 
 /* A block of the right operand stays in the L2 cache while the strips pass through L1. */
 enum { BLOCK_COLS = 384, BLOCK_ROWS = 8 * STRIP_ROWS };
-
-static size_t least(size_t a, size_t b)
-{
-    return a < b ? a : b;
-}
 
 /* ---- Choosing ---- */
 
@@ -45,7 +41,7 @@ size_t packed_depth(struct gemm gemm, size_t values)
 {
     size_t per_line = values_per_word(gemm) * LINE_WORDS;
 
-    return (values + per_line - 1) / per_line * LINE_WORDS;
+    return divide_up(values, per_line) * LINE_WORDS;
 }
 
 /* A copy in `room` that is filled up with zeros, and rounded if the kernel does not do that. */
@@ -148,7 +144,7 @@ static void multiply_edge(const struct gemm_kernel *kernel, struct gemm_tile til
 static void multiply_strip(const struct gemm_kernel *kernel, struct gemm_tile tile,
                            struct matrix out, size_t panel_size, const float *next_strip)
 {
-    size_t tiles = (out.cols + TILE_COLS - 1) / TILE_COLS;
+    size_t tiles = divide_up(out.cols, TILE_COLS);
     size_t lines_ahead = next_strip ? tile.depth * STRIP_ROWS / LINE_WORDS / tiles : 0;
 
     for (size_t col = 0; col < out.cols; col += TILE_COLS) {
@@ -179,7 +175,7 @@ void multiply_packed(struct gemm gemm, struct matrix out, enum gemm_update updat
                 struct gemm_tile tile = {
                     .strip = packed_from(left, row).words + at * STRIP_ROWS,
                     .panels = { packed_from(right, col).words + at * PANEL_COLS },
-                    .depth = least(right.depth - at, BLOCK_DEPTH),
+                    .depth = MIN(right.depth - at, BLOCK_DEPTH),
                     .stride = out.stride,
                     .factor = update == GEMM_SUBTRACT ? -1 : 1,
                     .is_kept = at || update != GEMM_SET,
@@ -207,7 +203,7 @@ void gemm_multiply(struct gemm gemm, struct matrix out, enum gemm_update update,
     size_t step = values_per_word(gemm) * BLOCK_DEPTH;
 
     for (size_t at = 0; at < depth; at += step) {
-        size_t words = packed_depth(gemm, least(depth - at, step));
+        size_t words = packed_depth(gemm, MIN(depth - at, step));
         struct packed some_rows = { strips, words }, some_cols = { panels, words };
 
         for (size_t col = 0; col < out.cols; col += BLOCK_COLS) {

@@ -199,7 +199,7 @@ static struct packed tile_of(struct factor_packing factor, size_t segment, size_
 }
 
 /* The same tile, unpacked: it is to be transposed. */
-static struct matrix strip_of(struct matrix lower, size_t from, size_t to)
+static struct matrix unpacked_tile(struct matrix lower, size_t from, size_t to)
 {
     return cols_of(rows_from(lower, from * GPTQ_PANEL, GPTQ_PANEL), to * GPTQ_PANEL, GPTQ_PANEL);
 }
@@ -216,7 +216,7 @@ static void pack_tile(void *context, size_t item)
 
     if (from * GPTQ_PANEL < lower.rows)
         pack_left(job->gemm, tile_of(*job, segment, from, at.col), 0,
-                  transposed(strip_of(lower, from, at.col)));
+                  transposed(unpacked_tile(lower, from, at.col)));
 }
 
 void gptq_pack_factor(float *packed, const struct hessian *factor, struct gemm gemm,
@@ -295,7 +295,7 @@ static void feed_panel_back(const struct rounding *rounding, struct matrix targe
                         errors);
     for (size_t row = 0; !factor.packed && row < targets.rows; row += BAND_ROWS) {
         pack_left(job->gemm, band, 0,
-                  transposed(cols_from(strip_of(rounding->lower, from, to), row, BAND_ROWS)));
+                  transposed(cols_from(unpacked_tile(rounding->lower, from, to), row, BAND_ROWS)));
         multiply_packed(job->gemm, rows_from(targets, row, BAND_ROWS), GEMM_ADD, band, errors);
     }
 }

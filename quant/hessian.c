@@ -139,7 +139,7 @@ static void sort_by_importance(uint32_t *order, size_t first, size_t count, floa
  * groups, and the channels of each, go from the least energy to the most. */
 static void choose_order(uint32_t *order, size_t width, size_t group, float *diagonal)
 {
-    enum { MOST_GROUPS = MOST_SEGMENT / 32 };
+    enum { MOST_GROUPS = MOST_SEGMENT / LEAST_GROUP };
     size_t groups = width / MAX(group, 1);
     float energies[MOST_GROUPS] = { 0 };
     uint32_t ranking[MOST_GROUPS];

@@ -7,8 +7,9 @@
 #include <stdint.h>
 
 #include "quant/gemm.h"
+#include "quant/scheme.h"
 
-enum { MOST_SEGMENT = 8192, MOST_GROUP = 128 };
+enum { MOST_SEGMENT = 8192 };
 
 struct hessian {
     float *values; /* the caller's: hessian_values() of them */

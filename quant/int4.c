@@ -1,6 +1,7 @@
 #include "quant/int4.h"
 
 #include "quant/floats.h"
+#include "quant/scheme.h"
 #include "quant/vectorize.h"
 
 /* The scales that are tried, over the unclipped one. A group has no far outliers, and gains from
@@ -10,7 +11,7 @@ static const float for_groups[TRIED_SCALES] = {
 };
 static const float for_rows[TRIED_SCALES] = { 1, 0.85f, 0.75f, 0.68f, 0.62f, 0.56f, 0.5f, 0.43f };
 
-enum { WIDEST_GROUP = 128, MOST_ROUNDS = 8 };
+enum { MOST_ROUNDS = 8 };
 
 float nearest_int4_scale(float scale)
 {
@@ -29,7 +30,7 @@ struct trial {
 static bool try_scales(const struct kernels *kernels, const float *x, const float *importance,
                        size_t n, float base, struct trial *best)
 {
-    const float *ratios = n > WIDEST_GROUP ? for_rows : for_groups;
+    const float *ratios = n > MOST_GROUP ? for_rows : for_groups;
     float scales[TRIED_SCALES], inverses[TRIED_SCALES], errors[TRIED_SCALES];
     size_t winner = 0;
 

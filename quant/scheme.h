@@ -17,6 +17,9 @@ struct scheme {
 extern const struct scheme schemes[];
 enum { MAX_SCHEMES = 16 };
 
+/* The least and the most weights in a group of any row. Buffers are sized by these. */
+enum { LEAST_GROUP = 32, MOST_GROUP = 128 };
+
 /* The default, and what a static linear falls back on. */
 #define DEFAULT_SCHEME (&schemes[0])
 

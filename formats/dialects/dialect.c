@@ -188,3 +188,11 @@ enum code dialect_cache_code(const struct dialect *dialect)
                   json_integer(scheme, "num_bits", 8) == 8 && !json_flag(scheme, "dynamic", false);
     return dialect->format && is_fp8 ? CODE_E4M3 : CODE_FLOAT;
 }
+
+bool dialect_quantizes_cache(const struct dialect *dialect)
+{
+    json_object *rules = dialect->rules;
+
+    return json_member(rules, "kv_cache_scheme") || json_member(rules, "kv_cache_type") ||
+           json_member(rules, "fa_quant_type");
+}

@@ -96,6 +96,9 @@ extern const struct cache_names cache_names[CODE_COUNT][CACHE_HALVES];
 /* The code that the folder gives the KV cache; CODE_FLOAT if it gives none that we write too. */
 enum code dialect_cache_code(const struct dialect *dialect);
 
+/* In any way, known or not. */
+bool dialect_quantizes_cache(const struct dialect *dialect);
+
 /* The dialect that a file of this name describes, or NULL. */
 const char *dialect_described_by(const char *file_name);
 

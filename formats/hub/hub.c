@@ -77,13 +77,9 @@ static int make_private_folder(const char *path, struct error *err)
     return 0;
 }
 
-/* Whether the lock is ours. Its last holder may have removed the file before we had it. */
 static bool try_home(struct hub_model *model, const char *path)
 {
-    struct stat opened, named;
-
-    if (lock_try(model->lock, 0, 0) != LOCK_BUSY && !fstat(model->lock, &opened) &&
-        !stat(path, &named) && opened.st_ino == named.st_ino)
+    if (lock_named(model->lock, path))
         return true;
     close(model->lock);
     model->lock = -1;
@@ -301,10 +297,8 @@ void hub_close_all(struct error *err)
         hub_client_close(model->client);
         if (model->home)
             leave_home(model, err);
-        if (model->folder) {
+        if (model->folder)
             put_name_for_folder(model, err->message, sizeof err->message);
-            put_name_for_folder(model, err->first.text, sizeof err->first.text);
-        }
         if (model->lock >= 0)
             close(model->lock);
         free(model->entries.items);

@@ -330,7 +330,8 @@ static struct staging *staging_of(const struct remote_file *remote)
     return ((const struct staged_file *)remote)->staging;
 }
 
-bool is_staged(const struct input_file *file)
+/* Whether it is a remote file that is large enough to be deleted after use. */
+static bool is_staged(const struct input_file *file)
 {
     return file && file->remote && is_large((const struct staged_file *)file->remote);
 }

@@ -23,9 +23,6 @@ void staging_close(struct staging *staging);
 
 struct remote_file *staging_file(struct staging *staging, size_t entry);
 
-/* Whether it is a remote file that is large enough to be deleted after use. */
-bool is_staged(const struct input_file *file);
-
 /* Of one model, in the order in which they will be read. Starts zeroed; free `items`. */
 typedef ARRAY(struct remote_file *) file_queue;
 

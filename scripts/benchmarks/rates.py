@@ -1,4 +1,4 @@
-"""This processor's best rates for matrix products, in FLOP per second."""
+"""The rates of OpenBLAS's and PyTorch's matrix products, in FLOP per second."""
 
 import sys
 import timeit

@@ -11,7 +11,7 @@
 #include "src/model/hyper_connections.h"
 #include "src/model/products.h"
 
-enum { READ_ROWS = 8, MOST_LANES = 32 };
+enum { READ_ROWS = 8, MOST_STRIP_COLS = 32 };
 
 _Static_assert((size_t)GPTQ_SCRATCH <= LINEAR_SCRATCH, "a worker's scratch holds GPTQ's");
 
@@ -33,9 +33,9 @@ struct chunk {
 
     uint64_t first_row;
     struct matrix values;
-    uint8_t *bytes;   /* two for each value */
-    size_t lanes;     /* columns that are rotated together */
-    size_t item_rows; /* that are encoded together */
+    uint8_t *bytes;    /* two for each value */
+    size_t strip_cols; /* columns that are rotated together */
+    size_t item_rows;  /* that are encoded together */
 };
 
 size_t encode_pool_values(size_t weights)
@@ -80,12 +80,13 @@ static int read_rows(void *context, struct worker *worker, size_t item)
 static int rotate_strip(void *context, struct worker *worker, size_t item)
 {
     const struct chunk *chunk = context;
-    size_t strips = divide_up(chunk->values.cols, chunk->lanes),
-           first = item % strips * chunk->lanes;
-    size_t lanes = MIN(chunk->lanes, chunk->values.cols - first), width = chunk->rotation->width;
+    size_t strips = divide_up(chunk->values.cols, chunk->strip_cols),
+           first = item % strips * chunk->strip_cols;
+    size_t cols = MIN(chunk->strip_cols, chunk->values.cols - first),
+           width = chunk->rotation->width;
     struct matrix strip =
         cols_of(rows_of(chunk->values, item / strips * chunk->map.period + chunk->map.skip, width),
-                first, lanes);
+                first, cols);
 
     rotate_columns(chunk->rotation, strip, worker->scratch);
     return 0;
@@ -196,9 +197,9 @@ static int rotate_and_store(struct chunk *chunk, struct error *err)
     for (size_t i = 0; chunk->scales && i < chunk->values.rows; i++)
         scale_all(row_of(chunk->values, i), chunk->values.cols, chunk->scales[i]);
     if (rotation) {
-        chunk->lanes = MIN(LINEAR_SCRATCH / 2 / rotation->width, (size_t)MOST_LANES);
+        chunk->strip_cols = MIN(LINEAR_SCRATCH / 2 / rotation->width, (size_t)MOST_STRIP_COLS);
         size_t groups = chunk->values.rows / chunk->map.period;
-        if (team_run(team, groups * divide_up(chunk->values.cols, chunk->lanes), rotate_strip,
+        if (team_run(team, groups * divide_up(chunk->values.cols, chunk->strip_cols), rotate_strip,
                      chunk, err))
             return -1;
     }

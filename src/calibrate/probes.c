@@ -5,7 +5,6 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "quant/layer_math.h"
 #include "quant/noise.h"
 #include "src/calibrate/divergence.h"
 
@@ -54,8 +53,8 @@ static size_t longest_text(const struct calibration_setup *setup)
     return longest;
 }
 
-/* On average a copy runs half of the model. */
-size_t probe_tokens_for(const struct calibration_setup *setup)
+/* 0 if the samples are too short for a probe. On average a copy runs half of the model. */
+static size_t probe_tokens_for(const struct calibration_setup *setup)
 {
     size_t groups = setup->model->groups.count, tokens = setup->samples->ids.count;
     double share = setup->provenance.measures_closely ? CLOSE_SHARE : ROUGH_SHARE;

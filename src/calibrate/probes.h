@@ -6,10 +6,6 @@
 #include "quant/sensitivity.h"
 #include "src/calibrate/setup.h"
 
-/* The tokens of the probe; 0 if the samples are too short for one. This goes by the setup's model,
- * samples and provenance. */
-size_t probe_tokens_for(const struct calibration_setup *setup);
-
 /* What it takes, beside the pool and the workers of the calibration. */
 struct run_cost probes_cost(const struct calibration_setup *setup, unsigned lanes);
 

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -126,22 +125,13 @@ static bool has_header(const struct statistics_writer *writer, const void *heade
            lseek(writer->fd, 0, SEEK_END) == (off_t)checksum_offset(writer, writer->count + 1);
 }
 
-/* Before we had the lock, its last holder may have given the file its final name. */
-static bool lock_partial(const struct statistics_writer *writer)
-{
-    struct stat opened, named;
-
-    return lock_try(writer->fd, 0, 0) != LOCK_BUSY && !fstat(writer->fd, &opened) &&
-           !stat(writer->partial_path, &named) && opened.st_ino == named.st_ino;
-}
-
 static int open_partial(struct statistics_writer *writer, const void *header, struct error *err)
 {
     writer->is_kept = true;
     writer->fd = open(writer->partial_path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
     if (writer->fd < 0)
         return fail_errno(err, "%s: cannot write", writer->path);
-    if (!lock_partial(writer))
+    if (!lock_named(writer->fd, writer->partial_path))
         return fail(err, "%s: another requant is writing this; wait for it, or stop it",
                     writer->path);
 

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "src/cli/part.h"
 #include "src/cli/scripts.h"
 #include "src/cli/values.h"
 #include "src/job/evaluate_models.h"

@@ -114,16 +114,15 @@ static struct resources resources_for(const struct arguments *arguments, struct 
     };
 }
 
-/* Beside the output, since that disk is a large one. /tmp is often memory itself. */
+/* Beside the output, since that disk is a large one. */
 static const char *staging_parent(struct arguments *arguments, const char *output)
 {
-    const char *temporary = getenv("TMPDIR");
     struct arena *arena = &arguments->arena;
 
     if (arguments->staging)
         return arguments->staging;
     if (!output)
-        return temporary && *temporary ? temporary : "/var/tmp";
+        return host_temporary_folder();
     char *whole = realpath(output, NULL); /* "." has a parent too */
     char *parent = dirname(arena_printf(arena, "%s", whole ? whole : output));
 

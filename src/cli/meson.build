@@ -6,6 +6,7 @@ cli_sources = files(
   'command_write.c',
   'console.c',
   'main.c',
+  'part.c',
   'process.c',
   'scripts.c',
   'values.c',

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/host.h"
 #include "quant/layer_math.h"
 #include "src/job/downloads.h"
 #include "src/model/forward.h"
@@ -14,7 +15,7 @@ enum { LOGIT_TOKENS = 192 };
 #define COMPARABLE_ERROR 0.25
 
 /* The first sample's states: the first model's before and after a sublayer, and another's try. */
-enum { PROBE_BEFORE, PROBE_AFTER, PROBE_TRIAL, PROBE_COUNT };
+enum { FIRST_BEFORE, FIRST_AFTER, OTHER_AFTER, TRIAL_STATES };
 
 /* One of the models, with its sums over all tokens. */
 struct subject {
@@ -37,8 +38,8 @@ struct evaluator {
     struct pooling pooling;
     struct sample_set samples;
     struct forward forward;
-    struct batch probe;
-    struct states probes[PROBE_COUNT];
+    struct batch trial;
+    struct states trials[TRIAL_STATES];
     float *logits[2]; /* the first model's, and another's */
     bool *is_last;    /* for each token: whether it ends its sample, and so predicts nothing */
     struct progress progress;
@@ -77,10 +78,7 @@ static int open_subject(struct evaluator *evaluator, struct subject *subject, co
         report_warning(reporter,
                        "%s: servers may round its inputs to %s too, which is not simulated",
                        subject->checkpoint->path, subject->checkpoint->dialect.narrow_inputs);
-    json_object *rules = subject->checkpoint->dialect.rules;
-    if ((json_member(rules, "kv_cache_scheme") || json_member(rules, "kv_cache_type") ||
-         json_member(rules, "fa_quant_type")) &&
-        !simulates_cache(subject->model))
+    if (dialect_quantizes_cache(&subject->checkpoint->dialect) && !simulates_cache(subject->model))
         report_warning(reporter, "%s: its KV cache is quantized too, which is not simulated",
                        subject->checkpoint->path);
     uint64_t own = subject->model->architecture.vocabulary;
@@ -112,17 +110,16 @@ static int allocate_buffers(struct evaluator *evaluator, struct error *err)
 {
     const struct architecture *first = &evaluator->subjects[0].model->architecture;
     const struct sample_set *samples = &evaluator->samples;
-    const char *temporary = getenv("TMPDIR");
     size_t tokens = samples->ids.count;
     size_t logit_values = predicts_tokens(evaluator) ? LOGIT_TOKENS * first->vocabulary : 0;
-    size_t probe_tokens = samples->all.items[0].length;
+    size_t trial_tokens = samples->all.items[0].length;
     struct forward_size size = size_for_all(evaluator);
     struct run_cost cost = forward_cost(size);
     struct memory_need need = { cost.fixed_bytes, cost.worker_bytes };
     uint64_t peak;
 
     need.fixed +=
-        (2 * logit_values + PROBE_COUNT * probe_tokens * state_width(first)) * sizeof(float) +
+        (2 * logit_values + TRIAL_STATES * trial_tokens * state_width(first)) * sizeof(float) +
         tokens * sizeof(bool) +
         pooled_outputs_bytes(&evaluator->pooling, evaluator->subjects[0].model);
     for (size_t i = 0; i < evaluator->count; i++) {
@@ -136,16 +133,16 @@ static int allocate_buffers(struct evaluator *evaluator, struct error *err)
         return -1;
 
     evaluator->forward = forward_make(size, samples, workers, &evaluator->resources->kernels);
-    if (spills) /* not to /tmp, which is often memory itself */
-        evaluator->forward.spill_folder = temporary && *temporary ? temporary : "/var/tmp";
+    if (spills)
+        evaluator->forward.spill_folder = host_temporary_folder();
     evaluator->logits[0] = allocate_floats(logit_values);
     evaluator->logits[1] = allocate_floats(logit_values);
     evaluator->is_last = allocate(tokens, sizeof(bool));
     for (size_t i = 0; i < samples->all.count; i++)
         evaluator->is_last[samples->all.items[i].first + samples->all.items[i].length - 1] = true;
-    evaluator->probe = (struct batch){ samples->all.items, 1, 0, probe_tokens };
-    for (size_t i = 0; i < PROBE_COUNT; i++)
-        if (states_open(&evaluator->probes[i], probe_tokens, state_width(first), NULL, err))
+    evaluator->trial = (struct batch){ samples->all.items, 1, 0, trial_tokens };
+    for (size_t i = 0; i < TRIAL_STATES; i++)
+        if (states_open(&evaluator->trials[i], trial_tokens, state_width(first), NULL, err))
             return -1;
     return 0;
 }
@@ -156,19 +153,19 @@ static void advance(struct evaluator *evaluator)
     evaluator->resources->reporter->progress(evaluator->resources->reporter, &evaluator->progress);
 }
 
-static struct matrix probe_of(const struct evaluator *evaluator, int which)
+static struct matrix trial_states(const struct evaluator *evaluator, int which)
 {
-    const struct states *states = &evaluator->probes[which];
+    const struct states *states = &evaluator->trials[which];
     return matrix_of(states->values, states->tokens, states->width);
 }
 
 /* How far the trial is from `after`, relative to the step from `before` (or from 0) to there.
  * Each token counts alike, or the few with huge activations would be all that showed. */
-static double probe_error(const struct evaluator *evaluator, bool from_zero)
+static double trial_error(const struct evaluator *evaluator, bool from_zero)
 {
-    struct matrix before = probe_of(evaluator, PROBE_BEFORE),
-                  after = probe_of(evaluator, PROBE_AFTER);
-    struct matrix trial = probe_of(evaluator, PROBE_TRIAL);
+    struct matrix before = trial_states(evaluator, FIRST_BEFORE),
+                  after = trial_states(evaluator, FIRST_AFTER);
+    struct matrix trial = trial_states(evaluator, OTHER_AFTER);
     double sum = 0;
 
     for (size_t row = 0; row < after.rows; row++) {
@@ -195,25 +192,25 @@ static int embed(struct evaluator *evaluator, size_t index, struct error *err)
     bool is_alike = model->sublayer_count == first->sublayer_count &&
                     states->width == state_width(&first->architecture);
     if (is_alike &&
-        states_load(states, 0, probe_of(evaluator, index ? PROBE_TRIAL : PROBE_AFTER), err))
+        states_load(states, 0, trial_states(evaluator, index ? OTHER_AFTER : FIRST_AFTER), err))
         return -1;
-    if (index && is_alike && !(probe_error(evaluator, true) > COMPARABLE_ERROR))
+    if (index && is_alike && !(trial_error(evaluator, true) > COMPARABLE_ERROR))
         subject->sublayer_errors =
             arena_allocate(evaluator->arena, model->sublayer_count, sizeof(double));
     return 0;
 }
 
-static int probe_sublayer(struct evaluator *evaluator, size_t index, size_t sublayer,
-                          struct error *err)
+static int try_sublayer(struct evaluator *evaluator, size_t index, size_t sublayer,
+                        struct error *err)
 {
     const struct model *model = evaluator->subjects[index].model;
-    struct states *trial = &evaluator->probes[PROBE_TRIAL];
+    struct states *trial = &evaluator->trials[OTHER_AFTER];
 
-    if (states_store(trial, 0, probe_of(evaluator, PROBE_BEFORE), err) ||
-        forward_sublayer(&evaluator->forward, model, &model->sublayers[sublayer], &evaluator->probe,
+    if (states_store(trial, 0, trial_states(evaluator, FIRST_BEFORE), err) ||
+        forward_sublayer(&evaluator->forward, model, &model->sublayers[sublayer], &evaluator->trial,
                          1, trial, err))
         return -1;
-    evaluator->subjects[index].sublayer_errors[sublayer] = probe_error(evaluator, false);
+    evaluator->subjects[index].sublayer_errors[sublayer] = trial_error(evaluator, false);
     return 0;
 }
 
@@ -224,12 +221,12 @@ static int run_sublayer(struct evaluator *evaluator, size_t index, size_t sublay
     struct forward *forward = &evaluator->forward;
     struct states *states = &evaluator->subjects[index].states;
 
-    if ((!index && states_load(states, 0, probe_of(evaluator, PROBE_BEFORE), err)) ||
+    if ((!index && states_load(states, 0, trial_states(evaluator, FIRST_BEFORE), err)) ||
         forward_sublayer(forward, model, &model->sublayers[sublayer], forward->batches.items,
                          forward->batches.count, states, err) ||
-        (!index && states_load(states, 0, probe_of(evaluator, PROBE_AFTER), err)) ||
+        (!index && states_load(states, 0, trial_states(evaluator, FIRST_AFTER), err)) ||
         (evaluator->subjects[index].sublayer_errors &&
-         probe_sublayer(evaluator, index, sublayer, err)))
+         try_sublayer(evaluator, index, sublayer, err)))
         return -1;
     advance(evaluator);
     return 0;
@@ -412,8 +409,8 @@ int evaluate_models(const struct evaluate_request *request, const struct resourc
         model_close(evaluator.subjects[i].model);
         checkpoint_close(evaluator.subjects[i].checkpoint);
     }
-    for (size_t i = 0; i < PROBE_COUNT; i++)
-        states_close(&evaluator.probes[i]);
+    for (size_t i = 0; i < TRIAL_STATES; i++)
+        states_close(&evaluator.trials[i]);
     free(evaluator.logits[0]);
     free(evaluator.logits[1]);
     free(evaluator.is_last);

@@ -141,8 +141,7 @@ static void choose_options(const struct job *job, struct fit_option *option, enu
         choose_8_bit(job, options);
     else
         four_bit_choose_layers(options, source, can_calibrate(source, !job->result->has_weights));
-    bool is_repack = is_int8_source(source) || four_bit_keeps_codes(options, source);
-    options->method = is_repack ? METHOD_RTN : METHOD_SMOOTH;
+    options->method = can_repack(options, source) ? METHOD_RTN : METHOD_SMOOTH;
     options->calibrates_mtp = (is_static(options->scheme) || is_static(options->beside_experts)) &&
                               can_calibrate_mtp(source);
 }
@@ -353,13 +352,15 @@ static void choose_best(struct job *job)
 {
     struct fit_result *result = job->result;
     bool is_f16 = checkpoint_half_dtype(job->source) == DTYPE_F16;
-    enum fit_option_id order[] = { is_f16 ? OPTION_F16 : OPTION_BF16,
-                                   is_f16 ? OPTION_BF16 : OPTION_F16, OPTION_W8A8, OPTION_W4A8,
-                                   OPTION_W4A16 };
+    enum fit_option_id own = is_f16 ? OPTION_F16 : OPTION_BF16;
+    enum fit_option_id other = is_f16 ? OPTION_BF16 : OPTION_F16;
+    enum fit_option_id order[] = { own, other, OPTION_W8A8, OPTION_W4A8, OPTION_W4A16 };
 
     /* Of the two 16-bit options, one that is in doubt comes second. */
-    if (result->options[order[0]].doubt && !result->options[order[1]].doubt)
-        order[0] = order[1];
+    if (result->options[own].doubt && !result->options[other].doubt) {
+        order[0] = other;
+        order[1] = own;
+    }
     /* With the source's own codes, W4A16 loses nothing. */
     if (result->options[OPTION_W4A16].keeps_codes) {
         order[2] = OPTION_W4A16;

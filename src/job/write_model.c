@@ -198,18 +198,29 @@ static int check_file_size(const char *path, uint64_t size, const char *other_re
                 path, size, (uint64_t)limit.rlim_cur, other_remedy);
 }
 
+/* The size of the work file that calibration is yet to write, and of all its files. */
+static uint64_t pending_work_bytes(const struct job *job)
+{
+    bool has_work_file = awaits_calibration(job) && job->options.method == METHOD_BEST;
+
+    return has_work_file ? calibration_work_bytes(job->plan) : 0;
+}
+
+static uint64_t pending_calibration_bytes(const struct job *job)
+{
+    return awaits_calibration(job)
+               ? job->calibration.step.report.disk_bytes + pending_work_bytes(job)
+               : 0;
+}
+
 /* Whether the disk, its permissions and the file-size limit allow what is yet to be written. */
 static int check_room(struct job *job, struct error *err)
 {
     struct destination *destination = &job->destination;
-    uint64_t needed = 0, work_bytes = 0, compressed = 0;
+    uint64_t needed = pending_calibration_bytes(job), compressed = 0;
 
-    if (awaits_calibration(job)) {
-        work_bytes = job->options.method == METHOD_BEST ? calibration_work_bytes(job->plan) : 0;
-        needed = job->calibration.step.report.disk_bytes + work_bytes;
-    }
-    if (check_file_size(destination_run_path(destination, WORK_NAME), work_bytes, "--method smooth",
-                        err))
+    if (check_file_size(destination_run_path(destination, WORK_NAME), pending_work_bytes(job),
+                        "--method smooth", err))
         return -1;
     for (size_t i = 0; i < job->plan->files.count; i++) {
         const struct delivery *delivery = &job->deliveries[i];
@@ -251,9 +262,7 @@ static int plan_downloads(struct job *job, struct error *err)
     if (awaits_calibration(job)) {
         need.passes += CALIBRATION_PASSES;
         need.peak_bytes = MAX(need.peak_bytes, staged_layer_bytes(calibration->model));
-        need.output_bytes +=
-            calibration->step.report.disk_bytes +
-            (job->options.method == METHOD_BEST ? calibration_work_bytes(job->plan) : 0);
+        need.output_bytes += pending_calibration_bytes(job);
     }
     return prepare_downloads(job->source, need, job->reporter, err);
 }

@@ -5,9 +5,7 @@
 
 static const char *join(const struct binder *binder, const char *parent, const char *child)
 {
-    if (!*child || !*parent)
-        return *child ? child : parent;
-    return arena_printf(binder->arena, "%s.%s", parent, own_name(binder->renames, child));
+    return own_path(binder->renames, parent, child, binder->arena);
 }
 
 static void mismatch(const struct binder *binder, const char *name, const char *found,

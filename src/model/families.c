@@ -339,6 +339,14 @@ const char *own_name(const struct rename *renames, const char *usual)
     return usual;
 }
 
+const char *own_path(const struct rename *renames, const char *parent, const char *usual,
+                     struct arena *arena)
+{
+    if (!*usual || !*parent)
+        return *usual ? usual : parent;
+    return arena_printf(arena, "%s.%s", parent, own_name(renames, usual));
+}
+
 static const char *usual_name(const char *own)
 {
     for (const struct family *family = families; family->model_type; family++)

@@ -173,6 +173,10 @@ const char *head_name_for(const struct family *family, const char *prefix);
 /* `renames` has MAX_RENAMES entries, of which any may be empty. */
 const char *own_name(const struct rename *renames, const char *usual);
 
+/* The same, after its parent and a dot. Either name may be empty. */
+const char *own_path(const struct rename *renames, const char *parent, const char *usual,
+                     struct arena *arena);
+
 /* The linear that some family calls so, or NULL. A name must have the same usage in every kind of
  * block: `verify` and families that requant cannot run have nothing but the name to go by. */
 const struct block_part *linear_part_named(const char *leaf);

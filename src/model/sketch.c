@@ -21,10 +21,7 @@ struct sketch {
 
 static const char *join(const struct sketch *sketch, const char *parent, const char *child)
 {
-    if (!*child || !*parent)
-        return *child ? child : parent;
-    return arena_printf(sketch->arena, "%s.%s", parent,
-                        own_name(sketch->sizes->family->renames, child));
+    return own_path(sketch->sizes->family->renames, parent, child, sketch->arena);
 }
 
 /* Its dtype is the model's, unless the caller sets another. */

@@ -39,11 +39,11 @@ static bool is_changed(const struct plan *plan, const struct planned_linear *pla
             table_get(&plan->encoded->by_name, weight_name_of(planned->linear->name).text));
 }
 
-/* Stacks in a family's own layout load in more places than its single experts do. But MindIE looks
- * for single experts in any quantized folder. */
+/* Stacks in a family's own layout load in more places than its single experts do. */
 static bool can_keep_stacks(const struct plan *plan)
 {
-    if (!plan->policy->linears.has_own_layout || plan->policy->target.engine == ENGINE_MINDIE)
+    if (!plan->policy->linears.has_own_layout ||
+        server_of(&plan->policy->target)->refuses_quantized_stacks)
         return false;
     for (size_t i = 0; i < plan->linear_count; i++)
         if (part_of(plan->linears[i].linear) < STACK_PARTS && is_changed(plan, &plan->linears[i]))

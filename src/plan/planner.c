@@ -272,8 +272,6 @@ static void report_codes(const struct plan *plan, struct reporter *reporter)
 /* Says what the output keeps of a quantized source, and what it does not. */
 static void report_source_changes(const struct plan *plan, struct reporter *reporter)
 {
-    json_object *rules = plan->source->dialect.rules;
-
     if (plan->policy->is_repack)
         report_codes(plan, reporter);
     else if (has_codes(plan->options->scheme, CODE_INT4) && plan->source->dialect.has_packed_codes)
@@ -284,8 +282,7 @@ static void report_source_changes(const struct plan *plan, struct reporter *repo
                 ? "--method rtn would keep them exactly"
                 : "this scheme cannot hold their codes");
     if (plan->source->dialect.format && !plan->options->cache_code &&
-        (json_member(rules, "kv_cache_scheme") || json_member(rules, "kv_cache_type") ||
-         json_member(rules, "fa_quant_type")))
+        dialect_quantizes_cache(&plan->source->dialect))
         report_warning(reporter, "the source's KV-cache scales are left out, so the output is "
                                  "served with a 16-bit cache; --kv-cache makes new ones");
     if (ascend_is_rotated(&plan->source->dialect) && !carries_settings(plan))

@@ -1,5 +1,4 @@
 job_sources += files(
-  'family_rules.c',
   'four_bit.c',
   'policy.c',
   'raises.c',

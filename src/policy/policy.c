@@ -7,7 +7,6 @@
 #include "base/pattern.h"
 #include "src/model/input_rounding.h"
 #include "src/model/model.h"
-#include "src/policy/family_rules.h"
 #include "src/policy/four_bit.h"
 #include "src/policy/raises.h"
 #include "src/policy/recipes.h"
@@ -83,6 +82,11 @@ bool is_int8_source(const struct checkpoint *source)
         if (source->tensors.items[i].code == CODE_INT8)
             return true;
     return false;
+}
+
+bool can_repack(const struct plan_options *options, const struct checkpoint *source)
+{
+    return is_int8_source(source) || four_bit_keeps_codes(options, source);
 }
 
 bool has_static_layers(const struct checkpoint *source)
@@ -334,6 +338,35 @@ static void keep_float_for_server(struct policy *policy, struct reporter *report
                     kept.text);
 }
 
+/* Experts that are served as slabs load only as dynamic W8A8. */
+static void keep_slabs_loadable(struct policy *policy, struct reporter *reporter)
+{
+    const struct plan_options *options = policy->options;
+    bool is_served = options->format == FORMAT_COMPRESSED_TENSORS &&
+                     server_of(&options->target)->takes_int8_slabs;
+    uint64_t kept = 0;
+
+    if (!expert_layout_of(policy->source->config)->is_served_as_slabs)
+        return;
+    for (size_t i = 0; i < policy->linears.all.count; i++) {
+        const struct linear *linear = &policy->linears.all.items[i];
+        struct decision *intent = &policy->intents[i];
+        /* A static default is made dynamic later. */
+        bool is_dynamic = intent->scheme == DEFAULT_SCHEME ||
+                          (is_static(intent->scheme) && intent->reason != REASON_CHOSEN);
+        if (!intent->scheme || !experts_prefix(linear->name) || (is_served && is_dynamic))
+            continue;
+        *intent = (struct decision){ NULL, REASON_SERVER };
+        kept += linear->rows * linear->cols;
+    }
+    if (kept)
+        report_warning(reporter,
+                       "the experts stay float (%.0f%% of the parameters): they have biases, and "
+                       "requant can write them in 8 bits only for --engine vllm with --scheme "
+                       "w8a8. `requant convert` gives nearly the same size with no error",
+                       100 * (double)kept / (double)checkpoint_parameters(policy->source));
+}
+
 /* Each step overrides those before it. */
 static int form_intents(struct policy *policy, struct reporter *reporter, struct error *err)
 {
@@ -391,8 +424,7 @@ struct policy *policy_make(const struct plan_options *options, const struct chec
     policy->source = source;
     policy->target = target_serving(options->target, source->config);
     policy->dtype = output_dtype_for(options, source);
-    policy->is_repack = options->method == METHOD_RTN &&
-                        (is_int8_source(source) || four_bit_keeps_codes(options, source));
+    policy->is_repack = options->method == METHOD_RTN && can_repack(options, source);
     if (options->scheme || may_move_experts(policy))
         status = linears_find(&policy->linears, source, err);
     policy->intents = allocate(policy->linears.all.count, sizeof *policy->intents);
@@ -438,13 +470,6 @@ static bool is_error_too_high(const char *linear_name, const struct input_errors
     return errors->with_static > fmaxf(0.08f, 2 * errors->with_dynamic);
 }
 
-static bool is_pinned(const struct policy *policy, const char *linear_name)
-{
-    const struct server *server = server_of(&policy->target);
-
-    return server->needs_static && server->needs_static(policy->source->config, linear_name);
-}
-
 static struct decision give_way(const struct policy *policy, enum reason reason)
 {
     bool can_mix = target_mixes_schemes(&policy->target);
@@ -476,7 +501,7 @@ struct decision decide(const struct policy *policy, const char *linear_name,
         measured = guess_errors(policy, linear_name);
     if (!is_error_too_high(linear_name, measured))
         return intent;
-    if (is_pinned(policy, linear_name))
+    if (server_needs_static(&policy->target, policy->source->config, linear_name))
         return (struct decision){ intent.scheme, REASON_PINNED };
     if (intent.reason == REASON_CHOSEN || has_source_grid)
         return intent;

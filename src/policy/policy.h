@@ -60,6 +60,7 @@ static inline enum precision scale_precision(const struct policy *policy)
 /* These are asked before the options are complete. */
 enum dtype output_dtype_for(const struct plan_options *options, const struct checkpoint *source);
 bool is_int8_source(const struct checkpoint *source);
+bool can_repack(const struct plan_options *options, const struct checkpoint *source);
 bool has_static_layers(const struct checkpoint *source);
 bool can_keep_codes(const struct checkpoint *source, const struct tensor *tensor,
                     const struct scheme *scheme);

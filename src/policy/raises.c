@@ -59,7 +59,7 @@ bool may_raise(const struct policy *floor, size_t index)
     if (!floor->intents[index].scheme || floor->intents[index].reason == REASON_CHOSEN ||
         is_mtp(name, config) || !floor_scheme(floor, index))
         return false;
-    if (server->needs_static && server->needs_static(config, name))
+    if (server_needs_static(&floor->target, config, name))
         return false;
     return server->mixes_schemes || (!strstr(name, "expert") && !is_latent_projection(name));
 }

@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "formats/config.h"
 #include "src/model/model.h"
 
 void keep_neighbours_float(const struct checkpoint *source, const struct linear_set *set,

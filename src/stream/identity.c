@@ -149,7 +149,8 @@ static int64_t version_of(json_object *identity)
     return json_integer(identity, "format_version", 0);
 }
 
-bool identity_is_older(json_object *identity)
+/* Whether an earlier release wrote the identity. */
+static bool identity_is_older(json_object *identity)
 {
     return version_of(identity) >= 1 && version_of(identity) < RUN_VERSION;
 }

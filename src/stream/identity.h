@@ -27,9 +27,6 @@ json_object *identity_make(const struct plan *plan, const struct side_files *sid
 /* What differs between the options and the sources of two identities; empty if nothing does. */
 struct name_list identity_changes(json_object *before, json_object *now);
 
-/* Whether an earlier release wrote the identity. */
-bool identity_is_older(json_object *identity);
-
 /* Whether the shards that its run has finished are those that this release would write. */
 bool identity_can_continue(json_object *identity);
 

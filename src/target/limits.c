@@ -23,7 +23,6 @@ enum {
     CACHE = HAS_INT8_CACHE | HAS_FP8_CACHE,
 
     OLD_ASCEND = BIT(CHIP_310P) | BIT(CHIP_910A),
-    NEW_HYGON = BIT(CHIP_BW1000) | BIT(CHIP_BW1100),
 };
 
 /* A limit applies if each of its sets, where it has one, holds the folder's or the target's own. */

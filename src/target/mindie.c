@@ -635,6 +635,7 @@ const struct server mindie_server = {
     .drafts_from_unnormed_states = true,
     .f16_families = LIST("mixtral"),
     .needs_split_experts = needs_split_experts,
+    .refuses_quantized_stacks = true,
     .tensor_name = tensor_name,
     .edit_config = edit_config,
     .state_schemes = state_schemes,

@@ -74,6 +74,11 @@ bool server_needs_split_experts(const struct target *target, json_object *config
     return server_of(target)->needs_split_experts && server_of(target)->needs_split_experts(config);
 }
 
+bool server_needs_static(const struct target *target, json_object *config, const char *linear)
+{
+    return server_of(target)->needs_static && server_of(target)->needs_static(config, linear);
+}
+
 bool server_forces_f16(const struct target *target, json_object *config)
 {
     const char *const *families = server_of(target)->f16_families;

@@ -41,7 +41,8 @@ enum chip {
 #define BIT(number) (1u << (number))
 enum {
     ASCEND_CHIPS = BIT(CHIP_310P) | BIT(CHIP_910A) | BIT(CHIP_910B) | BIT(CHIP_910C),
-    HYGON_CHIPS = BIT(CHIP_HYGON_EARLY) | BIT(CHIP_K100_AI) | BIT(CHIP_BW1000) | BIT(CHIP_BW1100),
+    NEW_HYGON = BIT(CHIP_BW1000) | BIT(CHIP_BW1100),
+    HYGON_CHIPS = BIT(CHIP_HYGON_EARLY) | BIT(CHIP_K100_AI) | NEW_HYGON,
     AMD_CHIPS = BIT(CHIP_CDNA2) | BIT(CHIP_CDNA3),
     WITHOUT_BF16 = BIT(CHIP_310P) | BIT(CHIP_910A) | BIT(CHIP_VOLTA) | BIT(CHIP_TURING),
 };
@@ -244,6 +245,8 @@ struct server {
     bool drafts_from_unnormed_states; /* its MTP layer gets the final norm's input */
     const char *const *f16_families;  /* that it runs in FP16 whatever the config says; or NULL */
     bool (*needs_split_experts)(json_object *config);
+    bool refuses_quantized_stacks; /* any stack of experts in a quantized folder */
+    bool takes_int8_slabs;         /* in compressed-tensors, as dynamic W8A8 */
     const char *(*tensor_name)(const char *usual, struct arena *arena);
     void (*edit_config)(json_object *config, enum dtype dtype, const struct target *target);
     void (*state_schemes)(json_object *config, enum dtype dtype, struct scheme_use use);
@@ -271,6 +274,7 @@ static inline const struct server *server_of(const struct target *target)
 
 bool server_lacks_family(const struct target *target, json_object *config);
 bool server_needs_split_experts(const struct target *target, json_object *config);
+bool server_needs_static(const struct target *target, json_object *config, const char *linear);
 bool server_forces_f16(const struct target *target, json_object *config);
 bool server_halves_cache(const struct target *target);
 bool server_lacks_data_parallel(const struct target *target);

@@ -10,8 +10,7 @@ static void print_command(FILE *out, const struct target *target, const struct l
         fputs(" --runner pooling", out);
     if (is_ascend_format(launch->traits.format))
         fputs(" --quantization ascend", out);
-    else if (has_chip(target, BIT(CHIP_BW1000) | BIT(CHIP_BW1100)) &&
-             is_all_dynamic(launch->traits.features))
+    else if (has_chip(target, NEW_HYGON) && is_all_dynamic(launch->traits.features))
         fputs(" -q slimquant_marlin", out); /* as in Hygon's cookbook */
     if (launch->traits.features & HAS_FP8_CACHE)
         fputs(" --kv-cache-dtype fp8", out);
@@ -45,6 +44,7 @@ const struct server vllm_server = {
     .memory_percent = 92, /* --gpu-memory-utilization */
     .deals_experts_unevenly = true,
     .copies_shared_experts = true,
+    .takes_int8_slabs = true,
     .is_given_context = true,
     .print_command = print_command,
     .mixes_schemes = true,
@@ -68,6 +68,7 @@ const struct server any_server = {
     .memory_percent = 90,
     .deals_experts_unevenly = true,
     .copies_shared_experts = true,
+    .takes_int8_slabs = true,
     .print_command = print_command,
     .mixes_schemes = true,
 };

@@ -175,18 +175,19 @@ static void check_stacks(const struct folder_view *view)
         if (!is_plain_float(tensor->dtype))
             name_list_add(&quantized, tensor->name);
     }
+    struct target target = target_serving(*view->target, view->config);
+    const struct server *serving = server_of(&target);
+
     if (stacks.count && server_needs_split_experts(view->target, view->config))
         problem(view->findings,
                 "%s needs a tensor for each expert, and these stack them: %s; use `requant "
                 "convert --engine %s`, which splits them",
                 server->title, stacks.text, server->name);
-    else if (stacks.count && view->dialect->format &&
-             target_serving(*view->target, view->config).engine == ENGINE_MINDIE)
-        problem(
-            view->findings,
-            "in a quantized folder MindIE needs a tensor for each expert, and these stack them: "
-            "%s" REQUANTIZE,
-            stacks.text);
+    else if (stacks.count && view->dialect->format && serving->refuses_quantized_stacks)
+        problem(view->findings,
+                "in a quantized folder %s needs a tensor for each expert, and these stack them: "
+                "%s" REQUANTIZE,
+                serving->title, stacks.text);
     if (quantized.count)
         unchecked(view->findings, "whether the description fits these stacks of experts: %s",
                   quantized.text);
