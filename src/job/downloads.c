@@ -44,6 +44,18 @@ static uint64_t room_for(const struct input_file *shard, struct download_need ne
     return room - MIN(room, shares_disk(folder, need.output) ? need.output_bytes : 0);
 }
 
+static int check_room(const struct input_file *shard, struct download_need need, struct error *err)
+{
+    uint64_t room = room_for(shard, need);
+
+    if (need.peak_bytes <= room)
+        return 0;
+    return fail(err,
+                "%s: not enough space: the downloads need %s at a time, and %s are free beside "
+                "the output; free some space, or name another disk with --staging",
+                staging_folder(shard), size_text(need.peak_bytes).text, size_text(room).text);
+}
+
 int prepare_downloads(const struct checkpoint *source, struct download_need need,
                       struct reporter *reporter, struct error *err)
 {
@@ -55,11 +67,8 @@ int prepare_downloads(const struct checkpoint *source, struct download_need need
     uint64_t room = room_for(shard, need);
     const char *folder = staging_folder(shard);
 
-    if (need.peak_bytes > room)
-        return fail(err,
-                    "%s: not enough space: the downloads need %s at a time, and %s are free beside "
-                    "the output; free some space, or name another disk with --staging",
-                    folder, size_text(need.peak_bytes).text, size_text(room).text);
+    if (check_room(shard, need, err))
+        return -1;
     if (need.passes == 1) {
         report_note(reporter, "%s to download, of which %s at a time lie in %s",
                     size_text(whole).text, size_text(need.peak_bytes).text, folder);
@@ -86,6 +95,16 @@ int prepare_runs(const struct model *model, unsigned passes, struct reporter *re
     struct download_need need = { .peak_bytes = staged_layer_bytes(model), .passes = passes };
 
     return prepare_downloads(model->checkpoint, need, reporter, err);
+}
+
+int check_room_for_run(const struct model *model, struct error *err)
+{
+    const struct input_file *shard = checkpoint_remote_shard(model->checkpoint);
+
+    if (!shard)
+        return 0;
+    return check_room(shard, (struct download_need){ .peak_bytes = staged_layer_bytes(model) },
+                      err);
 }
 
 int download_whole(const struct checkpoint *source, struct reporter *reporter, struct error *err)

@@ -20,5 +20,8 @@ int prepare_downloads(const struct checkpoint *source, struct download_need need
 int prepare_runs(const struct model *model, unsigned passes, struct reporter *reporter,
                  struct error *err);
 
+/* For a run that its job has counted among its passes already. */
+int check_room_for_run(const struct model *model, struct error *err);
+
 /* For a job that reads the shards in no order. */
 int download_whole(const struct checkpoint *source, struct reporter *reporter, struct error *err);

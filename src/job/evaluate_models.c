@@ -31,6 +31,7 @@ struct subject {
 };
 
 struct evaluator {
+    const struct evaluate_request *request;
     const struct resources *resources;
     struct arena *arena;
     struct subject *subjects;
@@ -69,8 +70,10 @@ static int open_subject(struct evaluator *evaluator, struct subject *subject, co
     if (!subject->model || model_simulate(subject->model, err))
         return -1;
     shards_report(&subject->checkpoint->shards, reporter);
-    if (prepare_runs(subject->model, 1, reporter, err) ||
-        (subject == first &&
+    if (evaluator->request->has_planned_downloads ? check_room_for_run(subject->model, err)
+                                                  : prepare_runs(subject->model, 1, reporter, err))
+        return -1;
+    if ((subject == first &&
          pooled_outputs_choose(&evaluator->pooling, first->model, reporter, err)) ||
         pooled_outputs_check(&evaluator->pooling, first->model, subject->model, err))
         return -1;
@@ -358,9 +361,9 @@ static struct model_result result_of(const struct evaluator *evaluator,
     return result;
 }
 
-static int evaluate(struct evaluator *evaluator, const struct evaluate_request *request,
-                    struct evaluate_result *result, struct error *err)
+static int evaluate(struct evaluator *evaluator, struct evaluate_result *result, struct error *err)
 {
+    const struct evaluate_request *request = evaluator->request;
     const struct subject *first = evaluator->subjects;
     struct text_request text = request->text;
 
@@ -397,12 +400,13 @@ int evaluate_models(const struct evaluate_request *request, const struct resourc
                     struct evaluate_result *result, struct error *err)
 {
     struct evaluator evaluator = {
+        .request = request,
         .resources = resources,
         .arena = &result->arena,
         .subjects = arena_allocate(&result->arena, request->count, sizeof(struct subject)),
         .count = request->count,
     };
-    int status = evaluate(&evaluator, request, result, err);
+    int status = evaluate(&evaluator, result, err);
 
     for (size_t i = 0; i < evaluator.count; i++) {
         states_close(&evaluator.subjects[i].states);

@@ -11,8 +11,9 @@ struct evaluate_request {
     const char *const *paths; /* the first is the reference */
     size_t count;
     struct text_request text;
-    bool needs_kl;   /* so a model that predicts no tokens is refused */
-    bool is_dry_run; /* makes every check, and gives no figures */
+    bool needs_kl;              /* so a model that predicts no tokens is refused */
+    bool has_planned_downloads; /* as a step of another job */
+    bool is_dry_run;            /* makes every check, and gives no figures */
 };
 
 struct block_error {

@@ -8,10 +8,13 @@ static int compare(const struct kl_gate *gate, const char *source, const char *o
                    const struct resources *resources, double *kl, struct error *err)
 {
     const char *paths[] = { source, output };
-    struct evaluate_request request = {
-        paths, COUNT_OF(paths), .text = { gate->text_path, EVALUATION_SAMPLES, SAMPLE_TOKENS },
-        .needs_kl = true, .is_dry_run = !kl
-    };
+    struct evaluate_request request = { paths,
+                                        COUNT_OF(paths),
+                                        .text = { gate->text_path, EVALUATION_SAMPLES,
+                                                  SAMPLE_TOKENS },
+                                        .needs_kl = true,
+                                        .has_planned_downloads = true,
+                                        .is_dry_run = !kl };
     struct evaluate_result result = { 0 };
     int status = evaluate_models(&request, resources, &result, err);
 

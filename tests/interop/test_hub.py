@@ -146,6 +146,13 @@ def test_three_shards_are_on_disk_at_most(hub, tmp_path):
     assert 2 <= max(counts) <= 3
 
 
+def test_max_kl_counts_as_one_more_reading(hub, source):
+    _, err = run(hub, "quantize", NAME, "out", *RTN, "--max-kl", "1", "--text", "ids.jsonl")
+    assert "is read 2 times" in err
+    assert "to download" not in err
+    assert hub.downloads() == shards_of(hub)
+
+
 def test_without_room_calibration_says_what_it_costs(hub, source, tmp_path):
     faults = {"LD_PRELOAD": str(PROGRAM.parent / "tests" / "libfaults.so")}
     words = ("calibrate", NAME, "named", "--calib", "ids.jsonl")

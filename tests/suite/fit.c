@@ -363,6 +363,15 @@ Test(fit, advises_nothing_that_would_not_load)
     EXPECT_REMARK(REQUANT(FIT("--device-memory", "24")), "only 24 B", "24G");
 }
 
+/* The K100's BF16 is unconfirmed, and vLLM has no FP16 for Gemma 3. */
+Test(fit, a_doubtful_16_bit_option_beats_quantizing)
+{
+    write_config("{'model_type': 'gemma3_text', 'torch_dtype': 'bfloat16', 'hidden_size': 1152, "
+                 "'intermediate_size': 6912, 'num_hidden_layers': 26, 'num_attention_heads': 4, "
+                 "'num_key_value_heads': 1, 'head_dim': 256, 'vocab_size': 262144}");
+    expect_text(expect_success(REQUANT(FIT("--device", "K100")))->out, "Best: bf16");
+}
+
 Test(fit, yarn_lengthens_the_context)
 {
     struct model *source = LLAMA(0);
