@@ -242,9 +242,11 @@ static const struct flag *flags_for(struct arguments *out)
           "ranks, each with its own cache and its own copy of all but\n"
           "the routed experts (default: 1)",
           .count = { &out->fit.parallelism.data, 1, MAX_DEVICES } },
-        { "--enable-expert-parallel", FIT, NULL, "deal whole experts to the devices",
+        { "--enable-expert-parallel", FIT, NULL, "put each routed expert whole on one device",
           .is_given = &out->fit.parallelism.has_expert_parallel },
-        { "--context", FIT, "N", "tokens that the KV cache must hold (default: 4096)",
+        { "--context", FIT, "N",
+          "tokens that the KV cache must hold (default: 4096, or the\nmodel's limit if that is "
+          "less)",
           .count = { &out->fit.context, 1, MAX_CONTEXT } },
         { "--format", QUANTIZE, "NAME",
           "compressed-tensors, ascend or ascend-legacy (default: what the\n"
@@ -294,7 +296,7 @@ static const struct flag *flags_for(struct arguments *out)
           "source's 16-bit dtype, or bf16)",
           .set = set_dtype },
         { "--max-shard-size", WRITERS, "SIZE",
-          "cut shards anew (default: one for each of the source's)",
+          "the most in a shard (default: one for each of the source's)",
           .size = &write->options.max_shard_size },
         { "--compress", WRITERS, NULL, "write shards as .safetensors.zst, which `zstd -d` unpacks",
           .is_given = &write->options.compresses },
@@ -306,8 +308,8 @@ static const struct flag *flags_for(struct arguments *out)
           .is_given = &write->is_dry_run },
         { "--force", WRITERS, NULL, "replace the model that DST holds", .is_given = &write->force },
         { "--staging", EVERY, "DIR",
-          "where the shards of an hf:// model wait (default: beside the\noutput, or else in TMPDIR "
-          "or /var/tmp)",
+          "where to keep the downloads of an hf:// model (default: beside\nthe output, or else in "
+          "TMPDIR or /var/tmp)",
           .path = &out->staging },
         { "--threads", EVERY, "N", "default: all the cores that we may use",
           .count = { &out->threads, 1, MAX_THREADS } },
@@ -451,7 +453,9 @@ void arguments_print_help(enum command_id command)
     for (const struct flag *flag = flags_for(&unused); flag->name; flag++) {
         if (!(flag->commands & 1u << command))
             continue;
-        int used = printf("  %s %s", flag->name, flag->value_name ? flag->value_name : "");
+        int used = printf("  %s", flag->name);
+        if (flag->value_name)
+            used += printf(" %s", flag->value_name);
         char *rest = arena_printf(&unused.arena, "%s", flag->help);
         if (used >= COLUMN) {
             putchar('\n');

@@ -71,8 +71,8 @@ static const char **hints_for(struct fit_result *result)
         *next++ = arena_printf(
             arena,
             "If each device takes nearly the unsplit %s, or fills up while loading, the server has "
-            "not split the experts. vLLM's Transformers fallback apparently does not: "
-            "use a server that implements this family itself. F32 would only make it worse.",
+            "not split the experts. Use a server that has its own class for this family; "
+            "vLLM's Transformers fallback does not seem to split them.",
             size_text(best->unsplit_bytes).text);
     else if (result->parallelism.tensor > 1)
         *next++ = arena_printf(
@@ -188,6 +188,28 @@ static void print_question(const struct fit_request *request, const struct fit_r
     putchar('\n');
 }
 
+static const char *verdict_of(const struct fit_option *option)
+{
+    if (option->obstacle)
+        return "unsupported";
+    if (option->has_uneven_rows)
+        return "cannot be split";
+    if (option->doubt)
+        return option->fits ? "fits; unconfirmed" : "does not fit; unconfirmed";
+    return option->fits ? "fits" : "does not fit";
+}
+
+static void print_remarks(const struct fit_result *result, const struct fit_option *option)
+{
+    const char *remark = option->obstacle ? option->obstacle : option->doubt;
+
+    if (remark && (result->has_experts || !is_w4a8(option->options.scheme)))
+        printf("%s %s.\n", option->name, remark);
+    if (!option->obstacle && option->server != server_of(&result->server))
+        printf("%s is counted for %s, which leaves %u%% unused.\n", option->name,
+               option->server->title, 100 - option->server->memory_percent);
+}
+
 static void print_options(const struct fit_result *result)
 {
     const struct fit_option *half = &result->options[OPTION_BF16];
@@ -201,22 +223,17 @@ static void print_options(const struct fit_result *result)
             continue;
         if (option->least_devices)
             snprintf(least, sizeof least, "%u", option->least_devices);
-        printf("%-5s %9s %11s %9s %12" PRIu64 " %12s  %s%s\n", option->name,
+        printf("%-5s %9s %11s %9s %12" PRIu64 " %12s  %s\n", option->name,
                size_text(option->unsplit_bytes).text, size_text(option->load.weight_bytes).text,
                size_text(option->load.token_bytes).text, option->max_context, least,
-               option->obstacle ? "unsupported"
-               : option->fits   ? "fits"
-                                : "does not fit",
-               !option->obstacle && option->doubt ? "; unconfirmed" : "");
+               verdict_of(option));
     }
     if (half->load.sequence_bytes)
         printf("In 16 bits, windows and states take up to %s more for each sequence.\n",
                size_text(half->load.sequence_bytes).text);
     for (const struct fit_option *option = result->options; option < result->options + OPTION_COUNT;
          option++)
-        if ((option->obstacle || option->doubt) &&
-            (result->has_experts || !is_w4a8(option->options.scheme)))
-            printf("%s %s.\n", option->name, option->obstacle ? option->obstacle : option->doubt);
+        print_remarks(result, option);
 }
 
 static void print_other_split(const struct fit_request *request, const struct fit_option *option,

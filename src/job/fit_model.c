@@ -201,6 +201,7 @@ static void size_option(const struct job *job, struct fit_option *option, const 
 
     /* A format may imply another server. */
     own.target = target_serving(plan->options->target, job->source->config);
+    option->server = server_of(&own.target);
     option->is_sized = true;
     option->unsplit_bytes = plan->tensor_bytes;
     option->load = load_of(deployment, footprint, result->parallelism);
@@ -234,8 +235,9 @@ static int review_option(struct job *job, struct fit_option *option, const struc
     option->obstacle = first_finding(job, &findings, FINDING_PROBLEM);
     option->doubt = first_finding(job, &findings, FINDING_DOUBT);
     if (option->has_uneven_rows && !option->obstacle)
-        option->doubt = "needs fewer devices to a row, or expert parallelism: a 4-bit row can be "
-                        "cut only between its groups, or into 16 at most for W4A8";
+        option->doubt =
+            "cannot be split over so many devices: a 4-bit row is cut only between its "
+            "groups, or for W4A8 into 16 parts at most; use fewer, or expert parallelism";
     struct target server = target_serving_folder(plan->options->target, launch.traits);
     option->serve_command = launch_command(&server, &launch, &result->arena);
     launch.parallelism = option->other.parallelism;
@@ -346,21 +348,30 @@ static bool loads_as_it_is(const struct job *job)
     return loads;
 }
 
+/* Of two options of one width, one that is in doubt comes second. */
+static void prefer_confirmed(const struct fit_result *result, enum fit_option_id pair[2])
+{
+    enum fit_option_id first = pair[0];
+
+    if (result->options[first].doubt && !result->options[pair[1]].doubt) {
+        pair[0] = pair[1];
+        pair[1] = first;
+    }
+}
+
 /* F32 is never the choice: it is no closer to a 16-bit source, and far slower. Where W4A8 runs, it
  * is smaller and faster than W4A16, and what the vendors serve. */
 static void choose_best(struct job *job)
 {
     struct fit_result *result = job->result;
     bool is_f16 = checkpoint_half_dtype(job->source) == DTYPE_F16;
-    enum fit_option_id own = is_f16 ? OPTION_F16 : OPTION_BF16;
-    enum fit_option_id other = is_f16 ? OPTION_BF16 : OPTION_F16;
-    enum fit_option_id order[] = { own, other, OPTION_W8A8, OPTION_W4A8, OPTION_W4A16 };
+    enum fit_option_id order[] = { is_f16 ? OPTION_F16 : OPTION_BF16,
+                                   is_f16 ? OPTION_BF16 : OPTION_F16, OPTION_W8A8, OPTION_W4A8,
+                                   OPTION_W4A16 };
 
-    /* Of the two 16-bit options, one that is in doubt comes second. */
-    if (result->options[own].doubt && !result->options[other].doubt) {
-        order[0] = other;
-        order[1] = own;
-    }
+    prefer_confirmed(result, &order[0]);
+    if (!job->request->target.device) /* which may well be a GPU */
+        prefer_confirmed(result, &order[3]);
     /* With the source's own codes, W4A16 loses nothing. */
     if (result->options[OPTION_W4A16].keeps_codes) {
         order[2] = OPTION_W4A16;

@@ -36,6 +36,7 @@ struct other_split {
 struct fit_option {
     const char *name;
     struct plan_options options;
+    const struct server *server; /* that its figures are for */
     uint64_t unsplit_bytes;
     struct device_load load;
     uint64_t max_context;

@@ -57,8 +57,8 @@ void describe_serving(struct write_result *result, const struct plan *plan, cons
 
     target.engine = target.engine ? target.engine : ENGINE_VLLM;
     target.is_engine_implied = false;
-    /* The review has said why, and this device has no other server. */
-    if ((features & NEEDS_STAND_IN) && server_of(&target)->stand_in)
+    /* A warning has said why no server for this device will load it. */
+    if (!plan->source->config || ((features & NEEDS_STAND_IN) && server_of(&target)->stand_in))
         return;
     size_launch(&launch, plan, target);
     if ((features & HAS_W8A8S) && server_of(&target)->compress_command)

@@ -115,7 +115,7 @@ static const struct limit {
       .chips = BIT(CHIP_VOLTA), .features = W4A16 },
     { "the legacy layout has no packed 4-bit weights", "use --format ascend", .formats = LEGACY,
       .features = W4A8 | W4A16 },
-    { "no form of W4A8 outside routed experts loads in the servers' releases alike",
+    { "the servers' releases do not agree on how to store W4A8 outside routed experts",
       "use --scheme w4a16 or w8a8 for those layers", .features = HAS_DENSE_W4A8 },
     { "the device has no kernel for W4A8 experts", "use --scheme w4a16",
       .chips = OTHER_CHIPS & ~NEW_HYGON, .features = W4A8 },

@@ -113,6 +113,16 @@ Test(fit, r1_needs_four_servers_in_bf16_and_two_in_w8a8)
     cr_assert_eq(figure(result, W8A8_OPTION, "kv_bytes_per_token"), 61UL * (512 + 64) * 2);
 }
 
+Test(fit, explains_rows_that_differ_from_the_rest)
+{
+    write_config(DEEPSEEK_R1("4"));
+    const char *out = expect_success(REQUANT(FIT("--device", "910B", "--count", "32")))->out;
+
+    expect_text(out, "w4a16 is counted for vllm-ascend, which leaves 8% unused.\n");
+    expect_no_text(out, "w8a8 is counted for");
+    expect_text(out, "  cannot be split\n");
+}
+
 Test(fit, data_parallel_ranks_copy_all_but_the_routed_experts)
 {
     const size_t expert = 3UL * 2048 * 7168 * 2; /* only the MTP layer is left a mixture */
@@ -169,7 +179,7 @@ Test(fit, names_a_split_that_fits_where_tensor_parallelism_does_not)
     const char *out =
         EXPECT_REMARK(REQUANT(FIT("--device-memory", "6G", "--count", "8")), "6 heads", "are for 2")
             ->out;
-    expect_text(out, "Best: w4a8");
+    expect_text(out, "Best: w4a16");
     expect_text(out, "on 8 devices, bf16 fits");
     expect_text(out, "--tensor-parallel-size 2 --data-parallel-size 4 --enable-expert-parallel");
 
@@ -370,6 +380,13 @@ Test(fit, a_doubtful_16_bit_option_beats_quantizing)
                  "'intermediate_size': 6912, 'num_hidden_layers': 26, 'num_attention_heads': 4, "
                  "'num_key_value_heads': 1, 'head_dim': 256, 'vocab_size': 262144}");
     expect_text(expect_success(REQUANT(FIT("--device", "K100")))->out, "Best: bf16");
+}
+
+/* Without a device, W4A8 would load only on Hygon's servers. */
+Test(fit, a_confirmed_4_bit_option_beats_a_doubtful_one)
+{
+    write_config(DEEPSEEK_R1("4"));
+    expect_text(expect_success(REQUANT(FIT("--device-memory", "30G")))->out, "Best: w4a16");
 }
 
 Test(fit, yarn_lengthens_the_context)

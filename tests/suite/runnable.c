@@ -165,6 +165,7 @@ Test(runnable, an_incomplete_source_is_written_with_a_warning)
     cr_assert_str_empty(expect_success(REQUANT(CONVERT("--quiet")))->err);
     const char *shard = text("src/%s", shard_name(source, 0));
     EXPECT_REMARK(REQUANT(LIST("convert", shard, "one", "--quiet")), "one shard of several");
+    expect_no_text(expect_success(REQUANT(LIST("convert", shard, "one")))->out, "vllm serve");
 
     set_config(source, "/num_hidden_layers", "3");
     write_model(source, "src");
