@@ -229,7 +229,7 @@ def test_mindie_takes_the_mix_of_max_size(tmp_path, mindie, source_of, case):
     flags = "--engine", "mindie", "--scheme", case[1], "--calib", text
     config = read_json(source, CONFIG)
 
-    raised = quantize_partly_raised(source, folder, *flags)
+    raised = quantize_partly_raised(source, folder, 1 / 3, *flags)
     loaded = mindie.load(folder, "910B", 2, "num_nextn_predict_layers" in config)
 
     expected = source_tensors(decoded(folder, tmp_path))
