@@ -34,7 +34,7 @@ struct hub_client {
     struct reporter *reporter;
     struct endpoint endpoint;
     const char *origin; /* of the endpoint */
-    atomic_bool has_answered, has_downloaded;
+    atomic_bool has_answered, has_downloaded, ignores_ranges;
 
     pthread_mutex_t lock; /* for all below */
     struct arena arena;
@@ -357,6 +357,17 @@ static void pause_for(double seconds, const struct hub_transfer *transfer)
         usleep(1000000 / TICKS_A_SECOND);
 }
 
+/* Only 206 answers a range. With 200, all the bytes before `begin` were downloaded in vain. */
+static void warn_of_ignored_range(struct hub_client *client, const struct exchange *exchange,
+                                  uint64_t begin)
+{
+    if (begin && exchange->status == 200 && !atomic_exchange(&client->ignores_ranges, true))
+        report_warning(client->reporter,
+                       "%s ignores byte ranges, so some bytes are downloaded many times; if that "
+                       "is slow, set HF_ENDPOINT to another mirror, or download the model first",
+                       exchange->origin);
+}
+
 static int persist(struct hub_client *client, struct exchange *exchange, const char *path,
                    const char *subject, struct error *err)
 {
@@ -366,6 +377,7 @@ static int persist(struct hub_client *client, struct exchange *exchange, const c
         uint64_t before = transfer ? transfer->begin : 0;
 
         follow(client, exchange, path);
+        warn_of_ignored_range(client, exchange, before);
         if (is_done(exchange))
             return 0;
         errno = exchange->write_errno;

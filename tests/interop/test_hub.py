@@ -295,6 +295,21 @@ def test_a_passing_fault_changes_nothing(hub, source, tmp_path, fault):
     assert_as_from_folder(hub, source, tmp_path, "convert")
 
 
+def test_a_mirror_that_ignores_ranges_is_named_once(hub, source, tmp_path):
+    def strike(request, handler):
+        """Each download is cut halfway, and then sent again from its start."""
+        if request.server == "storage":
+            data = hub.commits[hub.main][request.path.rpartition("/")[2]]
+            if request.first:
+                return handler.answer(200, data)
+            return handler.send_range(data, cut_at=len(data) // 2)
+
+    hub.fault = strike
+    _, err = run(hub, "convert", NAME, "out")
+    assert err.count("ignores byte ranges") == 1
+    assert_as_from_folder(hub, source, tmp_path, "convert")
+
+
 @pytest.mark.parametrize("name", ["config.json", "model-00002-of-00008.safetensors"])
 def test_a_file_without_its_hash_is_never_used(hub, tmp_path, name):
     data = hub.commits[hub.main][name]
