@@ -23,6 +23,9 @@ from benchmarks.samples import Sample
 from benchmarks.separate_experts import has_separate_experts, load_with_separate_experts
 from benchmarks.word_pairs import PairList, marks
 
+# Raise it with any change to how a folder is run or scored, or kept verdicts outlive the change.
+JUDGE_VERSION = 2
+
 
 class WindowScore(TypedDict):
     """Means over the tokens of one window."""
@@ -56,7 +59,7 @@ class Judge:
         return verdict
 
     def cache_file(self, folder: Path, suffix: str) -> Path:
-        libraries = [version("transformers"), version("compressed-tensors")]
+        libraries = [version("transformers"), version("compressed-tensors"), JUDGE_VERSION]
         content = self.source_digest if folder == self.source else folder_digest(folder)
         self.cache.mkdir(parents=True, exist_ok=True)
         return self.cache / (

@@ -192,7 +192,7 @@ def test_fused_tensors_give_the_same_output(tmp_path):
 def test_outputs_run_and_smoothing_beats_rounding(tmp_path, calibrated):
     requant("quantize", calibrated.source, tmp_path / "rtn", "--method", "rtn")
     folders = [tmp_path / "rtn", *(calibrated.folder / scheme for scheme in SCHEMES)]
-    text = Text(tmp_path / "text.jsonl", [128, 128])
+    text = Text(tmp_path / "text.jsonl", [128] * 16)
 
     models = (load_with_separate_experts(loadable(folder)) for folder in folders)
     rtn, *smooth = (divergence(calibrated.reference, model, text.samples)[0] for model in models)
@@ -200,5 +200,6 @@ def test_outputs_run_and_smoothing_beats_rounding(tmp_path, calibrated):
 
     print(f"KL {rtn:.4f} rounded, {smooth[0]:.4f} dynamic, {smooth[1]:.4f} static; {simulated}")
     assert max(smooth) < rtn / 6
-    # A few tokens that change experts make up much of the mean.
-    assert simulated == pytest.approx([rtn, *smooth], rel=0.6)
+    assert simulated[0] == pytest.approx(rtn, rel=0.07)
+    # With so little error left, the few tokens that change experts make up much of the mean.
+    assert simulated[1:] == pytest.approx(smooth, rel=0.3)
