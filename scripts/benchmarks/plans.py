@@ -16,7 +16,7 @@ from benchmarks.markdown import gigabytes
 from benchmarks.measure import measure
 from benchmarks.samples import write_samples
 from benchmarks.shapes import ERNIE, KIMI, R1, Config, Entry, entries_of
-from benchmarks.sources import layer_of, write_sparse
+from benchmarks.sources import write_sparse
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def check_plan(plan: Config, config: Config, layout: Format, scheme: str) -> Non
     assert plan["parameters"] == sum(math.prod(entry.shape) for entry in entries), plan
     if config["tie_word_embeddings"] and layout.is_ascend:
         entries.append(entries[0])  # As lm_head.
-    schemes = {entry: scheme_of(entry, config, layout, scheme) for entry in entries}
+    schemes = {entry: scheme_of(entry, scheme) for entry in entries}
     sizes = [size for entry in entries for size in stored_sizes(entry, schemes[entry], layout)]
     assert plan["tensors"] == len(sizes), (plan, len(sizes))
     assert plan["output_bytes"] == sum(sizes), (plan, sum(sizes))
@@ -102,12 +102,10 @@ def check_plan(plan: Config, config: Config, layout: Format, scheme: str) -> Non
         assert plan["layers"].get(each, 0) == counts[each], (plan, counts)
 
 
-def scheme_of(entry: Entry, config: Config, layout: Format, scheme: str) -> str:
-    """Only attention can be static, and not that of the prediction layer."""
+def scheme_of(entry: Entry, scheme: str) -> str:
+    """Only attention can be static."""
     if not QUANTIZED.fullmatch(entry.name):
         return "float"
-    if layer_of(entry.name) not in range(config["num_hidden_layers"]):
-        return "float" if scheme == "w8a8-static" and layout.is_ascend else "w8a8"
     return scheme if ".self_attn." in entry.name else "w8a8"
 
 
