@@ -9,7 +9,7 @@ Row = dict[str, str]
 
 WIDTH, LABEL_WIDTH, BAR_ROOM, LINE = 720, 330, 340, 22
 OURS, THEIRS, INK = "#1f6fb2", "#a0a8b0", "#222"
-TITLE = "KL divergence from the source, W8A8 (thousandths of a nat per token; lower is better)"
+TITLE = "KL from the source, dynamic W8A8 (thousandths of a nat per token; lower is better)"
 
 
 def dynamic_bars(rows: list[Row]) -> list[tuple[str, float]]:
