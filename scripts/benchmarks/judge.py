@@ -59,12 +59,10 @@ class Judge:
         return verdict
 
     def cache_file(self, folder: Path, suffix: str) -> Path:
-        libraries = [version("transformers"), version("compressed-tensors"), JUDGE_VERSION]
+        versions = [version("transformers"), version("compressed-tensors"), JUDGE_VERSION]
         content = self.source_digest if folder == self.source else folder_digest(folder)
         self.cache.mkdir(parents=True, exist_ok=True)
-        return self.cache / (
-            digest([self.source_digest, content, self.windows, libraries]) + suffix
-        )
+        return self.cache / (digest([self.source_digest, content, self.windows, versions]) + suffix)
 
     def examine(self, folder: Path, spared: tuple[str, ...]) -> Verdict:
         gc.collect()  # A quantized model has cycles, so the last one may still fill the memory.
